@@ -1,0 +1,5 @@
+//! Thin safe wrappers over the operating system.
+
+pub mod random;
+pub mod signals;
+pub mod stderr;
