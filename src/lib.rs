@@ -4,6 +4,7 @@
 //! programs, tests and benchmarks, and may change in any release. `docs/architecture.md` explains
 //! the layers, which depend on each other in one direction only.
 
+pub mod abi;
 pub mod error;
 pub mod log;
 pub mod secret;

@@ -1,0 +1,3 @@
+//! `libphoton.so` and `libphoton.a`. Their entry points are in the `photon` crate's `abi` module.
+
+use photon as _;

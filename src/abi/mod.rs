@@ -1,0 +1,3 @@
+//! The C interface: its types and its entry points.
+
+pub mod types;

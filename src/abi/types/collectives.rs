@@ -1,0 +1,81 @@
+//! The vocabulary of the collectives.
+
+use std::ffi::{c_int, c_void};
+
+use macro_rules_attribute::apply;
+
+/// In a ring barrier: the sender has arrived.
+pub const PHOTON_COLL_MSG_RING_AT_BR: c_int = 65;
+/// In a ring barrier: every rank has arrived.
+pub const PHOTON_COLL_MSG_RING_RELEASE_BR: c_int = 67;
+/// In a tree barrier: a child has arrived.
+pub const PHOTON_COLL_MSG_TREE_CHILD_AT_BR: c_int = 68;
+/// The tag of a barrier by recursive doubling.
+pub const PHOTON_COLL_MSG_REC_DOUBLING_TAG: c_int = 1;
+
+/// A group of ranks that run collectives together.
+pub type photon_coll_comm = *mut c_void;
+
+/// An implementation of the collectives.
+#[apply(open_enum)]
+#[repr(C)]
+pub enum photon_cfg_coll_iface_t {
+    PHOTON_COLL_IFACE_DEFAULT = 0,
+    PHOTON_COLL_IFACE_PWC = 1,
+    PHOTON_COLL_IFACE_NBC = 2,
+    PHOTON_COLL_IFACE_MAX = 3,
+}
+
+/// A collective operation. Those that start with I do not block.
+#[apply(open_enum)]
+#[repr(C)]
+pub enum photon_coll {
+    PHOTON_COLL_BARRIER = 1,
+    PHOTON_COLL_REDUCE = 2,
+    PHOTON_COLL_ALLREDUCE = 3,
+    PHOTON_COLL_SCAN = 4,
+    PHOTON_COLL_IBARRIER = 5,
+    PHOTON_COLL_IALLREDUCE = 6,
+    PHOTON_COLL_ISCAN = 7,
+    PHOTON_COLL_MAXVAL = 8,
+}
+
+/// An algorithm for a collective.
+#[apply(open_enum)]
+#[repr(C)]
+pub enum photon_coll_algo {
+    PHOTON_COLL_ALGO_RING = 1,
+    PHOTON_COLL_ALGO_TREE = 2,
+    PHOTON_COLL_ALGO_REC_DOUBLING = 3,
+}
+
+/// A rank's part in such an algorithm.
+#[apply(open_enum)]
+#[repr(C)]
+pub enum photon_coll_node {
+    PHOTON_COLL_NODE_RING_HEAD = 1,
+    PHOTON_COLL_NODE_RING_REGULAR = 2,
+    PHOTON_COLL_NODE_TREE_ROOT = 3,
+    PHOTON_COLL_NODE_TREE_INTERNAL = 4,
+    PHOTON_COLL_NODE_TREE_LEAF = 5,
+    PHOTON_COLL_NODE_REC_DOUBLING = 6,
+}
+
+/// A kind of data in a collective.
+#[apply(open_enum)]
+#[repr(C)]
+pub enum photon_coll_data {
+    PHOTON_COLL_DATA_DOUBLE = 1,
+    PHOTON_COLL_DATA_INT = 2,
+}
+
+/// How a reduction combines elements.
+#[apply(open_enum)]
+#[repr(C)]
+pub enum photon_coll_op {
+    PHOTON_COLL_OP_SUM = 1,
+    PHOTON_COLL_OP_MIN = 2,
+    PHOTON_COLL_OP_MAX = 3,
+    PHOTON_COLL_OP_PROD = 4,
+    PHOTON_COLL_TYPE = 5,
+}
