@@ -5,9 +5,11 @@
 //! the layers, which depend on each other in one direction only.
 
 pub mod abi;
+pub mod bootstrap;
 pub mod error;
 pub mod log;
 pub mod secret;
+pub mod settings;
 pub mod sys;
 
 /// A process's number within its job, from 0.

@@ -1,5 +1,6 @@
 //! Thin safe wrappers over the operating system.
 
+pub mod interfaces;
 pub mod random;
 pub mod signals;
 pub mod stderr;

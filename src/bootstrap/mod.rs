@@ -1,0 +1,83 @@
+//! How the ranks of a job find each other before any transport exists.
+//!
+//! Each method yields an [`Exchange`], which lives only as long as start-up does.
+
+mod agreement;
+pub mod external;
+mod mpi;
+mod tcp;
+
+use std::ffi::{c_int, c_void};
+
+pub use agreement::agree;
+
+use crate::Rank;
+use crate::error::{Context, SetupError};
+use crate::settings::Settings;
+
+/// A slow channel among all the ranks of a job.
+pub trait Exchange {
+    /// This process's rank.
+    fn rank(&self) -> Rank;
+
+    /// The number of ranks.
+    fn size(&self) -> u32;
+
+    /// Every rank's bytes, in rank order. Collective, and all must give the same number of bytes.
+    fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError>;
+
+    /// What the ranks knew in common beforehand and never sent through this channel.
+    fn secret(&self) -> &[u8] {
+        &[]
+    }
+}
+
+/// Where a process stands in its job.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Place {
+    /// Its rank.
+    pub rank: Rank,
+    /// The number of ranks.
+    pub size: u32,
+}
+
+/// The kinds of exchange that a config can ask for.
+pub enum Method {
+    /// The application's own allgather.
+    External(external::Callbacks),
+    /// `MPI_COMM_WORLD` of the MPI that the application has initialised.
+    Mpi,
+    /// Connections to rank 0, as the environment describes them.
+    Tcp,
+}
+
+/// Joins the job. Collective. `claimed` is what the config says, or `None` if its `nproc` is 0.
+pub fn open(
+    method: Method,
+    claimed: Option<Place>,
+    settings: &Settings,
+) -> Result<Box<dyn Exchange>, SetupError> {
+    match method {
+        Method::External(callbacks) => external::open(callbacks, claimed),
+        Method::Mpi => mpi::open(claimed),
+        Method::Tcp => tcp::open(claimed, settings),
+    }
+}
+
+/// Runs a C allgather that takes a send buffer, a receive buffer and the count per rank.
+fn gather_in_c(
+    mine: &[u8],
+    size: u32,
+    allgather: impl FnOnce(*mut c_void, *mut c_void, c_int) -> Result<(), SetupError>,
+) -> Result<Vec<u8>, SetupError> {
+    let attempt = || format!("gather {} bytes from each of {size} ranks", mine.len());
+    let count = c_int::try_from(mine.len()).cannot(attempt())?;
+    let total = mine.len().saturating_mul(size as usize);
+    let mut all = Vec::new();
+    all.try_reserve_exact(total).cannot(attempt())?;
+    all.resize(total, 0);
+    // The callee gets a mutable pointer, so it gets its own copy.
+    let mut copy = mine.to_vec();
+    allgather(copy.as_mut_ptr().cast(), all.as_mut_ptr().cast(), count)?;
+    Ok(all)
+}

@@ -1,0 +1,188 @@
+//! What the user asks for through `PHOTON_*` environment variables.
+
+mod parse;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, OsStr, OsString};
+use std::fmt::{self, Debug, Display};
+use std::path::PathBuf;
+use std::time::Duration;
+
+pub use table::{VARIABLES, Variable};
+
+use crate::error::SetupError;
+use crate::sys::interfaces;
+use crate::{Rank, log};
+
+const PREFIX: &str = "PHOTON_";
+
+/// A way to reach another rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum TransportKind {
+    /// Shared memory.
+    Shm,
+    /// InfiniBand or RoCE, through libibverbs.
+    Verbs,
+    /// A libfabric provider.
+    Fabric,
+    /// TCP sockets.
+    Tcp,
+}
+
+impl TransportKind {
+    /// Every kind, best first.
+    pub const ALL: [Self; 4] = [Self::Shm, Self::Verbs, Self::Fabric, Self::Tcp];
+
+    /// The name that users know it by, for C callers.
+    pub const fn c_name(self) -> &'static CStr {
+        match self {
+            Self::Shm => c"shm",
+            Self::Verbs => c"verbs",
+            Self::Fabric => c"fabric",
+            Self::Tcp => c"tcp",
+        }
+    }
+}
+
+impl Display for TransportKind {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.pad(&self.c_name().to_string_lossy())
+    }
+}
+
+/// Text that must stay out of every message.
+#[derive(Clone, PartialEq, Eq)]
+pub struct Hidden(pub String);
+
+impl Debug for Hidden {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("(hidden)")
+    }
+}
+
+/// The value of each of the [`VARIABLES`]. `None` stands for a variable that is not set.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// The transports allowed, best first. Empty if the user allowed only `self`.
+    pub transports: Option<Vec<TransportKind>>,
+    /// The local addresses that our sockets may use.
+    pub tcp_interfaces: interfaces::Filter,
+    /// The verbs device, as typed: compare it without regard to case.
+    pub verbs_device: Option<String>,
+    /// The entry of the verbs port's GID table.
+    pub verbs_gid_index: Option<u8>,
+    /// The libfabric provider, as typed: compare it without regard to case.
+    pub fabric_provider: Option<String>,
+    /// The libfabric to load.
+    pub fabric_library: Option<PathBuf>,
+    /// The time allowed for start-up, connecting and a silent host. Safe to add to an `Instant`.
+    pub timeout: Duration,
+    /// How much the library says.
+    pub log: log::Level,
+    /// Rank 0's `host:port`, in the form that `ToSocketAddrs` takes.
+    pub root: Option<String>,
+    /// The job's secret.
+    pub secret: Option<Hidden>,
+    /// This process's rank.
+    pub rank: Option<Rank>,
+    /// The number of ranks.
+    pub size: Option<u32>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            transports: None,
+            tcp_interfaces: interfaces::Filter::default(),
+            verbs_device: None,
+            verbs_gid_index: None,
+            fabric_provider: None,
+            fabric_library: None,
+            timeout: Duration::from_secs(60),
+            log: log::Level::default(),
+            root: None,
+            secret: None,
+            rank: None,
+            size: None,
+        }
+    }
+}
+
+impl Settings {
+    /// Reads the environment, applies the log level and warns of unknown `PHOTON_*` names.
+    ///
+    /// A bad value leaves its default in place. The error comes with usable settings because
+    /// start-up must still reach the other ranks, to fail on all of them.
+    pub fn from_env() -> (Self, Result<(), SetupError>) {
+        let environment = ours(std::env::vars_os());
+        let (settings, outcome) = Self::read(&environment);
+        log::set_level(settings.log);
+        for warning in unknown_names(&environment) {
+            log!(Warn, "{warning}");
+        }
+        (settings, outcome)
+    }
+
+    fn read(environment: &Environment) -> (Self, Result<(), SetupError>) {
+        let mut settings = Self::default();
+        let mut complaints = Vec::new();
+        for variable in VARIABLES {
+            if let Some(value) = environment.get(variable.name) {
+                complaints.extend(settings.set(variable, value).err());
+            }
+        }
+        if complaints.is_empty() {
+            (settings, Ok(()))
+        } else {
+            (settings, Err(SetupError(complaints.join("; "))))
+        }
+    }
+
+    fn set(&mut self, variable: &Variable, value: &OsStr) -> Result<(), String> {
+        let outcome = match value.to_str().map(str::trim) {
+            Some("") => Ok(()),
+            Some(text) => (variable.parse)(self, text),
+            None => Err("UTF-8 text".into()),
+        };
+        let name = variable.name;
+        outcome.map_err(|expected| {
+            if variable.is_secret() {
+                format!("{name} is not valid: expected {expected}")
+            } else {
+                format!("{name}={value:?} is not valid: expected {expected}")
+            }
+        })
+    }
+}
+
+/// The `PHOTON_*` variables, by name.
+type Environment = BTreeMap<String, OsString>;
+
+fn ours(all: impl Iterator<Item = (OsString, OsString)>) -> Environment {
+    all.map(|(name, value)| (name.to_string_lossy().into_owned(), value))
+        .filter(|(name, _)| name.starts_with(PREFIX))
+        .collect()
+}
+
+/// A warning for each name that the table lacks.
+fn unknown_names(environment: &Environment) -> impl Iterator<Item = String> {
+    let known = || VARIABLES.iter().map(|variable| variable.name);
+    let unknown = environment
+        .keys()
+        .filter(move |name| known().all(|known| known != *name));
+    unknown.filter_map(move |name| {
+        let typed = name[PREFIX.len()..].to_ascii_uppercase();
+        let likeness = |known: &str| strsim::sorensen_dice(&typed, &known[PREFIX.len()..]);
+        let closeness =
+            |known: &str| strsim::normalized_damerau_levenshtein(&typed, &known[PREFIX.len()..]);
+        // Shared pairs of letters find a missing word, and edit distance a slip in a short one.
+        let score = |known: &str| likeness(known) + closeness(known);
+        let nearest = known().max_by(|a, b| score(a).total_cmp(&score(b)))?;
+        Some(format!(
+            "{name} is not a setting and is ignored; the nearest is {nearest}"
+        ))
+    })
+}

@@ -1,0 +1,149 @@
+//! This host's network addresses, and the user's choice among them.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+
+/// One address of one network interface.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Interface {
+    /// The interface's name, such as `eth0`.
+    pub name: String,
+    /// The address, with the length of its subnet's prefix.
+    pub net: IpNet,
+}
+
+impl Interface {
+    /// Whether `address` belongs to this interface. Loopback answers to its whole subnet.
+    fn owns(&self, address: IpAddr) -> bool {
+        self.net.addr() == address || (address.is_loopback() && self.net.contains(&address))
+    }
+}
+
+/// Every address of this host but the link-local ones of IPv6.
+pub fn list() -> io::Result<Vec<Interface>> {
+    let convert = |found: if_addrs::Interface| {
+        let net = match found.addr {
+            if_addrs::IfAddr::V4(v4) => IpNet::new(v4.ip.into(), v4.prefixlen),
+            if_addrs::IfAddr::V6(v6) => IpNet::new(v6.ip.into(), v6.prefixlen),
+        };
+        let name = found.name;
+        net.ok().map(|net| Interface { name, net })
+    };
+    let found = if_addrs::get_if_addrs()?;
+    Ok(found.into_iter().filter_map(convert).collect())
+}
+
+/// One way to name some of a host's addresses.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Selector {
+    /// The addresses of the interface with this name, in any case.
+    Name(String),
+    /// The addresses in this subnet.
+    Subnet(IpNet),
+}
+
+impl Selector {
+    /// Reads a subnet, a single address or an interface's name.
+    pub fn parse(text: &str) -> Option<Self> {
+        if let Ok(subnet) = text.parse() {
+            return Some(Self::Subnet(subnet));
+        }
+        if let Ok(address) = text.parse::<IpAddr>() {
+            return Some(Self::Subnet(address.into()));
+        }
+        let is_name = (1..libc::IFNAMSIZ).contains(&text.len())
+            && !text.contains(|c: char| c == '/' || c.is_whitespace());
+        is_name.then(|| Self::Name(text.to_owned()))
+    }
+
+    fn selects(&self, address: IpAddr, host: &[Interface]) -> bool {
+        match self {
+            Self::Subnet(subnet) => subnet.contains(&address),
+            Self::Name(name) => host
+                .iter()
+                .any(|each| each.name.eq_ignore_ascii_case(name) && each.owns(address)),
+        }
+    }
+}
+
+/// The local addresses that our sockets may use. With no selector, that is all of them.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Filter(pub Vec<Selector>);
+
+impl Filter {
+    /// Whether the user made no choice.
+    pub fn allows_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Whether a socket may have the local `address`, on a host with these interfaces.
+    pub fn allows(&self, address: IpAddr, host: &[Interface]) -> bool {
+        self.allows_all() || self.0.iter().any(|each| each.selects(address, host))
+    }
+
+    /// Those of a host's interfaces that may be used.
+    pub fn apply<'a>(&'a self, host: &'a [Interface]) -> impl Iterator<Item = &'a Interface> {
+        host.iter()
+            .filter(|each| self.allows(each.net.addr(), host))
+    }
+}
+
+impl Display for Filter {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let words = self.0.iter().map(|selector| match selector {
+            Selector::Name(name) => name.clone(),
+            Selector::Subnet(subnet) => subnet.to_string(),
+        });
+        out.write_str(&words.collect::<Vec<_>>().join(","))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn allows(selectors: &[&str], address: &str) -> bool {
+        let host = [
+            ("lo", "127.0.0.1/8"),
+            ("eth0", "192.0.2.7/24"),
+            ("eth0", "2001:db8::7/64"),
+        ]
+        .map(|(name, net)| Interface {
+            name: name.into(),
+            net: net.parse().unwrap(),
+        });
+        let selectors = selectors.iter().map(|text| Selector::parse(text).unwrap());
+        Filter(selectors.collect()).allows(address.parse().unwrap(), &host)
+    }
+
+    #[test]
+    fn a_name_selects_the_addresses_of_that_interface() {
+        assert!(allows(&["ETH0"], "192.0.2.7"));
+        assert!(allows(&["eth0"], "2001:db8::7"));
+        assert!(allows(&["ib0", "lo"], "127.0.1.1"));
+        assert!(!allows(&["eth0"], "192.0.2.8"));
+        assert!(!allows(&["eth0"], "127.0.0.1"));
+    }
+
+    #[test]
+    fn a_subnet_or_an_address_selects_what_it_contains() {
+        assert!(allows(&["192.0.2.1/24"], "192.0.2.7"));
+        assert!(allows(&["192.0.2.7"], "192.0.2.7"));
+        assert!(allows(&["2001:DB8::/32"], "2001:db8::7"));
+        assert!(!allows(&["192.0.2.0/30", "::/0"], "192.0.2.7"));
+    }
+
+    #[test]
+    fn no_selector_allows_everything() {
+        assert!(allows(&[], "192.0.2.7"));
+    }
+
+    #[test]
+    fn this_host_has_loopback() {
+        let host = list().unwrap();
+        assert!(host.iter().any(|each| each.owns([127, 0, 0, 1].into())));
+    }
+}
