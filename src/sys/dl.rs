@@ -1,0 +1,108 @@
+//! Finding symbols in the libraries that the process has already loaded.
+
+use std::ffi::{CStr, CString, c_int, c_void};
+use std::ptr::NonNull;
+
+/// A set of libraries in which to look for symbols. They stay loaded while it lives.
+pub struct Scope(NonNull<c_void>);
+
+impl Scope {
+    /// Every scope in the process: the global one, then each library with its dependencies.
+    ///
+    /// The global scope comes first because a variable that the program has copied by relocation
+    /// lives there, and the original in its library is dead. The others reach what was loaded with
+    /// `RTLD_LOCAL`.
+    pub fn all() -> impl Iterator<Item = Self> {
+        let libraries = loaded_libraries().into_iter();
+        let libraries = libraries.filter_map(|path| Self::of_loaded(Some(&path)));
+        Self::of_loaded(None).into_iter().chain(libraries)
+    }
+
+    fn of_loaded(path: Option<&CStr>) -> Option<Self> {
+        let path = path.map_or(std::ptr::null(), CStr::as_ptr);
+        // SAFETY: the path is null or a C string, and `RTLD_NOLOAD` runs no library's code.
+        let handle = unsafe { libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
+        found(handle).map(Self)
+    }
+
+    /// The address of the symbol `name`.
+    pub fn address(&self, name: &CStr) -> Option<NonNull<c_void>> {
+        // SAFETY: the handle is open and the name is a C string.
+        found(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+    }
+
+    /// The function `name`.
+    ///
+    /// # Safety
+    ///
+    /// `F` must be that function's pointer type, and must not be called once the scope is dropped.
+    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Option<F> {
+        const { assert!(size_of::<F>() == size_of::<NonNull<c_void>>()) };
+        // SAFETY: the caller vouches for the type, and the sizes match.
+        self.address(name)
+            .map(|address| unsafe { std::mem::transmute_copy(&address) })
+    }
+}
+
+impl Drop for Scope {
+    fn drop(&mut self) {
+        // SAFETY: gives back the one reference that `dlopen` took.
+        unsafe { libc::dlclose(self.0.as_ptr()) };
+    }
+}
+
+/// Interprets a result of the loader, leaving no error for the application's `dlerror` to find.
+fn found(result: *mut c_void) -> Option<NonNull<c_void>> {
+    if result.is_null() {
+        // SAFETY: only clears this thread's last error.
+        unsafe { libc::dlerror() };
+    }
+    NonNull::new(result)
+}
+
+fn loaded_libraries() -> Vec<CString> {
+    unsafe extern "C" fn note(
+        info: *mut libc::dl_phdr_info,
+        _: usize,
+        paths: *mut c_void,
+    ) -> c_int {
+        // SAFETY: the loader passes a valid record, and the vector that it was given below.
+        let (path, paths) = unsafe { ((*info).dlpi_name, &mut *paths.cast::<Vec<CString>>()) };
+        if !path.is_null() {
+            // SAFETY: the record's name is a C string.
+            paths.push(unsafe { CStr::from_ptr(path) }.to_owned());
+        }
+        0
+    }
+
+    let mut paths = Vec::<CString>::new();
+    // SAFETY: `note` gets the vector that it expects, which outlives the call.
+    unsafe { libc::dl_iterate_phdr(Some(note), (&raw mut paths).cast()) };
+    // The program itself has no name here.
+    paths.retain(|path| !path.is_empty());
+    paths
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_library_outside_the_global_scope_is_searched() {
+        let name = c"ns_initparse";
+        let has_it = || Scope::all().map(|scope| scope.address(name).is_some());
+        // SAFETY: loads a part of the C runtime.
+        let loaded = unsafe { libc::dlopen(c"libresolv.so.2".as_ptr(), libc::RTLD_LAZY) };
+        assert!(!loaded.is_null());
+        assert_eq!(has_it().next(), Some(false));
+        assert!(has_it().any(|found| found));
+    }
+
+    #[test]
+    fn a_failed_search_leaves_no_error_behind() {
+        let global = Scope::all().next().unwrap();
+        assert!(global.address(c"no such symbol").is_none());
+        // SAFETY: only reads this thread's last error.
+        assert!(unsafe { libc::dlerror() }.is_null());
+    }
+}
