@@ -2,6 +2,7 @@
 
 pub mod dl;
 pub mod interfaces;
+pub mod launch;
 pub mod random;
 pub mod signals;
 pub mod stderr;
