@@ -260,21 +260,18 @@ fn the_first_failure_is_the_result_and_the_last_line() {
 
 #[test]
 fn of_two_failures_seen_together_the_earlier_is_blamed() {
-    let launcher = Running::start(&mut job(2, "echo $PHOTON_RANK: $$; exec sleep 60"));
+    let mut launcher = Running::start(&mut job(2, "echo $PHOTON_RANK: $$; exec sleep 60"));
     let output = launcher.await_output("\n", 2);
-    launcher.signal(Signal::STOP);
-    eventually("the launcher to stop", || {
-        state(&launcher.pid()) == Some('T')
+    launcher.while_stopped(|_| {
+        for rank in ["1: ", "0: "] {
+            let pid = output
+                .lines()
+                .find_map(|line| line.strip_prefix(rank))
+                .unwrap();
+            run(&mut shell(&format!("kill {pid}"))).expect(0, "");
+            eventually("the rank's death", || state(pid) == Some('Z'));
+        }
     });
-    for rank in ["1: ", "0: "] {
-        let pid = output
-            .lines()
-            .find_map(|line| line.strip_prefix(rank))
-            .unwrap();
-        run(&mut shell(&format!("kill {pid}"))).expect(0, "");
-        eventually("the rank's death", || state(pid) == Some('Z'));
-    }
-    launcher.signal(Signal::CONT);
     launcher.finish().expect(143, "rank 1");
 }
 
@@ -339,10 +336,10 @@ fn a_terminal_s_interrupt_reaches_each_rank_once() {
     let mut launcher = Running::on_terminal(job(2, &script));
     launcher.await_output("ready", 2);
     // With the launcher stopped, a signal straight from the terminal cannot merge with its copy.
-    launcher.signal(Signal::STOP);
-    launcher.type_in("\x03");
-    thread::sleep(SETTLE);
-    launcher.signal(Signal::CONT);
+    launcher.while_stopped(|launcher| {
+        launcher.type_in("\x03");
+        thread::sleep(SETTLE);
+    });
     launcher.await_output("caught", 2);
     thread::sleep(SETTLE);
     launcher.type_in("\x1c");

@@ -171,6 +171,15 @@ impl Running {
         process::kill_process_group(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    /// Does `meanwhile` while it, and no other process, is stopped.
+    pub fn while_stopped(&mut self, meanwhile: impl FnOnce(&mut Self)) {
+        let pid = Pid::from_child(&self.child);
+        process::kill_process(pid, Signal::STOP).unwrap();
+        eventually("the launcher to stop", || state(&self.pid()) == Some('T'));
+        meanwhile(self);
+        process::kill_process(pid, Signal::CONT).unwrap();
+    }
+
     /// Its process id.
     pub fn pid(&self) -> String {
         self.child.id().to_string()
