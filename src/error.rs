@@ -1,6 +1,9 @@
 //! Everything that can go wrong, each in a sentence that names the cause.
 
-use std::fmt::Display;
+use std::fmt::{self, Display};
+use std::io;
+
+use crate::Rank;
 
 /// Why start-up failed. Start-up may allocate, so this is free text.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
@@ -24,4 +27,126 @@ impl<T, E: Display> Context<T> for Result<T, E> {
     fn cannot(self, attempt: impl Display) -> Result<T, SetupError> {
         self.map_err(|cause| SetupError(format!("cannot {attempt}: {cause}")))
     }
+}
+
+/// Why a transfer failed, or why a peer is out of reach.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Fault {
+    /// The target would not allow the access.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// The peer ended in an orderly way.
+    #[error("it has left the job")]
+    Left,
+    /// The peer ended without a word.
+    #[error("its process has died or dropped the connection")]
+    Died,
+    /// The peer had ended before anything connected to it.
+    #[error("it no longer accepts connections: it has left the job or died")]
+    Absent,
+    /// The peer could not complete the transfer that a FIN speaks of.
+    #[error("its transfer on the posted buffer failed")]
+    TransferFailed,
+    /// The peer sent something that no healthy rank would.
+    #[error("it broke the protocol: {0}")]
+    Protocol(&'static str),
+    /// We could not set the connection up.
+    #[error("cannot connect: {0}")]
+    Connect(OsError),
+    /// The peer could not set the connection up.
+    #[error("it could not accept our connection: {0}")]
+    Declined(OsError),
+    /// The library has a defect.
+    #[error("the progress thread has failed")]
+    Internal,
+}
+
+/// Why a target would not allow an access to its memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[repr(u8)]
+pub enum Refusal {
+    /// The key names no live registration.
+    #[error("the remote key is wrong, or its registration was released")]
+    StaleKey = 1,
+    /// The range is not within the registration.
+    #[error("the remote range is outside its registration")]
+    OutOfRange,
+    /// The pages do not allow the access.
+    #[error("the memory is unmapped or protected against this access")]
+    Protected,
+}
+
+impl Refusal {
+    /// The refusal that a peer reported as `code`.
+    pub fn from_code(code: u8) -> Option<Self> {
+        [Self::StaleKey, Self::OutOfRange, Self::Protected]
+            .into_iter()
+            .find(|&refusal| refusal as u8 == code)
+    }
+}
+
+/// An `errno` value.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OsError(pub i32);
+
+impl From<io::Error> for OsError {
+    fn from(error: io::Error) -> Self {
+        Self(error.raw_os_error().unwrap_or(match error.kind() {
+            io::ErrorKind::OutOfMemory => libc::ENOMEM,
+            _ => libc::EIO,
+        }))
+    }
+}
+
+impl Display for OsError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        io::Error::from_raw_os_error(self.0).fmt(f)?;
+        match self.0 {
+            libc::EMFILE => f.write_str("; raise the descriptor limit (ulimit -n)"),
+            libc::EFBIG => f.write_str("; raise the file size limit (ulimit -f)"),
+            _ => Ok(()),
+        }
+    }
+}
+
+/// Why a call failed. It owns nothing, so failing never allocates.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message is the documentation")]
+pub enum Error {
+    #[error("the library is not initialized: call photon_init first")]
+    NotInitialized,
+    #[error("{0} must not be NULL")]
+    Null(&'static str),
+    #[error("there is no rank {rank} in this job of {size}")]
+    NoSuchRank { rank: i32, size: u32 },
+    #[error("{value:#x} is not valid for {what}")]
+    Invalid { what: &'static str, value: i32 },
+    #[error("{len} bytes at {address:#x} run past the end of the address space")]
+    Overflow { address: u64, len: u64 },
+    #[error("no registration contains the {len} bytes at {address:#x}")]
+    Unregistered { address: u64, len: u64 },
+    #[error("{len} bytes at offset {offset} do not fit the offered buffer of {offered}")]
+    Overrun { offset: u64, len: u64, offered: u64 },
+    #[error("a completion id of {len} bytes exceeds the limit of {limit} (cap.max_cid_size)")]
+    IdTooLong { len: u32, limit: u32 },
+    #[error("{limit} requests to rank {peer} are live already (cap.max_rd): complete some first")]
+    TooManyRequests { peer: Rank, limit: u32 },
+    #[error("there is no room for another registration")]
+    RegistryFull,
+    #[error("there is no memory to queue the operation")]
+    OutOfMemory,
+    #[error("request {request:#x} {problem}")]
+    Request { request: u64, problem: &'static str },
+    #[error("no offer is waiting in that ledger")]
+    EmptyLedger,
+    #[error("an operation with rank {peer} failed: {fault}")]
+    Peer { peer: Rank, fault: Fault },
+    #[error("every other rank has left the job or died, so the wait cannot end")]
+    Alone,
+    #[error("there is no I/O forwarder")]
+    NoForwarder,
+    #[error("the call was made from inside another, by a signal handler or a hook")]
+    Reentered,
+    #[error("the library has a defect: it panicked")]
+    Panicked,
 }

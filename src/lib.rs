@@ -8,9 +8,23 @@ pub mod abi;
 pub mod bootstrap;
 pub mod error;
 pub mod log;
+pub mod memory;
+pub mod protocol;
+pub mod rank_set;
+pub mod runtime;
 pub mod secret;
 pub mod settings;
 pub mod sys;
+pub mod transport;
+
+#[cfg(test)]
+mod testing;
 
 /// A process's number within its job, from 0.
 pub type Rank = u32;
+
+/// The most ranks that a job may have.
+pub const MOST_RANKS: u32 = 1 << 20;
+
+/// The version of everything that ranks say to each other. All ranks of a job must have the same.
+pub const WIRE_VERSION: u16 = 1;

@@ -32,12 +32,7 @@ fn pids(text: &str) -> Vec<&str> {
 
 #[test]
 fn help_and_version_are_printed() {
-    assert!(
-        launch(&["--help"])
-            .expect(0, "")
-            .stdout
-            .starts_with("Usage: photon-run -n N")
-    );
+    assert!(launch(&["--help"]).expect(0, "").stdout.starts_with("Usage: photon-run -n N"));
     let version = format!("photon-run {}\n", env!("CARGO_PKG_VERSION"));
     assert_eq!(launch(&["--version"]).expect(0, "").stdout, version);
 }
@@ -63,14 +58,7 @@ fn the_program_s_arguments_are_its_own() {
 #[test]
 fn a_program_that_cannot_run_is_reported_once() {
     let missing = launch(&["-n", "3", "/no/such/program"]);
-    assert_eq!(
-        missing
-            .expect(127, "/no/such/program")
-            .stderr
-            .lines()
-            .count(),
-        1
-    );
+    assert_eq!(missing.expect(127, "/no/such/program").stderr.lines().count(), 1);
     launch(&["-n", "3", "/dev/null"]).expect(126, "Permission denied");
 }
 
@@ -80,9 +68,7 @@ fn ranks_get_their_place_and_a_fresh_secret() {
     assert_eq!(outcome.sorted_lines(), ["0/3", "1/3", "2/3"]);
     assert_eq!(outcome.expect(0, "").stderr, "");
 
-    let both = [(); 2]
-        .map(|()| run(&mut job(2, "echo $PHOTON_SECRET")).stdout)
-        .concat();
+    let both = [(); 2].map(|()| run(&mut job(2, "echo $PHOTON_SECRET")).stdout).concat();
     let secrets: HashSet<_> = both.lines().collect();
     assert!(secrets.len() == 2 && secrets.iter().all(|secret| secret.len() == 64));
 }
@@ -117,10 +103,7 @@ fn rank_program() {
     for _ in 0..3 {
         let mut exchange = bootstrap::open(Method::Tcp, None, &settings).unwrap();
         let all = exchange.allgather(&exchange.rank().to_le_bytes()).unwrap();
-        assert!(
-            all.into_iter()
-                .eq((0..exchange.size()).flat_map(u32::to_le_bytes))
-        );
+        assert!(all.into_iter().eq((0..exchange.size()).flat_map(u32::to_le_bytes)));
     }
     println!("met the others");
 }
@@ -135,14 +118,7 @@ fn rank_program_after(size: u32, preparation: &str) -> Command {
 #[test]
 fn a_large_job_starts_again_and_again() {
     let outcome = run(&mut rank_program_after(256, ""));
-    assert_eq!(
-        outcome
-            .expect(0, "")
-            .stdout
-            .matches("met the others")
-            .count(),
-        256
-    );
+    assert_eq!(outcome.expect(0, "").stdout.matches("met the others").count(), 256);
 }
 
 #[test]
@@ -165,13 +141,7 @@ fn lines_are_whole_and_none_is_lost() {
     let script = r#"yes "$(printf '%5000s' | tr ' ' $PHOTON_RANK)" 2>&- | head -n 300"#;
     let outcome = run(&mut job(4, script));
     let expected = (0..4).flat_map(|rank| vec![rank.to_string().repeat(5000); 300]);
-    assert!(
-        outcome
-            .expect(0, "")
-            .sorted_lines()
-            .into_iter()
-            .eq(expected)
-    );
+    assert!(outcome.expect(0, "").sorted_lines().into_iter().eq(expected));
 }
 
 #[test]
@@ -186,17 +156,12 @@ fn a_line_cut_by_a_full_buffer_waits_for_its_end() {
 #[test]
 fn streams_stay_apart_and_unfinished_lines_arrive_unmixed() {
     let outcome = run(&mut job(2, "printf out; printf err >&2"));
-    assert_eq!(
-        (&*outcome.stdout, &*outcome.stderr),
-        ("out\nout", "err\nerr")
-    );
+    assert_eq!((&*outcome.stdout, &*outcome.stderr), ("out\nout", "err\nerr"));
 }
 
 #[test]
 fn streams_that_share_a_file_keep_their_order() {
-    let outcome = run(&mut shell(
-        r#""$0" -n 1 sh -c 'printf a; printf b >&2; echo c' 2>&1"#,
-    ));
+    let outcome = run(&mut shell(r#""$0" -n 1 sh -c 'printf a; printf b >&2; echo c' 2>&1"#));
     assert_eq!(outcome.stdout, "abc\n");
 }
 
@@ -215,10 +180,7 @@ fn on_a_terminal_ranks_have_one_too() {
     let mut launcher = Running::on_terminal(job(1, script));
     launcher.await_output("name? ", 1);
     launcher.type_in("Ada\n");
-    assert_eq!(
-        launcher.finish().expect(0, "").stdout,
-        "name? Ada\r\nhi Ada\r\n"
-    );
+    assert_eq!(launcher.finish().expect(0, "").stdout, "name? Ada\r\nhi Ada\r\n");
 }
 
 #[test]
@@ -264,10 +226,7 @@ fn of_two_failures_seen_together_the_earlier_is_blamed() {
     let output = launcher.await_output("\n", 2);
     launcher.while_stopped(|_| {
         for rank in ["1: ", "0: "] {
-            let pid = output
-                .lines()
-                .find_map(|line| line.strip_prefix(rank))
-                .unwrap();
+            let pid = output.lines().find_map(|line| line.strip_prefix(rank)).unwrap();
             run(&mut shell(&format!("kill {pid}"))).expect(0, "");
             eventually("the rank's death", || state(pid) == Some('Z'));
         }
@@ -277,10 +236,7 @@ fn of_two_failures_seen_together_the_earlier_is_blamed() {
 
 #[test]
 fn a_rank_that_ends_well_leaves_the_others_running() {
-    let outcome = run(&mut job(
-        2,
-        "[ $PHOTON_RANK = 0 ] || { sleep 1; echo late; }",
-    ));
+    let outcome = run(&mut job(2, "[ $PHOTON_RANK = 0 ] || { sleep 1; echo late; }"));
     assert_eq!(outcome.expect(0, "").stdout, "late\n");
 }
 
@@ -291,15 +247,7 @@ fn after_a_failure_the_others_get_one_term_and_then_kill() {
     let mut launcher = Running::start(&mut job(3, &script));
     launcher.await_output("ready", 2);
     launcher.type_in("\n");
-    assert_eq!(
-        launcher
-            .finish()
-            .expect(3, "rank 0")
-            .stdout
-            .matches("term")
-            .count(),
-        2
-    );
+    assert_eq!(launcher.finish().expect(3, "rank 0").stdout.matches("term").count(), 2);
 }
 
 #[test]
@@ -312,9 +260,7 @@ fn each_signal_reaches_each_rank_once() {
         ("USR1", Signal::USR1),
         ("USR2", Signal::USR2),
     ];
-    let traps = signals
-        .map(|(name, _)| format!("trap 'echo {name}' {name};"))
-        .concat();
+    let traps = signals.map(|(name, _)| format!("trap 'echo {name}' {name};")).concat();
     let launcher = Running::start(&mut job(2, &format!("{traps} trap exit USR2; {IDLE}")));
     launcher.await_output("ready", 2);
     let (&(_, last), others) = signals.split_last().unwrap();
@@ -343,15 +289,7 @@ fn a_terminal_s_interrupt_reaches_each_rank_once() {
     launcher.await_output("caught", 2);
     thread::sleep(SETTLE);
     launcher.type_in("\x1c");
-    assert_eq!(
-        launcher
-            .finish()
-            .expect(0, "")
-            .stdout
-            .matches("caught")
-            .count(),
-        2
-    );
+    assert_eq!(launcher.finish().expect(0, "").stdout.matches("caught").count(), 2);
 }
 
 #[test]
@@ -380,9 +318,7 @@ fn no_descendant_outlives_the_job() {
 
 #[test]
 fn a_child_from_before_the_launcher_is_spared() {
-    let outcome = run(&mut shell(
-        r#"exec "$0" -n 1 echo kept > >(setsid sh -c 'sleep 1; cat')"#,
-    ));
+    let outcome = run(&mut shell(r#"exec "$0" -n 1 echo kept > >(setsid sh -c 'sleep 1; cat')"#));
     assert_eq!(outcome.expect(0, "").stdout, "kept\n");
 }
 

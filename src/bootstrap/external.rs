@@ -76,9 +76,7 @@ impl Exchange for External {
             // SAFETY: the buffers have the sizes that `Callbacks::new` was promised are enough.
             match unsafe { (self.callbacks.allgather)(ptr::null_mut(), send, receive, count) } {
                 0 => Ok(()),
-                code => Err(SetupError(format!(
-                    "the config's exch.allgather returned {code}"
-                ))),
+                code => Err(SetupError(format!("the config's exch.allgather returned {code}"))),
             }
         })
     }

@@ -24,10 +24,7 @@ type Allgather<H> = unsafe extern "C" fn(*mut c_void, c_int, H, *mut c_void, c_i
 
 pub(super) fn open(claimed: Option<Place>) -> Result<Box<dyn Exchange>, SetupError> {
     let mut exchange = Library::running()?.into_exchange()?;
-    let actual = Place {
-        rank: exchange.rank(),
-        size: exchange.size(),
-    };
+    let actual = Place { rank: exchange.rank(), size: exchange.size() };
     agree(&mut *exchange, check_claim(claimed, actual))?;
     Ok(exchange)
 }
@@ -52,10 +49,7 @@ impl Library {
         let mut problem = "finds no MPI library in this process: link the program to a shared \
                            MPI library, or use PHOTON_EXCH_TCP";
         for library in Scope::all().map(Self) {
-            match (
-                library.flag(c"MPI_Initialized"),
-                library.flag(c"MPI_Finalized"),
-            ) {
+            match (library.flag(c"MPI_Initialized"), library.flag(c"MPI_Finalized")) {
                 (Some(true), Some(false)) => return Ok(library),
                 (_, Some(true)) => problem = "cannot be used after MPI_Finalize",
                 (Some(false), _) => problem = "needs MPI_Init to be called before photon_init",
@@ -135,10 +129,7 @@ struct Handles<H> {
     byte: H,
 }
 
-const MPICH_HANDLES: Handles<c_int> = Handles {
-    world: 0x4400_0000,
-    byte: 0x4c00_010d,
-};
+const MPICH_HANDLES: Handles<c_int> = Handles { world: 0x4400_0000, byte: 0x4c00_010d };
 
 const STANDARD_HANDLES: Handles<*mut c_void> = Handles {
     world: std::ptr::without_provenance_mut(0x101),
@@ -168,18 +159,10 @@ impl<H: Copy + 'static> World<H> {
             };
             check(name, code).map(|()| number.cast_unsigned())
         };
-        let place = Place {
-            rank: number(c"MPI_Comm_rank")?,
-            size: number(c"MPI_Comm_size")?,
-        };
+        let place = Place { rank: number(c"MPI_Comm_rank")?, size: number(c"MPI_Comm_size")? };
         // SAFETY: the standard gives this type, and the scope is kept beside the function.
         let allgather = unsafe { scope.function(ALLGATHER) }.ok_or_else(|| lacks(ALLGATHER))?;
-        Ok(Box::new(Self {
-            handles,
-            allgather,
-            place,
-            _keeps_mpi_loaded: scope,
-        }))
+        Ok(Box::new(Self { handles, allgather, place, _keeps_mpi_loaded: scope }))
     }
 }
 
@@ -207,10 +190,7 @@ impl<H: Copy> Exchange for World<H> {
 fn check(function: &CStr, code: c_int) -> Result<(), SetupError> {
     match code {
         0 => Ok(()),
-        _ => Err(SetupError(format!(
-            "{} returned {code}",
-            function.to_string_lossy()
-        ))),
+        _ => Err(SetupError(format!("{} returned {code}", function.to_string_lossy()))),
     }
 }
 

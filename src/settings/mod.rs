@@ -170,9 +170,7 @@ fn ours(all: impl Iterator<Item = (OsString, OsString)>) -> Environment {
 /// A warning for each name that the table lacks.
 fn unknown_names(environment: &Environment) -> impl Iterator<Item = String> {
     let known = || VARIABLES.iter().map(|variable| variable.name);
-    let unknown = environment
-        .keys()
-        .filter(move |name| known().all(|known| known != *name));
+    let unknown = environment.keys().filter(move |name| known().all(|known| known != *name));
     unknown.filter_map(move |name| {
         let typed = name[PREFIX.len()..].to_ascii_uppercase();
         let likeness = |known: &str| strsim::sorensen_dice(&typed, &known[PREFIX.len()..]);
@@ -181,8 +179,6 @@ fn unknown_names(environment: &Environment) -> impl Iterator<Item = String> {
         // Shared pairs of letters find a missing word, and edit distance a slip in a short one.
         let score = |known: &str| likeness(known) + closeness(known);
         let nearest = known().max_by(|a, b| score(a).total_cmp(&score(b)))?;
-        Some(format!(
-            "{name} is not a setting and is ignored; the nearest is {nearest}"
-        ))
+        Some(format!("{name} is not a setting and is ignored; the nearest is {nearest}"))
     })
 }

@@ -34,9 +34,9 @@ pub fn number<T: FromStr + PartialOrd + Display>(
 /// A positive number of seconds, cut to [`LONGEST_TIME`].
 pub fn seconds(text: &str) -> Parsed<Duration> {
     match text.parse::<f64>() {
-        Ok(seconds) if seconds > 0.0 => Ok(Duration::from_secs_f64(
-            seconds.min(LONGEST_TIME.as_secs_f64()),
-        )),
+        Ok(seconds) if seconds > 0.0 => {
+            Ok(Duration::from_secs_f64(seconds.min(LONGEST_TIME.as_secs_f64())))
+        }
         _ => Err("a number of seconds above 0".into()),
     }
 }

@@ -4,11 +4,7 @@ use std::time::Instant;
 use super::*;
 
 fn environment(pairs: &[(&str, &str)]) -> Environment {
-    ours(
-        pairs
-            .iter()
-            .map(|&(name, value)| (name.into(), value.into())),
-    )
+    ours(pairs.iter().map(|&(name, value)| (name.into(), value.into())))
 }
 
 fn valid(pairs: &[(&str, &str)]) -> Settings {

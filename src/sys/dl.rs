@@ -39,8 +39,7 @@ impl Scope {
     pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Option<F> {
         const { assert!(size_of::<F>() == size_of::<NonNull<c_void>>()) };
         // SAFETY: the caller vouches for the type, and the sizes match.
-        self.address(name)
-            .map(|address| unsafe { std::mem::transmute_copy(&address) })
+        self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
     }
 }
 

@@ -62,9 +62,9 @@ impl Selector {
     fn selects(&self, address: IpAddr, host: &[Interface]) -> bool {
         match self {
             Self::Subnet(subnet) => subnet.contains(&address),
-            Self::Name(name) => host
-                .iter()
-                .any(|each| each.name.eq_ignore_ascii_case(name) && each.owns(address)),
+            Self::Name(name) => {
+                host.iter().any(|each| each.name.eq_ignore_ascii_case(name) && each.owns(address))
+            }
         }
     }
 }
@@ -86,8 +86,7 @@ impl Filter {
 
     /// Those of a host's interfaces that may be used.
     pub fn apply<'a>(&'a self, host: &'a [Interface]) -> impl Iterator<Item = &'a Interface> {
-        host.iter()
-            .filter(|each| self.allows(each.net.addr(), host))
+        host.iter().filter(|each| self.allows(each.net.addr(), host))
     }
 }
 
@@ -106,15 +105,8 @@ mod tests {
     use super::*;
 
     fn allows(selectors: &[&str], address: &str) -> bool {
-        let host = [
-            ("lo", "127.0.0.1/8"),
-            ("eth0", "192.0.2.7/24"),
-            ("eth0", "2001:db8::7/64"),
-        ]
-        .map(|(name, net)| Interface {
-            name: name.into(),
-            net: net.parse().unwrap(),
-        });
+        let host = [("lo", "127.0.0.1/8"), ("eth0", "192.0.2.7/24"), ("eth0", "2001:db8::7/64")]
+            .map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() });
         let selectors = selectors.iter().map(|text| Selector::parse(text).unwrap());
         Filter(selectors.collect()).allows(address.parse().unwrap(), &host)
     }

@@ -1,9 +1,22 @@
 //! Thin safe wrappers over the operating system.
 
+pub mod bytes;
+pub mod cross_memory;
 pub mod dl;
+pub mod fd;
+pub mod gate;
+pub mod host;
 pub mod interfaces;
 pub mod launch;
+pub mod lock;
+pub mod pages;
+pub mod poller;
+pub mod protection;
 pub mod random;
+pub mod shared;
 pub mod signals;
+pub mod sleepers;
 pub mod stderr;
+pub mod sync;
 pub mod tcp;
+pub mod unix;

@@ -25,10 +25,7 @@ impl Reservation {
         // Sharing is allowed only after binding, or the kernel might pick a port already shared.
         net::bind(&socket, &SocketAddr::new(host, 0))?;
         sockopt::set_socket_reuseport(&socket, true)?;
-        Ok(Self {
-            address: net::getsockname(&socket)?.try_into()?,
-            _socket: socket,
-        })
+        Ok(Self { address: net::getsockname(&socket)?.try_into()?, _socket: socket })
     }
 
     /// The address and port held.
@@ -124,18 +121,12 @@ pub fn wait_for_any(sockets: &mut [PollFd<'_>], deadline: Instant) -> io::Result
 
 /// Whether `error` says that no more descriptors can be opened.
 pub fn is_descriptor_limit(error: &io::Error) -> bool {
-    matches!(
-        Errno::from_io_error(error),
-        Some(Errno::MFILE | Errno::NFILE)
-    )
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
 }
 
 /// `error` in words, with the limit and its value if the process is out of descriptors.
 pub fn explain(error: io::Error) -> String {
-    match (
-        Errno::from_io_error(&error),
-        getrlimit(Resource::Nofile).current,
-    ) {
+    match (Errno::from_io_error(&error), getrlimit(Resource::Nofile).current) {
         (Some(Errno::MFILE), Some(limit)) => {
             format!("the limit of {limit} open files (ulimit -n) is reached")
         }

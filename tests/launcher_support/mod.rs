@@ -117,10 +117,7 @@ pub struct Running {
 impl Running {
     /// Starts `command` on pipes.
     pub fn start(command: &mut Command) -> Self {
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped());
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
         let mut child = command.process_group(0).spawn().unwrap();
         Self {
             stdin: Box::new(child.stdin.take().unwrap()),
@@ -136,10 +133,7 @@ impl Running {
         let keyboard = File::from(pty::openpt(flags).unwrap());
         pty::unlockpt(&keyboard).unwrap();
         let terminal = || pty::ioctl_tiocgptpeer(&keyboard, flags).unwrap();
-        command
-            .stdin(terminal())
-            .stdout(terminal())
-            .stderr(terminal());
+        command.stdin(terminal()).stdout(terminal()).stderr(terminal());
         let take_control = || {
             process::setsid()?;
             Ok(process::ioctl_tiocsctty(rustix::stdio::stdin())?)
@@ -187,9 +181,7 @@ impl Running {
 
     /// Waits for its end.
     pub fn finish(mut self) -> Outcome {
-        eventually("the launcher's exit", || {
-            self.child.try_wait().unwrap().is_some()
-        });
+        eventually("the launcher's exit", || self.child.try_wait().unwrap().is_some());
         Outcome {
             status: self.child.wait().unwrap().code(),
             stdout: self.stdout.whole_text(),

@@ -81,9 +81,6 @@ pub fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request, Strin
 fn parse_size(count: &str) -> Result<u32, String> {
     match count.parse::<i32>() {
         Ok(size @ 1..) => Ok(size.cast_unsigned()),
-        _ => Err(format!(
-            "-n needs a number of ranks from 1 to {}, not {count:?}",
-            i32::MAX
-        )),
+        _ => Err(format!("-n needs a number of ranks from 1 to {}, not {count:?}", i32::MAX)),
     }
 }

@@ -47,10 +47,7 @@ impl Failure {
 
 impl From<SetupError> for Failure {
     fn from(error: SetupError) -> Self {
-        Self {
-            status: Self::LAUNCHER_FAILED,
-            reason: error.0,
-        }
+        Self { status: Self::LAUNCHER_FAILED, reason: error.0 }
     }
 }
 

@@ -38,12 +38,7 @@ pub struct Sink {
 impl Sink {
     /// Writes to `file`.
     pub fn new(file: BorrowedFd<'static>) -> Self {
-        Self {
-            file,
-            is_terminal: termios::isatty(file),
-            mid_line: None,
-            error: None,
-        }
+        Self { file, is_terminal: termios::isatty(file), mid_line: None, error: None }
     }
 
     /// Why nothing more can be written, if so.
@@ -80,12 +75,7 @@ impl Sink {
             None => io::pipe().map(|(read, write)| (read.into(), write.into()))?,
         };
         rustix::io::ioctl_fionbio(&input, true)?;
-        let source = Source {
-            input,
-            author,
-            held: Vec::new(),
-            due: None,
-        };
+        let source = Source { input, author, held: Vec::new(), due: None };
         Ok((source, ranks_end))
     }
 

@@ -117,8 +117,7 @@ impl Relay {
             true
         });
         // Closing its stream gives a rank the `SIGPIPE` that it would have had without us.
-        self.sources
-            .retain(|&(_, sink)| self.sinks[sink].error().is_none());
+        self.sources.retain(|&(_, sink)| self.sinks[sink].error().is_none());
     }
 }
 

@@ -57,11 +57,7 @@ impl<'a> Starter<'a> {
             .env("PHOTON_SIZE", self.job.size.to_string())
             .env("PHOTON_ROOT", self.port.address().to_string())
             .env("PHOTON_SECRET", &self.secret)
-            .stdin(if rank == 0 {
-                Stdio::inherit()
-            } else {
-                Stdio::null()
-            })
+            .stdin(if rank == 0 { Stdio::inherit() } else { Stdio::null() })
             .stdout(stdout)
             .stderr(stderr);
         detach_and_tether(&mut command, self.signals, self.users_open_files);

@@ -41,12 +41,7 @@ pub struct Supervisor<'a> {
 impl<'a> Supervisor<'a> {
     /// Takes over `family`. With a `failure`, the job is ended at once.
     pub fn new(family: Family, signals: &'a Signals, failure: Option<Failure>) -> Self {
-        Self {
-            family,
-            signals,
-            failure,
-            is_asked_to_end: false,
-        }
+        Self { family, signals, failure, is_asked_to_end: false }
     }
 
     /// Returns when no process of the job is left.
@@ -130,10 +125,9 @@ fn judge(rank: Rank, status: ExitStatus) -> Option<Failure> {
     let (code, reason) = match (status.code(), status.signal()) {
         (Some(0), _) | (None, None) => return None,
         (Some(code), _) => (code, format!("rank {rank} exited with status {code}")),
-        (None, Some(signal)) => (
-            i32::from(Failure::SIGNALLED) + signal,
-            format!("rank {rank} was killed by {status}"),
-        ),
+        (None, Some(signal)) => {
+            (i32::from(Failure::SIGNALLED) + signal, format!("rank {rank} was killed by {status}"))
+        }
     };
     let status = u8::try_from(code).unwrap_or(u8::MAX);
     Some(Failure { status, reason })

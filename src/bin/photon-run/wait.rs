@@ -15,10 +15,7 @@ pub fn for_input<'a>(
     let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
     let left = left.and_then(|left| Timespec::try_from(left).ok());
     let _ = poll(&mut files, left.as_ref());
-    files
-        .iter()
-        .map(|file| !file.revents().is_empty())
-        .collect()
+    files.iter().map(|file| !file.revents().is_empty()).collect()
 }
 
 /// Waits until `file` can be written to.

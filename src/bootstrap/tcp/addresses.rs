@@ -109,24 +109,13 @@ mod tests {
     use crate::sys::interfaces::Selector;
 
     fn filter(names: &[&str]) -> Filter {
-        Filter(
-            names
-                .iter()
-                .map(|&name| Selector::Name(name.into()))
-                .collect(),
-        )
+        Filter(names.iter().map(|&name| Selector::Name(name.into())).collect())
     }
 
     fn imaginary_host(filter: &Filter) -> Allowed<'_> {
-        let host = [
-            ("lo", "127.0.0.1/8"),
-            ("eth0", "192.0.2.7/24"),
-            ("ib0", "198.51.100.7/24"),
-        ];
-        let host = host.map(|(name, net)| Interface {
-            name: name.into(),
-            net: net.parse().unwrap(),
-        });
+        let host = [("lo", "127.0.0.1/8"), ("eth0", "192.0.2.7/24"), ("ib0", "198.51.100.7/24")];
+        let host =
+            host.map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() });
         let host = host.into();
         Allowed { filter, host }
     }
@@ -143,9 +132,6 @@ mod tests {
         let filter = filter(&["lo", "eth0", "ib0"]);
         let routes = imaginary_host(&filter).routes(&["198.51.100.1:7".parse().unwrap()]);
         let sources: Vec<_> = routes.unwrap().iter().map(|route| route.source).collect();
-        assert_eq!(
-            sources,
-            ["198.51.100.7", "192.0.2.7"].map(|ip| ip.parse().ok())
-        );
+        assert_eq!(sources, ["198.51.100.7", "192.0.2.7"].map(|ip| ip.parse().ok()));
     }
 }

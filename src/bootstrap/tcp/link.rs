@@ -43,10 +43,7 @@ impl Link {
         let mut rest = (&self.stream).take(lacking as u64);
         match rest.read_to_end(&mut self.partial) {
             Ok(read) if read == lacking => Ok(Some(std::mem::take(&mut self.partial))),
-            Ok(_) => Err(io::Error::new(
-                ErrorKind::UnexpectedEof,
-                "the connection was closed",
-            )),
+            Ok(_) => Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
             Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
             Err(error) => Err(error),
         }

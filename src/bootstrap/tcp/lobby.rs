@@ -106,10 +106,7 @@ impl<'a> Lobby<'a> {
         let before = self.callers.len();
         for mut caller in std::mem::take(&mut self.callers) {
             match caller.hear(self.secret) {
-                Ok(Some(place)) => arrivals.push(Arrival {
-                    place,
-                    link: caller.link,
-                }),
+                Ok(Some(place)) => arrivals.push(Arrival { place, link: caller.link }),
                 Ok(None) if self.is_starved && caller.since.elapsed() >= PATIENCE => {}
                 Ok(None) => self.callers.push_back(caller),
                 Err(Dismissal::Gone) => {}
@@ -130,8 +127,7 @@ impl<'a> Lobby<'a> {
             for _ in 0..SPARE_SEATS / 2 {
                 match tcp::accept(listener) {
                     Ok(Some(stream)) => {
-                        self.callers
-                            .extend(Caller::greet(stream, random::bytes()?).ok());
+                        self.callers.extend(Caller::greet(stream, random::bytes()?).ok());
                     }
                     Ok(None) => break,
                     Err(error) if tcp::is_descriptor_limit(&error) && !self.callers.is_empty() => {
@@ -171,10 +167,8 @@ fn listen_on_own(addresses: &[SocketAddr]) -> io::Result<Vec<TcpListener>> {
         }
     }
     if listeners.is_empty() {
-        let reason = format!(
-            "rank 0's host does not have the address {}",
-            addresses::list(addresses)
-        );
+        let reason =
+            format!("rank 0's host does not have the address {}", addresses::list(addresses));
         return Err(io::Error::new(ErrorKind::AddrNotAvailable, reason));
     }
     Ok(listeners)
@@ -205,13 +199,7 @@ impl Caller {
         let (address, since) = (stream.peer_addr()?, Instant::now());
         let link = Link::new(stream);
         link.send(&[Preamble::OURS.as_bytes(), &challenge].concat(), since)?;
-        Ok(Self {
-            link,
-            address,
-            since,
-            challenge,
-            speaks_our_version: false,
-        })
+        Ok(Self { link, address, since, challenge, speaks_our_version: false })
     }
 
     /// Reads what has come, and gives the caller's place once it has proved the secret.

@@ -59,11 +59,8 @@ impl From<SetupError> for Miss {
 impl Member {
     /// Joins the root, and waits until every other rank has.
     pub fn join(job: &Job<'_>) -> Result<Self, SetupError> {
-        let mut member = Self {
-            link: call_until_answered(job)?,
-            size: job.place.size,
-            timeout: job.timeout,
-        };
+        let mut member =
+            Self { link: call_until_answered(job)?, size: job.place.size, timeout: job.timeout };
         member.receive(0, member.deadline())?;
         Ok(member)
     }

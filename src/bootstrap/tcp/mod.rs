@@ -73,11 +73,7 @@ pub(super) fn open(
             _ => Role::Member(member::Member::join(&job)?),
         }
     };
-    Ok(Box::new(Star {
-        place,
-        secret: secret.unwrap_or_default().to_vec(),
-        role: Ok(role),
-    }))
+    Ok(Box::new(Star { place, secret: secret.unwrap_or_default().to_vec(), role: Ok(role) }))
 }
 
 /// The config's word, else the environment's, else a job of one rank.

@@ -32,11 +32,8 @@ pub struct Root {
 impl Root {
     /// Waits until every other rank has joined.
     pub fn assemble(job: &Job<'_>) -> Result<Self, SetupError> {
-        let mut root = Self {
-            size: job.place.size,
-            timeout: job.timeout,
-            members: BTreeMap::new(),
-        };
+        let mut root =
+            Self { size: job.place.size, timeout: job.timeout, members: BTreeMap::new() };
         let deadline = Instant::now() + job.timeout;
         let mut lobby = Lobby::open(job)?;
         let mut waiting = Vec::new();
@@ -76,20 +73,16 @@ impl Root {
                 )));
             }
             // A member has nothing to say yet, so input from one is the end of its connection.
-            if let Some(&rank) = self
-                .wait(lobby.sockets(), lobby.next_visit(deadline))?
-                .first()
-            {
+            if let Some(&rank) = self.wait(lobby.sockets(), lobby.next_visit(deadline))?.first() {
                 return Err(left(rank));
             }
-            *waiting = lobby.serve().map_err(tcp::explain).cannot(format_args!(
-                "accept a connection from each of {} ranks",
-                self.size - 1
-            ))?;
+            *waiting = lobby
+                .serve()
+                .map_err(tcp::explain)
+                .cannot(format_args!("accept a connection from each of {} ranks", self.size - 1))?;
             while let Some(next) = waiting.last() {
                 self.check_vacancy(next.place)?;
-                self.members
-                    .extend(waiting.pop().map(|next| (next.place.rank, next.link)));
+                self.members.extend(waiting.pop().map(|next| (next.place.rank, next.link)));
             }
         }
         Ok(())
@@ -122,19 +115,14 @@ impl Root {
             }
             for rank in ready {
                 // After its block, as before the start, a member's only input is its leaving.
-                let link = self
-                    .members
-                    .get_mut(&rank)
-                    .filter(|_| !blocks.contains_key(&rank));
+                let link = self.members.get_mut(&rank).filter(|_| !blocks.contains_key(&rank));
                 let link = link.ok_or_else(|| left(rank))?;
                 if !past_header.contains(&rank) {
                     let Some(header) = link.try_receive::<Header>().map_err(|_| left(rank))? else {
                         continue;
                     };
                     if header != Header::data(mine.len()) {
-                        return Err(SetupError(format!(
-                            "rank {rank} is out of step with rank 0"
-                        )));
+                        return Err(SetupError(format!("rank {rank} is out of step with rank 0")));
                     }
                     past_header.insert(rank);
                 }
@@ -222,10 +210,7 @@ fn left(rank: Rank) -> SetupError {
 
 /// Names the first few of `count` ranks.
 fn name_ranks(ranks: impl Iterator<Item = Rank>, count: usize) -> String {
-    let named: Vec<_> = ranks
-        .take(MOST_NAMED)
-        .map(|rank| rank.to_string())
-        .collect();
+    let named: Vec<_> = ranks.take(MOST_NAMED).map(|rank| rank.to_string()).collect();
     let named = named.join(", ");
     match count {
         1 => format!("rank {named}"),

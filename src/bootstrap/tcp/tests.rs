@@ -39,12 +39,7 @@ impl Rig {
             ..Settings::default()
         };
         let since = Instant::now();
-        Self {
-            port,
-            settings,
-            size,
-            since,
-        }
+        Self { port, settings, size, since }
     }
 
     fn start_with(
@@ -115,10 +110,7 @@ fn check_rounds(exchange: &mut dyn Exchange, lengths: &[usize]) -> Result<(), Se
 
 fn next_version() -> Preamble {
     let version = Preamble::OURS.version + 1;
-    Preamble {
-        version,
-        ..Preamble::OURS
-    }
+    Preamble { version, ..Preamble::OURS }
 }
 
 #[test]
@@ -147,15 +139,9 @@ fn the_config_s_place_wins_over_the_environment_s() {
     let mut rig = Rig::new(1);
     (rig.settings.rank, rig.settings.size) = (Some(2), Some(3));
     let alone = Place { rank: 0, size: 1 };
-    assert_eq!(
-        find_place(None, &rig.settings),
-        Ok(Place { rank: 2, size: 3 })
-    );
+    assert_eq!(find_place(None, &rig.settings), Ok(Place { rank: 2, size: 3 }));
     assert_eq!(find_place(Some(alone), &rig.settings), Ok(alone));
-    assert_eq!(
-        open(Some(alone), &rig.settings).unwrap().secret(),
-        b"sesame"
-    );
+    assert_eq!(open(Some(alone), &rig.settings).unwrap().secret(), b"sesame");
 }
 
 #[test]
@@ -255,20 +241,14 @@ fn a_time_out_mentions_a_caller_of_another_version() {
     let mut caller = rig.call();
     caller.write_all(next_version().as_bytes()).unwrap();
     let error = root.join().unwrap().unwrap_err().0;
-    assert!(
-        error.contains("8 and 11 more") && error.contains("speaks version 2"),
-        "{error}"
-    );
+    assert!(error.contains("8 and 11 more") && error.contains("speaks version 2"), "{error}");
 }
 
 #[test]
 fn a_missing_root_is_named() {
     let mut rig = Rig::new(2);
     rig.settings.timeout = Duration::from_millis(200);
-    rig.fail(
-        [rig.start(1)],
-        "cannot reach rank 0 at PHOTON_ROOT=127.0.0.1",
-    );
+    rig.fail([rig.start(1)], "cannot reach rank 0 at PHOTON_ROOT=127.0.0.1");
 }
 
 #[test]
@@ -300,10 +280,7 @@ fn a_rank_that_stalls_is_named() {
     rig.settings.timeout = Duration::from_secs(1);
     let (release, hold) = std::sync::mpsc::channel::<()>();
     let stalled = rig.start_with(1, move |_| hold.recv().map_err(SetupError::new));
-    rig.fail(
-        [rig.start(0), rig.start(2)],
-        "rank 1 did not answer within 1 s",
-    );
+    rig.fail([rig.start(0), rig.start(2)], "rank 1 did not answer within 1 s");
     release.send(()).unwrap();
     rig.succeed([stalled]);
 }
@@ -311,10 +288,7 @@ fn a_rank_that_stalls_is_named() {
 #[test]
 fn ranks_that_disagree_all_fail() {
     let rig = Rig::new(3);
-    rig.fail(
-        [0, 1, 1].map(|rank| rig.start(rank)),
-        "two processes claim to be rank 1",
-    );
+    rig.fail([0, 1, 1].map(|rank| rig.start(rank)), "two processes claim to be rank 1");
 
     let mut rig = Rig::new(2);
     let root = rig.start(0);

@@ -38,10 +38,7 @@ pub struct Preamble {
 
 impl Preamble {
     /// This build's.
-    pub const OURS: Self = Self {
-        magic: *b"photon\0x",
-        version: U32::new(1),
-    };
+    pub const OURS: Self = Self { magic: *b"photon\0x", version: U32::new(1) };
 
     /// Says why the sender cannot be talked to, in words that follow its name.
     pub fn check(&self) -> Result<(), String> {
@@ -82,11 +79,7 @@ const ROOT_SPEAKS: &[u8] = b"start-up: root";
 impl Hello {
     /// Answers the root's `challenge`, and sets the root one of our own.
     pub fn new(place: Place, nonce: Nonce, secret: &Secret, challenge: &Nonce) -> Self {
-        let claim = Claim {
-            rank: place.rank.into(),
-            size: place.size.into(),
-            nonce,
-        };
+        let claim = Claim { rank: place.rank.into(), size: place.size.into(), nonce };
         let proof = secret.prove(&[MEMBER_SPEAKS, challenge, claim.as_bytes()]);
         Self { claim, proof }
     }
@@ -94,10 +87,9 @@ impl Hello {
     /// The place claimed, if the sender knows the secret.
     pub fn verify(&self, secret: &Secret, challenge: &Nonce) -> Option<Place> {
         let statement = [MEMBER_SPEAKS, challenge, self.claim.as_bytes()];
-        secret.verify(&statement, &self.proof).then_some(Place {
-            rank: self.claim.rank.get(),
-            size: self.claim.size.get(),
-        })
+        secret
+            .verify(&statement, &self.proof)
+            .then_some(Place { rank: self.claim.rank.get(), size: self.claim.size.get() })
     }
 
     /// The root's proof in return.

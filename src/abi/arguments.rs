@@ -1,0 +1,120 @@
+//! Turning C's pointers and numbers into checked values.
+
+use std::ffi::{c_int, c_void};
+use std::ptr::NonNull;
+
+use super::types::*;
+use crate::Rank;
+use crate::error::Error;
+use crate::memory::{Key, Remote};
+use crate::runtime::Runtime;
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::Local;
+
+/// A place where the caller wants a result.
+#[derive(Clone, Copy)]
+pub struct Out<T>(NonNull<T>);
+
+impl<T> Out<T> {
+    /// # Safety
+    /// `pointer` must be null, or writable for the rest of the call.
+    #[inline]
+    pub unsafe fn optional(pointer: *mut T) -> Option<Self> {
+        NonNull::new(pointer).map(Self)
+    }
+
+    /// # Safety
+    /// As for [`optional`](Self::optional).
+    #[inline]
+    pub unsafe fn required(pointer: *mut T, what: &'static str) -> Result<Self, Error> {
+        // SAFETY: the caller's condition is the same.
+        unsafe { Self::optional(pointer) }.ok_or(Error::Null(what))
+    }
+
+    #[inline]
+    pub fn set(&self, value: T) {
+        // SAFETY: the constructors' condition.
+        unsafe { self.0.write_unaligned(value) };
+    }
+
+    /// For [`set_member`].
+    #[inline]
+    pub fn as_ptr(&self) -> *mut T {
+        self.0.as_ptr()
+    }
+}
+
+/// Writes one member of the struct behind an [`Out`], and leaves the others as they are.
+macro_rules! set_member {
+    ($out:expr, $($member:ident).+, $value:expr) => {{
+        let (whole, value) = ($out.as_ptr(), $value);
+        // SAFETY: the member is part of a struct that is writable.
+        unsafe { (&raw mut (*whole).$($member).+).write_unaligned(value) };
+    }};
+}
+pub(super) use set_member;
+
+/// Which way a transfer goes.
+#[derive(Clone, Copy)]
+pub enum Direction {
+    Put,
+    Get,
+}
+
+impl Direction {
+    /// The caller's end of a transfer.
+    ///
+    /// # Safety
+    /// If the transfer is accepted, the range must stay valid until it is reported.
+    #[inline]
+    pub unsafe fn local(self, address: usize, len: u64) -> Local {
+        // SAFETY: the caller's condition.
+        unsafe {
+            match self {
+                Self::Put => Local::Put(Source::new(address, len as usize)),
+                Self::Get => Local::Get(Destination::new(address, len as usize)),
+            }
+        }
+    }
+}
+
+/// The address of a caller's memory, which is used by number from here on.
+#[inline]
+pub fn address_of(pointer: *mut c_void) -> usize {
+    pointer.expose_provenance()
+}
+
+/// The place that a descriptor names. Its size is not read: programs leave it unset.
+///
+/// # Safety
+/// `descriptor` must be null or readable.
+#[inline]
+pub unsafe fn place(descriptor: photonBuffer, what: &'static str) -> Result<Remote, Error> {
+    if descriptor.is_null() {
+        return Err(Error::Null(what));
+    }
+    // SAFETY: the caller's condition.
+    let (address, key) = unsafe {
+        let (address, key) = (&raw const (*descriptor).addr, &raw const (*descriptor).priv_);
+        (address.read_unaligned(), key.read_unaligned())
+    };
+    Ok(Remote { address: address as u64, key: Key { id: key.key0, token: key.key1 } })
+}
+
+/// A rank, or `None` for `PHOTON_ANY_SOURCE`.
+#[inline]
+pub fn rank_or_any(runtime: &Runtime, proc: c_int) -> Result<Option<Rank>, Error> {
+    (proc != PHOTON_ANY_SOURCE).then(|| runtime.engine.rank_of(proc)).transpose()
+}
+
+/// Checks that `flags` holds only `PHOTON_REQ_` flags.
+#[inline]
+pub fn check_request_flags(flags: c_int) -> Result<(), Error> {
+    const KNOWN: c_int = PHOTON_REQ_COMPLETED | PHOTON_REQ_PWC_NO_LCE | PHOTON_REQ_PWC_NO_RCE;
+    if flags & !KNOWN == 0 { Ok(()) } else { Err(Error::Invalid { what: "flags", value: flags }) }
+}
+
+/// The original's code for an unregistered buffer in gets and direct transfers.
+pub fn minus_one_if_unregistered(error: &Error) -> Option<c_int> {
+    matches!(error, Error::Unregistered { .. } | Error::Overflow { .. }).then_some(-1)
+}

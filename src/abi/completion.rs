@@ -1,0 +1,142 @@
+//! Put and get with completion, and the probe for their ids.
+
+use std::ffi::c_int;
+
+use super::arguments::{Direction, check_request_flags, place};
+use super::boundary::Call;
+use super::probe::Probe;
+use super::process::RUNTIME;
+use super::types::*;
+use crate::error::Error;
+use crate::memory::{Extent, Key, Remote};
+use crate::protocol::{Id, Ids};
+use crate::runtime::Runtime;
+use crate::sys::bytes::Source;
+
+/// # Safety
+/// An id with a size must point to that many bytes.
+#[inline]
+unsafe fn read_id<'a>(id: photon_cid, wanted: bool, limit: u32) -> Result<Option<Id<'a>>, Error> {
+    // Programs may leave an id that they suppress unset.
+    if !wanted {
+        return Ok(None);
+    }
+    match id.size {
+        0 => Ok(Some(Id::Value(id.value))),
+        len if len > limit => Err(Error::IdTooLong { len, limit }),
+        _ if id.value == 0 => Err(Error::Null("the data of an id with a size")),
+        // SAFETY: the caller's condition.
+        len => Ok(Some(Id::Bytes(unsafe { Source::new(id.value as usize, len as usize) }))),
+    }
+}
+
+/// # Safety
+/// As for the two entry points that call it.
+#[inline(always)]
+unsafe fn post(
+    Runtime { engine, .. }: &Runtime,
+    (direction, proc, size): (Direction, c_int, u64),
+    [lbuf, rbuf]: [photonBuffer; 2],
+    [local, remote]: [photon_cid; 2],
+    flags: c_int,
+) -> Result<(), Error> {
+    let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
+    check_request_flags(flags)?;
+    // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and it
+    // keeps the local range until the operation is reported.
+    unsafe {
+        let ids = Ids {
+            local: read_id(local, flags & PHOTON_REQ_PWC_NO_LCE == 0, limit)?,
+            remote: read_id(remote, flags & PHOTON_REQ_PWC_NO_RCE == 0, limit)?,
+        };
+        let (here, there) = match size {
+            0 => (Remote::NOWHERE, Remote::NOWHERE),
+            _ => (place(lbuf, "the local descriptor")?, place(rbuf, "the remote descriptor")?),
+        };
+        if size > 0 && here.address == 0 {
+            return Err(Error::Null("the local address"));
+        }
+        Extent::new(here.address, size)?;
+        let local = (direction.local(here.address as usize, size), here.key != Key::NONE);
+        engine.transfer_with_completion(peer, local, there, ids)
+    }
+}
+
+/// Puts `size` bytes from `lbuf` to `rbuf` on rank `proc`, and reports an id at each end.
+///
+/// `local` is reported here once the source may be reused, and `remote` there once the data is in
+/// place, unless `PHOTON_REQ_PWC_NO_LCE` or `PHOTON_REQ_PWC_NO_RCE` suppresses them. The sizes in
+/// the descriptors are ignored, and they may be NULL if `size` is 0. A local key of (0, 0) is
+/// looked up. It never waits: what cannot go now is queued.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_put_with_completion(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> c_int {
+    Call("photon_put_with_completion").in_job(|runtime| {
+        // SAFETY: the caller's arguments are as documented.
+        unsafe { post(runtime, (Direction::Put, proc, size), [lbuf, rbuf], [local, remote], flags) }
+    })
+}
+
+/// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.
+///
+/// `local` is reported here once the data has arrived, and `remote` there once it has been read.
+/// The rest is as for `photon_put_with_completion`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_get_with_completion(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> c_int {
+    Call("photon_get_with_completion").in_job(|runtime| {
+        // SAFETY: the caller's arguments are as documented.
+        unsafe { post(runtime, (Direction::Get, proc, size), [lbuf, rbuf], [local, remote], flags) }
+    })
+}
+
+/// Reports at most one completion id, without waiting.
+///
+/// `PHOTON_PROBE_EVQ` selects local ids, which come first, and `PHOTON_PROBE_LEDGER` remote ones,
+/// from `proc` or from `PHOTON_ANY_SOURCE`. `*flag` says whether there was one. `*src` is the
+/// sender of a remote id, and otherwise `proc`. `*remaining`, if not NULL, counts the live requests
+/// to `proc`. `cb`, if not NULL, is called with the id, and may call Photon; a remote id always
+/// reaches it by pointer.
+///
+/// An operation that failed gives `PHOTON_ERROR` with flag 0, its local id, and its peer in `*src`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_probe_completion(
+    proc: c_int,
+    flag: *mut c_int,
+    remaining: *mut c_int,
+    request: *mut photon_cid,
+    src: *mut c_int,
+    cb: Option<unsafe extern "C" fn(id: photon_cid)>,
+    flags: c_int,
+) -> c_int {
+    Call("photon_probe_completion").run(|| {
+        // SAFETY: the caller's pointers are null or writable, and its callback is a function.
+        let probe = unsafe { Probe::begin(proc, flag, remaining, request, src, cb, flags) }?;
+        let Some(runtime) = RUNTIME.enter() else { return Ok(()) };
+        let event = probe.look(&runtime, |sender, queues| {
+            runtime.attend();
+            let event = runtime.engine.probe(sender, queues);
+            if event.is_none() {
+                runtime.found_nothing();
+            }
+            Ok(event)
+        })?;
+        // The callback may do anything, even finalize.
+        drop(runtime);
+        probe.report(event)
+    })
+}

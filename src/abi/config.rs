@@ -1,0 +1,124 @@
+//! Reading `struct photon_config_t`.
+
+use std::ffi::c_int;
+
+use super::types::*;
+use crate::bootstrap::{Method, Place, external};
+use crate::error::SetupError;
+use crate::protocol::Limits;
+use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
+
+/// The members that the library uses. Programs leave others unset, so the struct is never read
+/// as a whole.
+pub struct Config {
+    address: c_int,
+    nproc: c_int,
+    cap: photon_cfg_cap_t,
+    comp_order: c_int,
+    coll: photon_cfg_coll_iface_t,
+    meta_exch: c_int,
+    /// Read only for the external exchange.
+    exch: photon_cfg_exch_t,
+}
+
+/// The most that the original allows of its buffers and ledgers.
+const LARGEST_BUFFER: u32 = 8192;
+
+fn bad(member: &str, value: c_int, expected: &str) -> SetupError {
+    SetupError(format!("the config's {member} is {value}, but must be {expected}"))
+}
+
+impl Config {
+    /// # Safety
+    /// `config` must be readable, and its callbacks must do what their names say.
+    pub unsafe fn read(config: *const photon_config_t) -> Self {
+        macro_rules! member {
+            ($($name:ident).+) => {
+                // SAFETY: the caller's condition.
+                unsafe { (&raw const (*config).$($name).+).read_unaligned() }
+            };
+        }
+        let meta_exch = member!(meta_exch);
+        Self {
+            address: member!(address),
+            nproc: member!(nproc),
+            cap: member!(cap),
+            comp_order: member!(attr.comp_order),
+            coll: member!(coll),
+            meta_exch,
+            exch: if meta_exch == PHOTON_EXCH_EXTERNAL {
+                member!(exch)
+            } else {
+                Default::default()
+            },
+        }
+    }
+
+    /// The rank and size that it gives, unless it leaves them to the exchange.
+    pub fn place(&self) -> Result<Option<Place>, SetupError> {
+        match (self.address, self.nproc) {
+            (_, 0) => Ok(None),
+            (_, nproc @ ..0) => Err(bad("nproc", nproc, "the number of ranks, or 0")),
+            (rank, size) if (0..size).contains(&rank) => {
+                Ok(Some(Place { rank: rank.cast_unsigned(), size: size.cast_unsigned() }))
+            }
+            (rank, size) => Err(bad("address", rank, &format!("from 0 to {}", size - 1))),
+        }
+    }
+
+    pub fn method(&self) -> Result<Method, SetupError> {
+        match (self.meta_exch, self.exch.allgather.zip(self.exch.barrier)) {
+            (PHOTON_EXCH_TCP, _) => Ok(Method::Tcp),
+            (PHOTON_EXCH_MPI, _) => Ok(Method::Mpi),
+            (PHOTON_EXCH_EXTERNAL, Some((allgather, _))) => {
+                // SAFETY: the condition of `read`.
+                Ok(Method::External(unsafe { external::Callbacks::new(allgather) }))
+            }
+            (PHOTON_EXCH_EXTERNAL, None) => {
+                Err(SetupError::new("the external exchange needs exch.allgather and exch.barrier"))
+            }
+            (other, _) => Err(bad("meta_exch", other, "PHOTON_EXCH_TCP, _MPI or _EXTERNAL")),
+        }
+    }
+
+    pub fn limits(&self) -> Result<Limits, SetupError> {
+        self.check_unused()?;
+        let cap = &self.cap;
+        let or = |value: c_int, default: u32| u32::try_from(value).unwrap_or(default);
+        let request_slots = Some(or(cap.default_rd, 0)).filter(|&slots| slots > 0).unwrap_or(1024);
+        let eager_room = or(cap.eager_buf_size, LARGEST_BUFFER).min(LARGEST_BUFFER);
+        Ok(Limits {
+            id_len: or(cap.max_cid_size, 8).min(LONGEST_RECORD as u32),
+            eager_len: (eager_room > 0)
+                .then(|| or(cap.small_msg_size, 1024).min(eager_room) as usize),
+            packed_len: (or(cap.small_pwc_size, 128) as usize).min(LONGEST_PACKED),
+            requests: match or(cap.max_rd, 1 << 20) {
+                // The original's table can double 13 times.
+                0 => request_slots.saturating_mul(1 << 13).min(i32::MAX as u32),
+                limit => limit,
+            },
+            request_slots,
+        })
+    }
+
+    /// Refuses the values that the original refused, of members that change nothing here.
+    fn check_unused(&self) -> Result<(), SetupError> {
+        let sizes = [
+            ("cap.pwc_buf_size", self.cap.pwc_buf_size, 1024),
+            ("cap.ledger_entries", self.cap.ledger_entries, 1),
+        ];
+        for (member, value, least) in sizes {
+            let size = value.cast_unsigned();
+            if value >= least && (size > LARGEST_BUFFER || !size.is_power_of_two()) {
+                return Err(bad(member, value, "a power of two up to 8192, or -1"));
+            }
+        }
+        if !(PHOTON_ORDER_DEFAULT..=PHOTON_ORDER_STRICT).contains(&self.comp_order) {
+            return Err(bad("attr.comp_order", self.comp_order, "a PHOTON_ORDER_ value"));
+        }
+        if !(PHOTON_COLL_IFACE_DEFAULT..PHOTON_COLL_IFACE_MAX).contains(&self.coll) {
+            return Err(bad("coll", self.coll, "a PHOTON_COLL_IFACE_ value"));
+        }
+        Ok(())
+    }
+}

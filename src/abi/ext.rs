@@ -1,0 +1,74 @@
+//! Calls that the original lacks.
+
+use std::ffi::{c_char, c_int};
+use std::time::Duration;
+
+use super::arguments::Out;
+use super::boundary::{self, Call};
+use super::probe::Probe;
+use super::process::RUNTIME;
+use super::types::*;
+use crate::error::Error;
+
+/// This thread's last failure, in words, or an empty string if it has had none.
+///
+/// The library owns the text, which stays as it is until this thread's next call to Photon.
+#[unsafe(no_mangle)]
+pub extern "C" fn photon_last_error() -> *const c_char {
+    boundary::last_error()
+}
+
+/// Points `*name` at the name of the transport to rank `proc`: "self" or "shm".
+///
+/// It connects to that rank if need be.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_peer_transport(proc: c_int, name: *mut *const c_char) -> c_int {
+    Call("photon_peer_transport").in_job(|runtime| {
+        // SAFETY: the caller's pointer is null or writable.
+        let name = unsafe { Out::required(name, "the name's pointer") }?;
+        name.set(runtime.wait_transport(runtime.engine.rank_of(proc)?)?.as_ptr());
+        Ok(())
+    })
+}
+
+/// Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on.
+///
+/// It never waits, but it starts connecting to that rank, so that a later call will know.
+#[unsafe(no_mangle)]
+pub extern "C" fn photon_peer_status(proc: c_int) -> c_int {
+    Call("photon_peer_status")
+        .in_job(|runtime| runtime.engine.transport_to(runtime.engine.rank_of(proc)?).map(drop))
+}
+
+/// `photon_probe_completion` that sleeps until there is an id, for at most `timeout_ms`.
+///
+/// -1 waits for ever. A time-out gives `PHOTON_OK` with flag 0. It gives `PHOTON_ERROR` if the
+/// ranks that it waits for are gone.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_wait_completion(
+    proc: c_int,
+    flag: *mut c_int,
+    remaining: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+    cb: Option<unsafe extern "C" fn(id: photon_cid)>,
+    flags: c_int,
+    timeout_ms: c_int,
+) -> c_int {
+    Call("photon_wait_completion").run(|| {
+        // SAFETY: the caller's pointers are null or writable, and its callback is a function.
+        let probe = unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) };
+        let runtime = RUNTIME.enter().ok_or(Error::NotInitialized)?;
+        let timeout = match u64::try_from(timeout_ms) {
+            Ok(milliseconds) => Some(Duration::from_millis(milliseconds)),
+            Err(_) if timeout_ms == -1 => None,
+            Err(_) => return Err(Error::Invalid { what: "the time-out", value: timeout_ms }),
+        };
+        let probe = probe?;
+        let event =
+            probe.look(&runtime, |from, queues| runtime.wait_event(from, queues, timeout))?;
+        // The callback may do anything, even finalize.
+        drop(runtime);
+        probe.report(event)
+    })
+}

@@ -1,0 +1,74 @@
+//! Joining and leaving a job.
+
+use std::ffi::c_int;
+
+use super::arguments::{Out, set_member};
+use super::boundary::Call;
+use super::config::Config;
+use super::process::{LIFECYCLE, REGISTRY, RUNTIME};
+use super::types::*;
+use crate::error::{Error, SetupError};
+use crate::runtime::{self, Runtime};
+use crate::settings::Settings;
+use crate::sys::gate;
+use crate::{bootstrap, log};
+
+/// Returns 1 between `photon_init` and `photon_finalize`, and 0 at any other time.
+#[unsafe(no_mangle)]
+pub extern "C" fn photon_initialized() -> c_int {
+    RUNTIME.is_open().into()
+}
+
+/// Joins the job. Every rank must call it, and it succeeds on all or on none.
+///
+/// `cfg` need not outlive the call. If its `nproc` is 0, the rank and the size are learned from
+/// the exchange and written to `address` and `nproc`. A second call warns and returns `PHOTON_OK`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_init(cfg: photonConfig) -> c_int {
+    let call = Call("photon_init");
+    let mut started = Ok(());
+    let code = call.run(|| {
+        let _exclusive = LIFECYCLE.lock();
+        if RUNTIME.is_open() {
+            log!(Warn, "photon_init: the library is initialized already");
+            return Ok(());
+        }
+        // SAFETY: the caller's config is readable, and writable if its `nproc` is 0.
+        let (out, config) = unsafe { (Out::required(cfg, "the config")?, Config::read(cfg)) };
+        started = start(&config, out);
+        Ok(())
+    });
+    started.map_or_else(|error| call.fail(&error), |()| code)
+}
+
+fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
+    let (settings, valid) = Settings::from_env();
+    let claimed = config.place()?;
+    // A bad setting is the likelier cause of a failed exchange, so it is the one to name.
+    let mut exchange = bootstrap::open(config.method()?, claimed, &settings)
+        .map_err(|error| valid.clone().err().unwrap_or(error))?;
+    RUNTIME.prepare();
+    let limits = valid.and_then(|()| config.limits());
+    RUNTIME.open(runtime::start(&mut *exchange, &settings, limits, &REGISTRY)?);
+    if claimed.is_none() {
+        set_member!(out, address, exchange.rank().cast_signed());
+        set_member!(out, nproc, exchange.size().cast_signed());
+    }
+    Ok(())
+}
+
+/// Leaves the job, without waiting for any call of another rank's.
+///
+/// It sends what was accepted, for at most `PHOTON_TIMEOUT`, and drops uncollected events and all
+/// registrations. Calls that are blocked on other threads return `PHOTON_ERROR_NOINIT`.
+/// `photon_init` may be called again afterwards.
+#[unsafe(no_mangle)]
+pub extern "C" fn photon_finalize() -> c_int {
+    Call("photon_finalize").run(|| {
+        if gate::is_inside() {
+            return Err(Error::Reentered);
+        }
+        let _exclusive = LIFECYCLE.lock();
+        RUNTIME.close(Runtime::evict).map(Runtime::finalize).ok_or(Error::NotInitialized)
+    })
+}

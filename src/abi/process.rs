@@ -1,0 +1,67 @@
+//! The library's one instance in a process, and what `exit` and `fork` do to it.
+
+use std::{mem, panic};
+
+use crate::memory::Registry;
+use crate::runtime::Runtime;
+use crate::sys::fd;
+use crate::sys::gate::{self, Gate};
+use crate::sys::lock::Lock;
+
+/// Open between `photon_init` and `photon_finalize`.
+pub static RUNTIME: Gate<Runtime> = Gate::closed();
+
+/// Outlives any job: programs register before init, and read key records after release.
+pub static REGISTRY: Registry = Registry::empty();
+
+/// Held throughout init and finalize.
+pub static LIFECYCLE: Lock<()> = Lock::new(());
+
+#[used]
+#[unsafe(link_section = ".init_array")]
+static AT_LOAD: extern "C" fn() = at_load;
+
+/// A destructor runs after the program's own `atexit` handlers, which may still call us.
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
+
+extern "C" fn at_load() {
+    // SAFETY: the handlers are called as their conditions require, and are never unloaded.
+    unsafe { libc::pthread_atfork(Some(before_fork), Some(in_parent), Some(in_child)) };
+}
+
+/// Programs exit without `photon_finalize`. Other threads may still be running, so nothing is
+/// taken apart.
+extern "C" fn at_exit() {
+    // A signal handler that exits from inside a call may have interrupted a lock's holder.
+    if !gate::is_inside() {
+        let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.take_leave()));
+    }
+}
+
+unsafe extern "C" fn before_fork() {
+    REGISTRY.before_fork();
+    mem::forget(fd::OPEN.lock());
+}
+
+unsafe extern "C" fn in_parent() {
+    // SAFETY: `before_fork` took both locks on this thread.
+    unsafe {
+        fd::OPEN.force_unlock();
+        REGISTRY.after_fork_in_parent();
+    }
+}
+
+/// The child is no rank. It has no progress thread and none of the shared mappings, so the
+/// parent's runtime is forgotten rather than dropped.
+unsafe extern "C" fn in_child() {
+    RUNTIME.abandon();
+    // SAFETY: this is the only thread, and everything that owned a descriptor is forgotten.
+    unsafe {
+        LIFECYCLE.raw().reset_after_fork();
+        fd::OPEN.raw().reset_after_fork();
+        fd::OPEN.lock().close_all();
+        REGISTRY.after_fork_in_child();
+    }
+}

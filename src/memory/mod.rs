@@ -1,0 +1,9 @@
+//! Registered memory: which ranges peers may touch, and the keys that name them.
+
+mod grant;
+mod index;
+mod registry;
+
+pub use grant::{Grant, Key, Remote};
+pub use index::Extent;
+pub use registry::{Access, Exposure, KeyRecord, Registry};

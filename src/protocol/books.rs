@@ -1,0 +1,156 @@
+//! Everything that is recorded about one peer, and how a link's reports change it.
+
+use std::collections::VecDeque;
+
+use super::credits::{Allowance, Debt};
+use super::id::CompletionId;
+use super::message::Message;
+use super::offers::Offers;
+use super::pipeline::{Pipeline, Then};
+use super::requests::Requests;
+use crate::error::{Fault, Refusal};
+use crate::transport::{Record, Sink};
+
+/// The end of a put or get with completion, until it is probed.
+pub struct LocalEvent {
+    pub id: CompletionId,
+    /// Rare, so it is kept out of line.
+    pub fault: Option<Box<Fault>>,
+}
+
+pub struct Books {
+    pub pipeline: Pipeline,
+    pub allowance: Allowance,
+    pub debt: Debt,
+    pub local_events: VecDeque<LocalEvent>,
+    pub remote_events: VecDeque<CompletionId>,
+    /// Puts and gets with completion that have not ended.
+    pub unfinished: u32,
+    pub requests: Requests,
+    pub offers: Offers,
+    pub said_farewell: bool,
+}
+
+impl Books {
+    pub fn new(own_limit: u32, peer_limit: u32) -> Self {
+        Self {
+            pipeline: Pipeline::default(),
+            allowance: Allowance::new(peer_limit),
+            debt: Debt::new(own_limit),
+            local_events: VecDeque::new(),
+            remote_events: VecDeque::new(),
+            unfinished: 0,
+            requests: Requests::default(),
+            offers: Offers::default(),
+            said_farewell: false,
+        }
+    }
+
+    /// The number of live requests of every kind.
+    #[inline]
+    pub fn live(&self) -> u32 {
+        self.unfinished + self.local_events.len() as u32 + self.requests.live()
+    }
+
+    /// Does what was to follow an operation that succeeded.
+    #[inline]
+    pub fn succeed(&mut self, then: Then) {
+        match then {
+            Then::Nothing => {}
+            Then::Report { local, .. } => {
+                self.unfinished -= 1;
+                if let Some(id) = local {
+                    self.local_events.push_back(LocalEvent { id, fault: None });
+                }
+            }
+            Then::Announce { local, remote } => {
+                let then = Then::Report { local, spent: true };
+                self.allowance.hold(remote.borrow().record().into(), then, false);
+            }
+            Then::Unblock(ticket) => drop(self.allowance.unblock(ticket, true)),
+            Then::Request(serial) => self.requests.end_transfer(serial, Ok(()), &mut self.pipeline),
+        }
+    }
+
+    /// Does what was to follow an operation that failed.
+    #[cold]
+    pub fn fail(&mut self, then: Then, fault: Fault) {
+        let local = match then {
+            Then::Nothing => return,
+            Then::Report { local, spent } => {
+                if spent {
+                    self.allowance.refund();
+                }
+                local
+            }
+            Then::Announce { local, .. } => local,
+            Then::Unblock(ticket) => match self.allowance.unblock(ticket, false) {
+                Some(Then::Report { local, .. }) => local,
+                _ => unreachable!("only the id of a put waits for its data"),
+            },
+            Then::Request(serial) => {
+                return self.requests.end_transfer(serial, Err(fault), &mut self.pipeline);
+            }
+        };
+        self.unfinished -= 1;
+        self.report_failure(local, fault);
+    }
+
+    #[inline]
+    pub fn conclude(&mut self, then: Then, outcome: Result<(), Refusal>) {
+        match outcome {
+            Ok(()) => self.succeed(then),
+            Err(refusal) => self.fail(then, refusal.into()),
+        }
+    }
+
+    /// Fails everything that needs the peer. What it had sent stays.
+    pub fn fail_all(&mut self, fault: Fault) {
+        while let Some(then) = self.pipeline.abandon() {
+            self.fail(then, fault);
+        }
+        for then in self.allowance.abandon() {
+            self.fail(then, fault);
+        }
+        self.requests.fail_posted(fault);
+    }
+
+    fn report_failure(&mut self, id: Option<CompletionId>, fault: Fault) {
+        let id = id.unwrap_or(CompletionId::Value(0));
+        self.local_events.push_back(LocalEvent { id, fault: Some(Box::new(fault)) });
+    }
+
+    /// Gives back the memory of a past burst.
+    pub fn trim(&mut self) {
+        const KEEP: usize = 256;
+        self.pipeline.trim(KEEP);
+        self.local_events.shrink_to(KEEP);
+        self.remote_events.shrink_to(KEEP);
+        self.requests.trim(KEEP);
+        self.offers.trim(KEEP);
+    }
+}
+
+impl Sink for Books {
+    fn received(&mut self, record: Record<'_>) -> Result<(), Fault> {
+        match Message::decode(record)? {
+            Message::Completion(id) => self.remote_events.push_back(id.into()),
+            Message::Offer { serial, tag, terms } => self.offers.add(serial, tag, terms),
+            Message::Fin { serial, succeeded } => self.requests.fin_arrived(serial, succeeded)?,
+            Message::Credit(count) => self.allowance.grant(count),
+            Message::Starved => self.debt.sender_is_starved(&mut self.pipeline),
+            Message::Farewell => self.said_farewell = true,
+        }
+        Ok(())
+    }
+
+    fn finished(&mut self, outcome: Result<(), Refusal>) {
+        let then = self.pipeline.finish().expect("a link ends only what it has started");
+        self.conclude(then, outcome);
+    }
+
+    fn lost(&mut self, refusal: Refusal) {
+        self.allowance.refund();
+        self.report_failure(None, refusal.into());
+    }
+}

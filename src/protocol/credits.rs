@@ -1,0 +1,143 @@
+//! Bounds the unprobed events that one rank holds from another.
+//!
+//! Each remote id or send request costs its sender a credit, which comes back once the event is
+//! probed. Without credit only the event waits: its data goes ahead, so that nothing else that is
+//! queued, a FIN least of all, is held up behind it.
+
+use std::collections::VecDeque;
+
+use super::message::Message;
+use super::pipeline::{Pipeline, Then};
+use crate::transport::{Operation, OwnedRecord};
+
+struct Held {
+    /// `None` if its data failed.
+    event: Option<(OwnedRecord, Then)>,
+    /// Its data has yet to land.
+    blocked: bool,
+}
+
+/// The sender's side.
+pub struct Allowance {
+    credits: u64,
+    held: VecDeque<Held>,
+    /// The ticket of the first held event.
+    first_ticket: u64,
+    said_starved: bool,
+}
+
+impl Allowance {
+    pub fn new(credits: u32) -> Self {
+        Self {
+            credits: credits.into(),
+            held: VecDeque::new(),
+            first_ticket: 0,
+            said_starved: false,
+        }
+    }
+
+    #[inline]
+    pub fn holds_any(&self) -> bool {
+        !self.held.is_empty()
+    }
+
+    /// Takes a credit for an event that goes now, if it would overtake none.
+    #[inline]
+    pub fn spend(&mut self) -> bool {
+        let allowed = self.credits > 0 && self.held.is_empty();
+        self.credits -= u64::from(allowed);
+        allowed
+    }
+
+    /// Takes back the credit of an event that will never arrive.
+    pub fn refund(&mut self) {
+        self.credits += 1;
+    }
+
+    /// The peer has probed `count` events.
+    pub fn grant(&mut self, count: u32) {
+        self.credits = self.credits.saturating_add(count.into());
+        self.said_starved = false;
+    }
+
+    /// The ticket that the next held event will have.
+    pub fn next_ticket(&self) -> u64 {
+        self.first_ticket + self.held.len() as u64
+    }
+
+    /// Keeps an event until there is credit, and if `blocked` until its data has landed too.
+    pub fn hold(&mut self, record: OwnedRecord, then: Then, blocked: bool) {
+        self.held.push_back(Held { event: Some((record, then)), blocked });
+    }
+
+    /// The data of an event has landed, or else the event is withdrawn and its `Then` returned.
+    pub fn unblock(&mut self, ticket: u64, landed: bool) -> Option<Then> {
+        let held = &mut self.held[(ticket - self.first_ticket) as usize];
+        held.blocked = false;
+        held.event.take_if(|_| !landed).map(|(_, then)| then)
+    }
+
+    /// Undoes the latest [`hold`](Self::hold).
+    pub fn withdraw_latest(&mut self) {
+        self.held.pop_back();
+    }
+
+    /// Queues the events that may go now.
+    pub fn release(&mut self, pipeline: &mut Pipeline) {
+        while let Some(first) = self.held.front_mut().filter(|held| !held.blocked) {
+            if let Some((record, then)) = first.event.take_if(|_| self.credits > 0) {
+                self.credits -= 1;
+                pipeline.enqueue(&Operation::Send(record.borrow()), then);
+            } else if first.event.is_some() {
+                if !std::mem::replace(&mut self.said_starved, true) {
+                    pipeline.say(Message::Starved);
+                }
+                return;
+            }
+            self.held.pop_front();
+            self.first_ticket += 1;
+        }
+    }
+
+    /// Gives up every held event.
+    pub fn abandon(&mut self) -> impl Iterator<Item = Then> + use<> {
+        std::mem::take(&mut self.held).into_iter().filter_map(|held| Some(held.event?.1))
+    }
+}
+
+/// The receiver's side. Credits go back in batches, or at once to a sender that waits for them.
+pub struct Debt {
+    owed: u32,
+    batch: u32,
+    sender_starved: bool,
+}
+
+impl Debt {
+    pub fn new(limit: u32) -> Self {
+        Self { owed: 0, batch: limit.div_ceil(2), sender_starved: false }
+    }
+
+    /// An event has been probed. Says whether that queued a message.
+    #[inline]
+    pub fn probed(&mut self, pipeline: &mut Pipeline) -> bool {
+        self.owed += 1;
+        let due = self.owed >= self.batch || self.sender_starved;
+        if due {
+            self.pay(pipeline);
+        }
+        due
+    }
+
+    pub fn sender_is_starved(&mut self, pipeline: &mut Pipeline) {
+        self.sender_starved = true;
+        if self.owed > 0 {
+            self.pay(pipeline);
+        }
+    }
+
+    #[cold]
+    fn pay(&mut self, pipeline: &mut Pipeline) {
+        pipeline.say(Message::Credit(self.owed));
+        (self.owed, self.sender_starved) = (0, false);
+    }
+}

@@ -1,0 +1,133 @@
+//! What ranks say to each other in their ledgers.
+//!
+//! A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
+
+use zerocopy::IntoBytes;
+use zerocopy::little_endian::U64;
+
+use super::id::Id;
+use crate::error::Fault;
+use crate::memory::{Key, Remote};
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::Record;
+
+/// The meaning of a record.
+#[derive(Clone, Copy)]
+pub enum Message<'a> {
+    /// The remote id of a put or get.
+    Completion(Id<'a>),
+    /// The sender's request `serial` offers a buffer, or asks for one.
+    Offer { serial: u32, tag: i32, terms: Terms<'a> },
+    /// Ends the receiver's request `serial`.
+    Fin { serial: u32, succeeded: bool },
+    /// This many more of the receiver's events have been probed.
+    Credit(u32),
+    /// The sender has events to send and no credit.
+    Starved,
+    /// The sender is about to leave in an orderly way.
+    Farewell,
+}
+
+/// What an offer offers.
+#[derive(Clone, Copy)]
+pub enum Terms<'a> {
+    /// A buffer of this size to put into.
+    Receive(Remote, u64),
+    /// A buffer of this size to get from.
+    Send(Remote, u64),
+    /// The data of a short send.
+    Eager(Source<'a>),
+    /// Nothing: the sender has this much to send, and would like a buffer.
+    Notice(u64),
+}
+
+mod kind {
+    pub const ID_VALUE: u8 = 0;
+    pub const ID_BYTES: u8 = 1;
+    pub const RECEIVE: u8 = 2;
+    pub const SEND: u8 = 3;
+    pub const EAGER: u8 = 4;
+    pub const NOTICE: u8 = 5;
+    pub const FIN: u8 = 6;
+    pub const CREDIT: u8 = 7;
+    pub const STARVED: u8 = 8;
+    pub const FAREWELL: u8 = 9;
+}
+
+/// Room for the body of a record whose message does not point to one.
+pub type Scratch = [U64; 4];
+
+#[inline]
+fn pair(high: u32, low: u32) -> u64 {
+    u64::from(high) << 32 | u64::from(low)
+}
+
+fn numbers<const N: usize>(body: Source<'_>) -> Result<[u64; N], Fault> {
+    let mut numbers = [U64::ZERO; N];
+    if body.len() != size_of_val(&numbers) {
+        return Err(Fault::Protocol("a record has the wrong length"));
+    }
+    Destination::from(numbers.as_mut_bytes()).copy_from(body);
+    Ok(numbers.map(U64::get))
+}
+
+impl<'a> Id<'a> {
+    /// The record that reports this as a remote id.
+    #[inline]
+    pub(super) fn record(self) -> Record<'a> {
+        match self {
+            Self::Value(word) => Record { kind: kind::ID_VALUE, word, body: Source::EMPTY },
+            Self::Bytes(body) => Record { kind: kind::ID_BYTES, word: 0, body },
+        }
+    }
+}
+
+impl<'a> Message<'a> {
+    pub fn encode(self, scratch: &'a mut Scratch) -> Record<'a> {
+        let mut written = |numbers: &[u64]| {
+            scratch.iter_mut().zip(numbers).for_each(|(slot, &number)| slot.set(number));
+            size_of_val(numbers)
+        };
+        let buffer = |at: Remote, size| [size, at.address, at.key.id, at.key.token];
+        let (kind, word, len) = match self {
+            Self::Completion(id) => return id.record(),
+            Self::Offer { serial, tag, terms } => {
+                let word = pair(tag.cast_unsigned(), serial);
+                match terms {
+                    Terms::Receive(at, size) => (kind::RECEIVE, word, written(&buffer(at, size))),
+                    Terms::Send(at, size) => (kind::SEND, word, written(&buffer(at, size))),
+                    Terms::Eager(body) => return Record { kind: kind::EAGER, word, body },
+                    Terms::Notice(size) => (kind::NOTICE, word, written(&[size])),
+                }
+            }
+            Self::Fin { serial, succeeded } => (kind::FIN, pair(succeeded.into(), serial), 0),
+            Self::Credit(count) => (kind::CREDIT, count.into(), 0),
+            Self::Starved => (kind::STARVED, 0, 0),
+            Self::Farewell => (kind::FAREWELL, 0, 0),
+        };
+        Record { kind, word, body: scratch.as_bytes()[..len].into() }
+    }
+
+    #[inline]
+    pub fn decode(Record { kind, word, body }: Record<'a>) -> Result<Self, Fault> {
+        let (high, low) = ((word >> 32) as u32, word as u32);
+        let offer = |terms| Self::Offer { serial: low, tag: high.cast_signed(), terms };
+        let buffer = |terms: fn(Remote, u64) -> Terms<'a>| {
+            let [size, address, id, token] = numbers(body)?;
+            Ok::<_, Fault>(offer(terms(Remote { address, key: Key { id, token } }, size)))
+        };
+        Ok(match kind {
+            kind::ID_VALUE => Self::Completion(Id::Value(word)),
+            kind::ID_BYTES if !body.is_empty() => Self::Completion(Id::Bytes(body)),
+            kind::RECEIVE => buffer(Terms::Receive)?,
+            kind::SEND => buffer(Terms::Send)?,
+            kind::EAGER => offer(Terms::Eager(body)),
+            kind::NOTICE => offer(Terms::Notice(numbers::<1>(body)?[0])),
+            kind::FIN => Self::Fin { serial: low, succeeded: high != 0 },
+            kind::CREDIT => Self::Credit(low),
+            kind::STARVED => Self::Starved,
+            kind::FAREWELL => Self::Farewell,
+            _ => return Err(Fault::Protocol("a record is of an unknown kind")),
+        })
+    }
+}

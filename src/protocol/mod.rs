@@ -1,0 +1,247 @@
+//! What the calls mean: requests, rendezvous and completion ids, written once for every transport.
+//!
+//! The [`Engine`] owns no thread, socket or clock, and none of its calls waits. Each peer has a
+//! lock of its own, and a summary that can be read without it, so a probe visits only the peers
+//! that are active and locks only those with something to do.
+
+#![forbid(unsafe_code)]
+
+mod books;
+mod completion;
+mod credits;
+mod id;
+mod limits;
+mod message;
+mod offers;
+mod peer;
+mod pipeline;
+mod rendezvous;
+mod requests;
+mod upkeep;
+
+use std::ffi::CStr;
+use std::sync::OnceLock;
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+
+pub use self::completion::{Event, Ids, Queues};
+pub use self::id::{CompletionId, Id};
+pub use self::limits::Limits;
+pub use self::offers::{Label, Ledger, Wanted};
+use self::peer::{Peer, PeerState, Summary};
+pub use self::requests::{Class, RequestId, Status};
+use crate::Rank;
+use crate::error::{Error, Fault};
+use crate::memory::Registry;
+use crate::rank_set::LocalRanks;
+use crate::sys::lock::Guard;
+use crate::sys::sync::Isolated;
+use crate::transport::Link;
+use crate::transport::loopback::Loopback;
+
+/// What the engine needs from the world. None of these may wait.
+pub trait Host {
+    /// Asks for a link to `peer`. [`Engine::attach`] or [`Engine::detach`] answers.
+    fn connect(&self, peer: Rank);
+
+    /// The link to `peer` has failed, and the peer should hear of it.
+    fn hang_up(&self, peer: Rank);
+
+    /// Names the peers whose links have news that no watched tripwire shows.
+    fn poll(&self, news: &mut dyn FnMut(Rank));
+
+    /// Whether the progress thread counts on every link being unwatched.
+    fn is_dozing(&self) -> bool;
+
+    /// Something has happened that a waiter may want. If `unfinished`, it has left work that
+    /// somebody must poll for.
+    fn changed(&self, unfinished: bool);
+}
+
+/// One rank's state towards all its peers.
+pub struct Engine<H> {
+    rank: Rank,
+    limits: Limits,
+    /// How many unprobed events each rank will hold from one peer.
+    event_limits: Box<[u32]>,
+    registry: &'static Registry,
+    host: H,
+    /// A peer costs memory only from its first use.
+    peers: Box<[OnceLock<Box<Peer>>]>,
+    /// The peers that a probe visits: all with work or events, and those that lately had some.
+    active: LocalRanks,
+    /// Includes every peer with live requests.
+    engaged: LocalRanks,
+    /// Where the search for each kind of event starts, so that no peer starves another.
+    turns: [Isolated<AtomicU32>; 4],
+    /// This many of the ranks after ours are known to be gone.
+    departed: AtomicU32,
+}
+
+/// The kinds of event that take turns among the peers.
+#[derive(Clone, Copy)]
+enum Turn {
+    Local,
+    Remote,
+    Request,
+    Notice,
+}
+
+impl<H: Host> Engine<H> {
+    /// The engine of `rank`, in a job whose ranks have these values of [`Limits::requests`].
+    pub fn new(
+        rank: Rank,
+        limits: Limits,
+        event_limits: Box<[u32]>,
+        registry: &'static Registry,
+        host: H,
+    ) -> Self {
+        let size = event_limits.len() as u32;
+        let engine = Self {
+            rank,
+            limits,
+            event_limits,
+            registry,
+            host,
+            peers: (0..size).map(|_| OnceLock::new()).collect(),
+            active: LocalRanks::new(size),
+            engaged: LocalRanks::new(size),
+            turns: Default::default(),
+            departed: AtomicU32::new(0),
+        };
+        engine.attach(rank, Box::new(Loopback::new(registry)));
+        engine
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// The host that it was given.
+    #[inline]
+    pub fn host(&self) -> &H {
+        &self.host
+    }
+
+    /// The limits that it was given.
+    #[inline]
+    pub fn limits(&self) -> &Limits {
+        &self.limits
+    }
+
+    /// `rank`, if the job has one of that number.
+    #[inline]
+    pub fn rank_of(&self, rank: i32) -> Result<Rank, Error> {
+        let size = self.peers.len() as u32;
+        Rank::try_from(rank)
+            .ok()
+            .filter(|&rank| rank < size)
+            .ok_or(Error::NoSuchRank { rank, size })
+    }
+
+    /// Starts using `link` for `peer`.
+    pub fn attach(&self, peer: Rank, link: Box<dyn Link>) {
+        if let Some(tripwire) = link.tripwire() {
+            self.peer(peer).set_tripwire(tripwire);
+        }
+        self.with_peer(peer, |state| state.attach(link));
+    }
+
+    /// Takes in what `peer` had sent, and fails whatever still needs it.
+    pub fn detach(&self, peer: Rank, fault: Fault) {
+        self.with_peer(peer, |state| state.detach(fault));
+    }
+
+    /// The name of the transport to `peer`, once there is a link. It asks for one if need be.
+    pub fn transport_to(&self, peer: Rank) -> Result<Option<&'static CStr>, Error> {
+        self.with_peer(peer, |state| state.transport(&self.host))
+    }
+
+    /// Whether there were other ranks, and all are gone. It connects to one that is not known to
+    /// be, so that the answer will change when that one goes.
+    pub fn is_alone(&self) -> bool {
+        let size = self.peers.len() as u32;
+        let others = size - 1;
+        let is_gone = |&offset: &u32| self.transport_to((self.rank + 1 + offset) % size).is_err();
+        let known = self.departed.load(Relaxed);
+        let departed = known + (known..others).take_while(is_gone).count() as u32;
+        self.departed.fetch_max(departed, Relaxed);
+        others > 0 && departed == others
+    }
+
+    /// The number of live requests to `peer`, or to all.
+    #[inline]
+    pub fn remaining(&self, peer: Option<Rank>) -> u64 {
+        let live =
+            |rank: Rank| self.peers[rank as usize].get().map_or(0, |peer| peer.live().into());
+        peer.map_or_else(|| self.engaged.iter().map(live).sum(), live)
+    }
+
+    #[inline]
+    fn peer(&self, rank: Rank) -> &Peer {
+        self.peers[rank as usize]
+            .get_or_init(|| Peer::new(rank, self.limits.requests, self.event_limits[rank as usize]))
+    }
+
+    #[inline]
+    fn with_peer<T>(&self, rank: Rank, action: impl FnOnce(&mut PeerState) -> T) -> T {
+        let peer = self.peer(rank);
+        self.with_locked(peer, peer.lock(), action)
+    }
+
+    /// Every use of a peer's state ends here, where the rest of the process learns what changed.
+    #[inline]
+    fn with_locked<T>(
+        &self,
+        peer: &Peer,
+        mut state: Guard<'_, PeerState>,
+        action: impl FnOnce(&mut PeerState) -> T,
+    ) -> T {
+        let result = action(&mut state);
+        let changed = state.take_changed();
+        if changed {
+            self.enlist(&mut state);
+        }
+        let summary = peer.publish(&state);
+        drop(state);
+        if changed {
+            self.host.changed(summary.contains(Summary::BUSY));
+        }
+        result
+    }
+
+    /// Goes round the active peers, polling those that are due, until `take` finds something at
+    /// one whose summary has `wanted`. Only `only` is asked, if given; otherwise they take turns.
+    #[inline]
+    fn search<T>(
+        &self,
+        only: Option<Rank>,
+        turn: Turn,
+        wanted: Summary,
+        mut take: impl FnMut(&mut PeerState) -> Option<T>,
+    ) -> Option<(Rank, T)> {
+        self.gather_news();
+        let turn = &self.turns[turn as usize];
+        for rank in self.active.iter_from(only.unwrap_or_else(|| turn.load(Relaxed))) {
+            let peer = self.peer(rank);
+            let eligible = only.is_none_or(|only| only == rank);
+            let has_it = eligible && peer.summary().intersects(wanted);
+            let state = if has_it { Some(peer.lock()) } else { peer.lock_if_due() };
+            let Some(state) = state else { continue };
+            let found = self.with_locked(peer, state, |state| {
+                if !has_it {
+                    peer.service(state, &self.host);
+                }
+                if eligible { take(state) } else { None }
+            });
+            if let Some(found) = found {
+                if only.is_none() {
+                    turn.store(rank + 1, Relaxed);
+                }
+                return Some((rank, found));
+            }
+        }
+        None
+    }
+}

@@ -1,0 +1,338 @@
+//! One peer: its connection and its books under a lock, and what can be seen without the lock.
+
+use std::ffi::CStr;
+use std::mem;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, OnceLock};
+
+use bitflags::bitflags;
+
+use super::Host;
+use super::books::Books;
+use super::message::{Message, Scratch};
+use super::pipeline::{Submitted, Then};
+use super::requests::Class;
+use super::upkeep::Activity;
+use crate::error::{Error, Fault};
+use crate::sys::lock::{Guard, Lock};
+use crate::transport::{Admission, Link, Operation, Tripwire};
+use crate::{Rank, log};
+
+bitflags! {
+    /// What a peer has, as of the last time that its lock was released.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub struct Summary: u32 {
+        const LOCAL_EVENTS = 1;
+        const REMOTE_EVENTS = 1 << 1;
+        const OFFERS = 1 << 2;
+        const ENDED_TRANSFERS = 1 << 3;
+        const ENDED_POSTS = 1 << 4;
+        /// Work that polling can advance.
+        const BUSY = 1 << 5;
+        /// Accepted operations that have not finished.
+        const UNSENT = 1 << 6;
+    }
+}
+
+#[repr(C, align(128))]
+pub struct Peer {
+    /// The number of live requests, above the summary.
+    published: AtomicU64,
+    /// The transport has said that the link has news.
+    summoned: AtomicBool,
+    tripwire: OnceLock<Arc<dyn Tripwire>>,
+    state: Lock<PeerState>,
+}
+
+impl Peer {
+    #[cold]
+    pub fn new(rank: Rank, own_limit: u32, peer_limit: u32) -> Box<Self> {
+        let state = PeerState {
+            rank,
+            limit: own_limit,
+            connection: Connection::Unopened,
+            books: Books::new(own_limit, peer_limit),
+            activity: Activity::default(),
+            changed: false,
+        };
+        Box::new(Self {
+            published: AtomicU64::new(0),
+            summoned: AtomicBool::new(false),
+            tripwire: OnceLock::new(),
+            state: Lock::new(state),
+        })
+    }
+
+    pub fn set_tripwire(&self, tripwire: Arc<dyn Tripwire>) {
+        self.tripwire.get_or_init(|| tripwire);
+    }
+
+    #[inline]
+    pub fn summary(&self) -> Summary {
+        Summary::from_bits_retain(self.published.load(Acquire) as u32)
+    }
+
+    #[inline]
+    pub fn live(&self) -> u32 {
+        (self.published.load(Acquire) >> 32) as u32
+    }
+
+    #[inline]
+    pub fn publish(&self, state: &PeerState) -> Summary {
+        let summary = state.summary();
+        let word = u64::from(state.books.live()) << 32 | u64::from(summary.bits());
+        // Releases finished transfers to a caller that sees `remaining` fall.
+        self.published.store(word, Release);
+        summary
+    }
+
+    pub fn summon(&self) {
+        self.summoned.store(true, Release);
+    }
+
+    /// Whether the link may have something that it has not yet been polled for.
+    #[inline]
+    pub fn has_news(&self) -> bool {
+        self.summoned.load(Relaxed) || self.tripwire.get().is_some_and(|wire| wire.is_tripped())
+    }
+
+    /// Whether polling the link may achieve something.
+    #[inline]
+    pub fn is_due(&self) -> bool {
+        self.summary().contains(Summary::BUSY) || self.has_news()
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, PeerState> {
+        self.state.lock()
+    }
+
+    /// The lock, if the link is due and no other thread is seeing to it.
+    #[inline]
+    pub fn lock_if_due(&self) -> Option<Guard<'_, PeerState>> {
+        if self.is_due() { self.try_lock() } else { None }
+    }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<Guard<'_, PeerState>> {
+        self.state.try_lock()
+    }
+
+    /// Polls the link, and says whether anything moved.
+    #[inline]
+    pub fn service(&self, state: &mut PeerState, host: &impl Host) -> bool {
+        if self.summoned.load(Relaxed) {
+            self.summoned.swap(false, Acquire);
+        }
+        state.service(host)
+    }
+}
+
+enum Connection {
+    Unopened,
+    Opening,
+    Open(Box<dyn Link>),
+    Ended(Fault),
+}
+
+pub struct PeerState {
+    pub rank: Rank,
+    limit: u32,
+    /// Something has happened under the lock as it is held now.
+    changed: bool,
+    pub activity: Activity,
+    connection: Connection,
+    pub books: Books,
+}
+
+impl PeerState {
+    #[inline]
+    pub fn summary(&self) -> Summary {
+        let books = &self.books;
+        let busy = match &self.connection {
+            Connection::Open(link) => books.pipeline.has_backlog() || link.is_busy(),
+            _ => false,
+        };
+        let when = |holds: bool, flag| if holds { flag } else { Summary::empty() };
+        when(!books.local_events.is_empty(), Summary::LOCAL_EVENTS)
+            | when(!books.remote_events.is_empty(), Summary::REMOTE_EVENTS)
+            | when(!books.offers.is_empty(), Summary::OFFERS)
+            | when(books.requests.has_ended(Class::Transfer), Summary::ENDED_TRANSFERS)
+            | when(books.requests.has_ended(Class::Posted), Summary::ENDED_POSTS)
+            | when(busy, Summary::BUSY)
+            | when(!books.pipeline.is_empty() || books.allowance.holds_any(), Summary::UNSENT)
+    }
+
+    #[inline]
+    pub fn take_changed(&mut self) -> bool {
+        mem::take(&mut self.changed)
+    }
+
+    pub fn link(&mut self) -> Option<&mut (dyn Link + 'static)> {
+        match &mut self.connection {
+            Connection::Open(link) => Some(&mut **link),
+            _ => None,
+        }
+    }
+
+    pub fn error(&self, fault: impl Into<Fault>) -> Error {
+        Error::Peer { peer: self.rank, fault: fault.into() }
+    }
+
+    /// Fails if the peer is gone.
+    #[inline]
+    pub fn check_reachable(&self) -> Result<(), Error> {
+        match self.connection {
+            Connection::Ended(fault) => Err(self.error(fault)),
+            _ => Ok(()),
+        }
+    }
+
+    /// Counts on there being one more live request, if that is allowed.
+    #[inline]
+    pub fn admit(&mut self) -> Result<(), Error> {
+        if self.books.live() >= self.limit {
+            return Err(Error::TooManyRequests { peer: self.rank, limit: self.limit });
+        }
+        self.changed = true;
+        Ok(())
+    }
+
+    /// Asks for a connection if there is none, and gives the name of its transport if there is.
+    pub fn transport(&mut self, host: &impl Host) -> Result<Option<&'static CStr>, Error> {
+        if let Connection::Unopened = self.connection {
+            self.connection = Connection::Opening;
+            host.connect(self.rank);
+        }
+        self.check_reachable().map(|()| self.link().map(|link| link.name()))
+    }
+
+    /// Starts an operation, or queues it behind the earlier ones. After an error nothing of it
+    /// remains, and `then` does not happen.
+    #[inline]
+    pub fn post(
+        &mut self,
+        operation: &Operation<'_>,
+        then: Then,
+        host: &impl Host,
+    ) -> Result<(), Error> {
+        self.changed = true;
+        if let Connection::Open(link) = &mut self.connection
+            && !self.books.pipeline.has_backlog()
+        {
+            match link.submit(operation) {
+                Err(refusal) => return Err(self.error(refusal)),
+                Ok(Admission::Started) => self.books.pipeline.start(then),
+                Ok(Admission::Finished) => self.books.succeed(then),
+                Ok(Admission::Full) => return self.queue(operation, then, host),
+            }
+            if self.has_follow_ups() {
+                self.flush();
+            }
+            return Ok(());
+        }
+        self.queue(operation, then, host)
+    }
+
+    #[inline(never)]
+    fn queue(
+        &mut self,
+        operation: &Operation<'_>,
+        then: Then,
+        host: &impl Host,
+    ) -> Result<(), Error> {
+        self.transport(host)?;
+        self.books.pipeline.reserve(operation)?;
+        self.books.pipeline.enqueue(operation, then);
+        self.service(host);
+        Ok(())
+    }
+
+    pub fn send(
+        &mut self,
+        message: Message<'_>,
+        then: Then,
+        host: &impl Host,
+    ) -> Result<(), Error> {
+        self.post(&Operation::Send(message.encode(&mut Scratch::default())), then, host)
+    }
+
+    #[inline]
+    fn has_follow_ups(&self) -> bool {
+        self.books.pipeline.has_backlog() || self.books.allowance.holds_any()
+    }
+
+    /// Hands the link as much of what waits as it will take, and says whether that was anything.
+    fn flush(&mut self) -> bool {
+        let books = &mut self.books;
+        let mut moved = false;
+        match &mut self.connection {
+            Connection::Open(link) => loop {
+                books.allowance.release(&mut books.pipeline);
+                match books.pipeline.submit_next(&mut **link) {
+                    Submitted::Nothing => break,
+                    Submitted::Started => {}
+                    Submitted::Ended(then, outcome) => books.conclude(then, outcome),
+                }
+                moved = true;
+            },
+            Connection::Unopened | Connection::Opening => {
+                books.allowance.release(&mut books.pipeline)
+            }
+            // Only messages that nobody waits for get this far.
+            Connection::Ended(_) => while books.pipeline.abandon().is_some() {},
+        }
+        self.changed |= moved;
+        moved
+    }
+
+    /// Does what a change to the books has left to do.
+    pub fn follow_up(&mut self) {
+        self.changed = true;
+        self.flush();
+    }
+
+    #[inline]
+    fn service(&mut self, host: &impl Host) -> bool {
+        let Connection::Open(link) = &mut self.connection else { return false };
+        self.activity.polled = true;
+        match link.poll(&mut self.books) {
+            Ok(moved) => {
+                self.changed |= moved;
+                (self.has_follow_ups() && self.flush()) || moved
+            }
+            Err(fault) => {
+                host.hang_up(self.rank);
+                self.end(fault);
+                true
+            }
+        }
+    }
+
+    pub fn attach(&mut self, link: Box<dyn Link>) {
+        if let Connection::Unopened | Connection::Opening = self.connection {
+            log!(Debug, "reaching rank {} by {}", self.rank, link.name().to_string_lossy());
+            self.connection = Connection::Open(link);
+            self.follow_up();
+        }
+    }
+
+    pub fn detach(&mut self, fault: Fault) {
+        if let Connection::Open(link) = &mut self.connection {
+            while link.poll(&mut self.books) == Ok(true) {}
+        }
+        let left = fault == Fault::Died && self.books.said_farewell;
+        self.end(if left { Fault::Left } else { fault });
+    }
+
+    #[cold]
+    fn end(&mut self, fault: Fault) {
+        if !matches!(self.connection, Connection::Ended(_)) {
+            log!(Info, "rank {} is out of reach: {fault}", self.rank);
+            self.connection = Connection::Ended(fault);
+            self.books.fail_all(fault);
+            self.changed = true;
+        }
+    }
+}

@@ -1,0 +1,245 @@
+//! Offering a buffer, taking an offer, moving its data, and the FIN that ends it.
+
+use super::message::{Message, Scratch, Terms};
+use super::offers::{Label, Ledger, Offered, Wanted};
+use super::peer::{PeerState, Summary};
+use super::pipeline::Then;
+use super::requests::{Class, Fin, Handle, Phase, Request, RequestId};
+use super::{Engine, Host, Turn};
+use crate::Rank;
+use crate::error::{Error, Fault};
+use crate::memory::{Extent, Key, Remote};
+use crate::sys::bytes::Source;
+use crate::transport::Local;
+
+impl<H: Host> Engine<H> {
+    /// The key of a registration around `bytes`.
+    pub fn key_of(&self, bytes: Source<'_>) -> Result<Key, Error> {
+        let extent = Extent::new(bytes.address() as u64, bytes.len() as u64)?;
+        Ok(self.registry.lookup(extent)?.key())
+    }
+
+    /// Makes a request, and has `post` start its operation.
+    fn issue(
+        &self,
+        peer: Rank,
+        request: Request,
+        post: impl FnOnce(&mut PeerState, u32) -> Result<(), Error>,
+    ) -> Result<RequestId, Error> {
+        self.with_peer(peer, |state| {
+            state.check_reachable()?;
+            state.admit()?;
+            let serial = state.books.requests.add(request)?;
+            post(state, serial).inspect_err(|_| state.books.requests.withdraw(serial))?;
+            Ok(RequestId::new(peer, serial))
+        })
+    }
+
+    /// Offers `peer` a registered buffer. The request completes with the peer's FIN.
+    pub fn post_buffer(
+        &self,
+        peer: Rank,
+        ledger: Ledger,
+        buffer: Source<'_>,
+        tag: i32,
+    ) -> Result<RequestId, Error> {
+        let at = Remote { address: buffer.address() as u64, key: self.key_of(buffer)? };
+        let size = buffer.len() as u64;
+        let terms = match ledger {
+            Ledger::Receive => Terms::Receive(at, size),
+            Ledger::Send if Some(buffer.len()) <= self.limits.eager_len => Terms::Eager(buffer),
+            Ledger::Send => Terms::Send(at, size),
+        };
+        self.issue(peer, Request::awaiting(Class::Posted, tag, size), |state, serial| {
+            state.send(Message::Offer { serial, tag, terms }, Then::Nothing, &self.host)
+        })
+    }
+
+    /// Tells `peer` that we have `size` bytes for it. The request completes once that is sent.
+    pub fn post_send_request(&self, peer: Rank, size: u64, tag: i32) -> Result<RequestId, Error> {
+        self.issue(peer, Request::awaiting(Class::Transfer, tag, size), |state, serial| {
+            let notice = Message::Offer { serial, tag, terms: Terms::Notice(size) };
+            self.send_event(state, notice.encode(&mut Scratch::default()), Then::Request(serial))
+        })
+    }
+
+    /// Starts a transfer of a registered buffer that the peer is not told of.
+    pub fn post_direct(
+        &self,
+        peer: Rank,
+        local: Local,
+        remote: Remote,
+    ) -> Result<RequestId, Error> {
+        self.key_of(local.bytes())?;
+        let size = local.bytes().len() as u64;
+        if size > 0 {
+            self.check_key(peer, remote)?;
+        }
+        self.issue(peer, Request::awaiting(Class::Transfer, 0, size), |state, serial| {
+            self.transfer(state, local, remote, Then::Request(serial))
+        })
+    }
+
+    /// Takes the oldest matching offer of `peer`, if there is one yet, and gives a handle to it.
+    pub fn take_offer(&self, peer: Rank, wanted: Wanted) -> Result<Option<RequestId>, Error> {
+        self.with_peer(peer, |state| {
+            let Some(position) = state.books.offers.find(wanted) else {
+                return state.transport(&self.host).map(|_| None);
+            };
+            state.admit()?;
+            let unused = Request::awaiting(Class::Transfer, 0, 0);
+            let books = &mut state.books;
+            // The offer is taken only once nothing can fail any more.
+            let serial =
+                books.requests.add(Request { phase: Phase::Unused, pending: 0, ..unused })?;
+            let (label, offered) = books.offers.take(wanted.ledger, position).expect("just found");
+            books.requests.update(serial, |request| {
+                (request.tag, request.size) = (label.tag, label.size);
+                request.handle = Some(Handle {
+                    theirs: label.serial,
+                    offered,
+                    fin: Fin::NotAsked,
+                    spoiled: false,
+                });
+            });
+            Ok(Some(RequestId::new(peer, serial)))
+        })
+    }
+
+    /// Makes some progress, takes a send request with `tag` from any rank, and names that rank.
+    pub fn take_send_request(&self, tag: i32) -> Option<Rank> {
+        let take = |state: &mut PeerState| {
+            state.books.offers.take_notice(tag).inspect(|_| state.event_probed())
+        };
+        self.search(None, Turn::Notice, Summary::OFFERS, take).map(|(peer, _)| peer)
+    }
+
+    /// The oldest offer in a ledger of `peer`, or of the lowest rank that has one.
+    pub fn peek_offer(&self, peer: Option<Rank>, ledger: Ledger) -> Option<(Rank, Label)> {
+        self.active
+            .iter()
+            .filter(|&rank| peer.is_none_or(|peer| peer == rank))
+            .filter(|&rank| self.peer(rank).summary().contains(Summary::OFFERS))
+            .find_map(|rank| Some((rank, self.peer(rank).lock().books.offers.oldest(ledger)?)))
+    }
+
+    /// The buffer behind a handle, and its length. That of an eager send has no address or key.
+    pub fn offered_buffer(&self, id: RequestId) -> Result<(Remote, u64), Error> {
+        self.with_request(id, |state| {
+            let (request, handle) = open_handle(state, id, id.peer())?;
+            match (request.phase, &handle.offered) {
+                (Phase::Reported | Phase::Released, _) => Err(id.error("is complete already")),
+                (_, Offered::Buffer(at)) => Ok((*at, request.size)),
+                (_, Offered::Eager(_)) => Ok((Remote::NOWHERE, request.size)),
+            }
+        })
+    }
+
+    /// Starts a transfer between a registered buffer and the offered one, from `offset` on.
+    pub fn post_transfer(
+        &self,
+        id: RequestId,
+        peer: Rank,
+        local: Local,
+        tag: i32,
+        offset: u64,
+    ) -> Result<(), Error> {
+        self.with_request(id, |state| {
+            let (request, handle) = open_handle(state, id, peer)?;
+            self.key_of(local.bytes())?;
+            let (len, offered) = (local.bytes().len() as u64, request.size);
+            // An offer of no length is one whose length is not told.
+            let unbounded = offered == 0 && matches!(handle.offered, Offered::Buffer(_));
+            if offset.checked_add(len).is_none_or(|end| end > offered && !unbounded) {
+                return Err(Error::Overrun { offset, len, offered });
+            }
+            let remote = match (&handle.offered, local) {
+                (Offered::Buffer(at), _) => {
+                    Some(Remote { address: at.address.wrapping_add(offset), ..*at })
+                }
+                (Offered::Eager(data), Local::Get(into)) => {
+                    into.copy_from(data[offset as usize..][..into.len()].into());
+                    None
+                }
+                (Offered::Eager(_), Local::Put(_)) => {
+                    return Err(id.error("is an eager send, which cannot be put into"));
+                }
+            };
+            self.run_transfer(state, id.serial(), tag, remote.map(|remote| (local, remote)))
+        })
+    }
+
+    /// Counts a transfer on a handle, and starts it unless it is done already.
+    fn run_transfer(
+        &self,
+        state: &mut PeerState,
+        serial: u32,
+        tag: i32,
+        ends: Option<(Local, Remote)>,
+    ) -> Result<(), Error> {
+        let before = state.books.requests.update(serial, |request| {
+            let before = (request.phase, request.tag);
+            (request.phase, request.tag) = (Phase::Awaited, tag);
+            request.pending += 1;
+            request.set_spoiled(request.fault.is_some());
+            before
+        });
+        let Some((local, remote)) = ends else {
+            state.books.succeed(Then::Request(serial));
+            state.follow_up();
+            return Ok(());
+        };
+        self.transfer(state, local, remote, Then::Request(serial)).inspect_err(|_| {
+            state.books.requests.update(serial, |request| {
+                (request.phase, request.tag) = before.expect("the handle exists");
+                request.pending -= 1;
+                request.set_spoiled(true);
+            });
+        })
+    }
+
+    /// Completes the peer's request, once the handle's transfers have ended. With `release` the
+    /// handle is released at once; otherwise it stays until they have been reported.
+    pub fn send_fin(&self, id: RequestId, peer: Rank, release: bool) -> Result<(), Error> {
+        self.with_request(id, |state| {
+            open_handle(state, id, peer)?;
+            let books = &mut state.books;
+            books.requests.update(id.serial(), |request| {
+                if release || request.phase != Phase::Awaited {
+                    request.phase = Phase::Released;
+                }
+                match &mut request.handle {
+                    Some(handle) if request.pending > 0 => handle.fin = Fin::Deferred,
+                    Some(handle) => handle.send_fin(&mut books.pipeline),
+                    None => {}
+                }
+            });
+            state.follow_up();
+            match state.check_reachable() {
+                // A peer that chose to leave without waiting for this does not need it.
+                Err(Error::Peer { fault: Fault::Left, .. }) => Ok(()),
+                reachable => reachable,
+            }
+        })
+    }
+}
+
+impl Request {
+    fn set_spoiled(&mut self, spoiled: bool) {
+        if let Some(handle) = &mut self.handle {
+            handle.spoiled = spoiled;
+        }
+    }
+}
+
+/// The handle that `id` names, if it belongs to `peer` and its FIN has not been asked for.
+fn open_handle(state: &PeerState, id: RequestId, peer: Rank) -> Result<(&Request, &Handle), Error> {
+    let request = state.books.requests.get(id.serial());
+    let request = request.ok_or(id.error("has been released, or was never issued"))?;
+    match &request.handle {
+        None => Err(id.error("is not a handle from a wait for a buffer")),
+        Some(_) if peer != id.peer() => Err(id.error("belongs to another rank")),
+        Some(handle) if handle.fin != Fin::NotAsked => Err(id.error("has had its FIN")),
+        Some(handle) => Ok((request, handle)),
+    }
+}

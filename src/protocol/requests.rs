@@ -1,0 +1,324 @@
+//! Requests that have an id, from their creation to their release.
+
+use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+
+use super::message::Message;
+use super::offers::Offered;
+use super::peer::{PeerState, Summary};
+use super::pipeline::Pipeline;
+use super::{Engine, Host, Turn};
+use crate::Rank;
+use crate::error::{Error, Fault};
+
+/// Names a request: its peer above a serial number, which is never 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct RequestId(pub u64);
+
+impl RequestId {
+    /// The request with this `serial` number towards `peer`.
+    pub fn new(peer: Rank, serial: u32) -> Self {
+        Self(u64::from(peer) << 32 | u64::from(serial))
+    }
+
+    /// The peer.
+    pub fn peer(self) -> Rank {
+        (self.0 >> 32) as Rank
+    }
+
+    pub(super) fn serial(self) -> u32 {
+        self.0 as u32
+    }
+
+    pub(super) fn error(self, problem: &'static str) -> Error {
+        Error::Request { request: self.0, problem }
+    }
+}
+
+/// What completes a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Class {
+    /// Our own transfer or notice.
+    Transfer,
+    /// The peer's FIN.
+    Posted,
+}
+
+/// A request as a test finds it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    /// It is released, or was never issued.
+    Unknown,
+    /// It has not completed.
+    Pending(Class),
+    /// It has.
+    Complete {
+        /// What completed it.
+        class: Class,
+        /// The tag of our post or transfer.
+        tag: i32,
+        /// The length of the offer, or of a direct transfer.
+        size: u64,
+    },
+}
+
+/// The part of a request that answers a peer's offer.
+pub struct Handle {
+    /// The serial number of the peer's request.
+    pub theirs: u32,
+    pub offered: Offered,
+    pub fin: Fin,
+    /// The latest transfer failed, which the FIN must say.
+    pub spoiled: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Fin {
+    NotAsked,
+    /// It goes when the transfers have ended.
+    Deferred,
+    Sent,
+}
+
+/// Where a request stands with the application.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Phase {
+    /// A handle with no transfer yet.
+    Unused,
+    /// Under way, or ended and not yet reported.
+    Awaited,
+    /// A handle that was reported complete, and waits for its FIN.
+    Reported,
+    /// The application is done with it. A handle is kept until its FIN has gone.
+    Released,
+}
+
+pub struct Request {
+    pub class: Class,
+    pub tag: i32,
+    pub size: u64,
+    pub phase: Phase,
+    /// Transfers under way, or 1 while the peer's FIN is to come.
+    pub pending: u32,
+    pub fault: Option<Fault>,
+    pub handle: Option<Handle>,
+}
+
+impl Request {
+    /// A request that waits for one thing.
+    pub fn awaiting(class: Class, tag: i32, size: u64) -> Self {
+        Self { class, tag, size, phase: Phase::Awaited, pending: 1, fault: None, handle: None }
+    }
+
+    fn has_ended(&self) -> bool {
+        self.phase == Phase::Awaited && self.pending == 0
+    }
+}
+
+/// What a report does to a complete request.
+#[derive(Clone, Copy)]
+enum Claim {
+    Nothing,
+    /// Releases it, unless it is a handle that owes its FIN.
+    Seen,
+    Release,
+}
+
+/// The requests towards one peer.
+#[derive(Default)]
+pub struct Requests {
+    table: FxHashMap<u32, Request>,
+    /// For each class, those that have ended and are not yet reported.
+    ended: [BTreeSet<u32>; 2],
+    live: u32,
+    /// How many serial numbers have been passed.
+    issued: u64,
+}
+
+impl Requests {
+    #[inline]
+    pub fn live(&self) -> u32 {
+        self.live
+    }
+
+    #[inline]
+    pub fn has_ended(&self, class: Class) -> bool {
+        !self.ended[class as usize].is_empty()
+    }
+
+    pub fn add(&mut self, request: Request) -> Result<u32, Error> {
+        self.table.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+        loop {
+            self.issued += 1;
+            let serial = self.issued as u32;
+            if serial != 0
+                && let Entry::Vacant(slot) = self.table.entry(serial)
+            {
+                slot.insert(request);
+                self.live += 1;
+                return Ok(serial);
+            }
+        }
+    }
+
+    /// Undoes an [`add`](Self::add) whose operation was not accepted.
+    pub fn withdraw(&mut self, serial: u32) {
+        self.table.remove(&serial);
+        self.live -= 1;
+    }
+
+    pub fn get(&self, serial: u32) -> Option<&Request> {
+        self.table.get(&serial)
+    }
+
+    /// Every change to a request goes through here, which keeps the counts and sets in step.
+    pub fn update<T>(&mut self, serial: u32, change: impl FnOnce(&mut Request) -> T) -> Option<T> {
+        let request = self.table.get_mut(&serial)?;
+        let (was_live, had_ended) = (request.phase != Phase::Released, request.has_ended());
+        let result = change(request);
+        let is_live = request.phase != Phase::Released;
+        self.live = self.live + u32::from(is_live) - u32::from(was_live);
+        match (had_ended, request.has_ended()) {
+            (false, true) => drop(self.ended[request.class as usize].insert(serial)),
+            (true, false) => drop(self.ended[request.class as usize].remove(&serial)),
+            _ => {}
+        }
+        let owes_fin = request.handle.as_ref().is_some_and(|handle| handle.fin != Fin::Sent);
+        if !is_live && request.pending == 0 && !owes_fin {
+            self.table.remove(&serial);
+        }
+        Some(result)
+    }
+
+    pub fn end_transfer(
+        &mut self,
+        serial: u32,
+        outcome: Result<(), Fault>,
+        pipeline: &mut Pipeline,
+    ) {
+        self.update(serial, |request| {
+            request.pending -= 1;
+            request.fault = request.fault.or(outcome.err());
+            if let Some(handle) = &mut request.handle {
+                handle.spoiled |= outcome.is_err();
+                if handle.fin == Fin::Deferred && request.pending == 0 {
+                    handle.send_fin(pipeline);
+                }
+            }
+        });
+    }
+
+    pub fn fin_arrived(&mut self, serial: u32, succeeded: bool) -> Result<(), Fault> {
+        let fault = (!succeeded).then_some(Fault::TransferFailed);
+        let expected = self.update(serial, |request| end_post(request, fault)) == Some(true);
+        if expected { Ok(()) } else { Err(Fault::Protocol("a FIN answers no posted buffer")) }
+    }
+
+    /// No FIN will come any more.
+    pub fn fail_posted(&mut self, fault: Fault) {
+        for serial in Vec::from_iter(self.table.keys().copied()) {
+            self.update(serial, |request| end_post(request, Some(fault)));
+        }
+    }
+
+    /// Reports on a request, and releases it if it has failed.
+    fn report(&mut self, serial: u32, claim: Claim) -> Result<Status, Fault> {
+        let report = |request: &mut Request| {
+            let Request { class, tag, size, .. } = *request;
+            match request.phase {
+                Phase::Released => return Ok(Status::Unknown),
+                Phase::Unused => return Ok(Status::Pending(class)),
+                _ if request.pending > 0 => return Ok(Status::Pending(class)),
+                Phase::Awaited | Phase::Reported => {}
+            }
+            let owes_fin =
+                request.handle.as_ref().is_some_and(|handle| handle.fin == Fin::NotAsked);
+            request.phase = match claim {
+                Claim::Nothing if request.fault.is_none() => request.phase,
+                Claim::Seen if request.fault.is_none() && owes_fin => Phase::Reported,
+                _ => Phase::Released,
+            };
+            request.fault.take().map_or(Ok(Status::Complete { class, tag, size }), Err)
+        };
+        self.update(serial, report).unwrap_or(Ok(Status::Unknown))
+    }
+
+    pub fn trim(&mut self, keep: usize) {
+        self.table.shrink_to(keep);
+    }
+}
+
+/// Ends the wait for a FIN, and says whether there was one.
+fn end_post(request: &mut Request, fault: Option<Fault>) -> bool {
+    let waiting = request.class == Class::Posted && request.pending > 0;
+    if waiting {
+        (request.pending, request.fault) = (0, fault);
+    }
+    waiting
+}
+
+impl Handle {
+    pub fn send_fin(&mut self, pipeline: &mut Pipeline) {
+        self.fin = Fin::Sent;
+        pipeline.say(Message::Fin { serial: self.theirs, succeeded: !self.spoiled });
+    }
+}
+
+impl<H: Host> Engine<H> {
+    /// Runs `action` under the lock of the request's peer, if the id could be a request's.
+    pub(super) fn with_request<T>(
+        &self,
+        id: RequestId,
+        action: impl FnOnce(&mut PeerState) -> Result<T, Error>,
+    ) -> Result<T, Error> {
+        let invalid = id.error("is not a request id");
+        if id.serial() == 0 || id.peer() as usize >= self.peers.len() {
+            return Err(invalid);
+        }
+        self.with_peer(id.peer(), |state| {
+            let range = state.books.requests.issued + u64::from(self.limits.request_slots);
+            if u64::from(id.serial()) > range { Err(invalid) } else { action(state) }
+        })
+    }
+
+    /// Reports on a request, and releases it if it has failed. If `collect`, a complete one counts
+    /// as seen, which releases it unless it owes a FIN.
+    pub fn test(&self, id: RequestId, collect: bool) -> Result<Status, Error> {
+        let claim = if collect { Claim::Seen } else { Claim::Nothing };
+        self.with_request(id, |state| {
+            state.books.requests.report(id.serial(), claim).map_err(|fault| state.error(fault))
+        })
+    }
+
+    /// Releases a request if it has ended, and says whether it is gone.
+    pub fn reap(&self, id: RequestId) -> Result<bool, Error> {
+        self.with_request(id, |state| {
+            let requests = &mut state.books.requests;
+            if requests.get(id.serial()).is_some_and(|request| request.phase == Phase::Unused) {
+                return Err(id.error("has no transfer to wait for"));
+            }
+            let status =
+                requests.report(id.serial(), Claim::Release).map_err(|fault| state.error(fault))?;
+            Ok(!matches!(status, Status::Pending(_)))
+        })
+    }
+
+    /// Makes some progress, and releases one request of `class` that has ended.
+    pub fn reap_any(&self, class: Class) -> Option<(RequestId, Result<(), Error>)> {
+        let wanted = match class {
+            Class::Transfer => Summary::ENDED_TRANSFERS,
+            Class::Posted => Summary::ENDED_POSTS,
+        };
+        let (peer, (serial, outcome)) = self.search(None, Turn::Request, wanted, |state| {
+            let requests = &mut state.books.requests;
+            let serial = *requests.ended[class as usize].first()?;
+            Some((
+                serial,
+                requests.report(serial, Claim::Release).map_err(|fault| state.error(fault)),
+            ))
+        })?;
+        Some((RequestId::new(peer, serial), outcome.map(drop)))
+    }
+}

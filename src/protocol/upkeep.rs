@@ -1,0 +1,191 @@
+//! Progress that no particular call asks for: polling, resting idle peers, and leaving.
+
+use super::message::{Message, Scratch};
+use super::peer::{Peer, PeerState, Summary};
+use super::{Engine, Host};
+use crate::Rank;
+use crate::error::Fault;
+use crate::sys::lock::Guard;
+use crate::transport::Operation;
+
+/// A link that has been idle for this many calls of [`Engine::tend`] is no longer watched.
+const IDLE_ROUNDS: u32 = 8;
+
+/// How lively a peer has been, and so which of the engine's sets it is in.
+#[derive(Default)]
+pub struct Activity {
+    /// The link has been polled since the last round.
+    pub polled: bool,
+    /// The number of whole rounds since anything happened, or since the link was unwatched.
+    idle_rounds: u32,
+    watched: bool,
+    active: bool,
+    engaged: bool,
+}
+
+fn set_watched(state: &mut PeerState, watched: bool) {
+    if let Some(link) = state.link() {
+        link.set_watched(watched);
+        state.activity.watched = watched;
+        state.activity.idle_rounds = 0;
+    }
+}
+
+impl<H: Host> Engine<H> {
+    /// Something has happened at a peer, so probes must visit it.
+    #[inline]
+    pub(super) fn enlist(&self, state: &mut PeerState) {
+        let activity = &mut state.activity;
+        activity.idle_rounds = 0;
+        if !(activity.watched & activity.engaged) {
+            self.enlist_anew(state);
+        }
+    }
+
+    #[cold]
+    fn enlist_anew(&self, state: &mut PeerState) {
+        if !std::mem::replace(&mut state.activity.engaged, true) {
+            self.engaged.insert(state.rank);
+        }
+        // The insertion's fence pairs with the one that starts a doze: either `unwatch_all` finds
+        // this peer, or the link is not watched below.
+        if !std::mem::replace(&mut state.activity.active, true) {
+            self.active.insert(state.rank);
+        }
+        if !self.host.is_dozing() {
+            set_watched(state, true);
+        }
+    }
+
+    /// Makes the peers whose links have news active. It takes no peer's lock.
+    #[inline]
+    pub(super) fn gather_news(&self) {
+        self.host.poll(&mut |rank| {
+            // The transport may know of a peer, or be told of one, before the engine has its link.
+            if let Some(peer) = self.peers.get(rank as usize).and_then(|peer| peer.get()) {
+                peer.summon();
+                self.active.insert(rank);
+                self.host.changed(true);
+            }
+        });
+    }
+
+    fn active_peers(&self) -> impl Iterator<Item = &Peer> {
+        self.active.iter().map(|rank| self.peer(rank))
+    }
+
+    fn service(&self, peer: &Peer, state: Guard<'_, PeerState>) -> bool {
+        self.with_locked(peer, state, |state| peer.service(state, &self.host))
+    }
+
+    /// Polls each link that is due, unless another thread has it. Says whether anything moved.
+    pub fn progress(&self) -> bool {
+        self.gather_news();
+        let poll = |peer: &Peer| peer.lock_if_due().is_some_and(|state| self.service(peer, state));
+        self.active_peers().fold(false, |moved, peer| poll(peer) | moved)
+    }
+
+    /// Like [`progress`](Self::progress), but it waits for other threads rather than trust them to
+    /// poll. After a false result, only a peer or a new call can give the engine anything to do.
+    pub fn progress_thoroughly(&self) -> bool {
+        self.gather_news();
+        let poll = |peer: &Peer| peer.is_due() && self.service(peer, peer.lock());
+        self.active_peers().fold(false, |moved, peer| poll(peer) | moved)
+    }
+
+    /// Applies the puts that have arrived, whose senders may have been told that they are done.
+    ///
+    /// An allocator's hook may call this while a thread with a peer's lock waits for that
+    /// allocator. So it never blocks, and gives up on a lock once `keep_trying` says so.
+    pub fn apply_arrivals(&self, mut keep_trying: impl FnMut() -> bool) {
+        /// Enough for whatever a link holds, and an end even if more keeps coming.
+        const POLLS: usize = 16;
+        self.gather_news();
+        for peer in self.active_peers() {
+            let mut polls = 0;
+            while polls < POLLS && peer.has_news() {
+                match peer.try_lock() {
+                    Some(state) => polls += if self.service(peer, state) { 1 } else { POLLS },
+                    None if keep_trying() => {}
+                    None => break,
+                }
+            }
+        }
+    }
+
+    /// One round of housekeeping: polls the links that nobody else has, and lets idle peers drop
+    /// out of sight. Rounds must be at least [`GRACE`](crate::sys::sync::GRACE) apart, and that far
+    /// from [`unwatch_all`](Self::unwatch_all). Says whether anything moved.
+    pub fn tend(&self) -> bool {
+        self.gather_news();
+        let mut moved = false;
+        for peer in self.active_peers() {
+            let Some(state) = peer.try_lock() else { continue };
+            self.with_locked(peer, state, |state| {
+                if !state.activity.polled && peer.is_due() && peer.service(state, &self.host) {
+                    moved = true;
+                } else {
+                    self.age(peer, state);
+                }
+                state.activity.polled = false;
+            });
+        }
+        moved
+    }
+
+    fn age(&self, peer: &Peer, state: &mut PeerState) {
+        let activity = &mut state.activity;
+        activity.idle_rounds = activity.idle_rounds.saturating_add(1);
+        let (watched, idle_rounds) = (activity.watched, activity.idle_rounds);
+        let ended = state.check_reachable().is_err();
+        if watched && !ended {
+            if idle_rounds > IDLE_ROUNDS {
+                set_watched(state, false);
+            }
+        } else if state.summary().is_empty()
+            && self.active.remove_if(state.rank, || ended || !peer.has_news())
+        {
+            let engaged = !self.engaged.remove_if(state.rank, || state.books.live() == 0);
+            state.activity = Activity { engaged, ..Activity::default() };
+            state.books.trim();
+        }
+    }
+
+    /// Stops watching every link. The host must be dozing already.
+    pub fn unwatch_all(&self) {
+        self.active_peers().for_each(|peer| set_watched(&mut peer.lock(), false));
+    }
+
+    /// Stops waiting for credit: a rank that is leaving waits for no call of a peer's.
+    pub fn waive_credits(&self) {
+        for rank in self.active.iter() {
+            self.with_peer(rank, |state| {
+                state.books.allowance.grant(u32::MAX);
+                state.follow_up();
+            });
+        }
+    }
+
+    /// A peer towards which an accepted operation has not finished.
+    pub fn unsent(&self) -> Option<Rank> {
+        self.active.iter().find(|&rank| self.peer(rank).summary().contains(Summary::UNSENT))
+    }
+
+    fn known_peers(&self) -> impl Iterator<Item = &Peer> {
+        self.peers.iter().filter_map(|peer| peer.get().map(Box::as_ref))
+    }
+
+    /// Tells each connected peer whose link has room that our end will be an orderly one.
+    pub fn say_farewell(&self) {
+        let scratch = &mut Scratch::default();
+        let farewell = Operation::Send(Message::Farewell.encode(scratch));
+        for peer in self.known_peers() {
+            let _ = peer.lock().link().map(|link| link.submit(&farewell));
+        }
+    }
+
+    /// Ends every connection, and fails every later attempt at one.
+    pub fn fail_everything(&self, fault: Fault) {
+        (0..self.peers.len() as Rank).for_each(|rank| self.detach(rank, fault));
+    }
+}

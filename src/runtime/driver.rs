@@ -1,0 +1,174 @@
+//! The progress thread, which makes operations finish while the application is elsewhere.
+//!
+//! While the application polls, the thread stands by and only does housekeeping. When it stops,
+//! the thread does its work, and then dozes until a peer or a call rings a bell.
+
+use std::io;
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::Arc;
+use std::thread::{self, JoinHandle};
+use std::time::{Duration, Instant};
+
+use super::Runtime;
+use super::station::{Errand, Station};
+use crate::error::Fault;
+use crate::protocol::Engine;
+use crate::sys::poller::Poller;
+use crate::sys::signals::AllBlocked;
+use crate::sys::sync::GRACE;
+use crate::transport::control::{Subscriber, Switchboard};
+use crate::transport::{Attention, Link};
+use crate::{Rank, log};
+
+const OWN_BELL: u64 = 0;
+const TRANSPORT_ALARM: u64 = 1;
+
+/// How long the thread looks for more of a stream before it dozes. It never yields instead: that
+/// could give the processor away for a whole time slice while no bell can wake it.
+const LINGER: Duration = Duration::from_micros(30);
+
+impl Subscriber for Engine<Station> {
+    fn connected(&self, peer: Rank, link: Box<dyn Link>) {
+        self.attach(peer, link);
+    }
+
+    fn disconnected(&self, peer: Rank, fault: Fault) {
+        self.detach(peer, fault);
+    }
+}
+
+/// Starts the thread. It takes no signals.
+pub fn spawn(
+    runtime: Arc<Runtime>,
+    poller: Arc<Poller>,
+    switchboard: Switchboard,
+) -> io::Result<JoinHandle<()>> {
+    let station = runtime.engine.host();
+    poller.add(&station.bell, OWN_BELL)?;
+    poller.add(station.transport.alarm(), TRANSPORT_ALARM)?;
+    let _inherited = AllBlocked::enter();
+    thread::Builder::new().name("photon".into()).spawn(move || {
+        let (engine, crowded) = (&runtime.engine, runtime.crowded);
+        let mut driver = Driver { engine, crowded, poller, switchboard, tended: Instant::now() };
+        let outcome = panic::catch_unwind(AssertUnwindSafe(|| driver.run()));
+        if let Ok(Err(error)) = &outcome {
+            log!(Error, "the progress thread cannot wait for events: {error}");
+        }
+        if !matches!(outcome, Ok(Ok(()))) {
+            engine.fail_everything(Fault::Internal);
+        }
+    })
+}
+
+struct Driver<'a> {
+    engine: &'a Engine<Station>,
+    crowded: bool,
+    poller: Arc<Poller>,
+    switchboard: Switchboard,
+    /// When the engine was last tended, or its links unwatched.
+    tended: Instant,
+}
+
+impl Driver<'_> {
+    fn run(&mut self) -> io::Result<()> {
+        let station = self.engine.host();
+        while !station.is_stopping() {
+            station.set_dozing(false);
+            if station.take_attended() {
+                self.stand_by()?;
+            } else if self.work()? {
+                self.doze()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn stand_by(&mut self) -> io::Result<()> {
+        self.engine.host().transport.set_attention(Attention::Application);
+        if self.wait(Some(GRACE))? {
+            self.engine.progress();
+        }
+        self.tend_if_due();
+        Ok(())
+    }
+
+    /// Polls for as long as that achieves something. Says whether it is time to doze.
+    fn work(&mut self) -> io::Result<bool> {
+        let station = self.engine.host();
+        station.transport.set_attention(Attention::Background);
+        let (mut moves, mut moved_at) = (0_u64, Instant::now());
+        while !station.is_attended() && !station.is_stopping() {
+            if self.engine.progress() {
+                (moves, moved_at) = (moves + 1, Instant::now());
+            } else if self.crowded || moves < 2 || moved_at.elapsed() > LINGER {
+                return Ok(true);
+            }
+            if self.tend_if_due() {
+                self.wait(Some(Duration::ZERO))?;
+            }
+        }
+        Ok(false)
+    }
+
+    /// Asks to be woken for any news, and sleeps if two looks find none.
+    fn doze(&mut self) -> io::Result<()> {
+        let station = self.engine.host();
+        station.set_dozing(true);
+        self.engine.unwatch_all();
+        station.transport.set_attention(Attention::Asleep);
+        self.tended = Instant::now();
+        if self.engine.progress_thoroughly() {
+            return self.wait(Some(Duration::ZERO)).map(drop);
+        }
+        // A sender that saw its link still watched has published its news by the end of this.
+        while let Some(grace) = GRACE.checked_sub(self.tended.elapsed()) {
+            if self.wait(Some(grace))? {
+                return Ok(());
+            }
+        }
+        if station.is_attended() || self.engine.progress_thoroughly() || self.engine.tend() {
+            return Ok(());
+        }
+        self.wait(None)?;
+        // A poll that was made at some time during that sleep says nothing about the present.
+        station.take_attended();
+        Ok(())
+    }
+
+    fn tend_if_due(&mut self) -> bool {
+        let due = self.tended.elapsed() >= GRACE;
+        if due {
+            self.engine.tend();
+            self.tended = Instant::now();
+        }
+        due
+    }
+
+    /// Sleeps for at most `timeout`, sees to the bells and sockets, and says whether any was ready.
+    fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
+        let Self { engine, switchboard, poller, .. } = self;
+        let (engine, station) = (*engine, engine.host());
+        let retry = switchboard.next_retry().map(|at| at.saturating_duration_since(Instant::now()));
+        let mut any = false;
+        poller.wait(timeout.into_iter().chain(retry).min(), |token| {
+            any = true;
+            match token {
+                TRANSPORT_ALARM => station.transport.silence_alarm(),
+                OWN_BELL => {
+                    station.bell.silence();
+                    for errand in station.take_errands() {
+                        match errand {
+                            Errand::Connect(peer) => switchboard.connect(peer, engine),
+                            Errand::HangUp(peer) => switchboard.hang_up(peer),
+                        }
+                    }
+                }
+                socket => switchboard.handle(socket, engine),
+            }
+        })?;
+        if retry.is_some() {
+            switchboard.retry(Instant::now(), engine);
+        }
+        Ok(any)
+    }
+}

@@ -1,0 +1,196 @@
+//! The calls that block. Each spins briefly, then yields, and then sleeps.
+
+use std::ffi::CStr;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use super::Runtime;
+use crate::error::Error;
+use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Wanted};
+use crate::sys::sync::GRACE;
+use crate::{Rank, log};
+
+const SPIN: Duration = Duration::from_micros(50);
+const YIELD: Duration = Duration::from_micros(500);
+const POLLS_PER_CLOCK_READING: u32 = 16;
+
+/// A sleeper looks at its condition this often, for those that also depend on the time.
+const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+
+/// A wait beside an offer that does not match is taken for a mistake after this long.
+const SUSPICIOUS: Duration = Duration::from_secs(10);
+
+impl Runtime {
+    /// Repeats `attempt` until it gives a value or `timeout` has passed. It is told for how long
+    /// the wait has been asleep, once it is about to be.
+    fn poll_until<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(Option<Duration>) -> Option<T>,
+    ) -> Option<T> {
+        let (mut started, mut idle_since) = (None, None);
+        let mut polls = 0_u32;
+        loop {
+            self.attend();
+            if self.engine.progress() {
+                idle_since = None;
+            }
+            if let Some(value) = attempt(None) {
+                return Some(value);
+            }
+            polls = polls.wrapping_add(1);
+            let hurried = self.crowded || timeout.is_some();
+            if !hurried && !polls.is_multiple_of(POLLS_PER_CLOCK_READING) {
+                continue;
+            }
+            let now = Instant::now();
+            let started = *started.get_or_insert(now);
+            if timeout.is_some_and(|timeout| now - started >= timeout) {
+                return None;
+            }
+            match now - *idle_since.get_or_insert(now) {
+                idle if idle < SPIN && !self.crowded => {}
+                idle if idle < YIELD => thread::yield_now(),
+                _ => match self.sleep(started, timeout, &mut attempt) {
+                    Some(value) => return Some(value),
+                    None => idle_since = None,
+                },
+            }
+        }
+    }
+
+    /// Sleeps until something happens, the time is up, or `attempt` succeeds.
+    #[cold]
+    fn sleep<T>(
+        &self,
+        started: Instant,
+        timeout: Option<Duration>,
+        attempt: &mut dyn FnMut(Option<Duration>) -> Option<T>,
+    ) -> Option<T> {
+        let station = self.engine.host();
+        let drowsy = station.sleepers.join();
+        station.hand_over();
+        // The first sleep is short, because a waker's fence is a light one.
+        let mut nap = GRACE;
+        loop {
+            let waited = started.elapsed();
+            if let Some(value) = attempt(Some(waited)) {
+                return Some(value);
+            }
+            let left = timeout.map_or(Some(nap), |timeout| timeout.checked_sub(waited))?;
+            if drowsy.sleep(nap.min(left)) {
+                return None;
+            }
+            nap = LONGEST_SLEEP;
+        }
+    }
+
+    /// [`poll_until`](Self::poll_until) for a call that `photon_finalize` may cut short.
+    fn wait_within<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(Option<Duration>) -> Result<Option<T>, Error>,
+    ) -> Result<Option<T>, Error> {
+        let evicted = || self.engine.host().is_evicting().then_some(Err(Error::NotInitialized));
+        self.poll_until(timeout, |waited| attempt(waited).transpose().or_else(evicted)).transpose()
+    }
+
+    fn wait_for<T>(
+        &self,
+        attempt: impl FnMut(Option<Duration>) -> Result<Option<T>, Error>,
+    ) -> Result<T, Error> {
+        Ok(self.wait_within(None, attempt)?.expect("only a time-out gives nothing"))
+    }
+
+    /// Says whether every accepted operation finished within the time-out.
+    pub(super) fn wait_until_sent(&self) -> bool {
+        self.poll_until(Some(self.timeout), |_| self.engine.unsent().is_none().then_some(()))
+            .is_some()
+    }
+
+    /// Connects to `peer`, and names the transport.
+    pub fn wait_transport(&self, peer: Rank) -> Result<&'static CStr, Error> {
+        self.wait_for(|_| self.engine.transport_to(peer))
+    }
+
+    /// Waits for a request to end, and releases it.
+    pub fn wait_request(&self, id: RequestId) -> Result<(), Error> {
+        self.wait_for(|_| Ok(self.engine.reap(id)?.then_some(())))
+    }
+
+    /// Waits for any request of `class` to end, and releases it. It may have failed.
+    pub fn wait_any(&self, class: Class) -> Result<(RequestId, Result<(), Error>), Error> {
+        self.wait_for(|_| Ok(self.engine.reap_any(class)))
+    }
+
+    /// Waits for a matching offer from `peer`, and gives a handle to it.
+    pub fn wait_offer(&self, peer: Rank, wanted: Wanted) -> Result<RequestId, Error> {
+        let mut warned = false;
+        self.wait_for(|waited| {
+            let handle = self.engine.take_offer(peer, wanted)?;
+            if handle.is_none() && !warned && waited >= Some(SUSPICIOUS) {
+                warned = self.warn_of_mismatch(Some(peer), wanted);
+            }
+            Ok(handle)
+        })
+    }
+
+    /// Waits for a send request with `tag`, and names its sender.
+    pub fn wait_send_request(&self, tag: i32) -> Result<Rank, Error> {
+        let mut warned = false;
+        self.wait_for(|waited| {
+            // In this order, the last words of the last rank to go are not missed.
+            let alone = waited.is_some() && self.engine.is_alone();
+            let sender = self.engine.take_send_request(tag);
+            if sender.is_none() && !warned && waited >= Some(SUSPICIOUS) {
+                warned =
+                    self.warn_of_mismatch(None, Wanted { ledger: Ledger::Send, tag, size: None });
+            }
+            if sender.is_none() && alone { Err(Error::Alone) } else { Ok(sender) }
+        })
+    }
+
+    /// A probe that waits, for ever if there is no `timeout`. It fails if no event can come.
+    pub fn wait_event(
+        &self,
+        sender: Option<Rank>,
+        queues: Queues,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Event>, Error> {
+        let mut first = true;
+        self.wait_within(timeout, |waited| {
+            let senders_left = match sender {
+                _ if !queues.remote => Ok(()),
+                Some(peer) if first || waited.is_some() => self.engine.transport_to(peer).map(drop),
+                None if timeout.is_none() && waited.is_some() && self.engine.is_alone() => {
+                    Err(Error::Alone)
+                }
+                _ => Ok(()),
+            };
+            first = false;
+            match self.engine.probe(sender, queues) {
+                None if queues.local && self.engine.remaining(None) > 0 => Ok(None),
+                None => senders_left.map(|()| None),
+                event => Ok(event),
+            }
+        })
+    }
+
+    #[cold]
+    fn warn_of_mismatch(&self, peer: Option<Rank>, wanted: Wanted) -> bool {
+        let Some((sender, offer)) = self.engine.peek_offer(peer, wanted.ledger) else {
+            return false;
+        };
+        let size = wanted.size.map_or_else(|| "any size".into(), |size| format!("size {size}"));
+        log!(
+            Warn,
+            "a wait for tag {} and {size} has been stuck for {} s beside an offer from rank {sender} \
+             with tag {} and size {}",
+            wanted.tag,
+            SUSPICIOUS.as_secs(),
+            offer.tag,
+            offer.size
+        );
+        true
+    }
+}

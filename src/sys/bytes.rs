@@ -1,0 +1,154 @@
+//! Memory that the application, a peer or a device may change at any time.
+//!
+//! Rust references to such memory would be unsound, so it is only ever copied through these.
+
+use std::marker::PhantomData;
+use std::ptr;
+use std::sync::atomic::{Ordering, fence};
+
+/// Bytes that may be read for the lifetime `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct Source<'a> {
+    address: usize,
+    len: usize,
+    valid: PhantomData<&'a [u8]>,
+}
+
+/// Bytes that may be written for the lifetime `'a`.
+#[derive(Clone, Copy, Debug)]
+pub struct Destination<'a>(Source<'a>);
+
+impl<'a> Source<'a> {
+    /// No bytes.
+    pub const EMPTY: Self = Self { address: 1, len: 0, valid: PhantomData };
+
+    /// The `len` bytes at `address`.
+    ///
+    /// # Safety
+    /// They must be readable whenever this value, or one made from it, is used.
+    #[inline]
+    pub unsafe fn new(address: usize, len: usize) -> Self {
+        Self { address, len, valid: PhantomData }
+    }
+
+    /// Where the bytes start.
+    #[inline]
+    pub fn address(self) -> usize {
+        self.address
+    }
+
+    /// How many bytes there are.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.len == 0
+    }
+
+    /// The `len` bytes from `offset` on. Panics if they are not all within these.
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        Self { address: self.address + offset, len, valid: PhantomData }
+    }
+
+    /// The bytes before `at`, and the rest.
+    #[inline]
+    pub fn split(self, at: usize) -> (Self, Self) {
+        (self.part(0, at), self.part(at, self.len - at))
+    }
+
+    /// A private copy.
+    pub fn to_vec(self) -> Vec<u8> {
+        let mut copy = vec![0; self.len];
+        Destination::from(&mut copy[..]).copy_from(self);
+        copy
+    }
+}
+
+impl<'a> Destination<'a> {
+    /// The `len` bytes at `address`.
+    ///
+    /// # Safety
+    /// They must be writable, with no Rust reference to them, whenever this value or one made
+    /// from it is used.
+    #[inline]
+    pub unsafe fn new(address: usize, len: usize) -> Self {
+        Self(Source { address, len, valid: PhantomData })
+    }
+
+    /// The same bytes, for reading.
+    #[inline]
+    pub fn as_source(self) -> Source<'a> {
+        self.0
+    }
+
+    /// How many bytes there are.
+    #[inline]
+    pub fn len(self) -> usize {
+        self.0.len
+    }
+
+    /// Whether there are none.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The `len` bytes from `offset` on. Panics if they are not all within these.
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        Self(self.0.part(offset, len))
+    }
+
+    /// Fills these bytes from as many others, which may overlap them.
+    #[inline]
+    pub fn copy_from(self, source: Source<'_>) {
+        assert!(self.len() == source.len);
+        if source.len > 0 {
+            // SAFETY: the constructors vouch for both ranges, and their lengths are equal.
+            unsafe {
+                ptr::copy(
+                    ptr::with_exposed_provenance::<u8>(source.address),
+                    ptr::with_exposed_provenance_mut(self.0.address),
+                    source.len,
+                );
+            }
+        }
+    }
+
+    /// Like [`copy_from`](Self::copy_from) for separate ranges, but the last word lands last.
+    ///
+    /// RDMA programs watch the end of a buffer to learn that all of it has arrived.
+    #[inline]
+    pub fn land(self, source: Source<'_>) {
+        const WORD: usize = size_of::<u64>();
+        match source.len.checked_sub(WORD) {
+            None | Some(0) => self.copy_from(source),
+            Some(most) => {
+                self.part(0, most).copy_from(source.part(0, most));
+                fence(Ordering::Release);
+                self.part(most, WORD).copy_from(source.part(most, WORD));
+            }
+        }
+    }
+}
+
+impl<'a> From<&'a [u8]> for Source<'a> {
+    #[inline]
+    fn from(bytes: &'a [u8]) -> Self {
+        Self { address: bytes.as_ptr().expose_provenance(), len: bytes.len(), valid: PhantomData }
+    }
+}
+
+impl<'a> From<&'a mut [u8]> for Destination<'a> {
+    #[inline]
+    fn from(bytes: &'a mut [u8]) -> Self {
+        let address = bytes.as_mut_ptr().expose_provenance();
+        Self(Source { address, len: bytes.len(), valid: PhantomData })
+    }
+}

@@ -1,0 +1,216 @@
+//! A shared value that can be taken away while other threads are using it.
+//!
+//! Entering and leaving are plain stores to a cache line of the thread's own. Closing pays for
+//! both sides: it forces a fence on every thread, and waits for those that are inside.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence, fence};
+use std::sync::{Arc, OnceLock};
+use std::thread;
+
+use rustix::thread::{MembarrierCommand, membarrier};
+use zerocopy::FromZeros;
+
+use super::lock::wait_until;
+use super::pages::StableArray;
+use super::sync::GRACE;
+
+/// Where one thread says whether it is inside a gate.
+#[derive(FromZeros)]
+#[repr(align(128))]
+struct Seat {
+    taken: AtomicBool,
+    passes: AtomicU32,
+}
+
+static SEATS: StableArray<Seat> = StableArray::empty();
+
+thread_local! {
+    static OWN_SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) };
+}
+
+fn seats() -> impl Iterator<Item = &'static Seat> {
+    (0..).map_while(|index| SEATS.get(index))
+}
+
+#[cold]
+fn take_seat() -> &'static Seat {
+    // A key's destructor, unlike a thread-local's, is registered without calling `malloc`.
+    static AT_THREAD_EXIT: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+
+    unsafe extern "C" fn vacate(_: *mut c_void) {
+        if let Some(seat) = OWN_SEAT.take() {
+            seat.taken.store(false, Release);
+        }
+    }
+
+    let seat = (0..)
+        .map_while(|index| SEATS.get_or_grow(index))
+        .find(|seat| !seat.taken.load(Relaxed) && !seat.taken.swap(true, SeqCst))
+        .expect("there is no memory for another thread's state");
+    OWN_SEAT.set(Some(seat));
+    let key = AT_THREAD_EXIT.get_or_init(|| {
+        let mut key = 0;
+        // SAFETY: `key` is writable, and `vacate` is never unloaded.
+        (unsafe { libc::pthread_key_create(&mut key, Some(vacate)) } == 0).then_some(key)
+    });
+    if let Some(key) = *key {
+        // SAFETY: the key exists. The value only has to be non-null for `vacate` to run.
+        unsafe { libc::pthread_setspecific(key, ptr::from_ref(seat).cast()) };
+    }
+    seat
+}
+
+/// Whether this thread holds a [`Pass`], as it may in a signal handler or an allocator's hook.
+pub fn is_inside() -> bool {
+    OWN_SEAT.get().is_some_and(|seat| seat.passes.load(Relaxed) > 0)
+}
+
+/// Acts as a full fence on every thread of the process.
+fn fence_all_threads() {
+    fence(SeqCst);
+    if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
+        thread::sleep(10 * GRACE);
+    }
+    fence(SeqCst);
+}
+
+/// Holds a value while open.
+pub struct Gate<T> {
+    value: AtomicPtr<T>,
+    owned: PhantomData<Arc<T>>,
+}
+
+/// Keeps a gate from closing, and gives access to its value.
+pub struct Pass<'a, T> {
+    value: NonNull<T>,
+    _presence: Presence,
+    gate: PhantomData<&'a T>,
+}
+
+struct Presence(&'static Seat);
+
+impl Presence {
+    #[inline]
+    fn announce() -> Self {
+        let seat = OWN_SEAT.get().unwrap_or_else(take_seat);
+        seat.passes.store(seat.passes.load(Relaxed) + 1, Relaxed);
+        // `fence_all_threads` makes a real fence of this when it matters.
+        compiler_fence(SeqCst);
+        Self(seat)
+    }
+}
+
+impl Drop for Presence {
+    #[inline]
+    fn drop(&mut self) {
+        self.0.passes.store(self.0.passes.load(Relaxed) - 1, Release);
+    }
+}
+
+impl<T> Gate<T> {
+    /// A gate with nothing behind it.
+    pub const fn closed() -> Self {
+        Self { value: AtomicPtr::new(ptr::null_mut()), owned: PhantomData }
+    }
+
+    /// Readies the process for [`close`](Self::close). It is quickest while there is one thread.
+    pub fn prepare(&self) {
+        // Where this is refused, closing waits a little instead.
+        let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
+    }
+
+    /// Lets threads use `value`. The gate must be closed.
+    pub fn open(&self, value: Arc<T>) {
+        let before = self.value.swap(Arc::into_raw(value).cast_mut(), Release);
+        assert!(before.is_null());
+    }
+
+    /// Whether there is a value.
+    #[inline]
+    pub fn is_open(&self) -> bool {
+        !self.value.load(Relaxed).is_null()
+    }
+
+    /// Gives access to the value, if there is one.
+    #[inline]
+    pub fn enter(&self) -> Option<Pass<'_, T>> {
+        // Callers that keep trying a closed gate must not look present to `close`.
+        if !self.is_open() {
+            return None;
+        }
+        let presence = Presence::announce();
+        // Acquires the value that `open` released.
+        let value = NonNull::new(self.value.load(Acquire))?;
+        Some(Pass { value, _presence: presence, gate: PhantomData })
+    }
+
+    /// Admits nobody else, calls `evict` to hurry those inside, and waits until they have left.
+    pub fn close(&self, evict: impl FnOnce(&T)) -> Option<Arc<T>> {
+        let value = NonNull::new(self.value.swap(ptr::null_mut(), SeqCst))?;
+        // SAFETY: the gate's reference keeps the value alive.
+        evict(unsafe { value.as_ref() });
+        fence_all_threads();
+        for seat in seats() {
+            // Acquires what the thread did before its `Presence` was dropped.
+            wait_until(|| seat.passes.load(Acquire) == 0);
+        }
+        // SAFETY: this is the reference that `open` kept, and no pass to it is left.
+        Some(unsafe { Arc::from_raw(value.as_ptr()) })
+    }
+
+    /// Forgets the value and the other threads, in the child of a `fork`.
+    pub fn abandon(&self) {
+        self.value.store(ptr::null_mut(), Relaxed);
+        let own = OWN_SEAT.get().map_or(ptr::null(), ptr::from_ref);
+        for seat in seats().filter(|&seat| !ptr::eq(seat, own) && seat.taken.load(Relaxed)) {
+            seat.passes.store(0, Relaxed);
+            seat.taken.store(false, Relaxed);
+        }
+    }
+}
+
+impl<T> Deref for Pass<'_, T> {
+    type Target = T;
+
+    #[inline]
+    fn deref(&self) -> &T {
+        // SAFETY: `close` keeps the value until this thread's presence ends.
+        unsafe { self.value.as_ref() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn closing_waits_for_those_inside() {
+        let gate = Gate::<AtomicU32>::closed();
+        gate.prepare();
+        for _ in 0..100 {
+            gate.open(Arc::new(AtomicU32::new(0)));
+            thread::scope(|scope| {
+                for _ in 0..3 {
+                    scope.spawn(|| {
+                        while let Some(users) = gate.enter() {
+                            assert!(is_inside());
+                            users.fetch_add(1, Relaxed);
+                            thread::yield_now();
+                            users.fetch_sub(1, Relaxed);
+                        }
+                        assert!(!is_inside());
+                    });
+                }
+                wait_until(|| gate.enter().unwrap().load(Relaxed) > 0);
+                assert_eq!(gate.close(|_| ()).unwrap().load(Relaxed), 0);
+            });
+        }
+        assert!(gate.close(|_| ()).is_none());
+    }
+}

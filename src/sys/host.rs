@@ -1,0 +1,49 @@
+//! Facts about where this process runs.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+/// Identifies one boot of one machine. It is zero where `/proc` does not say.
+pub fn boot_id() -> [u8; 16] {
+    let text = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    u128::from_str_radix(&text.trim().replace('-', ""), 16).unwrap_or(0).to_be_bytes()
+}
+
+/// Identifies the network namespace within one boot. It is zero where `/proc` does not say.
+pub fn network_namespace() -> u64 {
+    fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+}
+
+/// A set of processors.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(transparent)]
+pub struct Processors([u8; CpuSet::MAX_CPU / 8]);
+
+impl Processors {
+    /// The empty set.
+    pub const NONE: Self = Self([0; CpuSet::MAX_CPU / 8]);
+
+    /// Those that this thread may run on; all of them on a machine too large to say.
+    pub fn allowed() -> Self {
+        let affinity = sched_getaffinity(None).ok();
+        let mut allowed = Self::NONE;
+        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_none_or(|set| set.is_set(cpu))) {
+            allowed.0[cpu / 8] |= 1 << (cpu % 8);
+        }
+        allowed
+    }
+
+    /// Those that are in either set.
+    pub fn union(mut self, other: Self) -> Self {
+        self.0.iter_mut().zip(other.0).for_each(|(ours, theirs)| *ours |= theirs);
+        self
+    }
+
+    /// How many there are.
+    pub fn count(&self) -> usize {
+        self.0.iter().map(|bits| bits.count_ones() as usize).sum()
+    }
+}

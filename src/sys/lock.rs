@@ -1,0 +1,104 @@
+//! The lock of the fast paths.
+//!
+//! Releasing it is a plain store. A mutex that can park its waiters needs a read-modify-write
+//! there, which would wait for the cache miss of the ring store just before it. This lock also
+//! never allocates, so an allocator's hook may take it.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+use std::{hint, thread};
+
+use parking_lot::lock_api;
+
+/// A value that one thread at a time may use.
+pub type Lock<T> = lock_api::Mutex<RawLock, T>;
+
+/// Access to the value in a [`Lock`].
+pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
+
+/// The state of a [`Lock`].
+pub struct RawLock {
+    held: AtomicBool,
+    /// `try_lock` gives way to these, or a polling thread could starve a posting one.
+    waiters: AtomicU32,
+}
+
+impl RawLock {
+    #[cold]
+    fn lock_contended(&self) {
+        self.waiters.fetch_add(1, Relaxed);
+        wait_until(|| !self.held.load(Relaxed) && !self.held.swap(true, Acquire));
+        self.waiters.fetch_sub(1, Relaxed);
+    }
+
+    /// Unlocks in the child of a `fork`, where the waiters do not exist.
+    pub fn reset_after_fork(&self) {
+        self.waiters.store(0, Relaxed);
+        self.held.store(false, Release);
+    }
+}
+
+// SAFETY: only a swap that finds `held` false takes the lock, and it acquires what `unlock`
+// released.
+unsafe impl lock_api::RawMutex for RawLock {
+    const INIT: Self = Self { held: AtomicBool::new(false), waiters: AtomicU32::new(0) };
+
+    type GuardMarker = lock_api::GuardSend;
+
+    #[inline]
+    fn lock(&self) {
+        if self.held.swap(true, Acquire) {
+            self.lock_contended();
+        }
+    }
+
+    #[inline]
+    fn try_lock(&self) -> bool {
+        self.waiters.load(Relaxed) == 0
+            && !self.held.load(Relaxed)
+            && !self.held.swap(true, Acquire)
+    }
+
+    #[inline]
+    unsafe fn unlock(&self) {
+        self.held.store(false, Release);
+    }
+}
+
+/// Waits for something that another thread is about to do: spins, then yields, then naps.
+pub fn wait_until(mut done: impl FnMut() -> bool) {
+    const SPINS: u32 = 128;
+    const YIELDS: u32 = 128;
+    const LONGEST_NAP_MICROS: u32 = 1000;
+    let mut tries = 0_u32;
+    while !done() {
+        match tries.checked_sub(SPINS + YIELDS) {
+            None if tries < SPINS => hint::spin_loop(),
+            None => thread::yield_now(),
+            Some(naps) => thread::sleep(Duration::from_micros(naps.min(LONGEST_NAP_MICROS).into())),
+        }
+        tries = tries.saturating_add(1);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_that_lock_and_threads_that_try_exclude_each_other() {
+        let total = Lock::new(0_u64);
+        thread::scope(|scope| {
+            for _ in 0..2 {
+                scope.spawn(|| (0..50_000).for_each(|_| *total.lock() += 1));
+                scope.spawn(|| {
+                    for _ in 0..50_000 {
+                        wait_until(|| total.try_lock().map(|mut total| *total += 1).is_some());
+                    }
+                });
+            }
+        });
+        assert_eq!(total.into_inner(), 200_000);
+    }
+}

@@ -1,0 +1,133 @@
+//! Containers that take their memory straight from the kernel.
+//!
+//! Registration runs inside allocators' hooks, so what it keeps must not come from `malloc`.
+
+use std::alloc::Layout;
+use std::marker::PhantomData;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicPtr;
+use std::sync::atomic::Ordering::{AcqRel, Acquire};
+
+use allocator_api2::alloc::{AllocError, Allocator};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use zerocopy::FromZeros;
+
+/// A vector in pages of its own.
+pub type PageVec<T> = allocator_api2::vec::Vec<T, Pages>;
+
+/// Allocates zeroed pages.
+#[derive(Clone, Copy)]
+pub struct Pages;
+
+const SMALLEST_PAGE: usize = 4096;
+
+// SAFETY: each block is a mapping of its own, which lives until it is deallocated.
+unsafe impl Allocator for Pages {
+    fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+        if layout.align() > SMALLEST_PAGE {
+            return Err(AllocError);
+        }
+        let access = ProtFlags::READ | ProtFlags::WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start =
+            unsafe { mmap_anonymous(ptr::null_mut(), layout.size(), access, MapFlags::PRIVATE) };
+        let start = start.ok().and_then(|start| NonNull::new(start.cast())).ok_or(AllocError)?;
+        Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+    }
+
+    unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
+        // SAFETY: the caller gives back a whole block that `allocate` mapped.
+        let _ = unsafe { munmap(start.as_ptr().cast(), layout.size()) };
+    }
+}
+
+const FIRST_SEGMENT: usize = 256;
+const SEGMENTS: usize = 18;
+
+/// A growing array of zeroed elements that never move, read without a lock.
+pub struct StableArray<T> {
+    /// Each is twice as long as the one before.
+    segments: [AtomicPtr<T>; SEGMENTS],
+    elements: PhantomData<T>,
+}
+
+impl<T> StableArray<T> {
+    /// An array with no elements yet.
+    pub const fn empty() -> Self {
+        let segments = [const { AtomicPtr::new(ptr::null_mut()) }; SEGMENTS];
+        Self { segments, elements: PhantomData }
+    }
+
+    #[inline]
+    fn locate(index: u32) -> (usize, usize) {
+        let position = index as usize + FIRST_SEGMENT;
+        let segment = (position / FIRST_SEGMENT).ilog2() as usize;
+        (segment, position - (FIRST_SEGMENT << segment))
+    }
+
+    fn layout(segment: usize) -> Layout {
+        Layout::array::<T>(FIRST_SEGMENT << segment).expect("segments are far from overflowing")
+    }
+}
+
+impl<T: FromZeros> StableArray<T> {
+    /// The element at `index`, if the array has grown that far.
+    #[inline]
+    pub fn get(&self, index: u32) -> Option<&T> {
+        let (segment, offset) = Self::locate(index);
+        // Acquires the segment that `get_or_grow` released.
+        let start = NonNull::new(self.segments.get(segment)?.load(Acquire))?;
+        // SAFETY: the offset lies within the segment, whose zeroes are valid elements, and which
+        // stays mapped until the array is dropped.
+        Some(unsafe { start.add(offset).as_ref() })
+    }
+
+    /// The element at `index`, unless there is no memory for it.
+    pub fn get_or_grow(&self, index: u32) -> Option<&T> {
+        if self.get(index).is_none() {
+            let (segment, _) = Self::locate(index);
+            let (slot, layout) = (self.segments.get(segment)?, Self::layout(segment));
+            let block = Pages.allocate(layout).ok()?.cast::<u8>();
+            if slot
+                .compare_exchange(ptr::null_mut(), block.as_ptr().cast(), AcqRel, Acquire)
+                .is_err()
+            {
+                // SAFETY: another thread won, so nobody has seen this block.
+                unsafe { Pages.deallocate(block, layout) };
+            }
+        }
+        self.get(index)
+    }
+}
+
+impl<T> Drop for StableArray<T> {
+    fn drop(&mut self) {
+        for (segment, start) in self.segments.iter_mut().enumerate() {
+            if let Some(start) = NonNull::new(*start.get_mut()) {
+                // SAFETY: `get_or_grow` allocated it with this layout, and no borrow is left.
+                unsafe { Pages.deallocate(start.cast(), Self::layout(segment)) };
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    #[test]
+    fn elements_keep_their_place_and_value_as_the_array_grows() {
+        let array = StableArray::<AtomicU32>::empty();
+        assert!(array.get(0).is_none());
+        let first = ptr::from_ref(array.get_or_grow(0).unwrap());
+        for index in 0..10_000 {
+            assert_eq!(array.get_or_grow(index).unwrap().swap(index, Relaxed), 0);
+        }
+        assert!((0..10_000).all(|index| array.get(index).unwrap().load(Relaxed) == index));
+        assert_eq!(first, ptr::from_ref(array.get(0).unwrap()));
+        assert!(array.get_or_grow(u32::MAX).is_none());
+    }
+}

@@ -1,0 +1,82 @@
+//! Sleeping until a descriptor is readable, and the bell that wakes such a sleeper.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
+use rustix::event::{EventfdFlags, Timespec, eventfd};
+use rustix::io::Errno;
+
+use super::fd::Fd;
+
+/// A set of descriptors to wait on, each known by a token.
+pub struct Poller(Fd);
+
+impl Poller {
+    /// An empty set.
+    pub fn new() -> io::Result<Self> {
+        Fd::open(|| epoll::create(CreateFlags::CLOEXEC)).map(Self)
+    }
+
+    /// Reports `token` whenever `source` is readable or has ended.
+    pub fn add(&self, source: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::add(&self.0, source, EventData::new_u64(token), EventFlags::IN)?)
+    }
+
+    /// Stops reporting `source`.
+    pub fn remove(&self, source: impl AsFd) {
+        // It fails only for a descriptor that is not in the set.
+        let _ = epoll::delete(&self.0, source);
+    }
+
+    /// Waits, for ever if there is no `timeout`, and calls `ready` with the tokens to report.
+    pub fn wait(&self, timeout: Option<Duration>, ready: impl FnMut(u64)) -> io::Result<()> {
+        let mut events = [MaybeUninit::<Event>::uninit(); 64];
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        match epoll::wait(&self.0, &mut events, timeout.as_ref()) {
+            Ok((events, _)) => events.iter().map(|event| event.data.u64()).for_each(ready),
+            Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+        Ok(())
+    }
+}
+
+/// A descriptor that is readable from when it is rung until it is silenced.
+#[derive(Debug)]
+pub struct Bell(Fd);
+
+impl Bell {
+    /// A silent bell.
+    pub fn new() -> io::Result<Self> {
+        Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
+    }
+
+    /// Makes the bell readable.
+    #[cold]
+    pub fn ring(&self) {
+        // It fails only if the bell is ringing already.
+        let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
+    }
+
+    /// Undoes every ring so far.
+    pub fn silence(&self) {
+        // It fails only if the bell is silent already.
+        let _ = rustix::io::read(&self.0, &mut [0; 8]);
+    }
+}
+
+/// Another process's bell.
+impl From<Fd> for Bell {
+    fn from(fd: Fd) -> Self {
+        Self(fd)
+    }
+}
+
+impl AsFd for Bell {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,46 @@
+//! Asking whether an access would fault, without making it.
+//!
+//! The futex call does that on every kernel, and no sandbox can forbid it.
+
+use std::io;
+
+/// Whether the byte at `address` can be read.
+pub fn is_readable(address: usize) -> bool {
+    succeeds(libc::FUTEX_CMP_REQUEUE, word_of(address), word_of(address), 0)
+}
+
+/// Whether the byte at `address` can be written. The kernel atomically adds 0 to find out.
+pub fn is_writable(address: usize) -> bool {
+    static UNWATCHED: u32 = 0;
+    let add_nothing = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 1);
+    succeeds(libc::FUTEX_WAKE_OP, (&raw const UNWATCHED).addr(), word_of(address), add_nothing)
+}
+
+fn word_of(address: usize) -> usize {
+    address & !(align_of::<u32>() - 1)
+}
+
+fn succeeds(operation: libc::c_int, first: usize, second: usize, argument: libc::c_int) -> bool {
+    let (operation, nobody) = (operation | libc::FUTEX_PRIVATE_FLAG, 0_usize);
+    // SAFETY: the kernel checks the addresses, and neither operation changes a value.
+    let result = unsafe {
+        libc::syscall(libc::SYS_futex, first, operation, nobody, nobody, second, argument)
+    };
+    result >= 0 || io::Error::last_os_error().raw_os_error() != Some(libc::EFAULT)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn writable_constant_and_unmapped_memory_are_told_apart() {
+        static CONSTANT: [u8; 8] = *b"constant";
+        let mut variable = [7_u8; 8];
+        let rights = |address| (is_readable(address), is_writable(address));
+        assert_eq!(rights(variable[5..].as_mut_ptr() as usize), (true, true));
+        assert_eq!(rights(CONSTANT.as_ptr() as usize), (true, false));
+        assert_eq!(rights(8), (false, false));
+        assert_eq!(variable, [7; 8]);
+    }
+}

@@ -1,0 +1,39 @@
+//! The atomics of the lock-free protocols, which `--cfg loom` swaps for the model checker's.
+
+#[cfg(loom)]
+pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+#[cfg(not(loom))]
+pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+
+use std::ops::Deref;
+pub use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+/// Far longer than any processor keeps a store to itself.
+pub const GRACE: Duration = Duration::from_millis(1);
+
+/// Orders a store before a load, for the busy side of "store mine, then load yours".
+///
+/// A real fence would wait for the store's cache miss. This one only restrains the compiler, and
+/// the rare side pays instead: it fences, and looks once more after [`GRACE`] before it trusts
+/// what it saw. Together they act as a pair of fences, which is how the model checker sees them.
+#[inline(always)]
+pub fn light_fence() {
+    #[cfg(loom)]
+    fence(Ordering::SeqCst);
+    #[cfg(not(loom))]
+    std::sync::atomic::compiler_fence(Ordering::SeqCst);
+}
+
+/// Keeps a value apart from its neighbours: processors fetch cache lines in pairs.
+#[derive(Default)]
+#[repr(C, align(128))]
+pub struct Isolated<T>(pub T);
+
+impl<T> Deref for Isolated<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}

@@ -1,0 +1,76 @@
+//! The link by which a rank reaches itself.
+
+use std::collections::VecDeque;
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use super::{Admission, Link, Local, Operation, OwnedRecord, Sink, Tripwire};
+use crate::error::{Fault, Refusal};
+use crate::memory::{Access, Key, Registry, Remote};
+
+/// Copies at once, and keeps records until it is polled.
+pub struct Loopback {
+    registry: &'static Registry,
+    records: VecDeque<OwnedRecord>,
+}
+
+impl Loopback {
+    /// A link to the memory in `registry`.
+    pub fn new(registry: &'static Registry) -> Self {
+        Self { registry, records: VecDeque::new() }
+    }
+}
+
+fn open(registry: &Registry, remote: Remote, len: usize) -> Result<Access<'_>, Refusal> {
+    if remote.key != Key::NONE {
+        registry.admits(remote, len)?;
+    }
+    registry.access(remote.key.id, remote.address, len as u64)
+}
+
+/// Does the copying of `operation` in a registry of this process, and returns its record.
+pub(super) fn apply(
+    registry: &Registry,
+    operation: &Operation<'_>,
+) -> Result<Option<OwnedRecord>, Refusal> {
+    let record = match *operation {
+        Operation::Send(record) => Some(record),
+        Operation::Packed { data, to: remote, record }
+        | Operation::Transfer { local: Local::Put(data), remote, record } => {
+            open(registry, remote, data.len())?.destination()?.copy_from(data);
+            record
+        }
+        Operation::Transfer { local: Local::Get(into), remote, record } => {
+            into.copy_from(open(registry, remote, into.len())?.source()?);
+            record
+        }
+    };
+    Ok(record.map(OwnedRecord::from))
+}
+
+impl Link for Loopback {
+    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        self.records.extend(apply(self.registry, operation)?);
+        Ok(Admission::Finished)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let any = !self.records.is_empty();
+        self.records.drain(..).try_for_each(|record| sink.received(record.borrow()))?;
+        Ok(any)
+    }
+
+    fn is_busy(&self) -> bool {
+        !self.records.is_empty()
+    }
+
+    fn set_watched(&mut self, _: bool) {}
+
+    fn tripwire(&self) -> Option<Arc<dyn Tripwire>> {
+        None
+    }
+
+    fn name(&self) -> &'static CStr {
+        c"self"
+    }
+}

@@ -1,0 +1,224 @@
+//! Moving records and data between two ranks.
+//!
+//! A [`Transport`] makes a [`Link`] to each peer that is in use. A link is a *ledger*, an ordered
+//! and reliable channel of small [`Record`]s, together with put and get on registered memory.
+//! Everything that has a meaning to the application is built on that, once, in the protocol layer.
+
+pub mod control;
+pub mod loopback;
+pub mod shm;
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use rustix::process::Pid;
+
+use crate::Rank;
+use crate::error::{Fault, Refusal};
+use crate::memory::Remote;
+use crate::sys::bytes::{Destination, Source};
+use crate::sys::unix::Descriptors;
+
+/// The longest body that a record may have.
+pub const LONGEST_RECORD: usize = 16 << 10;
+
+/// The longest [`Operation::Packed`].
+pub const LONGEST_PACKED: usize = 8 << 10;
+
+/// An entry in a ledger. Its meaning is the protocol layer's business.
+#[derive(Clone, Copy, Debug)]
+pub struct Record<'a> {
+    /// What sort of record it is.
+    pub kind: u8,
+    /// Enough for most records, and the cheapest part to carry.
+    pub word: u64,
+    /// The rest, at most [`LONGEST_RECORD`] bytes.
+    pub body: Source<'a>,
+}
+
+/// A [`Record`] that can be kept.
+#[derive(Clone, Debug)]
+pub struct OwnedRecord {
+    kind: u8,
+    word: u64,
+    body: Box<[u8]>,
+}
+
+impl OwnedRecord {
+    /// The record.
+    pub fn borrow(&self) -> Record<'_> {
+        Record { kind: self.kind, word: self.word, body: Source::from(&*self.body) }
+    }
+}
+
+impl From<Record<'_>> for OwnedRecord {
+    fn from(record: Record<'_>) -> Self {
+        Self { kind: record.kind, word: record.word, body: record.body.to_vec().into() }
+    }
+}
+
+/// The local end of a transfer. The application keeps it valid until the transfer is reported.
+#[derive(Clone, Copy, Debug)]
+pub enum Local {
+    /// The source of a put.
+    Put(Source<'static>),
+    /// The destination of a get.
+    Get(Destination<'static>),
+}
+
+impl Local {
+    /// The bytes, whichever way they go.
+    #[inline]
+    pub fn bytes(self) -> Source<'static> {
+        match self {
+            Self::Put(source) => source,
+            Self::Get(destination) => destination.as_source(),
+        }
+    }
+
+    /// The `len` bytes from `offset` on.
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        match self {
+            Self::Put(source) => Self::Put(source.part(offset, len)),
+            Self::Get(destination) => Self::Get(destination.part(offset, len)),
+        }
+    }
+}
+
+/// Something for a link to do. No transfer is empty.
+///
+/// Operations take effect in the order of their submission: a put lands after earlier puts, a get
+/// sees them, and a record is delivered only once every earlier transfer has ended. A record that
+/// goes with a transfer is not delivered if that fails.
+#[derive(Clone, Copy, Debug)]
+pub enum Operation<'a> {
+    /// Delivers a record. It is finished once the link has its own copy.
+    Send(Record<'a>),
+    /// A short put that is copied out during the call, and that the target applies. Only this may
+    /// have no key, and is then checked by address.
+    Packed {
+        /// At most [`LONGEST_PACKED`] bytes.
+        data: Source<'a>,
+        /// Where they go.
+        to: Remote,
+        /// With a record the put is finished at once, and a later refusal goes to
+        /// [`Sink::lost`]. Without, it is finished when it has landed.
+        record: Option<Record<'a>>,
+    },
+    /// A put or a get, which is finished when the data has landed.
+    Transfer {
+        /// Our end, and the direction.
+        local: Local,
+        /// The peer's end.
+        remote: Remote,
+        /// Follows the data of a put. A get has none.
+        record: Option<Record<'a>>,
+    },
+}
+
+/// What a link did with an operation.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Admission {
+    /// It is finished.
+    Finished,
+    /// It has begun, and its end goes to [`Sink::finished`].
+    Started,
+    /// Nothing: there is no room until the link has been polled.
+    Full,
+}
+
+/// Takes what a link has to report.
+pub trait Sink {
+    /// The peer's next record. An error ends the link.
+    fn received(&mut self, record: Record<'_>) -> Result<(), Fault>;
+
+    /// The oldest [started](Admission::Started) operation has ended.
+    fn finished(&mut self, outcome: Result<(), Refusal>);
+
+    /// The target has refused a packed put that was already reported as finished.
+    fn lost(&mut self, refusal: Refusal);
+}
+
+/// One end of a connection. One thread at a time uses it, and no call waits for the peer.
+pub trait Link: Send {
+    /// Begins an operation, or refuses it if it is already known to be wrong.
+    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal>;
+
+    /// Does a bounded amount of work, for us and for the peer, and says whether there was any.
+    /// After an error the link is of no more use.
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault>;
+
+    /// Whether the link has unfinished work, and so wants polling whatever its tripwire says.
+    fn is_busy(&self) -> bool;
+
+    /// Says whether somebody keeps an eye on the tripwire. While nobody does, as at first, the
+    /// link's news must show in [`Transport::poll`]. News that races with a change may show
+    /// only on the tripwire, which is looked at again after [`GRACE`](crate::sys::sync::GRACE).
+    fn set_watched(&mut self, watched: bool);
+
+    /// The link's tripwire, if it has a cheaper way to show news than [`Transport::poll`].
+    fn tripwire(&self) -> Option<Arc<dyn Tripwire>>;
+
+    /// The name that `photon_peer_transport` gives.
+    fn name(&self) -> &'static CStr;
+}
+
+/// Shows without a lock or a write whether a link is worth polling.
+pub trait Tripwire: Send + Sync {
+    /// Whether the link has news.
+    fn is_tripped(&self) -> bool;
+}
+
+/// Who looks after a rank's links.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Attention {
+    /// The application is polling, so asking this rank for help costs it nothing.
+    Application,
+    /// The progress thread is, on the application's processor time.
+    Background,
+    /// Nobody: news must make [`Transport::alarm`] readable.
+    Asleep,
+}
+
+/// What is known of a peer whose control socket has proved the job's secret.
+#[derive(Clone, Copy, Debug)]
+pub struct Introduction {
+    /// The peer.
+    pub peer: Rank,
+    /// Whether we opened the socket, rather than the peer.
+    pub dialed: bool,
+    /// The peer's process, if it is visible from here.
+    pub process: Option<Pid>,
+}
+
+/// One way of reaching peers, and what its links share.
+pub trait Transport: Send + Sync {
+    /// Makes our half of a link.
+    fn prepare(self: Arc<Self>, with: Introduction) -> io::Result<Box<dyn HalfLink>>;
+
+    /// Names the peers whose links have news that no watched tripwire shows.
+    fn poll(&self, news: &mut dyn FnMut(Rank));
+
+    /// Tells peers and devices who is looking. Going to sleep includes a full fence, and the
+    /// caller polls once more after it.
+    fn set_attention(&self, attention: Attention);
+
+    /// Becomes readable when the progress thread should poll.
+    fn alarm(&self) -> BorrowedFd<'_>;
+
+    /// Makes the alarm quiet again.
+    fn silence_alarm(&self);
+}
+
+/// A link that still lacks the peer's half. The halves are swapped over the control socket.
+pub trait HalfLink: Send {
+    /// What the peer needs to know, and the descriptors that it needs to have.
+    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>);
+
+    /// Completes the link with the peer's description. The end that listened describes its own
+    /// half after this, and the end that dialed before.
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<Box<dyn Link>>;
+}

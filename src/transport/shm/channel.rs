@@ -1,0 +1,121 @@
+//! The mappings and descriptors by which we reach one peer.
+
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU16};
+
+use rustix::io::Errno;
+use rustix::process::Pid;
+
+use super::layout::{Board, Pair, Side};
+use crate::Rank;
+use crate::error::Refusal;
+use crate::memory::{Key, Remote};
+use crate::sys::bytes::{Destination, Source};
+use crate::sys::cross_memory;
+use crate::sys::poller::Bell;
+use crate::sys::shared::Shared;
+use crate::transport::{Local, Tripwire};
+
+/// The part of a link that needs no lock.
+pub struct Channel {
+    pub pair: Shared<Pair>,
+    /// Our index in the pair.
+    pub side: bool,
+    pub peer: Rank,
+    pub peer_board: Shared<Board>,
+    pub peer_bell: Bell,
+    pub peer_process: Option<Pid>,
+    pub own_rank: Rank,
+    pub job_size: u32,
+    /// The number of the next frame that we read, for the tripwire.
+    pub next_frame: AtomicU16,
+    /// The link is over, so the peer's part of the pair no longer means anything.
+    pub ended: AtomicBool,
+}
+
+/// Why a cross-memory copy did not happen.
+#[derive(Clone, Copy)]
+pub enum Obstacle {
+    /// The access is wrong, by any route.
+    Refused(Refusal),
+    /// The system will not do such copies between these processes.
+    Denied(Errno),
+}
+
+impl From<Refusal> for Obstacle {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+impl From<Errno> for Obstacle {
+    fn from(error: Errno) -> Self {
+        if error == Errno::FAULT { Refusal::Protected.into() } else { Self::Denied(error) }
+    }
+}
+
+impl Channel {
+    #[inline]
+    pub fn ours(&self) -> &Side {
+        &self.pair.0[usize::from(self.side)]
+    }
+
+    #[inline]
+    pub fn theirs(&self) -> &Side {
+        &self.pair.0[usize::from(!self.side)]
+    }
+
+    /// Makes sure that the peer notices what was just published.
+    #[inline]
+    pub fn announce(&self) {
+        if !self.theirs().flags.watch.will_notice() {
+            self.peer_board.doorbell.call(self.job_size, self.own_rank, || self.peer_bell.ring());
+        }
+    }
+
+    /// Whether the peer's application is polling.
+    #[inline]
+    pub fn is_attended(&self) -> bool {
+        self.peer_board.attended.load(Relaxed) != 0
+    }
+
+    /// Copies to the peer's `address`, which the caller has a right to.
+    pub fn write(&self, source: Source<'_>, address: u64) -> Result<(), Obstacle> {
+        Ok(cross_memory::write(self.peer_process.ok_or(Errno::SRCH)?, source, address)?)
+    }
+
+    /// Copies from the peer's `address`, which the caller has a right to.
+    pub fn read(&self, destination: Destination<'_>, address: u64) -> Result<(), Obstacle> {
+        Ok(cross_memory::read(self.peer_process.ok_or(Errno::SRCH)?, destination, address)?)
+    }
+
+    /// Copies between `local` and the peer's registered memory, which it cannot release meanwhile.
+    pub fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
+        // Either the peer's `is_touching` sees this, or the check sees the grant revoked.
+        self.ours().touching.store(remote.key.id, SeqCst);
+        let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey);
+        let outcome = grant
+            .and_then(|grant| grant.admits(remote, local.bytes().len() as u64))
+            .map_err(Obstacle::Refused)
+            .and_then(|()| match local {
+                Local::Put(source) => self.write(source, remote.address),
+                Local::Get(destination) => self.read(destination, remote.address),
+            });
+        self.ours().touching.store(0, Release);
+        outcome
+    }
+
+    /// Whether the peer is copying to or from our memory under `key`, or under any.
+    pub fn is_touching(&self, key: Option<Key>) -> bool {
+        let id = self.theirs().touching.load(SeqCst);
+        key.map_or(id != 0, |key| id == key.id) && !self.ended.load(Acquire)
+    }
+}
+
+impl Tripwire for Channel {
+    #[inline]
+    fn is_tripped(&self) -> bool {
+        self.theirs().ring.has(self.next_frame.load(Relaxed))
+            || self.ours().flags.refused.load(Relaxed) != 0
+    }
+}

@@ -1,0 +1,148 @@
+//! The half of a link that does what the peer asks.
+
+use std::sync::atomic::Ordering::{Relaxed, Release};
+
+use super::channel::{Channel, Obstacle};
+use super::direct::Help;
+use super::layout::{Board, Kind, Tag};
+use super::ring::{Frame, Reader};
+use crate::error::{Fault, Refusal};
+use crate::memory::Registry;
+use crate::sys::bytes::Destination;
+use crate::transport::{Record, Sink};
+
+/// The most frames that one poll takes.
+const BATCH: usize = 64;
+
+#[derive(Default)]
+pub struct Incoming {
+    reader: Reader,
+    /// Why an earlier fragment of the current transfer was refused.
+    spoiled: Option<Refusal>,
+    help: Option<Help>,
+    /// The system does not let us copy to or from the peer.
+    unable_to_help: bool,
+    /// The last poll left frames unread.
+    behind: bool,
+    /// What the peer must hear of at the next release.
+    awaited: bool,
+    refused: bool,
+}
+
+impl Incoming {
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.behind || self.help.is_some()
+    }
+
+    /// Takes a batch of frames and helps with one chunk. Says whether there was anything to do.
+    #[inline]
+    pub fn poll(
+        &mut self,
+        channel: &Channel,
+        (registry, board): (&Registry, &Board),
+        sink: &mut dyn Sink,
+    ) -> Result<bool, Fault> {
+        let ring = &channel.theirs().ring;
+        let mut taken = 0;
+        while taken < BATCH
+            && let Some(frame) = self.reader.peek(ring)?
+        {
+            self.take(&frame, channel, registry, sink)?;
+            self.reader.advance(&frame);
+            taken += 1;
+            if self.reader.is_at_milestone(ring) {
+                self.awaited = true;
+                self.release(channel);
+            }
+        }
+        self.behind = taken == BATCH;
+        if taken > 0 {
+            self.release(channel);
+        }
+        let helped = self.help.is_some() && self.help_once(channel, registry, board);
+        Ok(taken > 0 || helped)
+    }
+
+    #[inline]
+    fn take(
+        &mut self,
+        frame: &Frame<'_>,
+        channel: &Channel,
+        registry: &Registry,
+        sink: &mut dyn Sink,
+    ) -> Result<(), Fault> {
+        let tag = Tag(frame.tag);
+        let record_len = tag.record().map_or(0, |(_, len)| len);
+        let data_len = frame.body.len().checked_sub(record_len);
+        let data_len = data_len.ok_or(Fault::Protocol("a record is longer than its frame"))?;
+        self.awaited |= tag.is_awaited();
+        match tag.kind() {
+            Kind::Bare => {}
+            Kind::Help => self.help = Some(Help::parse(frame.words, frame.body.as_source())?),
+            Kind::Write | Kind::Read => {
+                let copy =
+                    || copy_fragment(tag, frame.words, frame.body.part(0, data_len), registry);
+                if let Err(refusal) = self.spoiled.map_or_else(copy, Err) {
+                    self.refuse(tag, refusal, channel);
+                    return Ok(());
+                }
+            }
+        }
+        let Some((kind, len)) = tag.record() else { return Ok(()) };
+        let body = frame.body.as_source().part(data_len, len);
+        sink.received(Record { kind, word: frame.words[0], body })
+    }
+
+    #[cold]
+    fn refuse(&mut self, tag: Tag, refusal: Refusal, channel: &Channel) {
+        self.reader.retag(&channel.theirs().ring, tag.refused(refusal).0);
+        self.spoiled = tag.has_more().then_some(refusal);
+        self.refused = true;
+    }
+
+    #[inline]
+    fn release(&mut self, channel: &Channel) {
+        self.reader.release(&channel.theirs().ring);
+        channel.next_frame.store(self.reader.next(), Relaxed);
+        if self.refused {
+            // Releases the frames to the peer's `Outgoing::poll`, which may not be looking.
+            channel.theirs().flags.refused.store(1, Release);
+        }
+        if self.awaited || self.refused {
+            (self.awaited, self.refused) = (false, false);
+            channel.announce();
+        }
+    }
+
+    fn help_once(&mut self, channel: &Channel, registry: &Registry, board: &Board) -> bool {
+        // A busy application keeps its processor: the initiator can finish alone.
+        let willing = !self.unable_to_help && board.attended.load(Relaxed) != 0;
+        let help = self.help.take().filter(|_| willing);
+        let outcome = help.as_ref().and_then(|help| help.step(channel, registry));
+        match outcome {
+            Some(Ok(())) => self.help = help,
+            Some(Err(Obstacle::Denied(_))) => self.unable_to_help = true,
+            Some(Err(Obstacle::Refused(_))) | None => {}
+        }
+        outcome.is_some()
+    }
+}
+
+/// Checks the whole rest of the transfer, so that one that overruns changes nothing.
+#[inline]
+fn copy_fragment(
+    tag: Tag,
+    [rest, address, key]: [u64; 3],
+    data: Destination<'_>,
+    registry: &Registry,
+) -> Result<(), Refusal> {
+    let len = data.len() as u64;
+    let access = registry.access(key, address, if tag.has_more() { rest.max(len) } else { len })?;
+    if tag.kind() == Kind::Write {
+        access.destination()?.part(0, data.len()).land(data.as_source());
+    } else {
+        data.copy_from(access.source()?.part(0, data.len()));
+    }
+    Ok(())
+}

@@ -1,0 +1,149 @@
+//! What is in the shared memory. A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
+
+use static_assertions::const_assert;
+
+use super::claims::Claims;
+use super::doorbell::{Doorbell, Watch};
+use super::ring;
+use crate::MOST_RANKS;
+use crate::error::Refusal;
+use crate::memory::{Grant, Key};
+use crate::rank_set::words_for;
+use crate::sys::shared::Shareable;
+use crate::sys::sync::{AtomicU32, AtomicU64, Isolated};
+use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
+
+/// Peers can check the keys of this many registrations themselves. Any beyond are reached
+/// through the ring, and checked by the target.
+const PUBLISHED_SLOTS: usize = 1 << 18;
+
+/// The most data in one frame.
+pub const LONGEST_FRAGMENT: usize = 32 << 10;
+
+pub type Ring = ring::Ring<512, { 128 << 10 }>;
+
+const_assert!(LONGEST_FRAGMENT + LONGEST_RECORD <= Ring::LONGEST_BODY);
+const_assert!(LONGEST_PACKED <= LONGEST_FRAGMENT);
+
+/// What a rank shows to all its peers. Only the pages that are used take up memory.
+#[repr(C)]
+pub struct Board {
+    /// Nonzero while the application is polling.
+    pub attended: Isolated<AtomicU32>,
+    pub doorbell: Doorbell<{ words_for(MOST_RANKS) }>,
+    grants: [Grant; PUBLISHED_SLOTS],
+}
+
+impl Board {
+    /// The record against which `key` is checked, if it is published.
+    #[inline]
+    pub fn grant(&self, key: Key) -> Option<&Grant> {
+        self.grants.get(Key::slot_of(key.id) as usize)
+    }
+}
+
+/// What a pair of ranks shares: the side of the one that dialed, then the other's.
+#[repr(C)]
+pub struct Pair(pub [Side; 2]);
+
+/// One rank's part of a [`Pair`].
+#[repr(C)]
+pub struct Side {
+    pub flags: Isolated<Flags>,
+    /// The id of the key under which this rank is copying to or from the other's memory, or 0.
+    pub touching: Isolated<AtomicU64>,
+    /// This rank's current large copy.
+    pub claims: Isolated<Claims>,
+    /// What this rank sends.
+    pub ring: Ring,
+}
+
+/// Read on every message and rarely written.
+#[repr(C)]
+pub struct Flags {
+    pub watch: Watch,
+    /// Nonzero once the other rank has refused a frame of this one's.
+    pub refused: AtomicU32,
+}
+
+// SAFETY: both have C's layout, and hold only atomic integers and bytes in `UnsafeCell`s.
+unsafe impl Shareable for Board {}
+// SAFETY: as above.
+unsafe impl Shareable for Pair {}
+
+/// What a frame asks of its reader. The words are given for each.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    /// Nothing but what the tag says: the record's word.
+    Bare,
+    /// Write the body, less the record's, to memory: the record's word, the address, the key.
+    /// Before the last fragment, the first word is the length of the rest, this one included.
+    Write,
+    /// Fill the body from memory: the length of the rest, the address, the key.
+    Read,
+    /// Help with the copy that the body describes: the writer's address, the address, the key.
+    Help,
+}
+
+/// A frame's kind, flags and verdict in the low byte; its record's kind and length above.
+#[derive(Clone, Copy)]
+pub struct Tag(pub u32);
+
+impl Tag {
+    const RECORD: u32 = 1 << 2;
+    const MORE: u32 = 1 << 3;
+    const AWAITED: u32 = 1 << 4;
+    const VERDICT_SHIFT: u32 = 5;
+
+    #[inline]
+    pub fn new(kind: Kind) -> Self {
+        Self(kind as u32)
+    }
+
+    #[inline]
+    pub fn kind(self) -> Kind {
+        [Kind::Bare, Kind::Write, Kind::Read, Kind::Help][self.0 as usize % 4]
+    }
+
+    /// The body ends with that of a record.
+    #[inline]
+    pub fn with_record(self, kind: u8, len: usize) -> Self {
+        Self(self.0 | Self::RECORD | u32::from(kind) << 8 | (len as u32) << 16)
+    }
+
+    #[inline]
+    pub fn record(self) -> Option<(u8, usize)> {
+        (self.0 & Self::RECORD != 0).then_some(((self.0 >> 8) as u8, (self.0 >> 16) as usize))
+    }
+
+    /// More fragments of the same transfer follow.
+    #[inline]
+    pub fn with_more(self) -> Self {
+        Self(self.0 | Self::MORE)
+    }
+
+    #[inline]
+    pub fn has_more(self) -> bool {
+        self.0 & Self::MORE != 0
+    }
+
+    /// The writer waits for the frame to come back.
+    #[inline]
+    pub fn awaited(self) -> Self {
+        Self(self.0 | Self::AWAITED)
+    }
+
+    #[inline]
+    pub fn is_awaited(self) -> bool {
+        self.0 & Self::AWAITED != 0
+    }
+
+    /// The reader would not do it.
+    pub fn refused(self, refusal: Refusal) -> Self {
+        Self(self.0 | (refusal as u32) << Self::VERDICT_SHIFT)
+    }
+
+    pub fn verdict(self) -> Result<(), Refusal> {
+        Refusal::from_code(self.0 as u8 >> Self::VERDICT_SHIFT).map_or(Ok(()), Err)
+    }
+}

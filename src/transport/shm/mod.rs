@@ -1,0 +1,219 @@
+//! The transport between ranks on one host.
+//!
+//! Each pair in use shares two rings. Records and short transfers go through them, and are applied
+//! by the target. Long transfers are copied once, by the kernel, with both ends taking chunks.
+//! Where the system refuses that, everything goes through the rings.
+
+mod channel;
+mod claims;
+mod direct;
+mod doorbell;
+mod incoming;
+mod layout;
+mod outbox;
+mod outgoing;
+mod ring;
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, fence};
+use std::sync::{Arc, OnceLock};
+
+use rustix::io::Errno;
+
+use self::channel::Channel;
+use self::incoming::Incoming;
+use self::layout::{Board, Pair};
+use self::outgoing::Outgoing;
+use super::{
+    Admission, Attention, HalfLink, Introduction, Link, Operation, Sink, Transport, Tripwire,
+};
+use crate::Rank;
+use crate::error::{Fault, Refusal};
+use crate::memory::{Exposure, Extent, Key, Registry};
+use crate::rank_set::LocalRanks;
+use crate::settings::TransportKind;
+use crate::sys::cross_memory;
+use crate::sys::fd::Fd;
+use crate::sys::lock::wait_until;
+use crate::sys::poller::Bell;
+use crate::sys::shared::Shared;
+use crate::sys::unix::Descriptors;
+
+/// One rank's end of the transport.
+pub struct Shm {
+    rank: Rank,
+    size: u32,
+    registry: &'static Registry,
+    board: Shared<Board>,
+    board_file: Fd,
+    bell: Bell,
+    sleeps: AtomicU32,
+    channels: Box<[OnceLock<Arc<Channel>>]>,
+    /// The peers that have a channel.
+    joined: LocalRanks,
+}
+
+impl Shm {
+    /// The transport for `rank` of `size`. It must be attached to `registry` before it is used.
+    pub fn new(rank: Rank, size: u32, registry: &'static Registry) -> io::Result<Self> {
+        let (board, board_file) = Shared::create(c"photon-board")?;
+        Ok(Self {
+            rank,
+            size,
+            registry,
+            board,
+            board_file,
+            bell: Bell::new()?,
+            sleeps: AtomicU32::new(0),
+            channels: (0..size).map(|_| OnceLock::new()).collect(),
+            joined: LocalRanks::new(size),
+        })
+    }
+}
+
+impl Transport for Shm {
+    fn prepare(self: Arc<Self>, with: Introduction) -> io::Result<Box<dyn HalfLink>> {
+        let pair = with.dialed.then(|| Shared::create(c"photon-pair")).transpose()?;
+        let shut_out = [with.process.is_some_and(cross_memory::is_refused).into()];
+        Ok(Box::new(Half { shm: self, with, pair, shut_out }))
+    }
+
+    #[inline]
+    fn poll(&self, news: &mut dyn FnMut(Rank)) {
+        self.board.doorbell.callers(self.size).drain(news);
+    }
+
+    fn set_attention(&self, attention: Attention) {
+        let attended = (attention == Attention::Application).into();
+        // Every sender reads this line, so it is left alone unless it changes.
+        if self.board.attended.load(Relaxed) != attended {
+            self.board.attended.store(attended, Relaxed);
+        }
+        match attention {
+            Attention::Asleep => self.board.doorbell.arm(self.sleeps.fetch_add(2, Relaxed) | 1),
+            Attention::Application | Attention::Background => self.board.doorbell.disarm(),
+        }
+    }
+
+    fn alarm(&self) -> BorrowedFd<'_> {
+        self.bell.as_fd()
+    }
+
+    fn silence_alarm(&self) {
+        self.bell.silence();
+    }
+}
+
+impl Exposure for Shm {
+    fn expose(&self, key: Key, extent: Extent) {
+        if let Some(grant) = self.board.grant(key) {
+            grant.issue(key, extent);
+        }
+    }
+
+    fn withdraw(&self, key: Key) {
+        if let Some(grant) = self.board.grant(key) {
+            grant.revoke();
+        }
+    }
+
+    fn drain(&self, key: Option<Key>) {
+        // With the fence after a peer joins: one that is missed here sees the grant revoked.
+        fence(SeqCst);
+        for channel in self.joined.iter().filter_map(|peer| self.channels[peer as usize].get()) {
+            wait_until(|| !channel.is_touching(key));
+        }
+    }
+}
+
+struct Half {
+    shm: Arc<Shm>,
+    with: Introduction,
+    /// Made by the end that dialed.
+    pair: Option<(Shared<Pair>, Fd)>,
+    /// Whether the system keeps us out of the peer's memory, which the peer may be able to change.
+    shut_out: [u8; 1],
+}
+
+impl HalfLink for Half {
+    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
+        let pair = self.pair.as_ref().map(|(_, file)| file.as_fd());
+        let always = [self.shm.board_file.as_fd(), self.shm.bell.as_fd()];
+        (&self.shut_out, always.into_iter().chain(pair).collect())
+    }
+
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<Box<dyn Link>> {
+        let (shm, with) = (self.shm.clone(), self.with);
+        let mut descriptors = descriptors.into_iter();
+        let mut next = || descriptors.next().ok_or(Errno::PROTO);
+        let channel = Arc::new(Channel {
+            peer_board: Shared::map(next()?)?,
+            peer_bell: next()?.into(),
+            pair: match self.pair.take() {
+                Some((pair, _)) => pair,
+                None => Shared::map(next()?)?,
+            },
+            side: !with.dialed,
+            peer: with.peer,
+            peer_process: with.process,
+            own_rank: shm.rank,
+            job_size: shm.size,
+            next_frame: 0.into(),
+            ended: false.into(),
+        });
+        if let ([1], Some(process)) = (theirs, with.process) {
+            cross_memory::admit(process);
+        }
+        shm.channels[with.peer as usize].set(channel.clone()).map_err(|_| Errno::ISCONN)?;
+        shm.joined.insert(with.peer);
+        let (outgoing, incoming) = Default::default();
+        Ok(Box::new(ShmLink { shm, channel, outgoing, incoming }))
+    }
+}
+
+#[repr(align(128))]
+struct ShmLink {
+    shm: Arc<Shm>,
+    channel: Arc<Channel>,
+    outgoing: Outgoing,
+    incoming: Incoming,
+}
+
+impl Link for ShmLink {
+    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        self.outgoing.submit(&self.channel, operation)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let sent = self.outgoing.poll(&self.channel, sink)?;
+        Ok(self.incoming.poll(&self.channel, (self.shm.registry, &self.shm.board), sink)? || sent)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.outgoing.is_busy() || self.incoming.is_busy()
+    }
+
+    fn set_watched(&mut self, watched: bool) {
+        self.channel.ours().flags.watch.set(watched);
+        if !watched {
+            self.outgoing.rest(&self.channel);
+        }
+    }
+
+    fn tripwire(&self) -> Option<Arc<dyn Tripwire>> {
+        Some(self.channel.clone())
+    }
+
+    fn name(&self) -> &'static CStr {
+        TransportKind::Shm.c_name()
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.channel.ended.store(true, Release);
+    }
+}

@@ -1,0 +1,225 @@
+//! Writing frames, and acting on those that come back.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::time::{Duration, Instant};
+
+use zerocopy::IntoBytes;
+
+use super::channel::Channel;
+use super::direct::Plan;
+use super::layout::{Kind, Tag};
+use super::ring::{Place, Writer};
+use crate::error::Fault;
+use crate::memory::Remote;
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::{Local, Record, Sink};
+
+/// A frame that an operation waits for.
+struct Receipt {
+    place: Place,
+    /// Where the data of a get goes.
+    read_into: Option<Destination<'static>>,
+    ends_operation: bool,
+}
+
+/// Where a frame stands in its transfer.
+#[derive(Clone, Copy)]
+pub enum Fragment<'a> {
+    /// More follow. This many bytes are left, its own included.
+    Leading { rest: usize },
+    /// The operation ends when this frame comes back.
+    Last(Option<Record<'a>>),
+    /// The whole of a put that is finished as soon as it is written.
+    Unawaited(Record<'a>),
+}
+
+/// Our ring. Each `write` gives false, and changes nothing, if there is no room.
+#[derive(Default)]
+pub struct Outbox {
+    writer: Writer,
+    receipts: VecDeque<Receipt>,
+    /// The latest frame that touches the peer's memory, until it comes back, and whether the peer
+    /// will announce that.
+    unapplied: Option<(u16, bool)>,
+    short_of_room: bool,
+    stall: Stall,
+}
+
+impl Outbox {
+    #[inline]
+    fn write(
+        &mut self,
+        channel: &Channel,
+        tag: Tag,
+        words: [u64; 3],
+        len: usize,
+        parts: [Source<'_>; 2],
+    ) -> Option<Place> {
+        let place = self.writer.write(&channel.ours().ring, tag.0, words, len, parts);
+        self.short_of_room = place.is_none();
+        place.inspect(|_| channel.announce())
+    }
+
+    #[inline]
+    pub fn write_record(&mut self, channel: &Channel, record: Record<'_>) -> bool {
+        let Record { kind, word, body } = record;
+        let tag = Tag::new(Kind::Bare).with_record(kind, body.len());
+        self.write(channel, tag, [word, 0, 0], body.len(), [body, Source::EMPTY]).is_some()
+    }
+
+    #[inline]
+    pub fn write_put(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: Remote,
+        fragment: Fragment<'_>,
+    ) -> bool {
+        let tag = Tag::new(Kind::Write);
+        let (tag, rest, record) = match fragment {
+            Fragment::Leading { rest } => (tag.with_more(), rest, None),
+            Fragment::Last(record) => (tag.awaited(), 0, record),
+            Fragment::Unawaited(record) => (tag, 0, Some(record)),
+        };
+        let (tag, word, trailer) = match record {
+            Some(Record { kind, word, body }) => (tag.with_record(kind, body.len()), word, body),
+            None => (tag, rest as u64, Source::EMPTY),
+        };
+        let (words, len) = ([word, to.address, to.key.id], data.len() + trailer.len());
+        let Some(place) = self.write(channel, tag, words, len, [data, trailer]) else {
+            return false;
+        };
+        self.unapplied = Some((place.number, tag.is_awaited()));
+        if tag.is_awaited() {
+            self.receipts.push_back(Receipt { place, read_into: None, ends_operation: true });
+        }
+        true
+    }
+
+    /// Asks for the first `into.len()` of the `rest` bytes at `from`.
+    pub fn write_get(
+        &mut self,
+        channel: &Channel,
+        into: Destination<'static>,
+        from: Remote,
+        rest: usize,
+    ) -> bool {
+        let ends_operation = into.len() == rest;
+        let tag = Tag::new(Kind::Read).awaited();
+        let tag = if ends_operation { tag } else { tag.with_more() };
+        let words = [rest as u64, from.address, from.key.id];
+        let Some(place) = self.write(channel, tag, words, into.len(), [Source::EMPTY; 2]) else {
+            return false;
+        };
+        self.unapplied = Some((place.number, true));
+        self.receipts.push_back(Receipt { place, read_into: Some(into), ends_operation });
+        true
+    }
+
+    pub fn write_help(
+        &mut self,
+        channel: &Channel,
+        plan: Plan,
+        local: Local,
+        remote: Remote,
+    ) -> bool {
+        let words = [local.bytes().address() as u64, remote.address, remote.key.id];
+        let body = Source::from(plan.as_bytes());
+        self.write(channel, Tag::new(Kind::Help), words, body.len(), [body, Source::EMPTY])
+            .is_some()
+    }
+
+    /// Whether the peer may still have to act on a frame that touches its memory.
+    #[inline]
+    pub fn has_unapplied(&self) -> bool {
+        self.unapplied.is_some()
+    }
+
+    /// Makes sure that we hear when the peer has applied every frame so far.
+    pub fn await_all(&mut self, channel: &Channel) {
+        if let Some((_, false)) = self.unapplied {
+            let tag = Tag::new(Kind::Bare).awaited();
+            if let Some(place) = self.write(channel, tag, [0; 3], 0, [Source::EMPTY; 2]) {
+                self.unapplied = Some((place.number, true));
+            }
+        }
+    }
+
+    /// Whether anything here waits for the peer to read.
+    #[inline]
+    pub fn is_waiting(&self) -> bool {
+        self.short_of_room || !self.receipts.is_empty() || matches!(self.unapplied, Some((_, true)))
+    }
+
+    /// Acts on the frames that have come back, and says whether there were any. Looking costs a
+    /// cache miss, so it is only done for a reason.
+    #[inline]
+    pub fn poll(&mut self, channel: &Channel, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let refused = &channel.ours().flags.refused;
+        if (refused.load(Relaxed) != 0 && refused.swap(0, Acquire) != 0) || self.is_waiting() {
+            self.reclaim(channel, sink)
+        } else {
+            Ok(false)
+        }
+    }
+
+    fn reclaim(&mut self, channel: &Channel, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let ring = &channel.ours().ring;
+        let Some(back) = self.writer.reclaim(ring)? else {
+            if self.stall.has_lasted() {
+                self.nudge(channel);
+            }
+            return Ok(false);
+        };
+        (self.stall, self.short_of_room) = (Stall::default(), false);
+        self.unapplied = self.unapplied.filter(|&(number, _)| !back.contains(number));
+        while let Some(receipt) = self.receipts.front().filter(|r| back.contains(r.place.number)) {
+            let verdict =
+                if back.retagged { Tag(ring.tag(receipt.place.number)).verdict() } else { Ok(()) };
+            if let (Some(into), Ok(())) = (receipt.read_into, verdict) {
+                into.land(ring.body(receipt.place).as_source());
+            }
+            if receipt.ends_operation {
+                sink.finished(verdict);
+            }
+            self.receipts.pop_front();
+        }
+        if back.retagged {
+            back.numbers()
+                .map(|number| Tag(ring.tag(number)))
+                .filter(|tag| !tag.is_awaited() && !tag.has_more())
+                .filter_map(|tag| tag.verdict().err())
+                .for_each(|refusal| sink.lost(refusal));
+        }
+        Ok(true)
+    }
+
+    /// Wakes the progress thread of a peer whose application has just stopped polling, sooner
+    /// than that thread would notice by itself.
+    pub fn nudge(&mut self, channel: &Channel) {
+        if self.is_waiting() && !self.stall.nudged && channel.is_attended() {
+            self.stall.nudged = true;
+            channel.peer_bell.ring();
+        }
+    }
+}
+
+/// A run of polls in which no frame came back.
+#[derive(Default)]
+struct Stall {
+    polls: u32,
+    since: Option<Instant>,
+    nudged: bool,
+}
+
+impl Stall {
+    const POLLS_PER_CLOCK_READING: u32 = 64;
+    const PATIENCE: Duration = Duration::from_micros(100);
+
+    fn has_lasted(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        self.polls.is_multiple_of(Self::POLLS_PER_CLOCK_READING)
+            && self.since.get_or_insert_with(Instant::now).elapsed() > Self::PATIENCE
+    }
+}

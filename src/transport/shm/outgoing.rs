@@ -1,0 +1,237 @@
+//! The half of a link that carries out our operations, by the best route for each.
+
+use rustix::io::Errno;
+
+use super::channel::{Channel, Obstacle};
+use super::direct::{Direct, Plan, Step};
+use super::layout::LONGEST_FRAGMENT;
+use super::outbox::{Fragment, Outbox};
+use crate::error::{Fault, Refusal};
+use crate::log;
+use crate::memory::{Key, Remote};
+use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
+
+/// Up to here, two copies through the ring beat one through the kernel if the target is polling.
+const LONGEST_THROUGH_RING: usize = 64 << 10;
+
+/// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
+const SHORTEST_FRAGMENT: usize = 4 << 10;
+
+/// Kept back from a shared put that has no record, whose end the target may be watching.
+const LANDS_LAST: usize = 64;
+
+/// A transfer that takes several steps. Only one is under way at a time, which keeps the order.
+struct Current {
+    local: Local,
+    remote: Remote,
+    record: Option<OwnedRecord>,
+    stage: Stage,
+}
+
+#[derive(Clone, Copy)]
+enum Stage {
+    /// Writing fragments, from this offset.
+    Ring(usize),
+    /// Waiting for the peer to apply earlier frames, which a direct copy would overtake.
+    Fence,
+    Direct(Direct),
+    /// The data has landed, and the record is next.
+    Landed,
+}
+
+enum Advance {
+    Waited,
+    Moved,
+    /// Its last frame is written, and the outbox will report its end.
+    HandedOver,
+    Ended(Result<(), Refusal>),
+}
+
+#[derive(Default)]
+pub struct Outgoing {
+    outbox: Outbox,
+    current: Option<Current>,
+    /// The system does not let us copy to or from the peer.
+    denied: bool,
+    last_job: u16,
+}
+
+impl Outgoing {
+    #[inline]
+    pub fn is_busy(&self) -> bool {
+        self.current.is_some() || self.outbox.is_waiting()
+    }
+
+    #[inline]
+    pub fn submit(
+        &mut self,
+        channel: &Channel,
+        operation: &Operation<'_>,
+    ) -> Result<Admission, Refusal> {
+        if self.current.is_some() {
+            return Ok(Admission::Full);
+        }
+        let (written, admission) = match *operation {
+            Operation::Send(record) => {
+                (self.outbox.write_record(channel, record), Admission::Finished)
+            }
+            Operation::Packed { data, to, record } => {
+                if to.key != Key::NONE {
+                    check(channel, to, data.len())?;
+                }
+                let (fragment, admission) = match record {
+                    Some(record) => (Fragment::Unawaited(record), Admission::Finished),
+                    None => (Fragment::Last(None), Admission::Started),
+                };
+                (self.outbox.write_put(channel, data, to, fragment), admission)
+            }
+            Operation::Transfer { local, remote, record } => {
+                return self.begin(channel, local, remote, record);
+            }
+        };
+        Ok(if written { admission } else { Admission::Full })
+    }
+
+    fn begin(
+        &mut self,
+        channel: &Channel,
+        local: Local,
+        remote: Remote,
+        record: Option<Record<'_>>,
+    ) -> Result<Admission, Refusal> {
+        let len = local.bytes().len();
+        let checked = check(channel, remote, len)?;
+        let ring_is_quicker =
+            len <= LONGEST_THROUGH_RING && (channel.is_attended() || self.outbox.has_unapplied());
+        let stage =
+            if ring_is_quicker || self.denied || !checked { Stage::Ring(0) } else { Stage::Fence };
+        if let (Stage::Ring(_), Local::Put(data), ..=SHORTEST_FRAGMENT) = (stage, local, len) {
+            let written = self.outbox.write_put(channel, data, remote, Fragment::Last(record));
+            return Ok(if written { Admission::Started } else { Admission::Full });
+        }
+        let mut current = Current { local, remote, record: record.map(OwnedRecord::from), stage };
+        match self.advance(channel, &mut current) {
+            Advance::Waited | Advance::Moved => self.current = Some(current),
+            Advance::HandedOver => {}
+            Advance::Ended(outcome) => return outcome.map(|()| Admission::Finished),
+        }
+        Ok(Admission::Started)
+    }
+
+    /// Says whether anything moved.
+    #[inline]
+    pub fn poll(&mut self, channel: &Channel, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let reclaimed = self.outbox.poll(channel, sink)?;
+        Ok((self.current.is_some() && self.resume(channel, sink)) || reclaimed)
+    }
+
+    /// Nobody will poll for a while.
+    pub fn rest(&mut self, channel: &Channel) {
+        self.outbox.nudge(channel);
+    }
+
+    fn resume(&mut self, channel: &Channel, sink: &mut dyn Sink) -> bool {
+        let Some(mut current) = self.current.take() else { return false };
+        let advance = self.advance(channel, &mut current);
+        match advance {
+            Advance::Waited | Advance::Moved => self.current = Some(current),
+            Advance::HandedOver => {}
+            Advance::Ended(outcome) => sink.finished(outcome),
+        }
+        !matches!(advance, Advance::Waited)
+    }
+
+    fn advance(&mut self, channel: &Channel, current: &mut Current) -> Advance {
+        loop {
+            current.stage = match &mut current.stage {
+                &mut Stage::Ring(offset) => return self.write_fragments(channel, current, offset),
+                Stage::Fence if self.outbox.has_unapplied() => {
+                    self.outbox.await_all(channel);
+                    return Advance::Waited;
+                }
+                Stage::Fence => Stage::Direct(self.ask_for_help(channel, current)),
+                Stage::Direct(direct) => {
+                    match direct.step(channel, current.local, current.remote) {
+                        Step::Waited => return Advance::Waited,
+                        Step::Moved => return Advance::Moved,
+                        Step::Ended(Ok(())) => Stage::Landed,
+                        Step::Ended(Err(Obstacle::Refused(why))) => {
+                            return Advance::Ended(Err(why));
+                        }
+                        Step::Ended(Err(Obstacle::Denied(error))) => {
+                            self.fall_back(channel, error);
+                            Stage::Ring(0)
+                        }
+                    }
+                }
+                Stage::Landed => {
+                    let record = current.record.as_ref().map(OwnedRecord::borrow);
+                    let done =
+                        record.is_none_or(|record| self.outbox.write_record(channel, record));
+                    return if done { Advance::Ended(Ok(())) } else { Advance::Waited };
+                }
+            }
+        }
+    }
+
+    fn write_fragments(
+        &mut self,
+        channel: &Channel,
+        current: &mut Current,
+        from: usize,
+    ) -> Advance {
+        let total = current.local.bytes().len();
+        let longest = (total / 4).next_power_of_two().clamp(SHORTEST_FRAGMENT, LONGEST_FRAGMENT);
+        for offset in (from..total).step_by(longest) {
+            let rest = total - offset;
+            let address = current.remote.address.wrapping_add(offset as u64);
+            let remote = Remote { address, ..current.remote };
+            let written = match current.local.part(offset, rest.min(longest)) {
+                Local::Get(into) => self.outbox.write_get(channel, into, remote, rest),
+                Local::Put(data) if rest > longest => {
+                    self.outbox.write_put(channel, data, remote, Fragment::Leading { rest })
+                }
+                Local::Put(data) => {
+                    let record = current.record.as_ref().map(OwnedRecord::borrow);
+                    self.outbox.write_put(channel, data, remote, Fragment::Last(record))
+                }
+            };
+            if !written {
+                current.stage = Stage::Ring(offset);
+                return if offset > from { Advance::Moved } else { Advance::Waited };
+            }
+        }
+        Advance::HandedOver
+    }
+
+    fn ask_for_help(&mut self, channel: &Channel, current: &Current) -> Direct {
+        if current.local.bytes().len() > LONGEST_THROUGH_RING && channel.is_attended() {
+            let watched = matches!(current.local, Local::Put(_)) && current.record.is_none();
+            let job = self.last_job.wrapping_add(1);
+            let plan = Plan::new(job, current.local, if watched { LANDS_LAST } else { 0 });
+            plan.open(channel);
+            if self.outbox.write_help(channel, plan, current.local, current.remote) {
+                self.last_job = job;
+                return Direct::Sharing(plan);
+            }
+        }
+        Direct::Alone(0)
+    }
+
+    #[cold]
+    fn fall_back(&mut self, channel: &Channel, error: Errno) {
+        self.denied = true;
+        let peer = channel.peer;
+        log!(
+            Info,
+            "process_vm_writev to rank {peer} is refused: {error}; copying through the ring"
+        );
+    }
+}
+
+/// Checks an access against the peer's board, and says whether that could be done.
+#[inline]
+fn check(channel: &Channel, remote: Remote, len: usize) -> Result<bool, Refusal> {
+    let grant = channel.peer_board.grant(remote.key);
+    grant.map_or(Ok(false), |grant| grant.admits(remote, len as u64).map(|()| true))
+}

@@ -1,0 +1,333 @@
+//! A queue of frames in shared memory, with one writer and one reader.
+//!
+//! A frame is one cache line, a *cell*: a header that is stored last, three words, and a short
+//! body. A longer body goes in the *bulk* area, where both sides find it by the same arithmetic.
+//! The reader watches the next cell's header and never a shared cursor, so a short frame costs one
+//! cache miss.
+//!
+//! The reader answers in place: it may fill in a body, or change a tag, before it releases the
+//! frame. So an answer never needs room in another queue.
+
+use std::cell::UnsafeCell;
+use std::ops::Range;
+
+use crate::error::Fault;
+use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
+use crate::sys::sync::{AtomicU64, Isolated};
+
+/// The longest body that fits in a cell.
+pub const INLINE: usize = 32;
+const LINE: u32 = 64;
+
+/// Bytes whose ownership passes back and forth with the frames.
+#[repr(C)]
+struct Bytes<const N: usize> {
+    bytes: UnsafeCell<[u8; N]>,
+    /// Lets the model checker see the accesses, one line at a time.
+    #[cfg(loom)]
+    witnesses: Vec<loom::cell::UnsafeCell<()>>,
+}
+
+// SAFETY: the bytes are only copied through raw pointers, by the side that owns them.
+unsafe impl<const N: usize> Sync for Bytes<N> {}
+
+impl<const N: usize> Bytes<N> {
+    #[inline]
+    fn at(&self, offset: usize, len: usize) -> Destination<'_> {
+        #[cfg(loom)]
+        for witness in &self.witnesses[offset / 64..(offset + len).div_ceil(64)] {
+            witness.with_mut(|_| ());
+        }
+        // SAFETY: the array lives as long as `self`, and nothing makes a reference to it.
+        unsafe { Destination::new(self.bytes.get().expose_provenance(), N) }.part(offset, len)
+    }
+}
+
+#[repr(C, align(64))]
+struct Cell {
+    /// The frame's number, its body's length and its tag, in 16, 16 and 32 bits.
+    header: AtomicU64,
+    words: [AtomicU64; 3],
+    body: Bytes<INLINE>,
+}
+
+/// The shared part of a queue. Both sizes are powers of two. All zeroes is an empty queue.
+#[repr(C)]
+pub struct Ring<const CELLS: usize, const BULK: usize> {
+    /// The reader's [`Cursor`], and how many tags it has changed.
+    released: Isolated<AtomicU64>,
+    cells: [Cell; CELLS],
+    bulk: Bytes<BULK>,
+}
+
+/// Counts cells and bulk bytes from the start, wrapping.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+struct Cursor {
+    cells: u16,
+    bulk: u32,
+}
+
+/// Where a frame is in a ring.
+#[derive(Clone, Copy)]
+pub struct Place {
+    /// The frame's number, which wraps.
+    pub number: u16,
+    len: u16,
+    bulk: u32,
+}
+
+impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
+    /// Any body up to this fits once three quarters of the ring are free.
+    pub const LONGEST_BODY: usize = BULK * 3 / 8;
+
+    #[inline]
+    fn cell(&self, number: u16) -> &Cell {
+        &self.cells[usize::from(number) % CELLS]
+    }
+
+    /// Where a body of `len` bytes goes, and the cursor after it. A body never wraps.
+    #[inline]
+    fn locate(at: Cursor, len: u16) -> (Place, Cursor) {
+        let (mut start, mut size) = (at.bulk, 0);
+        if usize::from(len) > INLINE {
+            size = u32::from(len).next_multiple_of(LINE);
+            let before_the_end = BULK as u32 - start % BULK as u32;
+            if size > before_the_end {
+                start = start.wrapping_add(before_the_end);
+            }
+        }
+        let after = Cursor { cells: at.cells.wrapping_add(1), bulk: start.wrapping_add(size) };
+        (Place { number: at.cells, len, bulk: start }, after)
+    }
+
+    /// The body of the frame at `place`, for the side that owns that frame now.
+    #[inline]
+    pub fn body(&self, place: Place) -> Destination<'_> {
+        match usize::from(place.len) {
+            len @ ..=INLINE => self.cell(place.number).body.at(0, len),
+            len => self.bulk.at(place.bulk as usize % BULK, len),
+        }
+    }
+
+    /// The tag of a frame that has come back to the writer.
+    pub fn tag(&self, number: u16) -> u32 {
+        self.cell(number).header.load(Relaxed) as u32
+    }
+
+    /// Whether the frame `number` has been written.
+    #[inline]
+    pub fn has(&self, number: u16) -> bool {
+        is_header_of(number, self.cell(number).header.load(Relaxed))
+    }
+}
+
+/// Numbers are stored plus one, so that zeroed memory holds no first frame.
+#[inline]
+fn header(number: u16, len: u16, tag: u32) -> u64 {
+    u64::from(number.wrapping_add(1)) << 48 | u64::from(len) << 32 | u64::from(tag)
+}
+
+#[inline]
+fn is_header_of(number: u16, header: u64) -> bool {
+    (header >> 48) as u16 == number.wrapping_add(1)
+}
+
+/// The writer's private state.
+#[derive(Default)]
+pub struct Writer {
+    written: Cursor,
+    reclaimed: Cursor,
+    retagged: u16,
+}
+
+/// Frames that have come back. They are intact until the next write.
+pub struct Reclaimed {
+    numbers: Range<u16>,
+    /// Whether the reader changed the tag of any.
+    pub retagged: bool,
+}
+
+impl Reclaimed {
+    /// Whether the frame `number` is among them.
+    #[inline]
+    pub fn contains(&self, number: u16) -> bool {
+        let Range { start, end } = self.numbers;
+        number.wrapping_sub(start) < end.wrapping_sub(start)
+    }
+
+    /// Their numbers.
+    pub fn numbers(&self) -> impl Iterator<Item = u16> {
+        let Range { start, end } = self.numbers;
+        (0..end.wrapping_sub(start)).map(move |offset| start.wrapping_add(offset))
+    }
+}
+
+impl Writer {
+    /// Writes a frame whose body has `len` bytes and starts with `parts`, if there is room.
+    #[inline]
+    pub fn write<const CELLS: usize, const BULK: usize>(
+        &mut self,
+        ring: &Ring<CELLS, BULK>,
+        tag: u32,
+        words: [u64; 3],
+        len: usize,
+        parts: [Source<'_>; 2],
+    ) -> Option<Place> {
+        assert!(len <= Ring::<CELLS, BULK>::LONGEST_BODY);
+        let (place, after) = Ring::<CELLS, BULK>::locate(self.written, len as u16);
+        if usize::from(after.cells.wrapping_sub(self.reclaimed.cells)) > CELLS
+            || after.bulk.wrapping_sub(self.reclaimed.bulk) as usize > BULK
+        {
+            return None;
+        }
+        // The cell is written last and in one go, because the reader keeps taking its line.
+        let (body, [first, second]) = (ring.body(place), parts);
+        body.part(0, first.len()).copy_from(first);
+        body.part(first.len(), second.len()).copy_from(second);
+        let cell = ring.cell(place.number);
+        cell.words.iter().zip(words).for_each(|(slot, word)| slot.store(word, Relaxed));
+        // Releases the frame to `Reader::peek`.
+        cell.header.store(header(place.number, place.len, tag), Release);
+        self.written = after;
+        Some(place)
+    }
+
+    /// Takes back the frames that the reader has released since the last call, if any.
+    #[inline]
+    pub fn reclaim<const CELLS: usize, const BULK: usize>(
+        &mut self,
+        ring: &Ring<CELLS, BULK>,
+    ) -> Result<Option<Reclaimed>, Fault> {
+        // Acquires what `Reader::release` released.
+        let released = ring.released.load(Acquire);
+        let (now, retagged) = (
+            Cursor { cells: (released >> 48) as u16, bulk: released as u32 },
+            (released >> 32) as u16,
+        );
+        let (before, written) = (self.reclaimed, self.written);
+        if now == before {
+            return Ok(None);
+        }
+        if now.cells.wrapping_sub(before.cells) > written.cells.wrapping_sub(before.cells)
+            || now.bulk.wrapping_sub(before.bulk) > written.bulk.wrapping_sub(before.bulk)
+        {
+            return Err(Fault::Protocol("it released frames that were never written"));
+        }
+        self.reclaimed = now;
+        let retagged = std::mem::replace(&mut self.retagged, retagged) != retagged;
+        Ok(Some(Reclaimed { numbers: before.cells..now.cells, retagged }))
+    }
+}
+
+/// The reader's private state.
+#[derive(Default)]
+pub struct Reader {
+    read: Cursor,
+    released: Cursor,
+    retagged: u16,
+}
+
+/// A frame that the reader owns.
+pub struct Frame<'a> {
+    /// As the writer gave it.
+    pub tag: u32,
+    /// As the writer gave them.
+    pub words: [u64; 3],
+    /// The reader may write it too.
+    pub body: Destination<'a>,
+    after: Cursor,
+}
+
+impl Reader {
+    /// The number of the next frame.
+    #[inline]
+    pub fn next(&self) -> u16 {
+        self.read.cells
+    }
+
+    /// The next frame, if it has been written.
+    #[inline]
+    pub fn peek<'a, const CELLS: usize, const BULK: usize>(
+        &self,
+        ring: &'a Ring<CELLS, BULK>,
+    ) -> Result<Option<Frame<'a>>, Fault> {
+        let cell = ring.cell(self.read.cells);
+        // Acquires what `Writer::write` released.
+        let header = cell.header.load(Acquire);
+        if !is_header_of(self.read.cells, header) {
+            return Ok(None);
+        }
+        let len = (header >> 32) as u16;
+        if usize::from(len) > Ring::<CELLS, BULK>::LONGEST_BODY {
+            return Err(Fault::Protocol("a frame is too long"));
+        }
+        let (place, after) = Ring::<CELLS, BULK>::locate(self.read, len);
+        let words = cell.words.each_ref().map(|word| word.load(Relaxed));
+        Ok(Some(Frame { tag: header as u32, words, body: ring.body(place), after }))
+    }
+
+    /// Changes the tag of the next frame, for the writer to see when it comes back.
+    pub fn retag<const CELLS: usize, const BULK: usize>(
+        &mut self,
+        ring: &Ring<CELLS, BULK>,
+        tag: u32,
+    ) {
+        ring.cell(self.read.cells).header.store(header(self.read.cells, 0, tag), Relaxed);
+        self.retagged = self.retagged.wrapping_add(1);
+    }
+
+    /// Moves past the frame that [`peek`](Self::peek) gave.
+    #[inline]
+    pub fn advance(&mut self, frame: &Frame<'_>) {
+        self.read = frame.after;
+    }
+
+    /// Whether reading has entered another quarter of the ring since the last release. A writer
+    /// that is short of room gets enough by such a release, so only these need to wake it.
+    #[inline]
+    pub fn is_at_milestone<const CELLS: usize, const BULK: usize>(
+        &self,
+        _: &Ring<CELLS, BULK>,
+    ) -> bool {
+        usize::from(self.read.cells ^ self.released.cells) >= CELLS / 4
+            || (self.read.bulk ^ self.released.bulk) as usize >= BULK / 4
+    }
+
+    /// Gives the frames read so far back to the writer.
+    #[inline]
+    pub fn release<const CELLS: usize, const BULK: usize>(&mut self, ring: &Ring<CELLS, BULK>) {
+        let Cursor { cells, bulk } = self.read;
+        let released = u64::from(cells) << 48 | u64::from(self.retagged) << 32 | u64::from(bulk);
+        // Releases the frames, and the answers in them, to `Writer::reclaim`.
+        ring.released.store(released, Release);
+        self.released = self.read;
+    }
+}
+
+#[cfg(test)]
+impl<const N: usize> Default for Bytes<N> {
+    fn default() -> Self {
+        Self {
+            bytes: UnsafeCell::new([0; N]),
+            #[cfg(loom)]
+            witnesses: (0..N.div_ceil(64)).map(|_| loom::cell::UnsafeCell::new(())).collect(),
+        }
+    }
+}
+
+#[cfg(test)]
+impl<const CELLS: usize, const BULK: usize> Default for Ring<CELLS, BULK> {
+    fn default() -> Self {
+        let cell = |_| Cell {
+            header: AtomicU64::default(),
+            words: Default::default(),
+            body: Bytes::default(),
+        };
+        Self {
+            released: Isolated::default(),
+            cells: std::array::from_fn(cell),
+            bulk: Bytes::default(),
+        }
+    }
+}
