@@ -1,0 +1,52 @@
+// The type of every function, asserted of the headers. It only has to compile.
+#include <photon.h>
+#include <photon_ext.h>
+#include <photon_io.h>
+
+#define RETURNS(result, name, ...) \
+  _Static_assert(__builtin_types_compatible_p(__typeof__(name), result(__VA_ARGS__)), #name)
+#define TAKES(name, ...) RETURNS(int, name, __VA_ARGS__)
+
+TAKES(photon_initialized, void);
+TAKES(photon_init, photonConfig);
+TAKES(photon_finalize, void);
+
+TAKES(photon_register_buffer, void *, uint64_t);
+TAKES(photon_unregister_buffer, void *, uint64_t);
+TAKES(photon_get_buffer_private, void *, uint64_t, const struct photon_buffer_priv_t **);
+TAKES(photon_get_buffer_remote, photon_rid, photonBuffer);
+
+TAKES(photon_post_recv_buffer_rdma, int, void *, uint64_t, int, photon_rid *);
+TAKES(photon_post_send_buffer_rdma, int, void *, uint64_t, int, photon_rid *);
+TAKES(photon_post_send_request_rdma, int, uint64_t, int, photon_rid *);
+TAKES(photon_wait_recv_buffer_rdma, int, uint64_t, int, photon_rid *);
+TAKES(photon_wait_send_buffer_rdma, int, uint64_t, int, photon_rid *);
+TAKES(photon_wait_send_request_rdma, int);
+TAKES(photon_post_os_put, photon_rid, int, void *, uint64_t, int, uint64_t);
+TAKES(photon_post_os_get, photon_rid, int, void *, uint64_t, int, uint64_t);
+TAKES(photon_send_FIN, photon_rid, int, int);
+
+TAKES(photon_post_os_put_direct, int, void *, uint64_t, photonBuffer, int, photon_rid *);
+TAKES(photon_post_os_get_direct, int, void *, uint64_t, photonBuffer, int, photon_rid *);
+
+TAKES(photon_put_with_completion, int, uint64_t, photonBuffer, photonBuffer, photon_cid, photon_cid,
+      int);
+TAKES(photon_get_with_completion, int, uint64_t, photonBuffer, photonBuffer, photon_cid, photon_cid,
+      int);
+TAKES(photon_probe_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int);
+
+TAKES(photon_test, photon_rid, int *, int *, photonStatus);
+TAKES(photon_wait, photon_rid);
+TAKES(photon_wait_any, int *, photon_rid *);
+TAKES(photon_wait_any_ledger, int *, photon_rid *);
+TAKES(photon_probe_ledger, int, int *, int, photonStatus);
+
+TAKES(photon_io_init, char *, int, void *, int);
+TAKES(photon_io_finalize, void);
+RETURNS(void, photon_io_print_info, void *);
+
+RETURNS(const char *, photon_last_error, void);
+TAKES(photon_peer_transport, int, const char **);
+TAKES(photon_peer_status, int);
+TAKES(photon_wait_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int,
+      int);
