@@ -1,26 +1,170 @@
-BUILD ?= build
-CARGO ?= cargo
-CARGO_TARGET_DIR ?= target
-export CARGO_TARGET_DIR
+# `make help` lists the targets. docs/installing.md explains the variables.
 
+PREFIX ?= /usr/local
+# Not every shell expands the tilde in `make install PREFIX=~/photon`.
+override PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
+BINDIR ?= $(PREFIX)/bin
+LIBDIR ?= $(PREFIX)/lib
+INCLUDEDIR ?= $(PREFIX)/include
+
+BUILD = build
+CARGO ?= cargo
+export CARGO_TARGET_DIR ?= target
+CFLAGS ?= -O2 -g
 STRICT_CFLAGS := -Wall -Wextra -Werror
-RELEASE := $(CARGO_TARGET_DIR)/release
+
+VERSION := $(shell sed -n '1,/^version/s/^version = "\(.*\)"/\1/p' Cargo.toml)
+HEADERS := $(wildcard include/*.h)
 PROGRAMS := $(basename $(notdir $(wildcard src/bin/*)))
-RUST_SOURCES := Cargo.toml Cargo.lock $(shell find src crates/libphoton)
+SHARED_LIBRARY := libphoton.so.0.0.0
+SHARED_LINKS := libphoton.so.0 libphoton.so
 STAGED := $(BUILD)/staged
 
-.PHONY: all headers
-all: $(STAGED)
+# Cargo schedules its own jobs, and warns if it is shown a job server that it cannot reach.
+cargo := env -u MAKEFLAGS $(CARGO)
+cargo_output := $(CARGO_TARGET_DIR)/$(CARGO_BUILD_TARGET:%=%/)release
+# Compiles a program in $(BUILD)/programs against the staged library.
+link_photon := -Iinclude -L$(BUILD)/lib -lphoton -Wl,-rpath,'$$ORIGIN/../lib'
 
-$(STAGED): $(RUST_SOURCES)
-	$(CARGO) build --release
-	install -D $(RELEASE)/libphoton.so $(BUILD)/lib/libphoton.so.0.0.0
-	ln -sf libphoton.so.0.0.0 $(BUILD)/lib/libphoton.so.0
-	ln -sf libphoton.so.0.0.0 $(BUILD)/lib/libphoton.so
-	$(foreach program,$(PROGRAMS),install -D $(RELEASE)/$(program) $(BUILD)/bin/$(program);)
-	touch $@
+MAKEFLAGS += --no-print-directory
+.DELETE_ON_ERROR:
 
-headers:
-	$(CARGO) run --quiet --package photon-headers -- include
+## Building
 
+.PHONY: all headers clean help
+
+all: $(STAGED) $(BUILD)/lib/libphoton.a $(BUILD)/lib/pkgconfig/photon.pc ## Build everything into build/ (the default)
+
+# Make knows the sources so that `sudo make install` after `make` does not need cargo.
+$(STAGED): Cargo.toml Cargo.lock $(shell find src crates/libphoton)
+	@command -v $(firstword $(CARGO)) >/dev/null || { \
+	  echo "Building needs cargo (https://rustup.rs). Under sudo, run 'make' as yourself first." >&2; \
+	  exit 1; }
+	$(cargo) build --release
+	install -D "$(cargo_output)/libphoton.so" $(BUILD)/lib/$(SHARED_LIBRARY)
+	install -D -m 644 "$(cargo_output)/libphoton.a" $(BUILD)/rust/libphoton.a
+	install -D -t $(BUILD)/bin $(PROGRAMS:%="$(cargo_output)/%")
+	@for link in $(SHARED_LINKS); do ln -sf $(SHARED_LIBRARY) $(BUILD)/lib/$$link; done
+	@touch $@
+
+$(BUILD)/lib/libphoton.a: $(STAGED) scripts/seal-archive
+	scripts/seal-archive $(BUILD)/rust/libphoton.a $(BUILD)/lib/$(SHARED_LIBRARY) $@
+
+$(BUILD)/lib/pkgconfig/photon.pc: pkgconfig/photon.pc.in scripts/print-pc
+	@mkdir -p $(@D)
+	scripts/print-pc . $(BUILD)/lib include >$@
+
+headers: ## Regenerate include/ from the Rust sources
+	$(cargo) run --quiet --package photon-headers -- include
+
+clean: ## Remove what was built
+	rm -rf $(BUILD)
+	$(cargo) clean
+
+help: ## Show this list
+	@awk -F ':.*## ' '/^## / { printf "\n%s\n", substr($$0, 4) } \
+	  /^[a-z-]+:.*## / { printf "  make %-18s %s\n", $$1, $$2 }' Makefile
+
+## Installing
+
+.PHONY: install uninstall dist
+
+# The loader finds libraries in /usr/local/lib only through its cache.
+refresh_loader_cache = if [ -z "$(DESTDIR)" ] && [ -w /etc/ld.so.cache ]; then $(LDCONFIG); fi
+LDCONFIG ?= /sbin/ldconfig
+
+install: all ## Install under PREFIX (/usr/local), inside DESTDIR if that is set
+	install -D -t "$(DESTDIR)$(BINDIR)" $(PROGRAMS:%=$(BUILD)/bin/%)
+	install -D -t "$(DESTDIR)$(INCLUDEDIR)" -m 644 $(HEADERS)
+	install -D -t "$(DESTDIR)$(LIBDIR)" -m 644 $(BUILD)/lib/libphoton.a
+	install -D -t "$(DESTDIR)$(LIBDIR)" $(BUILD)/lib/$(SHARED_LIBRARY)
+	cp -Pf $(SHARED_LINKS:%=$(BUILD)/lib/%) "$(DESTDIR)$(LIBDIR)"
+	pc=$$(scripts/print-pc "$(PREFIX)" "$(LIBDIR)" "$(INCLUDEDIR)") && printf '%s\n' "$$pc" | \
+	  install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/photon.pc"
+	@$(refresh_loader_cache)
+
+uninstall: ## Remove what `make install` installed
+	rm -f $(PROGRAMS:%="$(DESTDIR)$(BINDIR)/%")
+	rm -f $(HEADERS:include/%="$(DESTDIR)$(INCLUDEDIR)/%")
+	rm -f $(patsubst %,"$(DESTDIR)$(LIBDIR)/%",$(SHARED_LIBRARY) $(SHARED_LINKS) libphoton.a pkgconfig/photon.pc)
+	@$(refresh_loader_cache)
+
+DIST_FILES := $(wildcard .ci .gitignore *.md *.toml Cargo.lock LICENSE Makefile \
+  benches c_tests crates docs examples include pkgconfig proptest-regressions scripts src tests)
+
+dist: ## Pack the sources into build/photon-VERSION.tar.gz
+	@mkdir -p $(BUILD)
+	tar --create --gzip --file $(BUILD)/photon-$(VERSION).tar.gz --sort=name --exclude-backups \
+	  --owner=0 --group=0 --numeric-owner --transform 's,^,photon-$(VERSION)/,S' $(DIST_FILES)
+
+## Trying and checking (these first install the system packages that they lack)
+
+SUITES := test-rust test-loom test-abi test-conformance test-packaging
+GOALS_WITH_PACKAGES := demo test lint bench
+
+.PHONY: demo test lint $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
+
+$(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
+	@scripts/install-packages $*
+
+demo: packages-for-demo ## Move and check data between two ranks; print latency and bandwidth
+	@$(MAKE) $(BUILD)/programs/demo
+	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/demo
+
+$(BUILD)/programs/demo: examples/demo.c $(HEADERS) $(STAGED)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $< $(link_photon) -o $@
+
+# One suite at a time even under -j: they have deadlines, and ranks that spin.
+test: packages-for-test ## Run all the suites below, then the demo
+	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
+
+test-rust: ## The unit and property tests
+	$(cargo) test --package photon
+
+test-loom: ## The models of the lock-free code
+	RUSTFLAGS="--cfg loom" CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
+	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --release --lib loom
+
+test-abi: packages-for-test all ## Layouts, signatures, exports and headers
+	CARGO="$(cargo)" c_tests/abi/run.sh $(BUILD)
+
+test-conformance: packages-for-test ## The behaviour of every call, from C
 -include c_tests/conformance/suite.mk
+
+test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
+	c_tests/packaging/run.sh "$(cargo_output)"
+
+lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings and shellcheck
+	$(cargo) fmt --all --check
+	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
+	scripts/lint-c $(STRICT_CFLAGS)
+	scripts/lint-shell
+
+## Measuring
+
+UCX ?= $(BUILD)/ucx
+DUEL_TRANSPORT ?= shm
+DUEL_CASES ?=
+
+.PHONY: bench duel
+
+bench: duel ## The duel, then the benchmarks of the hot paths
+	$(cargo) bench --package photon
+
+# Always compiled afresh, since UCX may name another prefix than last time.
+duel: packages-for-bench $(STAGED) | $(UCX)/include/ucp ## Race UCX; DUEL_CASES="latency:8 stream:65536" picks the rows
+	@mkdir -p $(BUILD)/programs
+	$(CC) $(CFLAGS) benches/duel.c $(link_photon) -o $(BUILD)/programs/duel \
+	  -isystem $(UCX)/include -L$(UCX)/lib -lucp -lucs -Wl,-rpath,"$(abspath $(UCX))/lib"
+	$(BUILD)/programs/duel $(DUEL_TRANSPORT) $(DUEL_CASES)
+
+$(BUILD)/ucx/include/ucp:
+	@command -v micromamba >/dev/null || { \
+	  echo "The duel needs UCX 1.22. Install micromamba, which will fetch it, or name an" >&2; \
+	  echo "installation with UCX=prefix. 'cargo bench' runs the other benchmarks without it." >&2; \
+	  exit 1; }
+	micromamba create --yes --quiet --prefix "$(abspath $(BUILD))/ucx" --channel conda-forge ucx=1.22
+
+%/include/ucp:
+	@echo "There is no UCX under $*: $@ is missing." >&2; exit 1

@@ -1,0 +1,56 @@
+#!/usr/bin/env bash
+# Builds and installs the project as a user does, outside the checkout, and uses what was installed.
+#
+#   run.sh CARGO_RELEASE_DIRECTORY
+# shellcheck disable=SC2317 # The tests are called through `check`.
+cd "$(dirname "$0")/../.." || exit
+source c_tests/checks.sh
+source c_tests/packaging/installing.sh
+source c_tests/packaging/linking.sh
+source c_tests/packaging/system_packages.sh
+
+checkout=$PWD
+compiled_dependencies=$(realpath "$1")
+
+# Nothing of the make that started us, or of the user's own installation, may help or hinder.
+unset MAKEFLAGS MAKELEVEL CARGO_TARGET_DIR CARGO_BUILD_TARGET PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR
+unset LD_LIBRARY_PATH LD_PRELOAD PKG_CONFIG_PATH
+export LDCONFIG=true
+cd "$scratch" || exit
+
+# check_installation ORIGIN: uses what was installed from there.
+check_installation() {
+  local origin=$1 mpi
+  prefix=$scratch/$origin-prefix
+  export PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig
+  check "$origin: the expected files are installed" holds_an_installation "$prefix" lib
+  for mpi in openmpi mpich; do
+    check "$origin, $mpi: links through pkg-config" links_through_pkg_config $mpi
+    check "$origin, $mpi: replaces another libphoton.so.0" replaces_another_library $mpi
+    check "$origin, $mpi: links statically" links_statically $mpi
+  done
+  check "$origin: a fully static program runs under photon-run" fully_static_program_runs
+  check "$origin: links beside another Rust library" links_beside_another_rust_library
+}
+
+check "archive: builds, then installs without cargo" installs_from_the_archive
+check "archive: make dist gives the same files without git" archive_reproduces_itself
+check "archive: make demo needs neither pkg-config nor MPI" demo_needs_no_other_tools
+check "archive: DESTDIR and LIBDIR stage a system package" stages_a_system_package
+check "archive: a prefix may have a space in it" installs_under_a_space
+check "archive: make uninstall removes its own files only" uninstalls
+check_installation archive
+
+if [[ -e $checkout/.git ]]; then
+  check "the archive has every file that git has" archive_is_complete
+  check "clone: make install builds and installs, with CARGO_TARGET_DIR set" installs_from_a_clone
+  check_installation clone
+else
+  skip "installing from a git clone" "this is not a git checkout"
+fi
+
+check "packages: nothing is installed if nothing is missing" installs_nothing_needlessly
+check "packages: what is missing is announced, then installed" announces_then_installs
+check "packages: sudo is used where it is allowed" installs_through_sudo
+check "packages: without the right, the command is named" names_the_command
+summarize packaging
