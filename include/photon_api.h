@@ -12,7 +12,241 @@
 extern "C" {
 #endif
 
+/**
+ * Returns 1 between `photon_init` and `photon_finalize`, and 0 at any other time.
+ */
+int photon_initialized(void);
 
+/**
+ * Joins the job. Every rank must call it, and it succeeds on all or on none.
+ *
+ * `cfg` need not outlive the call. If its `nproc` is 0, the rank and the size are learned from
+ * the exchange and written to `address` and `nproc`. A second call warns and returns `PHOTON_OK`.
+ */
+int photon_init(photonConfig cfg);
+
+/**
+ * Leaves the job, without waiting for any call of another rank's.
+ *
+ * It sends what was accepted, for at most `PHOTON_TIMEOUT`, and drops uncollected events and all
+ * registrations. Calls that are blocked on other threads return `PHOTON_ERROR_NOINIT`.
+ * `photon_init` may be called again afterwards.
+ */
+int photon_finalize(void);
+
+/**
+ * Lets peers read and write the `size` bytes at `buffer`.
+ *
+ * A range within an earlier registration shares its key. It may be called before `photon_init`,
+ * and from an allocator's hook.
+ */
+int photon_register_buffer(void *buffer, uint64_t size);
+
+/**
+ * Undoes a registration of exactly this range, or else the smallest that contains it.
+ *
+ * Once the last registration under a key is undone, no peer touches its memory.
+ */
+int photon_unregister_buffer(void *buffer, uint64_t size);
+
+/**
+ * Points `*ret_priv` at the key of a registration that contains the range.
+ *
+ * The key stays readable for the life of the process. If there is none, it stores NULL and
+ * returns `PHOTON_ERROR`, and prints nothing.
+ */
+int photon_get_buffer_private(void *buffer,
+                              uint64_t size,
+                              const struct photon_buffer_priv_t **ret_priv);
+
+/**
+ * Copies the address, size and key of the buffer behind a handle to `*ret_buf`, if not NULL.
+ *
+ * It works until the handle's transfer has been seen complete. An eager send has a size, but its
+ * address and key are 0.
+ */
+int photon_get_buffer_remote(photon_rid request, photonBuffer ret_buf);
+
+/**
+ * Offers rank `proc` a registered buffer to put into. The request completes with its FIN.
+ *
+ * With `PHOTON_ANY_SOURCE`, it first waits for a send request with `tag`, and offers the buffer
+ * to the rank that sent it.
+ */
+int photon_post_recv_buffer_rdma(int proc, void *ptr, uint64_t size, int tag, photon_rid *request);
+
+/**
+ * Offers rank `proc` a registered buffer to get from. The request completes with its FIN.
+ *
+ * Up to `cap.small_msg_size` bytes are sent eagerly, with the offer.
+ */
+int photon_post_send_buffer_rdma(int proc, void *ptr, uint64_t size, int tag, photon_rid *request);
+
+/**
+ * Tells rank `proc` that `size` bytes are waiting for a buffer. It completes once that is sent.
+ */
+int photon_post_send_request_rdma(int proc, uint64_t size, int tag, photon_rid *request);
+
+/**
+ * Waits for the oldest receive buffer from `proc` with `tag`, and stores a handle to it.
+ *
+ * Any negative tag matches all. `size` is ignored.
+ */
+int photon_wait_recv_buffer_rdma(int proc, uint64_t size, int tag, photon_rid *request);
+
+/**
+ * Waits for the oldest send buffer from `proc` with `tag` and `size`, and stores a handle to it.
+ *
+ * Any negative tag matches all, and so does `PHOTON_ANY_SIZE`.
+ */
+int photon_wait_send_buffer_rdma(int proc, uint64_t size, int tag, photon_rid *request);
+
+/**
+ * Waits for a send request with `tag` from any rank, and takes it. Any negative tag matches all.
+ */
+int photon_wait_send_request_rdma(int tag);
+
+/**
+ * Puts a registered buffer into the one behind a handle, `remote_offset` bytes in.
+ *
+ * The handle completes when the data has landed. `tag` is only kept for its status.
+ */
+int photon_post_os_put(photon_rid request,
+                       int proc,
+                       void *ptr,
+                       uint64_t size,
+                       int tag,
+                       uint64_t remote_offset);
+
+/**
+ * Gets from the buffer behind a handle, `remote_offset` bytes in, into a registered one.
+ *
+ * The handle completes when the data has arrived. It returns -1 for an unregistered buffer, and
+ * -2 for a range that does not fit the offer.
+ */
+int photon_post_os_get(photon_rid request,
+                       int proc,
+                       void *ptr,
+                       uint64_t size,
+                       int tag,
+                       uint64_t remote_offset);
+
+/**
+ * Completes the peer's request behind a handle, once the handle's transfers have ended.
+ *
+ * With `PHOTON_REQ_COMPLETED` the handle is released at once. Otherwise it is released when its
+ * transfer has been seen complete.
+ */
+int photon_send_FIN(photon_rid request, int proc, int flags);
+
+/**
+ * Puts a registered buffer at the address and key in `rbuf`. `flags` is ignored.
+ *
+ * The request completes when the data has landed. It returns -1 for an unregistered buffer.
+ */
+int photon_post_os_put_direct(int proc,
+                              void *ptr,
+                              uint64_t size,
+                              photonBuffer rbuf,
+                              int flags,
+                              photon_rid *request);
+
+/**
+ * Gets from the address and key in `rbuf` into a registered buffer. `flags` is ignored.
+ *
+ * The request completes when the data has arrived. It returns -1 for an unregistered buffer.
+ */
+int photon_post_os_get_direct(int proc,
+                              void *ptr,
+                              uint64_t size,
+                              photonBuffer rbuf,
+                              int flags,
+                              photon_rid *request);
+
+/**
+ * Sets `*flag` to 1 and fills `*status` if a request is complete, and `*flag` to 0 if not.
+ *
+ * `*kind`, if not NULL, is 1 for a posted buffer and 0 for any other request. A complete request
+ * is released, except a handle that still owes its FIN; a released one gives flag 0. After
+ * `photon_init`, every error is -1, and a request that failed is released.
+ */
+int photon_test(photon_rid request, int *flag, int *kind, photonStatus status);
+
+/**
+ * Waits for a request to end, and releases it. A released one gives `PHOTON_OK` at once.
+ *
+ * A handle that this releases can still be given to `photon_send_FIN`.
+ */
+int photon_wait(photon_rid request);
+
+/**
+ * Waits for any transfer or send request to end, releases it, and stores its peer and its id.
+ *
+ * They are stored for one that failed too, which gives `PHOTON_ERROR`.
+ */
+int photon_wait_any(int *ret_proc, photon_rid *ret_req);
+
+/**
+ * Like `photon_wait_any`, for the FIN of any posted buffer.
+ */
+int photon_wait_any_ledger(int *ret_proc, photon_rid *ret_req);
+
+/**
+ * Describes the oldest offer from `proc` in a ledger, and leaves it there.
+ *
+ * With `PHOTON_ANY_SOURCE`, the lowest rank comes first. If there is none, it sets `*flag` to 0
+ * and returns `PHOTON_ERROR`, and prints nothing.
+ */
+int photon_probe_ledger(int proc, int *flag, int ledger, photonStatus status);
+
+/**
+ * Puts `size` bytes from `lbuf` to `rbuf` on rank `proc`, and reports an id at each end.
+ *
+ * `local` is reported here once the source may be reused, and `remote` there once the data is in
+ * place, unless `PHOTON_REQ_PWC_NO_LCE` or `PHOTON_REQ_PWC_NO_RCE` suppresses them. The sizes in
+ * the descriptors are ignored, and they may be NULL if `size` is 0. A local key of (0, 0) is
+ * looked up. It never waits: what cannot go now is queued.
+ */
+int photon_put_with_completion(int proc,
+                               uint64_t size,
+                               photonBuffer lbuf,
+                               photonBuffer rbuf,
+                               photon_cid local,
+                               photon_cid remote,
+                               int flags);
+
+/**
+ * Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.
+ *
+ * `local` is reported here once the data has arrived, and `remote` there once it has been read.
+ * The rest is as for `photon_put_with_completion`.
+ */
+int photon_get_with_completion(int proc,
+                               uint64_t size,
+                               photonBuffer lbuf,
+                               photonBuffer rbuf,
+                               photon_cid local,
+                               photon_cid remote,
+                               int flags);
+
+/**
+ * Reports at most one completion id, without waiting.
+ *
+ * `PHOTON_PROBE_EVQ` selects local ids, which come first, and `PHOTON_PROBE_LEDGER` remote ones,
+ * from `proc` or from `PHOTON_ANY_SOURCE`. `*flag` says whether there was one. `*src` is the
+ * sender of a remote id, and otherwise `proc`. `*remaining`, if not NULL, counts the live requests
+ * to `proc`. `cb`, if not NULL, is called with the id, and may call Photon; a remote id always
+ * reaches it by pointer.
+ *
+ * An operation that failed gives `PHOTON_ERROR` with flag 0, its local id, and its peer in `*src`.
+ */
+int photon_probe_completion(int proc,
+                            int *flag,
+                            int *remaining,
+                            photon_cid *request,
+                            int *src,
+                            void (*cb)(photon_cid id),
+                            int flags);
 
 #ifdef __cplusplus
 }

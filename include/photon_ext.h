@@ -12,7 +12,41 @@
 extern "C" {
 #endif
 
+/**
+ * This thread's last failure, in words, or an empty string if it has had none.
+ *
+ * The library owns the text, which stays as it is until this thread's next call to Photon.
+ */
+const char *photon_last_error(void);
 
+/**
+ * Points `*name` at the name of the transport to rank `proc`: "self" or "shm".
+ *
+ * It connects to that rank if need be.
+ */
+int photon_peer_transport(int proc, const char **name);
+
+/**
+ * Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on.
+ *
+ * It never waits, but it starts connecting to that rank, so that a later call will know.
+ */
+int photon_peer_status(int proc);
+
+/**
+ * `photon_probe_completion` that sleeps until there is an id, for at most `timeout_ms`.
+ *
+ * -1 waits for ever. A time-out gives `PHOTON_OK` with flag 0. It gives `PHOTON_ERROR` if the
+ * ranks that it waits for are gone.
+ */
+int photon_wait_completion(int proc,
+                           int *flag,
+                           int *remaining,
+                           photon_cid *id,
+                           int *src,
+                           void (*cb)(photon_cid id),
+                           int flags,
+                           int timeout_ms);
 
 #ifdef __cplusplus
 }

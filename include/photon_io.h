@@ -25,6 +25,21 @@ typedef enum {
   PHOTON_COMP_ORDER = 8,
 } photon_info_t;
 
+/**
+ * Returns `PHOTON_ERROR`: there is no I/O forwarder.
+ */
+int photon_io_init(char *file, int amode, void *view, int niter);
+
+/**
+ * Returns `PHOTON_ERROR`: there is no I/O forwarder.
+ */
+int photon_io_finalize(void);
+
+/**
+ * Does nothing: there is no I/O forwarder.
+ */
+void photon_io_print_info(void *io);
+
 #ifdef __cplusplus
 }
 #endif
