@@ -1,0 +1,36 @@
+#include "case.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+static struct test_case *first;
+static struct test_case **end = &first;
+
+void add_case(struct test_case *entry) {
+    *end = entry;
+    end = &entry->next;
+}
+
+const struct test_case *first_case(void) {
+    return first;
+}
+
+void check_equal(int64_t actual, int64_t expected, const char *expression) {
+    if (actual != expected)
+        fail("%s is %" PRId64 ", not %" PRId64, expression, actual, expected);
+}
+
+void check_contains(const char *text, const char *part) {
+    if (!text || !strstr(text, part))
+        fail("\"%s\" does not mention \"%s\"", text ? text : "(null)", part);
+}
+
+bool list_has(const char *list, const char *item) {
+    while (*list) {
+        size_t length = strcspn(list, ",");
+        if (length == strlen(item) && strncmp(list, item, length) == 0)
+            return true;
+        list += length + (list[length] == ',');
+    }
+    return false;
+}

@@ -1,0 +1,12 @@
+/* Everything that a case needs. */
+#ifndef CONFORMANCE_HARNESS_H
+#define CONFORMANCE_HARNESS_H
+
+#include "calls.h"
+#include "case.h"
+#include "frame.h"
+#include "job.h"
+#include "memory.h"
+#include "system.h"
+
+#endif
