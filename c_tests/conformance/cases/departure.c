@@ -50,6 +50,7 @@ CASE(all_ranks_exit_without_finalize, .uses_launcher = true) {
     start();
     check_traffic();
     notify(next_rank, 1);
+    barrier();
     exit_now();
 }
 

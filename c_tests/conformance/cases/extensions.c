@@ -19,8 +19,9 @@ CASE(gettime_gives_wall_clock_seconds_without_init, EXACTLY(1), .may_print = tru
 }
 
 CASE(io_calls_say_that_there_is_no_forwarder, EXACTLY(1), .may_print = true) {
-    start();
     char file[] = "file";
+    FAILS(photon_io_init(file, 0, NULL, 1));
+    start();
     CHECK_EQ(photon_io_init(file, 0, NULL, 1), PHOTON_ERROR);
     check_contains(photon_last_error(), "forwarder");
     FAILS(photon_wait(0));

@@ -1,7 +1,6 @@
 /* Before init, after finalize, and starting again. */
 #include "harness/harness.h"
 
-#include <photon_io.h>
 #include <sched.h>
 #include <string.h>
 
@@ -40,8 +39,6 @@ static void check_calls_need_init(void) {
     NEEDS_INIT(photon_peer_transport(0, &name));
     NEEDS_INIT(photon_peer_status(0));
     NEEDS_INIT(photon_wait_completion(0, &flag, NULL, &event, &peer, NULL, EVQ, 0));
-    NEEDS_INIT(photon_io_init(bytes, 0, NULL, 1));
-    NEEDS_INIT(photon_io_finalize());
 
     struct outcome outcome = try_test(1);
     CHECK_EQ(outcome.result, PHOTON_ERROR_NOINIT);

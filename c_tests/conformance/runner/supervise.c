@@ -13,7 +13,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { DEADLINE_SECONDS = 30, GRACE_SECONDS = 1, MAX_OUTPUT_SHOWN = 4096 };
+enum { DEADLINE_SECONDS = 30, GRACE_SECONDS = 1, MAX_OUTPUT_SHOWN = 2048 };
 
 struct job {
     const struct job_plan *plan;
