@@ -176,6 +176,7 @@ CASE(unregistered_ranges, WITH_BAD_INPUT) {
 CASE(overflowing_ranges, WITH_BAD_INPUT) {
     struct ring ring = start_ring(SMALL);
     buffer endless = slice(ring.source, 0, UINT64_MAX);
+    CHECK(!is_registered(endless));
     FAILS(photon_register_buffer(bytes_of(endless), endless.size));
     FAILS(photon_register_buffer((void *)(UINTPTR_MAX - 7), 16));
     FAILS(photon_unregister_buffer(bytes_of(endless), endless.size));

@@ -42,7 +42,6 @@ CASE(lookup_misses_quietly_unless_wholly_covered, EXACTLY(1)) {
     CHECK(!is_registered(slice(whole, 199, 2)));
     CHECK(!is_registered(slice(whole, 299, 2)));
     CHECK(!is_registered(slice(whole, 301, 0)));
-    CHECK(!is_registered(slice(whole, 150, UINT64_MAX)));
 }
 
 CASE(keys_are_never_zero_or_all_ones, EXACTLY(1)) {
