@@ -130,7 +130,7 @@ test-abi: packages-for-test all ## Layouts, signatures, exports and headers
 	CARGO="$(cargo)" c_tests/abi/run.sh $(BUILD)
 
 test-conformance: packages-for-test ## The behaviour of every call, from C
--include c_tests/conformance/suite.mk
+include c_tests/conformance/suite.mk
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
 	c_tests/packaging/run.sh "$(cargo_output)"
