@@ -17,6 +17,8 @@ mod peer;
 mod pipeline;
 mod rendezvous;
 mod requests;
+#[cfg(test)]
+mod tests;
 mod upkeep;
 
 use std::ffi::CStr;

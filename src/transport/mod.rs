@@ -7,6 +7,8 @@
 pub mod control;
 pub mod loopback;
 pub mod shm;
+#[cfg(test)]
+pub(crate) mod simulated;
 
 use std::ffi::CStr;
 use std::io;

@@ -5,6 +5,8 @@
 
 mod line;
 mod message;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::io;

@@ -49,7 +49,8 @@ impl<const WORDS: usize> Doorbell<WORDS> {
     /// Asks callers to ring. The owner then looks at the callers once more, and may sleep.
     /// `number` is nonzero, and differs from one sleep to the next.
     pub fn arm(&self, number: u32) {
-        self.sleep.store(number, Relaxed);
+        // A swap, because loom does not order a plain store against the exchange in `call`.
+        self.sleep.swap(number, Relaxed);
         // With the fence in `call`: either the caller sees this, or the owner sees the caller.
         fence(SeqCst);
     }

@@ -15,7 +15,7 @@ use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
 
 /// Peers can check the keys of this many registrations themselves. Any beyond are reached
 /// through the ring, and checked by the target.
-const PUBLISHED_SLOTS: usize = 1 << 18;
+pub const PUBLISHED_SLOTS: usize = 1 << 18;
 
 /// The most data in one frame.
 pub const LONGEST_FRAGMENT: usize = 32 << 10;

@@ -10,9 +10,13 @@ mod direct;
 mod doorbell;
 mod incoming;
 mod layout;
+#[cfg(all(test, loom))]
+mod loom_models;
 mod outbox;
 mod outgoing;
 mod ring;
+#[cfg(test)]
+mod tests;
 
 use std::ffi::CStr;
 use std::io;

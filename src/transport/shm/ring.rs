@@ -305,18 +305,17 @@ impl Reader {
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, loom))]
 impl<const N: usize> Default for Bytes<N> {
     fn default() -> Self {
         Self {
             bytes: UnsafeCell::new([0; N]),
-            #[cfg(loom)]
             witnesses: (0..N.div_ceil(64)).map(|_| loom::cell::UnsafeCell::new(())).collect(),
         }
     }
 }
 
-#[cfg(test)]
+#[cfg(all(test, loom))]
 impl<const CELLS: usize, const BULK: usize> Default for Ring<CELLS, BULK> {
     fn default() -> Self {
         let cell = |_| Cell {

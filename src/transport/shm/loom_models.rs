@@ -1,0 +1,173 @@
+//! The lock-free protocols under every interleaving and reordering that loom can produce.
+
+use loom::sync::Arc;
+use loom::sync::atomic::Ordering::Relaxed;
+use loom::sync::atomic::{AtomicBool, AtomicU32};
+use loom::thread;
+
+use super::claims::Claims;
+use super::doorbell::{Doorbell, Watch};
+use super::ring::{INLINE, Reader, Ring, Writer};
+use crate::sys::bytes::Source;
+
+/// Two cells, and room for one long body at a time.
+type Tiny = Ring<2, 256>;
+
+const LONG: usize = 96;
+
+fn explore(model: impl Fn() + Send + Sync + 'static) {
+    let mut builder = loom::model::Builder::new();
+    builder.preemption_bound = Some(3);
+    builder.check(model);
+}
+
+fn write(writer: &mut Writer, ring: &Tiny, number: u8, len: usize) -> bool {
+    let body = vec![number; len];
+    let parts = [Source::from(&body[..]), Source::EMPTY];
+    writer.write(ring, number.into(), [number.into(); 3], len, parts).is_some()
+}
+
+/// Polls until `attempt` gives something.
+fn eventually<T>(mut attempt: impl FnMut() -> Option<T>) -> T {
+    loop {
+        match attempt() {
+            Some(value) => return value,
+            None => thread::yield_now(),
+        }
+    }
+}
+
+#[test]
+fn loom_frames_arrive_whole_and_their_room_is_reused_only_after_release() {
+    const LENGTHS: [usize; 4] = [LONG, INLINE, LONG, LONG];
+    explore(|| {
+        let ring = Arc::new(Tiny::default());
+        let writers = ring.clone();
+        let writing = thread::spawn(move || {
+            let mut writer = Writer::default();
+            for (number, len) in (1..).zip(LENGTHS) {
+                while !write(&mut writer, &writers, number, len) {
+                    eventually(|| writer.reclaim(&writers).unwrap());
+                }
+            }
+        });
+        let mut reader = Reader::default();
+        for (number, len) in (1_u8..).zip(LENGTHS) {
+            let frame = eventually(|| reader.peek(&ring).unwrap());
+            assert_eq!((frame.tag, frame.words), (number.into(), [number.into(); 3]));
+            assert_eq!(frame.body.as_source().to_vec(), vec![number; len]);
+            reader.advance(&frame);
+            reader.release(&ring);
+        }
+        writing.join().unwrap();
+    });
+}
+
+#[test]
+fn loom_an_answer_in_place_comes_back_with_its_frame() {
+    explore(|| {
+        let ring = Arc::new(Tiny::default());
+        let readers = ring.clone();
+        let answering = thread::spawn(move || {
+            let mut reader = Reader::default();
+            let frame = eventually(|| reader.peek(&readers).unwrap());
+            frame.body.copy_from([9; LONG][..].into());
+            reader.retag(&readers, 7);
+            reader.advance(&frame);
+            reader.release(&readers);
+        });
+        let mut writer = Writer::default();
+        let place = writer.write(&ring, 1, [0; 3], LONG, [Source::EMPTY; 2]).unwrap();
+        let back = eventually(|| writer.reclaim(&ring).unwrap());
+        assert!(back.retagged && back.contains(place.number));
+        assert_eq!(ring.tag(place.number), 7);
+        assert_eq!(ring.body(place).as_source().to_vec(), [9; LONG]);
+        answering.join().unwrap();
+    });
+}
+
+/// What a sleeper shares with its senders.
+#[derive(Default)]
+struct House {
+    rings: [Tiny; 2],
+    watches: [Watch; 2],
+    doorbell: Doorbell<1>,
+    bell: AtomicBool,
+}
+
+impl House {
+    fn send(house: &Arc<Self>, sender: usize) -> thread::JoinHandle<()> {
+        let house = house.clone();
+        thread::spawn(move || {
+            assert!(write(&mut Writer::default(), &house.rings[sender], 1, 0));
+            if !house.watches[sender].will_notice() {
+                house.doorbell.call(2, sender as u32, || _ = house.bell.swap(true, Relaxed));
+            }
+        })
+    }
+
+    /// Arms the bell and takes the last look before sleep. Gives the senders whose frames it sees.
+    fn doze(&self, number: u32, mut looked_at: Vec<usize>) -> Vec<usize> {
+        self.doorbell.arm(number);
+        self.doorbell.callers(2).drain(|caller| {
+            assert!(self.rings[caller as usize].has(0), "a call came before its frame");
+            looked_at.push(caller as usize);
+        });
+        looked_at.retain(|&sender| self.rings[sender].has(0));
+        looked_at
+    }
+}
+
+#[test]
+fn loom_a_rank_that_stops_watching_and_sleeps_misses_no_frame() {
+    explore(|| {
+        let house = Arc::new(House::default());
+        house.watches[0].set(true);
+        let sending = House::send(&house, 0);
+        house.watches[0].set(false);
+        let seen = house.doze(1, vec![0]);
+        sending.join().unwrap();
+        assert!(seen.contains(&0) || house.bell.load(Relaxed));
+    });
+}
+
+#[test]
+fn loom_a_late_caller_does_not_disarm_the_next_sleep() {
+    explore(|| {
+        let house = Arc::new(House::default());
+        house.doorbell.arm(1);
+        let sending = [0, 1].map(|sender| House::send(&house, sender));
+        // The rank wakes for some reason, and goes back to sleep.
+        house.bell.swap(false, Relaxed);
+        let seen = house.doze(3, Vec::new());
+        sending.into_iter().for_each(|sender| sender.join().unwrap());
+        assert!(seen.len() == 2 || house.bell.load(Relaxed));
+    });
+}
+
+#[test]
+fn loom_each_chunk_of_a_shared_copy_is_copied_once_and_seen_by_the_initiator() {
+    const CHUNKS: u32 = 3;
+    explore(|| {
+        let shared =
+            Arc::new((Claims::default(), [(); CHUNKS as usize].map(|()| AtomicU32::new(0))));
+        let (claims, copies) = &*shared;
+        claims.open(2, CHUNKS);
+        let helpers = shared.clone();
+        let helping = thread::spawn(move || {
+            let (claims, copies) = &*helpers;
+            assert_eq!(claims.claim_back(1), None, "that copy is over");
+            while let Some(chunk) = claims.claim_back(2) {
+                copies[chunk as usize].fetch_add(1, Relaxed);
+                claims.report(true);
+            }
+        });
+        while let Some(chunk) = claims.claim_front(2) {
+            copies[chunk as usize].fetch_add(1, Relaxed);
+        }
+        let first = claims.close(2);
+        assert!(eventually(|| claims.outcome(CHUNKS - first)));
+        assert!(copies.iter().all(|copies| copies.load(Relaxed) == 1));
+        helping.join().unwrap();
+    });
+}
