@@ -21,7 +21,7 @@ SHARED_LINKS := libphoton.so.0 libphoton.so
 STAGED := $(BUILD)/staged
 
 # Cargo schedules its own jobs, and warns if it is shown a job server that it cannot reach.
-cargo := env -u MAKEFLAGS $(CARGO)
+cargo := env -u MAKEFLAGS -u MFLAGS $(CARGO)
 cargo_output := $(CARGO_TARGET_DIR)/$(CARGO_BUILD_TARGET:%=%/)release
 # Compiles a program in $(BUILD)/programs against the staged library.
 link_photon := -Iinclude -L$(BUILD)/lib -lphoton -Wl,-rpath,'$$ORIGIN/../lib'

@@ -13,7 +13,8 @@ checkout=$PWD
 compiled_dependencies=$(realpath "$1")
 
 # Nothing of the make that started us, or of the user's own installation, may help or hinder.
-unset MAKEFLAGS MAKELEVEL CARGO_TARGET_DIR CARGO_BUILD_TARGET PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR
+unset MAKEFLAGS MFLAGS MAKELEVEL CARGO_TARGET_DIR CARGO_BUILD_TARGET
+unset PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR
 unset LD_LIBRARY_PATH LD_PRELOAD PKG_CONFIG_PATH
 export LDCONFIG=true
 cd "$scratch" || exit
