@@ -133,25 +133,11 @@ impl LocalRanks {
         idle().then(|| self.set().remove(rank)).is_some()
     }
 
-    /// The members from `start` up, and then those below it.
-    #[inline]
-    pub fn iter_from(&self, start: Rank) -> impl Iterator<Item = Rank> {
-        let (mut from, mut wrapped) = (start, start == 0);
-        let mut end = Rank::MAX;
-        iter::from_fn(move || {
-            loop {
-                match self.set().first_from(from).filter(|&rank| rank < end) {
-                    None if !wrapped => (from, end, wrapped) = (0, start, true),
-                    found => return found.inspect(|rank| from = rank + 1),
-                }
-            }
-        })
-    }
-
     /// The members, lowest first.
     #[inline]
     pub fn iter(&self) -> impl Iterator<Item = Rank> {
-        self.iter_from(0)
+        let mut from = 0;
+        iter::from_fn(move || self.set().first_from(from).inspect(|rank| from = rank + 1))
     }
 }
 
@@ -179,9 +165,7 @@ mod tests {
                     model.remove(&(rank % size));
                 }
             }
-            let start = size / 3;
-            let rotated = model.range(start..).chain(model.range(..start)).copied();
-            prop_assert_eq!(Vec::from_iter(ranks.iter_from(start)), Vec::from_iter(rotated));
+            prop_assert_eq!(BTreeSet::from_iter(ranks.iter()), model.clone());
             let mut drained = Vec::new();
             ranks.set().drain(|rank| drained.push(rank));
             prop_assert_eq!(drained, Vec::from_iter(model));

@@ -35,33 +35,37 @@ pub struct Call(pub &'static str);
 
 impl Call {
     /// Runs `body`, and gives Photon's usual code for its result.
-    #[inline]
+    #[inline(always)]
     pub fn run(self, body: impl FnOnce() -> Result<(), Error>) -> c_int {
         self.run_with_codes(|_| None, body)
     }
 
     /// [`run`](Self::run) for a call that needs the library to be initialized.
-    #[inline]
+    #[inline(always)]
     pub fn in_job(self, body: impl FnOnce(&Runtime) -> Result<(), Error>) -> c_int {
         self.run(|| with_runtime(body))
     }
 
     /// [`run`](Self::run) for a call that has a code of its own for some errors.
-    #[inline]
+    #[inline(always)]
     pub fn run_with_codes(
         self,
-        special: impl FnOnce(&Error) -> Option<c_int>,
+        special: fn(&Error) -> Option<c_int>,
         body: impl FnOnce() -> Result<(), Error>,
     ) -> c_int {
-        match panic::catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::Panicked)) {
+        let guarded = AssertUnwindSafe(|| match body() {
             Ok(()) => PHOTON_OK,
-            Err(error) => {
-                self.note(error);
-                match error {
-                    Error::NotInitialized => PHOTON_ERROR_NOINIT,
-                    _ => special(&error).unwrap_or(PHOTON_ERROR),
-                }
-            }
+            Err(error) => self.code_for(&error, special),
+        });
+        panic::catch_unwind(guarded).unwrap_or_else(|_| self.code_for(&Error::Panicked, special))
+    }
+
+    #[cold]
+    fn code_for(self, error: &Error, special: fn(&Error) -> Option<c_int>) -> c_int {
+        self.note(*error);
+        match error {
+            Error::NotInitialized => PHOTON_ERROR_NOINIT,
+            _ => special(error).unwrap_or(PHOTON_ERROR),
         }
     }
 
@@ -111,7 +115,7 @@ impl LastError {
 }
 
 /// Keeps `photon_finalize` waiting while `body` runs.
-#[inline]
+#[inline(always)]
 pub fn with_runtime<T>(body: impl FnOnce(&Runtime) -> Result<T, Error>) -> Result<T, Error> {
     body(&*RUNTIME.enter().ok_or(Error::NotInitialized)?)
 }

@@ -1,6 +1,7 @@
 //! Put and get with completion, and the probe for their ids.
 
 use std::ffi::c_int;
+use std::{panic, ptr};
 
 use super::arguments::{Direction, check_request_flags, place};
 use super::boundary::Call;
@@ -30,36 +31,78 @@ unsafe fn read_id<'a>(id: photon_cid, wanted: bool, limit: u32) -> Result<Option
     }
 }
 
+/// The commonest put, by a shorter path. Anything else, errors included, is left to [`post`].
+///
 /// # Safety
-/// As for the two entry points that call it.
+/// As for the entry point that calls it.
 #[inline(always)]
-unsafe fn post(
-    Runtime { engine, .. }: &Runtime,
-    (direction, proc, size): (Direction, c_int, u64),
+unsafe fn try_put(
+    proc: c_int,
+    size: u64,
     [lbuf, rbuf]: [photonBuffer; 2],
     [local, remote]: [photon_cid; 2],
     flags: c_int,
-) -> Result<(), Error> {
-    let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
-    check_request_flags(flags)?;
-    // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and it
-    // keeps the local range until the operation is reported.
-    unsafe {
-        let ids = Ids {
-            local: read_id(local, flags & PHOTON_REQ_PWC_NO_LCE == 0, limit)?,
-            remote: read_id(remote, flags & PHOTON_REQ_PWC_NO_RCE == 0, limit)?,
-        };
-        let (here, there) = match size {
-            0 => (Remote::NOWHERE, Remote::NOWHERE),
-            _ => (place(lbuf, "the local descriptor")?, place(rbuf, "the remote descriptor")?),
-        };
-        if size > 0 && here.address == 0 {
-            return Err(Error::Null("the local address"));
-        }
-        Extent::new(here.address, size)?;
-        let local = (direction.local(here.address as usize, size), here.key != Key::NONE);
-        engine.transfer_with_completion(peer, local, there, ids)
+) -> Option<()> {
+    let local = match flags {
+        PHOTON_REQ_NIL if local.size == 0 => Some(local.value),
+        PHOTON_REQ_PWC_NO_LCE => None,
+        _ => return None,
+    };
+    if size == 0 || remote.size != 0 {
+        return None;
     }
+    // SAFETY: the caller's descriptors are null or readable, and it keeps the local range until the
+    // operation is reported.
+    unsafe {
+        let (here, there) = (place(lbuf, "").ok()?, place(rbuf, "").ok()?);
+        Extent::new(here.address, size).ok().filter(|source| source.start != 0)?;
+        let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
+        RUNTIME
+            .enter()?
+            .engine
+            .try_put(proc.cast_unsigned(), data, &there, local, remote.value)
+            .then_some(())
+    }
+}
+
+/// # Safety
+/// As for the two entry points that call it.
+#[inline(never)]
+unsafe fn post<const PUT: bool>(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> c_int {
+    let (call, direction) = match PUT {
+        true => (Call("photon_put_with_completion"), Direction::Put),
+        false => (Call("photon_get_with_completion"), Direction::Get),
+    };
+    call.in_job(|Runtime { engine, .. }| {
+        let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
+        check_request_flags(flags)?;
+        // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and it
+        // keeps the local range until the operation is reported.
+        unsafe {
+            let ids = Ids {
+                local: read_id(local, flags & PHOTON_REQ_PWC_NO_LCE == 0, limit)?,
+                remote: read_id(remote, flags & PHOTON_REQ_PWC_NO_RCE == 0, limit)?,
+            };
+            let (here, there) = match size {
+                0 => (Remote::NOWHERE, Remote::NOWHERE),
+                _ => (place(lbuf, "the local descriptor")?, place(rbuf, "the remote descriptor")?),
+            };
+            if size > 0 && here.address == 0 {
+                return Err(Error::Null("the local address"));
+            }
+            Extent::new(here.address, size)?;
+            let local = (direction.local(here.address as usize, size), here.key != Key::NONE);
+            engine.transfer_with_completion(peer, local, there, ids)
+        }
+    })
 }
 
 /// Puts `size` bytes from `lbuf` to `rbuf` on rank `proc`, and reports an id at each end.
@@ -78,10 +121,13 @@ pub unsafe extern "C" fn photon_put_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
-    Call("photon_put_with_completion").in_job(|runtime| {
-        // SAFETY: the caller's arguments are as documented.
-        unsafe { post(runtime, (Direction::Put, proc, size), [lbuf, rbuf], [local, remote], flags) }
-    })
+    // SAFETY: the caller's arguments are as documented.
+    let quickly = || unsafe { try_put(proc, size, [lbuf, rbuf], [local, remote], flags) };
+    if let Ok(Some(())) = panic::catch_unwind(quickly) {
+        return PHOTON_OK;
+    }
+    // SAFETY: as above.
+    unsafe { post::<true>(proc, size, lbuf, rbuf, local, remote, flags) }
 }
 
 /// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.
@@ -98,10 +144,8 @@ pub unsafe extern "C" fn photon_get_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
-    Call("photon_get_with_completion").in_job(|runtime| {
-        // SAFETY: the caller's arguments are as documented.
-        unsafe { post(runtime, (Direction::Get, proc, size), [lbuf, rbuf], [local, remote], flags) }
-    })
+    // SAFETY: the caller's arguments are as documented.
+    unsafe { post::<false>(proc, size, lbuf, rbuf, local, remote, flags) }
 }
 
 /// Reports at most one completion id, without waiting.
@@ -123,18 +167,58 @@ pub unsafe extern "C" fn photon_probe_completion(
     cb: Option<unsafe extern "C" fn(id: photon_cid)>,
     flags: c_int,
 ) -> c_int {
+    let plain = proc == PHOTON_ANY_SOURCE && remaining.is_null() && cb.is_none();
+    // SAFETY: the caller's pointers are null or writable, and its callback is a function.
+    unsafe {
+        match flags {
+            PHOTON_PROBE_EVQ if plain => plain_probe::<PHOTON_PROBE_EVQ>(flag, request, src),
+            PHOTON_PROBE_LEDGER if plain => plain_probe::<PHOTON_PROBE_LEDGER>(flag, request, src),
+            _ => any_probe(proc, flag, remaining, request, src, cb, flags),
+        }
+    }
+}
+
+/// [`probe`], compiled for the arguments that programs poll with.
+#[inline(never)]
+unsafe fn plain_probe<const FLAGS: c_int>(
+    flag: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    probe(|| unsafe {
+        Probe::begin(PHOTON_ANY_SOURCE, flag, ptr::null_mut(), id, src, None, FLAGS)
+    })
+}
+
+/// [`probe`], compiled for all others.
+#[inline(never)]
+unsafe fn any_probe(
+    proc: c_int,
+    flag: *mut c_int,
+    remaining: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+    cb: Option<unsafe extern "C" fn(id: photon_cid)>,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    probe(|| unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) })
+}
+
+#[inline(always)]
+fn probe(begin: impl FnOnce() -> Result<Probe, Error>) -> c_int {
     Call("photon_probe_completion").run(|| {
-        // SAFETY: the caller's pointers are null or writable, and its callback is a function.
-        let probe = unsafe { Probe::begin(proc, flag, remaining, request, src, cb, flags) }?;
+        let probe = begin()?;
         let Some(runtime) = RUNTIME.enter() else { return Ok(()) };
-        let event = probe.look(&runtime, |sender, queues| {
-            runtime.attend();
-            let event = runtime.engine.probe(sender, queues);
-            if event.is_none() {
-                runtime.found_nothing();
-            }
-            Ok(event)
-        })?;
+        let peer = probe.peer(&runtime)?;
+        runtime.attend();
+        let event = runtime.engine.probe(peer, probe.queues);
+        probe.count_remaining(&runtime, peer);
+        let Some(event) = event else {
+            runtime.found_nothing();
+            return Ok(());
+        };
         // The callback may do anything, even finalize.
         drop(runtime);
         probe.report(event)

@@ -65,10 +65,11 @@ pub unsafe extern "C" fn photon_wait_completion(
             Err(_) => return Err(Error::Invalid { what: "the time-out", value: timeout_ms }),
         };
         let probe = probe?;
-        let event =
-            probe.look(&runtime, |from, queues| runtime.wait_event(from, queues, timeout))?;
+        let peer = probe.peer(&runtime)?;
+        let event = runtime.wait_event(peer, probe.queues, timeout);
+        probe.count_remaining(&runtime, peer);
         // The callback may do anything, even finalize.
         drop(runtime);
-        probe.report(event)
+        event?.map_or(Ok(()), |event| probe.report(event))
     })
 }

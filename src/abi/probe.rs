@@ -2,18 +2,19 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::ptr;
 
 use super::arguments::{Out, rank_or_any, set_member};
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
-use crate::protocol::{CompletionId, Event, Queues};
+use crate::protocol::{Completion, Event, Id, Queues};
 use crate::runtime::Runtime;
 
 /// The arguments that the probing and the waiting call share.
 pub struct Probe {
     proc: c_int,
-    queues: Queues,
+    pub queues: Queues,
     flag: Out<c_int>,
     remaining: Option<Out<c_int>>,
     id: Out<photon_cid>,
@@ -26,7 +27,7 @@ impl Probe {
     ///
     /// # Safety
     /// The pointers must be null or writable, and the callback must be safe to call with an id.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn begin(
         proc: c_int,
         flag: *mut c_int,
@@ -63,45 +64,41 @@ impl Probe {
         Ok(Self { proc, queues, flag, remaining, id, source, callback })
     }
 
-    /// Has `find` look for an event, and then counts the live requests.
-    #[inline]
-    pub fn look(
-        &self,
-        runtime: &Runtime,
-        find: impl FnOnce(Option<Rank>, Queues) -> Result<Option<Event>, Error>,
-    ) -> Result<Option<Event>, Error> {
-        let peer = rank_or_any(runtime, self.proc)?;
-        let event = find(peer, self.queues);
+    /// The rank that the probe names, if it names one.
+    #[inline(always)]
+    pub fn peer(&self, runtime: &Runtime) -> Result<Option<Rank>, Error> {
+        rank_or_any(runtime, self.proc)
+    }
+
+    #[inline(always)]
+    pub fn count_remaining(&self, runtime: &Runtime, peer: Option<Rank>) {
         if let Some(remaining) = &self.remaining {
             remaining.set(runtime.engine.remaining(peer).try_into().unwrap_or(c_int::MAX));
         }
-        event
     }
 
     /// Runs the callback and then writes the outputs, which a nested probe may share.
-    #[inline]
-    pub fn report(&self, event: Option<Event>) -> Result<(), Error> {
-        let (id, source) = match event {
-            None => return Ok(()),
-            Some(Event::Failed(peer, id, fault)) => {
-                self.hand_out(id, peer.cast_signed());
-                return Err(Error::Peer { peer, fault: *fault });
-            }
-            Some(Event::Local(id)) => {
-                self.call_back(as_posted(&id));
-                (id, self.proc)
-            }
-            Some(Event::Remote(peer, id)) => {
-                // Eight bytes are the same id whichever way they were given.
-                let id = match id {
-                    CompletionId::Bytes { words, len: 8 } => CompletionId::Value(words[0]),
-                    other => other,
-                };
-                self.call_back(match &id {
-                    CompletionId::Value(value) => by_pointer(value, 8),
-                    bytes => as_posted(bytes),
+    #[inline(always)]
+    pub fn report(self, Event { is_local, peer, completion }: Event) -> Result<(), Error> {
+        let source = if is_local { self.proc } else { peer.cast_signed() };
+        let id = match completion.into_plain() {
+            Ok(value) => {
+                self.call_back(if is_local {
+                    by_value(value)
+                } else {
+                    by_pointer(&raw const value, 8)
                 });
-                (id, peer.cast_signed())
+                by_value(value)
+            }
+            Err(completion) => {
+                let (id, fault) = (as_posted(completion.id()), completion.fault());
+                let id = if fault.is_some() { id } else { self.call_back_with_bytes(id, is_local) };
+                keep_readable(completion);
+                if let Some(fault) = fault {
+                    self.hand_out(id, peer.cast_signed());
+                    return Err(Error::Peer { peer, fault });
+                }
+                id
             }
         };
         self.hand_out(id, source);
@@ -109,7 +106,7 @@ impl Probe {
         Ok(())
     }
 
-    #[inline]
+    #[inline(always)]
     fn call_back(&self, id: photon_cid) {
         if let Some(callback) = self.callback {
             // SAFETY: the condition of `begin`.
@@ -117,31 +114,46 @@ impl Probe {
         }
     }
 
-    #[inline]
-    fn hand_out(&self, id: CompletionId, source: c_int) {
-        thread_local! {
-            /// Keeps the bytes of the thread's latest id readable.
-            static LATEST: Cell<Option<Box<[u64]>>> = const { Cell::new(None) };
-        }
-        let photon_cid { value, size } = as_posted(&id);
-        set_member!(self.id, value, value);
-        set_member!(self.id, size, size);
+    /// Returns the id for the out parameter, where 8 remote bytes are a value.
+    #[inline(always)]
+    fn call_back_with_bytes(&self, id: photon_cid, is_local: bool) -> photon_cid {
+        let first = ptr::with_exposed_provenance::<u64>(id.value as usize);
+        // SAFETY: the bytes of a live completion are at least one aligned word.
+        let out = if !is_local && id.size == 8 { by_value(unsafe { first.read() }) } else { id };
+        self.call_back(id);
+        out
+    }
+
+    #[inline(always)]
+    fn hand_out(&self, id: photon_cid, source: c_int) {
+        set_member!(self.id, value, id.value);
+        set_member!(self.id, size, id.size);
         self.source.set(source);
-        if let CompletionId::Bytes { words, .. } = id {
-            let _ = LATEST.try_with(|latest| latest.set(Some(words)));
-        }
     }
 }
 
-#[inline]
+/// Keeps the bytes of this thread's latest id until there is another.
+#[cold]
+fn keep_readable(completion: Completion) {
+    thread_local! {
+        static LATEST: Cell<Option<Completion>> = const { Cell::new(None) };
+    }
+    let _ = LATEST.try_with(|latest| latest.set(Some(completion)));
+}
+
+#[inline(always)]
+fn by_value(value: u64) -> photon_cid {
+    photon_cid { value, size: 0 }
+}
+
+#[inline(always)]
 fn by_pointer(first: *const u64, size: u32) -> photon_cid {
     photon_cid { value: first.expose_provenance() as u64, size }
 }
 
-#[inline]
-fn as_posted(id: &CompletionId) -> photon_cid {
+fn as_posted(id: Id<'_>) -> photon_cid {
     match id {
-        CompletionId::Value(value) => photon_cid { value: *value, size: 0 },
-        CompletionId::Bytes { words, len } => by_pointer(words.as_ptr(), *len),
+        Id::Value(value) => by_value(value),
+        Id::Bytes(bytes) => photon_cid { value: bytes.address() as u64, size: bytes.len() as u32 },
     }
 }

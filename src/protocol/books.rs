@@ -1,9 +1,8 @@
 //! Everything that is recorded about one peer, and how a link's reports change it.
 
-use std::collections::VecDeque;
-
 use super::credits::{Allowance, Debt};
-use super::id::CompletionId;
+use super::fifo::Fifo;
+use super::id::{Completion, Id};
 use super::message::Message;
 use super::offers::Offers;
 use super::pipeline::{Pipeline, Then};
@@ -11,19 +10,12 @@ use super::requests::Requests;
 use crate::error::{Fault, Refusal};
 use crate::transport::{Record, Sink};
 
-/// The end of a put or get with completion, until it is probed.
-pub struct LocalEvent {
-    pub id: CompletionId,
-    /// Rare, so it is kept out of line.
-    pub fault: Option<Box<Fault>>,
-}
-
 pub struct Books {
     pub pipeline: Pipeline,
     pub allowance: Allowance,
     pub debt: Debt,
-    pub local_events: VecDeque<LocalEvent>,
-    pub remote_events: VecDeque<CompletionId>,
+    pub local_events: Fifo<Completion>,
+    pub remote_events: Fifo<Completion>,
     /// Puts and gets with completion that have not ended.
     pub unfinished: u32,
     pub requests: Requests,
@@ -37,8 +29,8 @@ impl Books {
             pipeline: Pipeline::default(),
             allowance: Allowance::new(peer_limit),
             debt: Debt::new(own_limit),
-            local_events: VecDeque::new(),
-            remote_events: VecDeque::new(),
+            local_events: Fifo::default(),
+            remote_events: Fifo::default(),
             unfinished: 0,
             requests: Requests::default(),
             offers: Offers::default(),
@@ -53,23 +45,35 @@ impl Books {
     }
 
     /// Does what was to follow an operation that succeeded.
-    #[inline]
+    #[inline(always)]
     pub fn succeed(&mut self, then: Then) {
         match then {
-            Then::Nothing => {}
             Then::Report { local, .. } => {
                 self.unfinished -= 1;
                 if let Some(id) = local {
-                    self.local_events.push_back(LocalEvent { id, fault: None });
+                    self.local_events.push(id);
                 }
             }
-            Then::Announce { local, remote } => {
-                let then = Then::Report { local, spent: true };
-                self.allowance.hold(remote.borrow().record().into(), then, false);
-            }
+            Then::Nothing => {}
+            Then::Announce { local, remote } => self.announce(local, remote),
             Then::Unblock(ticket) => drop(self.allowance.unblock(ticket, true)),
             Then::Request(serial) => self.requests.end_transfer(serial, Ok(()), &mut self.pipeline),
         }
+    }
+
+    #[inline(never)]
+    pub fn start_quick_put(&mut self, local: Option<u64>) {
+        self.unfinished += 1;
+        self.pipeline
+            .start(Then::Report { local: local.map(|id| Id::Value(id).into()), spent: true });
+    }
+
+    fn announce(&mut self, local: Option<Completion>, remote: Completion) {
+        self.allowance.hold(
+            remote.id().record().into(),
+            Then::Report { local, spent: true },
+            false,
+        );
     }
 
     /// Does what was to follow an operation that failed.
@@ -115,9 +119,20 @@ impl Books {
         self.requests.fail_posted(fault);
     }
 
-    fn report_failure(&mut self, id: Option<CompletionId>, fault: Fault) {
-        let id = id.unwrap_or(CompletionId::Value(0));
-        self.local_events.push_back(LocalEvent { id, fault: Some(Box::new(fault)) });
+    #[inline(never)]
+    fn act_on(&mut self, record: &Record<'_>) -> Result<(), Fault> {
+        match Message::decode(*record)? {
+            Message::Offer { serial, tag, terms } => self.offers.add(serial, tag, terms),
+            Message::Fin { serial, succeeded } => self.requests.fin_arrived(serial, succeeded)?,
+            Message::Credit(count) => self.allowance.grant(count),
+            Message::Starved => self.debt.sender_is_starved(&mut self.pipeline),
+            Message::Farewell => self.said_farewell = true,
+        }
+        Ok(())
+    }
+
+    fn report_failure(&mut self, id: Option<Completion>, fault: Fault) {
+        self.local_events.push(id.unwrap_or_default().failed(fault));
     }
 
     /// Gives back the memory of a past burst.
@@ -132,15 +147,9 @@ impl Books {
 }
 
 impl Sink for Books {
-    fn received(&mut self, record: Record<'_>) -> Result<(), Fault> {
-        match Message::decode(record)? {
-            Message::Completion(id) => self.remote_events.push_back(id.into()),
-            Message::Offer { serial, tag, terms } => self.offers.add(serial, tag, terms),
-            Message::Fin { serial, succeeded } => self.requests.fin_arrived(serial, succeeded)?,
-            Message::Credit(count) => self.allowance.grant(count),
-            Message::Starved => self.debt.sender_is_starved(&mut self.pipeline),
-            Message::Farewell => self.said_farewell = true,
-        }
+    fn received(&mut self, record: &Record<'_>) -> Result<(), Fault> {
+        let Some(id) = Id::of_record(record) else { return self.act_on(record) };
+        self.remote_events.push(id.into());
         Ok(())
     }
 

@@ -1,13 +1,13 @@
 //! Put and get with completion, and the probe that reports their ids.
 
-use super::books::LocalEvent;
-use super::id::{CompletionId, Id};
-use super::peer::{PeerState, Summary};
+use super::id::{Completion, Id};
+use super::peer::{Peer, PeerState, Summary};
 use super::pipeline::Then;
 use super::{Engine, Host, Turn};
 use crate::Rank;
-use crate::error::{Error, Fault, Refusal};
+use crate::error::{Error, Refusal};
 use crate::memory::{Key, Remote};
+use crate::sys::bytes::Source;
 use crate::transport::{Local, Operation, Record};
 
 /// The ids that an operation is to report.
@@ -29,17 +29,38 @@ pub struct Queues {
 }
 
 /// What a probe found.
-#[derive(Debug, PartialEq, Eq)]
-pub enum Event {
-    /// An operation of ours has completed.
-    Local(CompletionId),
-    /// One of this peer's has.
-    Remote(Rank, CompletionId),
-    /// An operation of ours towards this peer has failed.
-    Failed(Rank, CompletionId, Box<Fault>),
+#[derive(Debug)]
+pub struct Event {
+    /// Whether it is from the local queue.
+    pub is_local: bool,
+    /// The other end of the operation.
+    pub peer: Rank,
+    /// Its id.
+    pub completion: Completion,
 }
 
 impl<H: Host> Engine<H> {
+    /// The commonest case of [`transfer_with_completion`](Self::transfer_with_completion), by a
+    /// shorter path: a put with ids by value. False means that nothing was done, for any reason.
+    #[inline(always)]
+    pub fn try_put(
+        &self,
+        peer: Rank,
+        (data, has_key): (Source<'static>, bool),
+        to: &Remote,
+        local: Option<u64>,
+        remote: u64,
+    ) -> bool {
+        let packed = data.len() <= self.limits.packed_len;
+        let Some(peer) = self.known_peer(peer).filter(|_| packed || has_key) else { return false };
+        if !peer.try_put(data, to, packed, local, remote) {
+            return false;
+        }
+        // The link is watched, so the progress thread is not dozing.
+        self.host.changed(false);
+        true
+    }
+
     /// Puts or gets `local`, which may be empty. Unless `has_key`, it must be registered.
     #[inline]
     pub fn transfer_with_completion(
@@ -58,30 +79,42 @@ impl<H: Host> Engine<H> {
             }
             self.check_key(peer, remote)?;
         }
-        let local_id = ids.local.map(CompletionId::from);
-        self.with_peer(peer, |state| {
-            state.check_reachable()?;
-            state.admit()?;
-            state.books.unfinished += 1;
-            let posted = match (local, ids.remote) {
-                (Local::Put(_), Some(id)) if len > 0 => {
-                    self.put_and_tell(state, local, packed, remote, local_id, id)
+        let local_id = ids.local.map(Completion::from);
+        let state = &mut *self.lock(peer);
+        state.check_reachable()?;
+        state.admit()?;
+        state.books.unfinished += 1;
+        let posted = match (local, ids.remote) {
+            (_, Some(id)) if len == 0 => {
+                self.send_event(state, id.record(), Then::Report { local: local_id, spent: true })
+            }
+            (Local::Put(data), Some(id)) if state.books.allowance.spend() => {
+                let put = put(data, remote, packed, Some(id.record()));
+                let posted =
+                    state.post(&put, Then::Report { local: local_id, spent: true }, &self.host);
+                if posted.is_err() {
+                    state.books.allowance.refund();
                 }
-                (_, Some(id)) if len == 0 => self.send_event(
-                    state,
-                    id.record(),
-                    Then::Report { local: local_id, spent: true },
-                ),
-                (_, remote_id) => {
-                    let then = match remote_id {
-                        Some(id) => Then::Announce { local: local_id, remote: id.into() },
-                        None => Then::Report { local: local_id, spent: false },
-                    };
-                    self.transfer(state, local, remote, then)
-                }
-            };
-            posted.inspect_err(|_| state.books.unfinished -= 1)
-        })
+                posted
+            }
+            (Local::Put(data), Some(id)) => {
+                self.put_ahead_of_id(state, put(data, remote, packed, None), local_id, id)
+            }
+            (Local::Get(_), Some(id)) => self.transfer(
+                state,
+                local,
+                remote,
+                Then::Announce { local: local_id, remote: id.into() },
+            ),
+            (_, None) => {
+                self.transfer(state, local, remote, Then::Report { local: local_id, spent: false })
+            }
+        };
+        if let Err(error) = posted {
+            state.books.unfinished -= 1;
+            return Err(error);
+        }
+        Ok(())
     }
 
     #[inline]
@@ -91,7 +124,6 @@ impl<H: Host> Engine<H> {
     }
 
     /// Posts a transfer that has no record. An empty one is over at once.
-    #[inline]
     pub(super) fn transfer(
         &self,
         state: &mut PeerState,
@@ -107,38 +139,22 @@ impl<H: Host> Engine<H> {
         state.post(&Operation::Transfer { local, remote, record: None }, then, &self.host)
     }
 
-    #[inline]
-    fn put_and_tell(
+    /// With no credit for the id, the data goes alone.
+    #[cold]
+    fn put_ahead_of_id(
         &self,
         state: &mut PeerState,
-        local: Local,
-        packed: bool,
-        remote: Remote,
-        local_id: Option<CompletionId>,
+        put: Operation<'_>,
+        local: Option<Completion>,
         id: Id<'_>,
     ) -> Result<(), Error> {
-        let report = Then::Report { local: local_id, spent: true };
-        let allowance = &mut state.books.allowance;
-        let (record, then) = if allowance.spend() {
-            (Some(id.record()), report)
-        } else {
-            let ticket = allowance.next_ticket();
-            allowance.hold(id.record().into(), report, true);
-            (None, Then::Unblock(ticket))
-        };
-        let operation = if packed {
-            Operation::Packed { data: local.bytes(), to: remote, record }
-        } else {
-            Operation::Transfer { local, remote, record }
-        };
-        state.post(&operation, then, &self.host).inspect_err(|_| match record {
-            Some(_) => state.books.allowance.refund(),
-            None => state.books.allowance.withdraw_latest(),
-        })
+        let ticket = state.books.allowance.next_ticket();
+        state.books.allowance.hold(id.record().into(), Then::Report { local, spent: true }, true);
+        let posted = state.post(&put, Then::Unblock(ticket), &self.host);
+        posted.inspect_err(|_| state.books.allowance.withdraw_latest())
     }
 
     /// Sends a record that the peer holds until it is probed.
-    #[inline]
     pub(super) fn send_event(
         &self,
         state: &mut PeerState,
@@ -155,35 +171,45 @@ impl<H: Host> Engine<H> {
     }
 
     /// Makes some progress, and takes one event. A remote one must be from `sender`, if given.
-    #[inline]
+    #[inline(always)]
     pub fn probe(&self, sender: Option<Rank>, queues: Queues) -> Option<Event> {
-        if queues.local {
-            let take = |state: &mut PeerState| state.books.local_events.pop_front();
-            match self.search(None, Turn::Local, Summary::LOCAL_EVENTS, take) {
-                Some((_, LocalEvent { id, fault: None })) => return Some(Event::Local(id)),
-                Some((peer, LocalEvent { id, fault: Some(fault) })) => {
-                    return Some(Event::Failed(peer, id, fault));
-                }
-                None => {}
+        let take_remote = |peer: &Peer| {
+            let (completion, credits_due) = peer.take_remote()?;
+            if credits_due {
+                self.return_credits(peer);
             }
+            Some(completion)
+        };
+        if queues.local
+            && let Some((peer, completion)) =
+                self.search(None, Turn::Local, Summary::LOCAL_EVENTS, Peer::take_local)
+        {
+            return Some(Event { is_local: true, peer, completion });
         }
         if !queues.remote {
             return None;
         }
-        let take = |state: &mut PeerState| {
-            state.books.remote_events.pop_front().inspect(|_| state.event_probed())
-        };
-        let (peer, id) = self.search(sender, Turn::Remote, Summary::REMOTE_EVENTS, take)?;
-        Some(Event::Remote(peer, id))
+        let (peer, completion) =
+            self.search(sender, Turn::Remote, Summary::REMOTE_EVENTS, take_remote)?;
+        Some(Event { is_local: false, peer, completion })
+    }
+
+    #[cold]
+    fn return_credits(&self, peer: &Peer) {
+        self.session(peer, peer.lock()).return_credits();
     }
 }
 
-impl PeerState {
-    /// One of the peer's events has been taken, so its credit is owed.
-    #[inline]
-    pub(super) fn event_probed(&mut self) {
-        if self.books.debt.probed(&mut self.books.pipeline) {
-            self.follow_up();
-        }
+#[inline(always)]
+fn put<'a>(
+    data: Source<'static>,
+    to: Remote,
+    packed: bool,
+    record: Option<Record<'a>>,
+) -> Operation<'a> {
+    if packed {
+        Operation::Packed { data, to, record }
+    } else {
+        Operation::Transfer { local: Local::Put(data), remote: to, record }
     }
 }

@@ -41,10 +41,20 @@ impl Allowance {
         !self.held.is_empty()
     }
 
+    #[inline]
+    pub fn has_credit(&self) -> bool {
+        self.credits > 0
+    }
+
+    #[inline]
+    pub fn use_credit(&mut self) {
+        self.credits -= 1;
+    }
+
     /// Takes a credit for an event that goes now, if it would overtake none.
     #[inline]
     pub fn spend(&mut self) -> bool {
-        let allowed = self.credits > 0 && self.held.is_empty();
+        let allowed = self.has_credit() && !self.holds_any();
         self.credits -= u64::from(allowed);
         allowed
     }
@@ -117,27 +127,22 @@ impl Debt {
         Self { owed: 0, batch: limit.div_ceil(2), sender_starved: false }
     }
 
-    /// An event has been probed. Says whether that queued a message.
+    /// An event has been probed. Says whether it is time to [`pay`](Self::pay).
     #[inline]
-    pub fn probed(&mut self, pipeline: &mut Pipeline) -> bool {
+    pub fn probed(&mut self) -> bool {
         self.owed += 1;
-        let due = self.owed >= self.batch || self.sender_starved;
-        if due {
-            self.pay(pipeline);
-        }
-        due
+        self.owed >= self.batch || self.sender_starved
     }
 
     pub fn sender_is_starved(&mut self, pipeline: &mut Pipeline) {
         self.sender_starved = true;
-        if self.owed > 0 {
-            self.pay(pipeline);
-        }
+        self.pay(pipeline);
     }
 
-    #[cold]
-    fn pay(&mut self, pipeline: &mut Pipeline) {
-        pipeline.say(Message::Credit(self.owed));
-        (self.owed, self.sender_starved) = (0, false);
+    pub fn pay(&mut self, pipeline: &mut Pipeline) {
+        if self.owed > 0 {
+            pipeline.say(Message::Credit(self.owed));
+            (self.owed, self.sender_starved) = (0, false);
+        }
     }
 }

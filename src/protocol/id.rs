@@ -2,6 +2,7 @@
 
 use zerocopy::IntoBytes;
 
+use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 
 /// An id as a caller gives it.
@@ -13,42 +14,63 @@ pub enum Id<'a> {
     Bytes(Source<'a>),
 }
 
-/// An id that the library keeps.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum CompletionId {
-    /// By value.
-    Value(u64),
-    /// By pointer. Programs read a whole aligned word there whatever the length.
-    Bytes {
-        /// The bytes, padded with zeroes.
-        words: Box<[u64]>,
-        /// How many there are.
-        len: u32,
-    },
+/// An id that is to be reported, and the failure that goes with it, if any.
+///
+/// It is two words, so that it moves in registers. Whatever is rare is out of line.
+#[derive(Debug, Default)]
+pub struct Completion {
+    value: u64,
+    rare: Option<Box<Rare>>,
 }
 
-impl From<Id<'_>> for CompletionId {
-    #[inline]
+#[derive(Debug, Default)]
+struct Rare {
+    /// The bytes of an id by pointer, padded: programs read an aligned word whatever the length.
+    words: Box<[u64]>,
+    len: usize,
+    fault: Option<Fault>,
+}
+
+impl From<Id<'_>> for Completion {
+    #[inline(always)]
     fn from(id: Id<'_>) -> Self {
         match id {
-            Id::Value(value) => Self::Value(value),
+            Id::Value(value) => Self { value, rare: None },
             Id::Bytes(bytes) => Self::copy_of(bytes),
         }
     }
 }
 
-impl CompletionId {
+impl Completion {
+    #[cold]
     fn copy_of(bytes: Source<'_>) -> Self {
         let mut words = vec![0_u64; bytes.len().div_ceil(size_of::<u64>())].into_boxed_slice();
         Destination::from(&mut words.as_mut_bytes()[..bytes.len()]).copy_from(bytes);
-        Self::Bytes { words, len: bytes.len() as u32 }
+        Self { value: 0, rare: Some(Box::new(Rare { words, len: bytes.len(), fault: None })) }
     }
 
-    /// The id.
-    pub fn borrow(&self) -> Id<'_> {
-        match self {
-            Self::Value(value) => Id::Value(*value),
-            Self::Bytes { words, len } => Id::Bytes(words.as_bytes()[..*len as usize].into()),
+    /// The same id, for an operation that failed.
+    pub(super) fn failed(mut self, fault: Fault) -> Self {
+        self.rare.get_or_insert_default().fault = Some(fault);
+        self
+    }
+
+    /// The id, if it is by value and its operation succeeded; otherwise the whole.
+    #[inline(always)]
+    pub fn into_plain(self) -> Result<u64, Self> {
+        if self.rare.is_none() { Ok(self.value) } else { Err(self) }
+    }
+
+    /// The id. Its bytes stay where they are when this is moved.
+    pub fn id(&self) -> Id<'_> {
+        match &self.rare {
+            Some(rare) if rare.len > 0 => Id::Bytes(rare.words.as_bytes()[..rare.len].into()),
+            _ => Id::Value(self.value),
         }
+    }
+
+    /// Why the operation failed, if it did.
+    pub fn fault(&self) -> Option<Fault> {
+        self.rare.as_ref()?.fault
     }
 }

@@ -11,11 +11,9 @@ use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::Record;
 
-/// The meaning of a record.
+/// The meaning of a record that is not a remote id.
 #[derive(Clone, Copy)]
 pub enum Message<'a> {
-    /// The remote id of a put or get.
-    Completion(Id<'a>),
     /// The sender's request `serial` offers a buffer, or asks for one.
     Offer { serial: u32, tag: i32, terms: Terms<'a> },
     /// Ends the receiver's request `serial`.
@@ -42,7 +40,7 @@ pub enum Terms<'a> {
 }
 
 mod kind {
-    pub const ID_VALUE: u8 = 0;
+    pub const ID_VALUE: u8 = crate::transport::Record::QUICK;
     pub const ID_BYTES: u8 = 1;
     pub const RECEIVE: u8 = 2;
     pub const SEND: u8 = 3;
@@ -76,8 +74,18 @@ impl<'a> Id<'a> {
     #[inline]
     pub(super) fn record(self) -> Record<'a> {
         match self {
-            Self::Value(word) => Record { kind: kind::ID_VALUE, word, body: Source::EMPTY },
+            Self::Value(word) => Record::quick(word),
             Self::Bytes(body) => Record { kind: kind::ID_BYTES, word: 0, body },
+        }
+    }
+
+    /// The remote id that `record` reports, if it reports one.
+    #[inline]
+    pub(super) fn of_record(record: &Record<'a>) -> Option<Self> {
+        match record.kind {
+            kind::ID_VALUE => Some(Self::Value(record.word)),
+            kind::ID_BYTES if !record.body.is_empty() => Some(Self::Bytes(record.body)),
+            _ => None,
         }
     }
 }
@@ -90,7 +98,6 @@ impl<'a> Message<'a> {
         };
         let buffer = |at: Remote, size| [size, at.address, at.key.id, at.key.token];
         let (kind, word, len) = match self {
-            Self::Completion(id) => return id.record(),
             Self::Offer { serial, tag, terms } => {
                 let word = pair(tag.cast_unsigned(), serial);
                 match terms {
@@ -117,8 +124,6 @@ impl<'a> Message<'a> {
             Ok::<_, Fault>(offer(terms(Remote { address, key: Key { id, token } }, size)))
         };
         Ok(match kind {
-            kind::ID_VALUE => Self::Completion(Id::Value(word)),
-            kind::ID_BYTES if !body.is_empty() => Self::Completion(Id::Bytes(body)),
             kind::RECEIVE => buffer(Terms::Receive)?,
             kind::SEND => buffer(Terms::Send)?,
             kind::EAGER => offer(Terms::Eager(body)),

@@ -9,6 +9,7 @@
 mod books;
 mod completion;
 mod credits;
+mod fifo;
 mod id;
 mod limits;
 mod message;
@@ -17,6 +18,8 @@ mod peer;
 mod pipeline;
 mod rendezvous;
 mod requests;
+mod roster;
+mod session;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -27,16 +30,16 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 pub use self::completion::{Event, Ids, Queues};
-pub use self::id::{CompletionId, Id};
+pub use self::id::{Completion, Id};
 pub use self::limits::Limits;
 pub use self::offers::{Label, Ledger, Wanted};
-use self::peer::{Peer, PeerState, Summary};
+use self::peer::Peer;
 pub use self::requests::{Class, RequestId, Status};
+use self::roster::Roster;
 use crate::Rank;
 use crate::error::{Error, Fault};
 use crate::memory::Registry;
 use crate::rank_set::LocalRanks;
-use crate::sys::lock::Guard;
 use crate::sys::sync::Isolated;
 use crate::transport::Link;
 use crate::transport::loopback::Loopback;
@@ -71,10 +74,10 @@ pub struct Engine<H> {
     /// A peer costs memory only from its first use.
     peers: Box<[OnceLock<Box<Peer>>]>,
     /// The peers that a probe visits: all with work or events, and those that lately had some.
-    active: LocalRanks,
+    active: Roster,
     /// Includes every peer with live requests.
     engaged: LocalRanks,
-    /// Where the search for each kind of event starts, so that no peer starves another.
+    /// Where in `active` each kind of event was last found, so that no peer starves another.
     turns: [Isolated<AtomicU32>; 4],
     /// This many of the ranks after ours are known to be gone.
     departed: AtomicU32,
@@ -106,7 +109,7 @@ impl<H: Host> Engine<H> {
             registry,
             host,
             peers: (0..size).map(|_| OnceLock::new()).collect(),
-            active: LocalRanks::new(size),
+            active: Roster::new(size),
             engaged: LocalRanks::new(size),
             turns: Default::default(),
             departed: AtomicU32::new(0),
@@ -147,17 +150,17 @@ impl<H: Host> Engine<H> {
         if let Some(tripwire) = link.tripwire() {
             self.peer(peer).set_tripwire(tripwire);
         }
-        self.with_peer(peer, |state| state.attach(link));
+        self.lock(peer).attach(link);
     }
 
     /// Takes in what `peer` had sent, and fails whatever still needs it.
     pub fn detach(&self, peer: Rank, fault: Fault) {
-        self.with_peer(peer, |state| state.detach(fault));
+        self.lock(peer).detach(fault);
     }
 
     /// The name of the transport to `peer`, once there is a link. It asks for one if need be.
     pub fn transport_to(&self, peer: Rank) -> Result<Option<&'static CStr>, Error> {
-        self.with_peer(peer, |state| state.transport(&self.host))
+        self.lock(peer).transport(&self.host)
     }
 
     /// Whether there were other ranks, and all are gone. It connects to one that is not known to
@@ -175,75 +178,18 @@ impl<H: Host> Engine<H> {
     /// The number of live requests to `peer`, or to all.
     #[inline]
     pub fn remaining(&self, peer: Option<Rank>) -> u64 {
-        let live =
-            |rank: Rank| self.peers[rank as usize].get().map_or(0, |peer| peer.live().into());
+        let live = |rank| self.known_peer(rank).map_or(0, |peer| peer.live().into());
         peer.map_or_else(|| self.engaged.iter().map(live).sum(), live)
+    }
+
+    #[inline(always)]
+    fn known_peer(&self, rank: Rank) -> Option<&Peer> {
+        self.peers.get(rank as usize)?.get().map(Box::as_ref)
     }
 
     #[inline]
     fn peer(&self, rank: Rank) -> &Peer {
         self.peers[rank as usize]
             .get_or_init(|| Peer::new(rank, self.limits.requests, self.event_limits[rank as usize]))
-    }
-
-    #[inline]
-    fn with_peer<T>(&self, rank: Rank, action: impl FnOnce(&mut PeerState) -> T) -> T {
-        let peer = self.peer(rank);
-        self.with_locked(peer, peer.lock(), action)
-    }
-
-    /// Every use of a peer's state ends here, where the rest of the process learns what changed.
-    #[inline]
-    fn with_locked<T>(
-        &self,
-        peer: &Peer,
-        mut state: Guard<'_, PeerState>,
-        action: impl FnOnce(&mut PeerState) -> T,
-    ) -> T {
-        let result = action(&mut state);
-        let changed = state.take_changed();
-        if changed {
-            self.enlist(&mut state);
-        }
-        let summary = peer.publish(&state);
-        drop(state);
-        if changed {
-            self.host.changed(summary.contains(Summary::BUSY));
-        }
-        result
-    }
-
-    /// Goes round the active peers, polling those that are due, until `take` finds something at
-    /// one whose summary has `wanted`. Only `only` is asked, if given; otherwise they take turns.
-    #[inline]
-    fn search<T>(
-        &self,
-        only: Option<Rank>,
-        turn: Turn,
-        wanted: Summary,
-        mut take: impl FnMut(&mut PeerState) -> Option<T>,
-    ) -> Option<(Rank, T)> {
-        self.gather_news();
-        let turn = &self.turns[turn as usize];
-        for rank in self.active.iter_from(only.unwrap_or_else(|| turn.load(Relaxed))) {
-            let peer = self.peer(rank);
-            let eligible = only.is_none_or(|only| only == rank);
-            let has_it = eligible && peer.summary().intersects(wanted);
-            let state = if has_it { Some(peer.lock()) } else { peer.lock_if_due() };
-            let Some(state) = state else { continue };
-            let found = self.with_locked(peer, state, |state| {
-                if !has_it {
-                    peer.service(state, &self.host);
-                }
-                if eligible { take(state) } else { None }
-            });
-            if let Some(found) = found {
-                if only.is_none() {
-                    turn.store(rank + 1, Relaxed);
-                }
-                return Some((rank, found));
-            }
-        }
-        None
     }
 }

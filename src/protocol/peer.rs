@@ -10,11 +10,14 @@ use bitflags::bitflags;
 
 use super::Host;
 use super::books::Books;
+use super::id::{Completion, Id};
 use super::message::{Message, Scratch};
 use super::pipeline::{Submitted, Then};
 use super::requests::Class;
 use super::upkeep::Activity;
 use crate::error::{Error, Fault};
+use crate::memory::Remote;
+use crate::sys::bytes::Source;
 use crate::sys::lock::{Guard, Lock};
 use crate::transport::{Admission, Link, Operation, Tripwire};
 use crate::{Rank, log};
@@ -32,7 +35,15 @@ bitflags! {
         const BUSY = 1 << 5;
         /// Accepted operations that have not finished.
         const UNSENT = 1 << 6;
+        /// The link is watched, and nothing is queued ahead of a new operation.
+        const CLEAR = 1 << 7;
     }
+}
+
+const ONE_LIVE: u64 = 1 << 32;
+
+const fn bit(flag: Summary) -> u64 {
+    flag.bits() as u64
 }
 
 #[repr(C, align(128))]
@@ -78,13 +89,68 @@ impl Peer {
         (self.published.load(Acquire) >> 32) as u32
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn publish(&self, state: &PeerState) -> Summary {
         let summary = state.summary();
-        let word = u64::from(state.books.live()) << 32 | u64::from(summary.bits());
         // Releases finished transfers to a caller that sees `remaining` fall.
-        self.published.store(word, Release);
+        self.published.store(u64::from(state.books.live()) * ONE_LIVE + bit(summary), Release);
         summary
+    }
+
+    /// Does what [`PeerState::post`] would for the commonest put, if nothing is in its way.
+    ///
+    /// This and the two below know just how they change the summary, and so need not work it out.
+    #[inline(always)]
+    pub fn try_put(
+        &self,
+        data: Source<'static>,
+        to: &Remote,
+        packed: bool,
+        local: Option<u64>,
+        remote: u64,
+    ) -> bool {
+        let state = &mut *self.lock();
+        let (books, mut word) = (&mut state.books, self.published.load(Relaxed));
+        let clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.limit.into();
+        let Connection::Open(link) = &mut state.connection else { return false };
+        if !(clear && books.allowance.has_credit()) {
+            return false;
+        }
+        match (link.try_put(data, to, remote, packed), local) {
+            (Admission::Full, _) => return false,
+            (Admission::Finished, None) => {}
+            (Admission::Finished, Some(id)) => {
+                books.local_events.push(Id::Value(id).into());
+                word = (word + ONE_LIVE) | bit(Summary::LOCAL_EVENTS);
+            }
+            (Admission::Started, _) => {
+                books.start_quick_put(local);
+                word = (word + ONE_LIVE) | bit(Summary::BUSY) | bit(Summary::UNSENT);
+            }
+        }
+        books.allowance.use_credit();
+        state.activity.stir();
+        self.published.store(word, Release);
+        true
+    }
+
+    #[inline(always)]
+    pub fn take_local(&self) -> Option<Completion> {
+        let events = &mut self.lock().books.local_events;
+        let completion = events.pop()?;
+        let emptied = if events.is_empty() { bit(Summary::LOCAL_EVENTS) } else { 0 };
+        self.published.store(self.published.load(Relaxed) - ONE_LIVE - emptied, Release);
+        Some(completion)
+    }
+
+    /// Also says whether it is time to return credits.
+    #[inline(always)]
+    pub fn take_remote(&self) -> Option<(Completion, bool)> {
+        let books = &mut self.lock().books;
+        let completion = books.remote_events.pop()?;
+        let emptied = if books.remote_events.is_empty() { bit(Summary::REMOTE_EVENTS) } else { 0 };
+        self.published.store(self.published.load(Relaxed) - emptied, Release);
+        Some((completion, books.debt.probed()))
     }
 
     pub fn summon(&self) {
@@ -108,19 +174,13 @@ impl Peer {
         self.state.lock()
     }
 
-    /// The lock, if the link is due and no other thread is seeing to it.
-    #[inline]
-    pub fn lock_if_due(&self) -> Option<Guard<'_, PeerState>> {
-        if self.is_due() { self.try_lock() } else { None }
-    }
-
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, PeerState>> {
         self.state.try_lock()
     }
 
     /// Polls the link, and says whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn service(&self, state: &mut PeerState, host: &impl Host) -> bool {
         if self.summoned.load(Relaxed) {
             self.summoned.swap(false, Acquire);
@@ -146,22 +206,30 @@ pub struct PeerState {
     pub books: Books,
 }
 
+#[inline(always)]
+fn when(holds: bool, flag: Summary) -> Summary {
+    if holds { flag } else { Summary::empty() }
+}
+
 impl PeerState {
-    #[inline]
+    #[inline(always)]
     pub fn summary(&self) -> Summary {
         let books = &self.books;
-        let busy = match &self.connection {
-            Connection::Open(link) => books.pipeline.has_backlog() || link.is_busy(),
-            _ => false,
+        let (busy, clear) = match &self.connection {
+            Connection::Open(link) => (
+                books.pipeline.has_backlog() || link.is_busy(),
+                self.activity.is_watched() && !self.has_follow_ups(),
+            ),
+            _ => (false, false),
         };
-        let when = |holds: bool, flag| if holds { flag } else { Summary::empty() };
         when(!books.local_events.is_empty(), Summary::LOCAL_EVENTS)
             | when(!books.remote_events.is_empty(), Summary::REMOTE_EVENTS)
             | when(!books.offers.is_empty(), Summary::OFFERS)
             | when(books.requests.has_ended(Class::Transfer), Summary::ENDED_TRANSFERS)
             | when(books.requests.has_ended(Class::Posted), Summary::ENDED_POSTS)
             | when(busy, Summary::BUSY)
-            | when(!books.pipeline.is_empty() || books.allowance.holds_any(), Summary::UNSENT)
+            | when(!books.pipeline.is_empty() | books.allowance.holds_any(), Summary::UNSENT)
+            | when(clear, Summary::CLEAR)
     }
 
     #[inline]
@@ -264,6 +332,7 @@ impl PeerState {
     }
 
     /// Hands the link as much of what waits as it will take, and says whether that was anything.
+    #[inline(never)]
     fn flush(&mut self) -> bool {
         let books = &mut self.books;
         let mut moved = false;
@@ -287,20 +356,29 @@ impl PeerState {
         moved
     }
 
+    pub fn return_credits(&mut self) {
+        self.books.debt.pay(&mut self.books.pipeline);
+        self.follow_up();
+    }
+
     /// Does what a change to the books has left to do.
     pub fn follow_up(&mut self) {
         self.changed = true;
         self.flush();
     }
 
-    #[inline]
+    #[inline(always)]
     fn service(&mut self, host: &impl Host) -> bool {
-        let Connection::Open(link) = &mut self.connection else { return false };
         self.activity.polled = true;
-        match link.poll(&mut self.books) {
+        let polled = match &mut self.connection {
+            Connection::Open(link) => link.poll(&mut self.books),
+            _ => Ok(false),
+        };
+        match polled {
             Ok(moved) => {
+                let moved = (self.has_follow_ups() && self.flush()) || moved;
                 self.changed |= moved;
-                (self.has_follow_ups() && self.flush()) || moved
+                moved
             }
             Err(fault) => {
                 host.hang_up(self.rank);

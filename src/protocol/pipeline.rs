@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::id::CompletionId;
+use super::id::Completion;
 use super::message::{Message, Scratch};
 use crate::error::{Error, Refusal};
 use crate::memory::Remote;
@@ -14,13 +14,13 @@ pub enum Then {
     Nothing,
     /// A put or get with completion is over. `spent` says whether it used a credit.
     Report {
-        local: Option<CompletionId>,
+        local: Option<Completion>,
         spent: bool,
     },
     /// A get is over, and its remote id is next.
     Announce {
-        local: Option<CompletionId>,
-        remote: CompletionId,
+        local: Option<Completion>,
+        remote: Completion,
     },
     /// The data of the held event with this ticket has landed.
     Unblock(u64),

@@ -2,7 +2,7 @@
 
 use super::message::{Message, Scratch, Terms};
 use super::offers::{Label, Ledger, Offered, Wanted};
-use super::peer::{PeerState, Summary};
+use super::peer::{Peer, PeerState, Summary};
 use super::pipeline::Then;
 use super::requests::{Class, Fin, Handle, Phase, Request, RequestId};
 use super::{Engine, Host, Turn};
@@ -26,13 +26,12 @@ impl<H: Host> Engine<H> {
         request: Request,
         post: impl FnOnce(&mut PeerState, u32) -> Result<(), Error>,
     ) -> Result<RequestId, Error> {
-        self.with_peer(peer, |state| {
-            state.check_reachable()?;
-            state.admit()?;
-            let serial = state.books.requests.add(request)?;
-            post(state, serial).inspect_err(|_| state.books.requests.withdraw(serial))?;
-            Ok(RequestId::new(peer, serial))
-        })
+        let state = &mut *self.lock(peer);
+        state.check_reachable()?;
+        state.admit()?;
+        let serial = state.books.requests.add(request)?;
+        post(state, serial).inspect_err(|_| state.books.requests.withdraw(serial))?;
+        Ok(RequestId::new(peer, serial))
     }
 
     /// Offers `peer` a registered buffer. The request completes with the peer's FIN.
@@ -82,57 +81,57 @@ impl<H: Host> Engine<H> {
 
     /// Takes the oldest matching offer of `peer`, if there is one yet, and gives a handle to it.
     pub fn take_offer(&self, peer: Rank, wanted: Wanted) -> Result<Option<RequestId>, Error> {
-        self.with_peer(peer, |state| {
-            let Some(position) = state.books.offers.find(wanted) else {
-                return state.transport(&self.host).map(|_| None);
-            };
-            state.admit()?;
-            let unused = Request::awaiting(Class::Transfer, 0, 0);
-            let books = &mut state.books;
-            // The offer is taken only once nothing can fail any more.
-            let serial =
-                books.requests.add(Request { phase: Phase::Unused, pending: 0, ..unused })?;
-            let (label, offered) = books.offers.take(wanted.ledger, position).expect("just found");
-            books.requests.update(serial, |request| {
-                (request.tag, request.size) = (label.tag, label.size);
-                request.handle = Some(Handle {
-                    theirs: label.serial,
-                    offered,
-                    fin: Fin::NotAsked,
-                    spoiled: false,
-                });
-            });
-            Ok(Some(RequestId::new(peer, serial)))
-        })
+        let state = &mut *self.lock(peer);
+        let Some(position) = state.books.offers.find(wanted) else {
+            return state.transport(&self.host).map(|_| None);
+        };
+        state.admit()?;
+        let unused = Request::awaiting(Class::Transfer, 0, 0);
+        let books = &mut state.books;
+        // The offer is taken only once nothing can fail any more.
+        let serial = books.requests.add(Request { phase: Phase::Unused, pending: 0, ..unused })?;
+        let (label, offered) = books.offers.take(wanted.ledger, position).expect("just found");
+        books.requests.update(serial, |request| {
+            (request.tag, request.size) = (label.tag, label.size);
+            request.handle =
+                Some(Handle { theirs: label.serial, offered, fin: Fin::NotAsked, spoiled: false });
+        });
+        Ok(Some(RequestId::new(peer, serial)))
     }
 
     /// Makes some progress, takes a send request with `tag` from any rank, and names that rank.
     pub fn take_send_request(&self, tag: i32) -> Option<Rank> {
-        let take = |state: &mut PeerState| {
-            state.books.offers.take_notice(tag).inspect(|_| state.event_probed())
+        let take = |peer: &Peer| {
+            let state = &mut *self.session(peer, peer.lock());
+            state.books.offers.take_notice(tag)?;
+            if state.books.debt.probed() {
+                state.return_credits();
+            }
+            Some(())
         };
-        self.search(None, Turn::Notice, Summary::OFFERS, take).map(|(peer, _)| peer)
+        self.search(None, Turn::Notice, Summary::OFFERS, take).map(|(peer, ())| peer)
     }
 
     /// The oldest offer in a ledger of `peer`, or of the lowest rank that has one.
     pub fn peek_offer(&self, peer: Option<Rank>, ledger: Ledger) -> Option<(Rank, Label)> {
+        let oldest = |rank| Some((rank, self.peer(rank).lock().books.offers.oldest(ledger)?));
         self.active
             .iter()
             .filter(|&rank| peer.is_none_or(|peer| peer == rank))
             .filter(|&rank| self.peer(rank).summary().contains(Summary::OFFERS))
-            .find_map(|rank| Some((rank, self.peer(rank).lock().books.offers.oldest(ledger)?)))
+            .filter_map(oldest)
+            .min_by_key(|&(rank, _)| rank)
     }
 
     /// The buffer behind a handle, and its length. That of an eager send has no address or key.
     pub fn offered_buffer(&self, id: RequestId) -> Result<(Remote, u64), Error> {
-        self.with_request(id, |state| {
-            let (request, handle) = open_handle(state, id, id.peer())?;
-            match (request.phase, &handle.offered) {
-                (Phase::Reported | Phase::Released, _) => Err(id.error("is complete already")),
-                (_, Offered::Buffer(at)) => Ok((*at, request.size)),
-                (_, Offered::Eager(_)) => Ok((Remote::NOWHERE, request.size)),
-            }
-        })
+        let state = &mut *self.lock_request(id)?;
+        let (request, handle) = open_handle(state, id, id.peer())?;
+        match (request.phase, &handle.offered) {
+            (Phase::Reported | Phase::Released, _) => Err(id.error("is complete already")),
+            (_, Offered::Buffer(at)) => Ok((*at, request.size)),
+            (_, Offered::Eager(_)) => Ok((Remote::NOWHERE, request.size)),
+        }
     }
 
     /// Starts a transfer between a registered buffer and the offered one, from `offset` on.
@@ -144,29 +143,28 @@ impl<H: Host> Engine<H> {
         tag: i32,
         offset: u64,
     ) -> Result<(), Error> {
-        self.with_request(id, |state| {
-            let (request, handle) = open_handle(state, id, peer)?;
-            self.key_of(local.bytes())?;
-            let (len, offered) = (local.bytes().len() as u64, request.size);
-            // An offer of no length is one whose length is not told.
-            let unbounded = offered == 0 && matches!(handle.offered, Offered::Buffer(_));
-            if offset.checked_add(len).is_none_or(|end| end > offered && !unbounded) {
-                return Err(Error::Overrun { offset, len, offered });
+        let state = &mut *self.lock_request(id)?;
+        let (request, handle) = open_handle(state, id, peer)?;
+        self.key_of(local.bytes())?;
+        let (len, offered) = (local.bytes().len() as u64, request.size);
+        // An offer of no length is one whose length is not told.
+        let unbounded = offered == 0 && matches!(handle.offered, Offered::Buffer(_));
+        if offset.checked_add(len).is_none_or(|end| end > offered && !unbounded) {
+            return Err(Error::Overrun { offset, len, offered });
+        }
+        let remote = match (&handle.offered, local) {
+            (Offered::Buffer(at), _) => {
+                Some(Remote { address: at.address.wrapping_add(offset), ..*at })
             }
-            let remote = match (&handle.offered, local) {
-                (Offered::Buffer(at), _) => {
-                    Some(Remote { address: at.address.wrapping_add(offset), ..*at })
-                }
-                (Offered::Eager(data), Local::Get(into)) => {
-                    into.copy_from(data[offset as usize..][..into.len()].into());
-                    None
-                }
-                (Offered::Eager(_), Local::Put(_)) => {
-                    return Err(id.error("is an eager send, which cannot be put into"));
-                }
-            };
-            self.run_transfer(state, id.serial(), tag, remote.map(|remote| (local, remote)))
-        })
+            (Offered::Eager(data), Local::Get(into)) => {
+                into.copy_from(data[offset as usize..][..into.len()].into());
+                None
+            }
+            (Offered::Eager(_), Local::Put(_)) => {
+                return Err(id.error("is an eager send, which cannot be put into"));
+            }
+        };
+        self.run_transfer(state, id.serial(), tag, remote.map(|remote| (local, remote)))
     }
 
     /// Counts a transfer on a handle, and starts it unless it is done already.
@@ -201,26 +199,25 @@ impl<H: Host> Engine<H> {
     /// Completes the peer's request, once the handle's transfers have ended. With `release` the
     /// handle is released at once; otherwise it stays until they have been reported.
     pub fn send_fin(&self, id: RequestId, peer: Rank, release: bool) -> Result<(), Error> {
-        self.with_request(id, |state| {
-            open_handle(state, id, peer)?;
-            let books = &mut state.books;
-            books.requests.update(id.serial(), |request| {
-                if release || request.phase != Phase::Awaited {
-                    request.phase = Phase::Released;
-                }
-                match &mut request.handle {
-                    Some(handle) if request.pending > 0 => handle.fin = Fin::Deferred,
-                    Some(handle) => handle.send_fin(&mut books.pipeline),
-                    None => {}
-                }
-            });
-            state.follow_up();
-            match state.check_reachable() {
-                // A peer that chose to leave without waiting for this does not need it.
-                Err(Error::Peer { fault: Fault::Left, .. }) => Ok(()),
-                reachable => reachable,
+        let state = &mut *self.lock_request(id)?;
+        open_handle(state, id, peer)?;
+        let books = &mut state.books;
+        books.requests.update(id.serial(), |request| {
+            if release || request.phase != Phase::Awaited {
+                request.phase = Phase::Released;
             }
-        })
+            match &mut request.handle {
+                Some(handle) if request.pending > 0 => handle.fin = Fin::Deferred,
+                Some(handle) => handle.send_fin(&mut books.pipeline),
+                None => {}
+            }
+        });
+        state.follow_up();
+        match state.check_reachable() {
+            // A peer that chose to leave without waiting for this does not need it.
+            Err(Error::Peer { fault: Fault::Left, .. }) => Ok(()),
+            reachable => reachable,
+        }
     }
 }
 

@@ -7,8 +7,9 @@ use rustc_hash::FxHashMap;
 
 use super::message::Message;
 use super::offers::Offered;
-use super::peer::{PeerState, Summary};
+use super::peer::Summary;
 use super::pipeline::Pipeline;
+use super::session::Session;
 use super::{Engine, Host, Turn};
 use crate::Rank;
 use crate::error::{Error, Fault};
@@ -267,42 +268,35 @@ impl Handle {
 }
 
 impl<H: Host> Engine<H> {
-    /// Runs `action` under the lock of the request's peer, if the id could be a request's.
-    pub(super) fn with_request<T>(
-        &self,
-        id: RequestId,
-        action: impl FnOnce(&mut PeerState) -> Result<T, Error>,
-    ) -> Result<T, Error> {
-        let invalid = id.error("is not a request id");
-        if id.serial() == 0 || id.peer() as usize >= self.peers.len() {
-            return Err(invalid);
-        }
-        self.with_peer(id.peer(), |state| {
-            let range = state.books.requests.issued + u64::from(self.limits.request_slots);
-            if u64::from(id.serial()) > range { Err(invalid) } else { action(state) }
-        })
+    /// Locks the request's peer, if the id could be a request's.
+    pub(super) fn lock_request(&self, id: RequestId) -> Result<Session<'_, H>, Error> {
+        let plausible = id.serial() != 0 && (id.peer() as usize) < self.peers.len();
+        let in_range = |state: &Session<'_, H>| {
+            u64::from(id.serial())
+                <= state.books.requests.issued + u64::from(self.limits.request_slots)
+        };
+        let state = plausible.then(|| self.lock(id.peer())).filter(in_range);
+        state.ok_or(id.error("is not a request id"))
     }
 
     /// Reports on a request, and releases it if it has failed. If `collect`, a complete one counts
     /// as seen, which releases it unless it owes a FIN.
     pub fn test(&self, id: RequestId, collect: bool) -> Result<Status, Error> {
         let claim = if collect { Claim::Seen } else { Claim::Nothing };
-        self.with_request(id, |state| {
-            state.books.requests.report(id.serial(), claim).map_err(|fault| state.error(fault))
-        })
+        let state = &mut *self.lock_request(id)?;
+        state.books.requests.report(id.serial(), claim).map_err(|fault| state.error(fault))
     }
 
     /// Releases a request if it has ended, and says whether it is gone.
     pub fn reap(&self, id: RequestId) -> Result<bool, Error> {
-        self.with_request(id, |state| {
-            let requests = &mut state.books.requests;
-            if requests.get(id.serial()).is_some_and(|request| request.phase == Phase::Unused) {
-                return Err(id.error("has no transfer to wait for"));
-            }
-            let status =
-                requests.report(id.serial(), Claim::Release).map_err(|fault| state.error(fault))?;
-            Ok(!matches!(status, Status::Pending(_)))
-        })
+        let state = &mut *self.lock_request(id)?;
+        let requests = &mut state.books.requests;
+        if requests.get(id.serial()).is_some_and(|request| request.phase == Phase::Unused) {
+            return Err(id.error("has no transfer to wait for"));
+        }
+        let status =
+            requests.report(id.serial(), Claim::Release).map_err(|fault| state.error(fault))?;
+        Ok(!matches!(status, Status::Pending(_)))
     }
 
     /// Makes some progress, and releases one request of `class` that has ended.
@@ -311,7 +305,8 @@ impl<H: Host> Engine<H> {
             Class::Transfer => Summary::ENDED_TRANSFERS,
             Class::Posted => Summary::ENDED_POSTS,
         };
-        let (peer, (serial, outcome)) = self.search(None, Turn::Request, wanted, |state| {
+        let (peer, (serial, outcome)) = self.search(None, Turn::Request, wanted, |peer| {
+            let state = &mut *self.session(peer, peer.lock());
             let requests = &mut state.books.requests;
             let serial = *requests.ended[class as usize].first()?;
             Some((

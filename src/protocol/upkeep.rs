@@ -5,7 +5,6 @@ use super::peer::{Peer, PeerState, Summary};
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::Fault;
-use crate::sys::lock::Guard;
 use crate::transport::Operation;
 
 /// A link that has been idle for this many calls of [`Engine::tend`] is no longer watched.
@@ -18,9 +17,22 @@ pub struct Activity {
     pub polled: bool,
     /// The number of whole rounds since anything happened, or since the link was unwatched.
     idle_rounds: u32,
+    /// Implies the two below.
     watched: bool,
     active: bool,
     engaged: bool,
+}
+
+impl Activity {
+    #[inline]
+    pub fn is_watched(&self) -> bool {
+        self.watched
+    }
+
+    #[inline]
+    pub fn stir(&mut self) {
+        self.idle_rounds = 0;
+    }
 }
 
 fn set_watched(state: &mut PeerState, watched: bool) {
@@ -33,11 +45,10 @@ fn set_watched(state: &mut PeerState, watched: bool) {
 
 impl<H: Host> Engine<H> {
     /// Something has happened at a peer, so probes must visit it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn enlist(&self, state: &mut PeerState) {
-        let activity = &mut state.activity;
-        activity.idle_rounds = 0;
-        if !(activity.watched & activity.engaged) {
+        state.activity.stir();
+        if !state.activity.watched {
             self.enlist_anew(state);
         }
     }
@@ -57,31 +68,31 @@ impl<H: Host> Engine<H> {
         }
     }
 
-    /// Makes the peers whose links have news active. It takes no peer's lock.
-    #[inline]
-    pub(super) fn gather_news(&self) {
+    /// Makes the peers whose links have news active, and says whether there were any. It takes no
+    /// peer's lock.
+    #[inline(always)]
+    pub(super) fn gather_news(&self) -> bool {
+        let mut any = false;
         self.host.poll(&mut |rank| {
-            // The transport may know of a peer, or be told of one, before the engine has its link.
-            if let Some(peer) = self.peers.get(rank as usize).and_then(|peer| peer.get()) {
+            // A link's news may come before the engine has the link, and is then found on arrival.
+            if let Some(peer) = self.known_peer(rank) {
                 peer.summon();
                 self.active.insert(rank);
                 self.host.changed(true);
+                any = true;
             }
         });
+        any
     }
 
     fn active_peers(&self) -> impl Iterator<Item = &Peer> {
         self.active.iter().map(|rank| self.peer(rank))
     }
 
-    fn service(&self, peer: &Peer, state: Guard<'_, PeerState>) -> bool {
-        self.with_locked(peer, state, |state| peer.service(state, &self.host))
-    }
-
     /// Polls each link that is due, unless another thread has it. Says whether anything moved.
     pub fn progress(&self) -> bool {
         self.gather_news();
-        let poll = |peer: &Peer| peer.lock_if_due().is_some_and(|state| self.service(peer, state));
+        let poll = |peer: &Peer| peer.is_due() && self.try_service(peer);
         self.active_peers().fold(false, |moved, peer| poll(peer) | moved)
     }
 
@@ -121,14 +132,13 @@ impl<H: Host> Engine<H> {
         let mut moved = false;
         for peer in self.active_peers() {
             let Some(state) = peer.try_lock() else { continue };
-            self.with_locked(peer, state, |state| {
-                if !state.activity.polled && peer.is_due() && peer.service(state, &self.host) {
-                    moved = true;
-                } else {
-                    self.age(peer, state);
-                }
-                state.activity.polled = false;
-            });
+            let mut state = self.session(peer, state);
+            if !state.activity.polled && peer.is_due() && state.service() {
+                moved = true;
+            } else {
+                self.age(peer, &mut state);
+            }
+            state.activity.polled = false;
         }
         moved
     }
@@ -159,10 +169,9 @@ impl<H: Host> Engine<H> {
     /// Stops waiting for credit: a rank that is leaving waits for no call of a peer's.
     pub fn waive_credits(&self) {
         for rank in self.active.iter() {
-            self.with_peer(rank, |state| {
-                state.books.allowance.grant(u32::MAX);
-                state.follow_up();
-            });
+            let mut state = self.lock(rank);
+            state.books.allowance.grant(u32::MAX);
+            state.follow_up();
         }
     }
 
@@ -172,7 +181,7 @@ impl<H: Host> Engine<H> {
     }
 
     fn known_peers(&self) -> impl Iterator<Item = &Peer> {
-        self.peers.iter().filter_map(|peer| peer.get().map(Box::as_ref))
+        (0..self.peers.len() as Rank).filter_map(|rank| self.known_peer(rank))
     }
 
     /// Tells each connected peer whose link has room that our end will be an orderly one.

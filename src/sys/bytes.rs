@@ -6,6 +6,8 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{Ordering, fence};
 
+const WORD: usize = size_of::<u64>();
+
 /// Bytes that may be read for the lifetime `'a`.
 #[derive(Clone, Copy, Debug)]
 pub struct Source<'a> {
@@ -106,17 +108,22 @@ impl<'a> Destination<'a> {
     }
 
     /// Fills these bytes from as many others, which may overlap them.
-    #[inline]
+    #[inline(always)]
     pub fn copy_from(self, source: Source<'_>) {
         assert!(self.len() == source.len);
-        if source.len > 0 {
-            // SAFETY: the constructors vouch for both ranges, and their lengths are equal.
-            unsafe {
-                ptr::copy(
-                    ptr::with_exposed_provenance::<u8>(source.address),
-                    ptr::with_exposed_provenance_mut(self.0.address),
-                    source.len,
-                );
+        let from = ptr::with_exposed_provenance::<u8>(source.address);
+        let to = ptr::with_exposed_provenance_mut::<u8>(self.0.address);
+        // SAFETY: the constructors vouch for both ranges, and their lengths are equal.
+        unsafe {
+            // For short lengths, a call would cost more than the copy.
+            match source.len {
+                len @ 8..=16 => copy_ends::<u64>(from, to, len),
+                0 => {}
+                1 => to.write(from.read()),
+                len @ 2..4 => copy_ends::<u16>(from, to, len),
+                len @ 4..8 => copy_ends::<u32>(from, to, len),
+                len @ 17..=32 => copy_ends::<u128>(from, to, len),
+                len => ptr::copy(from, to, len),
             }
         }
     }
@@ -126,7 +133,6 @@ impl<'a> Destination<'a> {
     /// RDMA programs watch the end of a buffer to learn that all of it has arrived.
     #[inline]
     pub fn land(self, source: Source<'_>) {
-        const WORD: usize = size_of::<u64>();
         match source.len.checked_sub(WORD) {
             None | Some(0) => self.copy_from(source),
             Some(most) => {
@@ -135,6 +141,21 @@ impl<'a> Destination<'a> {
                 self.part(most, WORD).copy_from(source.part(most, WORD));
             }
         }
+    }
+}
+
+/// Copies the first and the last `T` of `len` bytes.
+///
+/// # Safety
+/// Both ranges must be valid, and at least as long as a `T`, which must be an integer.
+#[inline(always)]
+unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, len: usize) {
+    let last = len - size_of::<T>();
+    // SAFETY: the caller's condition.
+    unsafe {
+        let ends = (from.cast::<T>().read_unaligned(), from.add(last).cast::<T>().read_unaligned());
+        to.cast::<T>().write_unaligned(ends.0);
+        to.add(last).cast::<T>().write_unaligned(ends.1);
     }
 }
 

@@ -138,7 +138,7 @@ impl<T> Gate<T> {
     }
 
     /// Gives access to the value, if there is one.
-    #[inline]
+    #[inline(always)]
     pub fn enter(&self) -> Option<Pass<'_, T>> {
         // Callers that keep trying a closed gate must not look present to `close`.
         if !self.is_open() {

@@ -37,3 +37,16 @@ impl<T> Deref for Isolated<T> {
         &self.0
     }
 }
+
+/// Hints that `value` is about to be written.
+#[inline(always)]
+pub fn prefetch_for_writing<T>(value: &T) {
+    let _address = std::ptr::from_ref(value);
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetchw [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}

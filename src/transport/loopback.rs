@@ -56,7 +56,7 @@ impl Link for Loopback {
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let any = !self.records.is_empty();
-        self.records.drain(..).try_for_each(|record| sink.received(record.borrow()))?;
+        self.records.drain(..).try_for_each(|record| sink.received(&record.borrow()))?;
         Ok(any)
     }
 

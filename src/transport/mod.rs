@@ -40,6 +40,17 @@ pub struct Record<'a> {
     pub body: Source<'a>,
 }
 
+impl Record<'_> {
+    /// The kind of the commonest record, for which links may have a shorter path.
+    pub const QUICK: u8 = 0;
+
+    /// The commonest record.
+    #[inline(always)]
+    pub fn quick(word: u64) -> Self {
+        Self { kind: Self::QUICK, word, body: Source::EMPTY }
+    }
+}
+
 /// A [`Record`] that can be kept.
 #[derive(Clone, Debug)]
 pub struct OwnedRecord {
@@ -135,7 +146,7 @@ pub enum Admission {
 /// Takes what a link has to report.
 pub trait Sink {
     /// The peer's next record. An error ends the link.
-    fn received(&mut self, record: Record<'_>) -> Result<(), Fault>;
+    fn received(&mut self, record: &Record<'_>) -> Result<(), Fault>;
 
     /// The oldest [started](Admission::Started) operation has ended.
     fn finished(&mut self, outcome: Result<(), Refusal>);
@@ -148,6 +159,22 @@ pub trait Sink {
 pub trait Link: Send {
     /// Begins an operation, or refuses it if it is already known to be wrong.
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal>;
+
+    /// The commonest operation, by a shorter path if the link has one: a put whose record is
+    /// [`Record::quick`], as an [`Operation::Packed`] or else an [`Operation::Transfer`].
+    ///
+    /// It may answer [`Admission::Full`] for any reason. A put that it finishes leaves the link no
+    /// busier.
+    fn try_put(
+        &mut self,
+        data: Source<'static>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
+        let _ = (data, to, word, packed);
+        Admission::Full
+    }
 
     /// Does a bounded amount of work, for us and for the peer, and says whether there was any.
     /// After an error the link is of no more use.
@@ -190,8 +217,6 @@ pub enum Attention {
 pub struct Introduction {
     /// The peer.
     pub peer: Rank,
-    /// Whether we opened the socket, rather than the peer.
-    pub dialed: bool,
     /// The peer's process, if it is visible from here.
     pub process: Option<Pid>,
 }

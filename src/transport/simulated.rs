@@ -9,10 +9,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Admission, Link, Local, Operation, OwnedRecord, Sink, Tripwire, loopback};
+use super::{Admission, Link, Local, Operation, OwnedRecord, Record, Sink, Tripwire, loopback};
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::memory::{Registry, Remote};
+use crate::sys::bytes::Source;
 
 /// The peers whose unwatched links have news for one rank.
 pub type News = Arc<Mutex<BTreeSet<Rank>>>;
@@ -121,6 +122,21 @@ impl Link for Simulated {
         Ok(if finished { Admission::Finished } else { Admission::Started })
     }
 
+    fn try_put(
+        &mut self,
+        data: Source<'static>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
+        let record = Some(Record::quick(word));
+        let operation = match packed {
+            true => Operation::Packed { data, to: *to, record },
+            false => Operation::Transfer { local: Local::Put(data), remote: *to, record },
+        };
+        self.submit(&operation).unwrap_or(Admission::Full)
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let mut wire = self.wire.lock();
         let mut moved = false;
@@ -129,7 +145,7 @@ impl Link for Simulated {
         {
             let (awaited, landed) = self.land(&flight);
             if let Ok(Some(record)) = &landed {
-                sink.received(record.borrow())?;
+                sink.received(&record.borrow())?;
             }
             wire.inboxes[1 - self.side].outcomes.push_back((awaited, landed.map(drop)));
             self.notify(&wire);

@@ -6,7 +6,7 @@ use super::{ARENA, Job, PACKED, RANKS, Setting, settings};
 use crate::Rank;
 use crate::error::Error;
 use crate::memory::{Key, Remote};
-use crate::protocol::{CompletionId, Event, Id, Ids, Queues};
+use crate::protocol::{Completion, Event, Id, Ids, Queues};
 use crate::testing::{pattern, seeded};
 use crate::transport::Local;
 
@@ -120,8 +120,15 @@ impl Model {
         let ids = Ids { local: post.local_id.then_some(id), remote: post.remote_id.then_some(id) };
         let engine = self.job.engine(post.from);
         let live = engine.remaining(Some(post.to));
-        let posted =
-            engine.transfer_with_completion(post.to, (local, false), Remote { key, ..remote }, ids);
+        let (to, value) = (Remote { key, ..remote }, number as u64 + 1);
+        let quickly = |data| {
+            engine.try_put(post.to, (data, true), &to, post.local_id.then_some(value), value)
+        };
+        let plain = post.remote_id && !post.by_pointer && post.len > 0;
+        let posted = match local {
+            Local::Put(data) if plain && quickly(data) => Ok(()),
+            _ => engine.transfer_with_completion(post.to, (local, false), to, ids),
+        };
         match posted {
             Ok(()) => assert!(live < engine.limits.requests.into()),
             Err(Error::TooManyRequests { limit, .. }) => assert!(live >= limit.into()),
@@ -138,10 +145,12 @@ impl Model {
         posted.map(|()| self.accepted.push(op))
     }
 
-    fn number_of(&self, id: &CompletionId) -> Option<usize> {
-        let (value, by_pointer) = match id {
-            CompletionId::Value(value) => (*value, false),
-            CompletionId::Bytes { words, .. } => (u64::from_le(words[0]), true),
+    fn number_of(&self, completion: &Completion) -> Option<usize> {
+        let (value, by_pointer) = match completion.id() {
+            Id::Value(value) => (value, false),
+            Id::Bytes(bytes) => {
+                (u32::from_le_bytes(bytes.to_vec().try_into().unwrap()).into(), true)
+            }
         };
         let number = (value as usize).checked_sub(1)?;
         assert_eq!(self.accepted[number].post.by_pointer, by_pointer);
@@ -156,30 +165,29 @@ impl Model {
     /// Says whether there was an event.
     fn probe(&mut self, rank: Rank, sender: Option<Rank>, local: bool) -> bool {
         let event = self.job.engine(rank).probe(sender, Queues { local, remote: !local });
-        match &event {
-            None => {}
-            Some(Event::Local(id)) => {
-                let number = self.number_of(id).unwrap();
+        let Some(Event { is_local, peer, completion }) = event else { return false };
+        assert_eq!(is_local, local);
+        match (self.number_of(&completion), completion.fault()) {
+            (Some(number), None) if !local => {
+                assert!(sender.is_none_or(|sender| sender == peer));
+                self.check_remote(peer, rank, number);
+            }
+            (Some(number), fault) => {
                 let op = &self.accepted[number];
-                assert!(local && op.post.from == rank && op.post.local_id && !op.local_seen);
-                assert!(op.is_packed() || (self.has_landed(op) && !op.post.bad_key));
-                self.accepted[number].local_seen = true;
-            }
-            Some(Event::Remote(peer, id)) => {
-                assert!(!local && sender.is_none_or(|sender| sender == *peer));
-                self.check_remote(*peer, rank, self.number_of(id).unwrap());
-            }
-            Some(Event::Failed(peer, id, _)) => match self.number_of(id) {
-                Some(number) => {
-                    let op = &mut self.accepted[number];
-                    assert!(op.is_between(rank, *peer) && op.post.local_id && !op.local_seen);
-                    assert!(op.post.bad_key || !self.job.is_alive(*peer));
-                    (op.local_seen, op.failed) = (true, true);
+                assert!(local && op.is_between(rank, peer) && op.post.local_id && !op.local_seen);
+                match fault {
+                    None => assert!(op.is_packed() || (self.has_landed(op) && !op.post.bad_key)),
+                    Some(_) => assert!(op.post.bad_key || !self.job.is_alive(peer)),
                 }
-                None => self.anonymous_failures[rank as usize] += self.job.is_alive(*peer) as usize,
-            },
+                let op = &mut self.accepted[number];
+                (op.local_seen, op.failed) = (true, fault.is_some());
+            }
+            (None, fault) => {
+                assert!(local && fault.is_some());
+                self.anonymous_failures[rank as usize] += usize::from(self.job.is_alive(peer));
+            }
         }
-        event.is_some()
+        true
     }
 
     fn check_remote(&mut self, from: Rank, to: Rank, number: usize) {

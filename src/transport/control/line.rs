@@ -146,7 +146,7 @@ impl Line {
                 if !me.secret.verify(&[Transcript::LISTENER, &vouched], &proof) {
                     return Err(unproven);
                 }
-                let ours = self.prepare(me, peer, true)?;
+                let ours = self.prepare(me, peer)?;
                 let (half, descriptors) = ours.describe();
                 let proof = me.secret.prove(&[Transcript::DIALER, &vouched]);
                 let sent = self.send(&Message::Offer { proof, half }, &descriptors);
@@ -173,14 +173,14 @@ impl Line {
 
     /// Accepts an offer that came on this line.
     pub fn answer(&mut self, me: &Identity, offer: Offer) -> Result<(), Fault> {
-        let mut ours = self.prepare(me, offer.peer, false)?;
+        let mut ours = self.prepare(me, offer.peer)?;
         self.stage = Stage::Answered(ours.join(&offer.half, offer.descriptors).map_err(fault_of)?);
         let (half, descriptors) = ours.describe();
         self.send(&Message::Answer { half }, &descriptors)
     }
 
-    fn prepare(&self, me: &Identity, peer: Rank, dialed: bool) -> Result<Box<dyn HalfLink>, Fault> {
-        let with = Introduction { peer, dialed, process: self.socket.peer_process() };
+    fn prepare(&self, me: &Identity, peer: Rank) -> Result<Box<dyn HalfLink>, Fault> {
+        let with = Introduction { peer, process: self.socket.peer_process() };
         me.transport.clone().prepare(with).map_err(fault_of)
     }
 }

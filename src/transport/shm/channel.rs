@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU16};
 use rustix::io::Errno;
 use rustix::process::Pid;
 
-use super::layout::{Board, Pair, Side};
+use super::layout::{Board, Side};
 use crate::Rank;
 use crate::error::Refusal;
 use crate::memory::{Key, Remote};
@@ -18,9 +18,8 @@ use crate::transport::{Local, Tripwire};
 
 /// The part of a link that needs no lock.
 pub struct Channel {
-    pub pair: Shared<Pair>,
-    /// Our index in the pair.
-    pub side: bool,
+    pub ours: Shared<Side>,
+    pub theirs: Shared<Side>,
     pub peer: Rank,
     pub peer_board: Shared<Board>,
     pub peer_bell: Bell,
@@ -29,7 +28,7 @@ pub struct Channel {
     pub job_size: u32,
     /// The number of the next frame that we read, for the tripwire.
     pub next_frame: AtomicU16,
-    /// The link is over, so the peer's part of the pair no longer means anything.
+    /// The link is over, so the peer's side no longer means anything.
     pub ended: AtomicBool,
 }
 
@@ -55,22 +54,18 @@ impl From<Errno> for Obstacle {
 }
 
 impl Channel {
-    #[inline]
-    pub fn ours(&self) -> &Side {
-        &self.pair.0[usize::from(self.side)]
-    }
-
-    #[inline]
-    pub fn theirs(&self) -> &Side {
-        &self.pair.0[usize::from(!self.side)]
-    }
-
     /// Makes sure that the peer notices what was just published.
     #[inline]
     pub fn announce(&self) {
-        if !self.theirs().flags.watch.will_notice() {
-            self.peer_board.doorbell.call(self.job_size, self.own_rank, || self.peer_bell.ring());
+        if !self.theirs.flags.watch.will_notice() {
+            self.call();
         }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn call(&self) {
+        self.peer_board.doorbell.call(self.job_size, self.own_rank, || self.peer_bell.ring());
     }
 
     /// Whether the peer's application is polling.
@@ -92,7 +87,7 @@ impl Channel {
     /// Copies between `local` and the peer's registered memory, which it cannot release meanwhile.
     pub fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
         // Either the peer's `is_touching` sees this, or the check sees the grant revoked.
-        self.ours().touching.store(remote.key.id, SeqCst);
+        self.ours.touching.store(remote.key.id, SeqCst);
         let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey);
         let outcome = grant
             .and_then(|grant| grant.admits(remote, local.bytes().len() as u64))
@@ -101,13 +96,13 @@ impl Channel {
                 Local::Put(source) => self.write(source, remote.address),
                 Local::Get(destination) => self.read(destination, remote.address),
             });
-        self.ours().touching.store(0, Release);
+        self.ours.touching.store(0, Release);
         outcome
     }
 
     /// Whether the peer is copying to or from our memory under `key`, or under any.
     pub fn is_touching(&self, key: Option<Key>) -> bool {
-        let id = self.theirs().touching.load(SeqCst);
+        let id = self.theirs.touching.load(SeqCst);
         key.map_or(id != 0, |key| id == key.id) && !self.ended.load(Acquire)
     }
 }
@@ -115,7 +110,7 @@ impl Channel {
 impl Tripwire for Channel {
     #[inline]
     fn is_tripped(&self) -> bool {
-        self.theirs().ring.has(self.next_frame.load(Relaxed))
-            || self.ours().flags.refused.load(Relaxed) != 0
+        self.theirs.ring.has(self.next_frame.load(Relaxed))
+            || self.ours.flags.refused.load(Relaxed) != 0
     }
 }

@@ -46,7 +46,7 @@ impl Plan {
 
     /// Makes the chunks claimable. The help frame follows.
     pub fn open(self, channel: &Channel) {
-        channel.ours().claims.open(self.job, self.chunks());
+        channel.ours.claims.open(self.job, self.chunks());
     }
 }
 
@@ -72,7 +72,7 @@ pub enum Step {
 impl Direct {
     /// Copies at most one chunk.
     pub fn step(&mut self, channel: &Channel, local: Local, remote: Remote) -> Step {
-        let claims = &channel.ours().claims;
+        let claims = &channel.ours.claims;
         let copy = |offset: usize, len: usize| {
             let remote = Remote { address: remote.address + offset as u64, ..remote };
             channel.copy_registered(local.part(offset, len), remote)
@@ -137,7 +137,7 @@ impl Help {
 
     /// Copies one chunk, if one is left. The initiator makes up for a failure.
     pub fn step(&self, channel: &Channel, registry: &Registry) -> Option<Result<(), Obstacle>> {
-        let claims = &channel.theirs().claims;
+        let claims = &channel.theirs.claims;
         let outcome = self.copy(channel, registry, claims.claim_back(self.plan.job)?);
         claims.report(outcome.is_ok());
         channel.announce();

@@ -2,9 +2,10 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use super::Shm;
 use super::channel::{Channel, Obstacle};
 use super::direct::Help;
-use super::layout::{Board, Kind, Tag};
+use super::layout::{Kind, Tag};
 use super::ring::{Frame, Reader};
 use crate::error::{Fault, Refusal};
 use crate::memory::Registry;
@@ -40,15 +41,19 @@ impl Incoming {
     pub fn poll(
         &mut self,
         channel: &Channel,
-        (registry, board): (&Registry, &Board),
+        shm: &Shm,
         sink: &mut dyn Sink,
     ) -> Result<bool, Fault> {
-        let ring = &channel.theirs().ring;
+        let ring = &channel.theirs.ring;
         let mut taken = 0;
         while taken < BATCH
             && let Some(frame) = self.reader.peek(ring)?
         {
-            self.take(&frame, channel, registry, sink)?;
+            if let Some(record) = self.take_quickly(&frame, shm.registry) {
+                sink.received(&record)?;
+            } else {
+                self.take(frame, channel, shm.registry, sink)?;
+            }
             self.reader.advance(&frame);
             taken += 1;
             if self.reader.is_at_milestone(ring) {
@@ -60,14 +65,28 @@ impl Incoming {
         if taken > 0 {
             self.release(channel);
         }
-        let helped = self.help.is_some() && self.help_once(channel, registry, board);
+        let helped = self.help.is_some() && self.help_once(channel, shm);
         Ok(taken > 0 || helped)
     }
 
-    #[inline]
+    /// Applies the commonest frame, a whole put with a record of one word, and gives that record.
+    /// Any other frame, and any refusal, is left to `take`.
+    #[inline(always)]
+    fn take_quickly(&mut self, frame: &Frame<'_>, registry: &Registry) -> Option<Record<'static>> {
+        let (tag, [word, address, key]) = (Tag(frame.tag), frame.words);
+        if tag.awaited() != Tag::QUICK.awaited() || self.spoiled.is_some() {
+            return None;
+        }
+        let access = registry.access(key, address, frame.body.len() as u64).ok()?;
+        access.destination().ok()?.land(frame.body.as_source());
+        self.awaited |= tag.is_awaited();
+        Some(Record::quick(word))
+    }
+
+    #[inline(never)]
     fn take(
         &mut self,
-        frame: &Frame<'_>,
+        frame: Frame<'_>,
         channel: &Channel,
         registry: &Registry,
         sink: &mut dyn Sink,
@@ -91,23 +110,23 @@ impl Incoming {
         }
         let Some((kind, len)) = tag.record() else { return Ok(()) };
         let body = frame.body.as_source().part(data_len, len);
-        sink.received(Record { kind, word: frame.words[0], body })
+        sink.received(&Record { kind, word: frame.words[0], body })
     }
 
     #[cold]
     fn refuse(&mut self, tag: Tag, refusal: Refusal, channel: &Channel) {
-        self.reader.retag(&channel.theirs().ring, tag.refused(refusal).0);
+        self.reader.retag(&channel.theirs.ring, tag.refused(refusal).0);
         self.spoiled = tag.has_more().then_some(refusal);
         self.refused = true;
     }
 
     #[inline]
     fn release(&mut self, channel: &Channel) {
-        self.reader.release(&channel.theirs().ring);
+        self.reader.release(&channel.theirs.ring);
         channel.next_frame.store(self.reader.next(), Relaxed);
         if self.refused {
             // Releases the frames to the peer's `Outgoing::poll`, which may not be looking.
-            channel.theirs().flags.refused.store(1, Release);
+            channel.theirs.flags.refused.store(1, Release);
         }
         if self.awaited || self.refused {
             (self.awaited, self.refused) = (false, false);
@@ -115,11 +134,12 @@ impl Incoming {
         }
     }
 
-    fn help_once(&mut self, channel: &Channel, registry: &Registry, board: &Board) -> bool {
+    #[inline(never)]
+    fn help_once(&mut self, channel: &Channel, shm: &Shm) -> bool {
         // A busy application keeps its processor: the initiator can finish alone.
-        let willing = !self.unable_to_help && board.attended.load(Relaxed) != 0;
+        let willing = !self.unable_to_help && shm.board.attended.load(Relaxed) != 0;
         let help = self.help.take().filter(|_| willing);
-        let outcome = help.as_ref().and_then(|help| help.step(channel, registry));
+        let outcome = help.as_ref().and_then(|help| help.step(channel, shm.registry));
         match outcome {
             Some(Ok(())) => self.help = help,
             Some(Err(Obstacle::Denied(_))) => self.unable_to_help = true,

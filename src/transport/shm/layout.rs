@@ -11,7 +11,7 @@ use crate::memory::{Grant, Key};
 use crate::rank_set::words_for;
 use crate::sys::shared::Shareable;
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated};
-use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
+use crate::transport::{LONGEST_PACKED, LONGEST_RECORD, Record};
 
 /// Peers can check the keys of this many registrations themselves. Any beyond are reached
 /// through the ring, and checked by the target.
@@ -42,11 +42,7 @@ impl Board {
     }
 }
 
-/// What a pair of ranks shares: the side of the one that dialed, then the other's.
-#[repr(C)]
-pub struct Pair(pub [Side; 2]);
-
-/// One rank's part of a [`Pair`].
+/// What a rank shares with one peer.
 #[repr(C)]
 pub struct Side {
     pub flags: Isolated<Flags>,
@@ -69,7 +65,7 @@ pub struct Flags {
 // SAFETY: both have C's layout, and hold only atomic integers and bytes in `UnsafeCell`s.
 unsafe impl Shareable for Board {}
 // SAFETY: as above.
-unsafe impl Shareable for Pair {}
+unsafe impl Shareable for Side {}
 
 /// What a frame asks of its reader. The words are given for each.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,7 +82,7 @@ pub enum Kind {
 }
 
 /// A frame's kind, flags and verdict in the low byte; its record's kind and length above.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Tag(pub u32);
 
 impl Tag {
@@ -95,8 +91,11 @@ impl Tag {
     const AWAITED: u32 = 1 << 4;
     const VERDICT_SHIFT: u32 = 5;
 
+    /// That of a whole put with a quick record.
+    pub const QUICK: Self = Self::new(Kind::Write).with_record(Record::QUICK, 0);
+
     #[inline]
-    pub fn new(kind: Kind) -> Self {
+    pub const fn new(kind: Kind) -> Self {
         Self(kind as u32)
     }
 
@@ -107,8 +106,8 @@ impl Tag {
 
     /// The body ends with that of a record.
     #[inline]
-    pub fn with_record(self, kind: u8, len: usize) -> Self {
-        Self(self.0 | Self::RECORD | u32::from(kind) << 8 | (len as u32) << 16)
+    pub const fn with_record(self, kind: u8, len: usize) -> Self {
+        Self(self.0 | Self::RECORD | (kind as u32) << 8 | (len as u32) << 16)
     }
 
     #[inline]

@@ -29,16 +29,17 @@ use rustix::io::Errno;
 
 use self::channel::Channel;
 use self::incoming::Incoming;
-use self::layout::{Board, Pair};
+use self::layout::{Board, Side};
 use self::outgoing::Outgoing;
 use super::{
     Admission, Attention, HalfLink, Introduction, Link, Operation, Sink, Transport, Tripwire,
 };
 use crate::Rank;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Exposure, Extent, Key, Registry};
+use crate::memory::{Exposure, Extent, Key, Registry, Remote};
 use crate::rank_set::LocalRanks;
 use crate::settings::TransportKind;
+use crate::sys::bytes::Source;
 use crate::sys::cross_memory;
 use crate::sys::fd::Fd;
 use crate::sys::lock::wait_until;
@@ -80,9 +81,9 @@ impl Shm {
 
 impl Transport for Shm {
     fn prepare(self: Arc<Self>, with: Introduction) -> io::Result<Box<dyn HalfLink>> {
-        let pair = with.dialed.then(|| Shared::create(c"photon-pair")).transpose()?;
+        let (side, file) = Shared::create(c"photon-ring")?;
         let shut_out = [with.process.is_some_and(cross_memory::is_refused).into()];
-        Ok(Box::new(Half { shm: self, with, pair, shut_out }))
+        Ok(Box::new(Half { shm: self, with, side: Some(side), file, shut_out }))
     }
 
     #[inline]
@@ -136,17 +137,19 @@ impl Exposure for Shm {
 struct Half {
     shm: Arc<Shm>,
     with: Introduction,
-    /// Made by the end that dialed.
-    pair: Option<(Shared<Pair>, Fd)>,
+    /// The link takes it.
+    side: Option<Shared<Side>>,
+    file: Fd,
     /// Whether the system keeps us out of the peer's memory, which the peer may be able to change.
     shut_out: [u8; 1],
 }
 
 impl HalfLink for Half {
     fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
-        let pair = self.pair.as_ref().map(|(_, file)| file.as_fd());
-        let always = [self.shm.board_file.as_fd(), self.shm.bell.as_fd()];
-        (&self.shut_out, always.into_iter().chain(pair).collect())
+        (
+            &self.shut_out,
+            vec![self.shm.board_file.as_fd(), self.shm.bell.as_fd(), self.file.as_fd()],
+        )
     }
 
     fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<Box<dyn Link>> {
@@ -156,11 +159,8 @@ impl HalfLink for Half {
         let channel = Arc::new(Channel {
             peer_board: Shared::map(next()?)?,
             peer_bell: next()?.into(),
-            pair: match self.pair.take() {
-                Some((pair, _)) => pair,
-                None => Shared::map(next()?)?,
-            },
-            side: !with.dialed,
+            theirs: Shared::map(next()?)?,
+            ours: self.side.take().ok_or(Errno::ISCONN)?,
             peer: with.peer,
             peer_process: with.process,
             own_rank: shm.rank,
@@ -191,9 +191,23 @@ impl Link for ShmLink {
         self.outgoing.submit(&self.channel, operation)
     }
 
+    fn try_put(
+        &mut self,
+        data: Source<'static>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
+        self.outgoing.try_put(&self.channel, data, to, word, packed)
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let sent = self.outgoing.poll(&self.channel, sink)?;
-        Ok(self.incoming.poll(&self.channel, (self.shm.registry, &self.shm.board), sink)? || sent)
+        let received = self.incoming.poll(&self.channel, &self.shm, sink)?;
+        if received {
+            self.outgoing.end_burst();
+        }
+        Ok(sent || received)
     }
 
     fn is_busy(&self) -> bool {
@@ -201,7 +215,7 @@ impl Link for ShmLink {
     }
 
     fn set_watched(&mut self, watched: bool) {
-        self.channel.ours().flags.watch.set(watched);
+        self.channel.ours.flags.watch.set(watched);
         if !watched {
             self.outgoing.rest(&self.channel);
         }

@@ -43,11 +43,13 @@ pub struct Outbox {
     /// will announce that.
     unapplied: Option<(u16, bool)>,
     short_of_room: bool,
+    /// We have written since the peer last did.
+    pub in_burst: bool,
     stall: Stall,
 }
 
 impl Outbox {
-    #[inline]
+    #[inline(always)]
     fn write(
         &mut self,
         channel: &Channel,
@@ -56,8 +58,13 @@ impl Outbox {
         len: usize,
         parts: [Source<'_>; 2],
     ) -> Option<Place> {
-        let place = self.writer.write(&channel.ours().ring, tag.0, words, len, parts);
-        self.short_of_room = place.is_none();
+        let place = self.writer.write(&channel.ours.ring, tag.0, words, len, parts);
+        if place.is_none() {
+            self.short_of_room = true;
+        } else if std::mem::replace(&mut self.in_burst, true) {
+            // In a conversation the peer is about to read those cells, and had better keep them.
+            self.writer.look_ahead(&channel.ours.ring);
+        }
         place.inspect(|_| channel.announce())
     }
 
@@ -68,7 +75,7 @@ impl Outbox {
         self.write(channel, tag, [word, 0, 0], body.len(), [body, Source::EMPTY]).is_some()
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write_put(
         &mut self,
         channel: &Channel,
@@ -156,7 +163,7 @@ impl Outbox {
     /// cache miss, so it is only done for a reason.
     #[inline]
     pub fn poll(&mut self, channel: &Channel, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        let refused = &channel.ours().flags.refused;
+        let refused = &channel.ours.flags.refused;
         if (refused.load(Relaxed) != 0 && refused.swap(0, Acquire) != 0) || self.is_waiting() {
             self.reclaim(channel, sink)
         } else {
@@ -164,8 +171,9 @@ impl Outbox {
         }
     }
 
+    #[inline(never)]
     fn reclaim(&mut self, channel: &Channel, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        let ring = &channel.ours().ring;
+        let ring = &channel.ours.ring;
         let Some(back) = self.writer.reclaim(ring)? else {
             if self.stall.has_lasted() {
                 self.nudge(channel);

@@ -6,13 +6,15 @@ use super::channel::{Channel, Obstacle};
 use super::direct::{Direct, Plan, Step};
 use super::layout::LONGEST_FRAGMENT;
 use super::outbox::{Fragment, Outbox};
+use super::ring::INLINE;
 use crate::error::{Fault, Refusal};
 use crate::log;
 use crate::memory::{Key, Remote};
+use crate::sys::bytes::Source;
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
 
 /// Up to here, two copies through the ring beat one through the kernel if the target is polling.
-const LONGEST_THROUGH_RING: usize = 64 << 10;
+const LONGEST_THROUGH_RING: usize = 32 << 10;
 
 /// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
 const SHORTEST_FRAGMENT: usize = 4 << 10;
@@ -92,6 +94,64 @@ impl Outgoing {
         Ok(if written { admission } else { Admission::Full })
     }
 
+    #[inline(always)]
+    pub fn try_put(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
+        if packed && data.len() <= INLINE {
+            self.write_whole(channel, data, to, word, true)
+        } else {
+            self.try_longer_put(channel, data, to, (word, packed))
+        }
+    }
+
+    #[inline(never)]
+    fn try_longer_put(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: &Remote,
+        (word, packed): (u64, bool),
+    ) -> Admission {
+        if packed || (data.len() <= SHORTEST_FRAGMENT && channel.is_attended()) {
+            self.write_whole(channel, data, to, word, packed)
+        } else {
+            Admission::Full
+        }
+    }
+
+    #[inline(always)]
+    fn write_whole(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
+        let (fragment, admission) = match packed {
+            true => (Fragment::Unawaited(Record::quick(word)), Admission::Finished),
+            false => (Fragment::Last(Some(Record::quick(word))), Admission::Started),
+        };
+        let grant = channel.peer_board.grant(to.key);
+        let written = self.current.is_none()
+            && grant.is_some_and(|grant| grant.seems_to_admit(to, data.len() as u64))
+            && self.outbox.write_put(channel, data, *to, fragment);
+        if written { admission } else { Admission::Full }
+    }
+
+    /// The peer has written to us.
+    #[inline]
+    pub fn end_burst(&mut self) {
+        self.outbox.in_burst = false;
+    }
+
+    #[inline(never)]
     fn begin(
         &mut self,
         channel: &Channel,
@@ -130,6 +190,7 @@ impl Outgoing {
         self.outbox.nudge(channel);
     }
 
+    #[inline(never)]
     fn resume(&mut self, channel: &Channel, sink: &mut dyn Sink) -> bool {
         let Some(mut current) = self.current.take() else { return false };
         let advance = self.advance(channel, &mut current);

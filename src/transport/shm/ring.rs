@@ -14,7 +14,7 @@ use std::ops::Range;
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU64, Isolated};
+use crate::sys::sync::{AtomicU64, Isolated, prefetch_for_writing};
 
 /// The longest body that fits in a cell.
 pub const INLINE: usize = 32;
@@ -165,7 +165,7 @@ impl Reclaimed {
 
 impl Writer {
     /// Writes a frame whose body has `len` bytes and starts with `parts`, if there is room.
-    #[inline]
+    #[inline(always)]
     pub fn write<const CELLS: usize, const BULK: usize>(
         &mut self,
         ring: &Ring<CELLS, BULK>,
@@ -177,7 +177,7 @@ impl Writer {
         assert!(len <= Ring::<CELLS, BULK>::LONGEST_BODY);
         let (place, after) = Ring::<CELLS, BULK>::locate(self.written, len as u16);
         if usize::from(after.cells.wrapping_sub(self.reclaimed.cells)) > CELLS
-            || after.bulk.wrapping_sub(self.reclaimed.bulk) as usize > BULK
+            || (len > INLINE && after.bulk.wrapping_sub(self.reclaimed.bulk) as usize > BULK)
         {
             return None;
         }
@@ -191,6 +191,17 @@ impl Writer {
         cell.header.store(header(place.number, place.len, tag), Release);
         self.written = after;
         Some(place)
+    }
+
+    /// Asks for the cache line of a cell that will be written soon, so that no lock has to wait
+    /// for that store.
+    #[inline(always)]
+    pub fn look_ahead<const CELLS: usize, const BULK: usize>(&self, ring: &Ring<CELLS, BULK>) {
+        const AHEAD: u16 = 8;
+        let number = self.written.cells.wrapping_add(AHEAD);
+        if usize::from(number.wrapping_sub(self.reclaimed.cells)) < CELLS {
+            prefetch_for_writing(ring.cell(number));
+        }
     }
 
     /// Takes back the frames that the reader has released since the last call, if any.
@@ -229,6 +240,7 @@ pub struct Reader {
 }
 
 /// A frame that the reader owns.
+#[derive(Clone, Copy)]
 pub struct Frame<'a> {
     /// As the writer gave it.
     pub tag: u32,

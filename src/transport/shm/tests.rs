@@ -3,8 +3,6 @@
 use proptest::prelude::*;
 
 use super::*;
-use crate::memory::Remote;
-use crate::sys::bytes::Source;
 use crate::testing::{Arena, pattern, seeded};
 use crate::transport::{LONGEST_PACKED, LONGEST_RECORD, Local, Record};
 
@@ -18,7 +16,7 @@ struct Reports {
 }
 
 impl Sink for Reports {
-    fn received(&mut self, record: Record<'_>) -> Result<(), Fault> {
+    fn received(&mut self, record: &Record<'_>) -> Result<(), Fault> {
         self.records.push((record.word, record.body.to_vec()));
         Ok(())
     }
@@ -51,7 +49,7 @@ impl End {
             let shm = Arc::new(Shm::new(rank as Rank, 2, arena.registry).unwrap());
             arena.registry.attach(0, shm.clone());
             let process = visible[1 - rank].then(rustix::process::getpid);
-            let with = Introduction { peer: 1 - rank as Rank, dialed: rank == 0, process };
+            let with = Introduction { peer: 1 - rank as Rank, process };
             (shm.clone().prepare(with).unwrap(), (arena, shm))
         });
         let join = |ours: &mut dyn HalfLink, theirs: &dyn HalfLink, (arena, shm)| {

@@ -1,0 +1,142 @@
+//! Using a peer's state under its lock, and searching the peers for an event.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::peer::{Peer, PeerState, Summary};
+use super::{Engine, Host, Turn};
+use crate::Rank;
+use crate::sys::lock::Guard;
+
+/// A peer's state, locked. When it ends, the rest of the process learns what changed.
+pub struct Session<'a, H: Host> {
+    engine: &'a Engine<H>,
+    peer: &'a Peer,
+    state: Guard<'a, PeerState>,
+    /// Declared after the guard, so that nobody is woken only to find the lock held.
+    notice: Notice<'a, H>,
+}
+
+struct Notice<'a, H: Host> {
+    host: &'a H,
+    /// If something changed, whether that left unfinished work.
+    unfinished: Option<bool>,
+}
+
+impl<H: Host> Session<'_, H> {
+    /// Polls the link, and says whether anything moved.
+    pub fn service(&mut self) -> bool {
+        self.peer.service(&mut self.state, &self.engine.host)
+    }
+}
+
+impl<H: Host> Deref for Session<'_, H> {
+    type Target = PeerState;
+
+    fn deref(&self) -> &PeerState {
+        &self.state
+    }
+}
+
+impl<H: Host> DerefMut for Session<'_, H> {
+    fn deref_mut(&mut self) -> &mut PeerState {
+        &mut self.state
+    }
+}
+
+impl<H: Host> Drop for Session<'_, H> {
+    fn drop(&mut self) {
+        self.notice.unfinished = self.engine.account(self.peer, &mut self.state);
+    }
+}
+
+impl<H: Host> Drop for Notice<'_, H> {
+    fn drop(&mut self) {
+        if let Some(unfinished) = self.unfinished {
+            self.host.changed(unfinished);
+        }
+    }
+}
+
+impl<H: Host> Engine<H> {
+    pub(super) fn session<'a>(
+        &'a self,
+        peer: &'a Peer,
+        state: Guard<'a, PeerState>,
+    ) -> Session<'a, H> {
+        Session { engine: self, peer, state, notice: Notice { host: &self.host, unfinished: None } }
+    }
+
+    pub(super) fn lock(&self, rank: Rank) -> Session<'_, H> {
+        let peer = self.peer(rank);
+        self.session(peer, peer.lock())
+    }
+
+    /// Goes round the active peers, polling those that are due, until `take` finds something at
+    /// one whose summary has `wanted`. Only `only` is asked, if given; otherwise they take turns.
+    #[inline(always)]
+    pub(super) fn search<T>(
+        &self,
+        only: Option<Rank>,
+        turn: Turn,
+        wanted: Summary,
+        take: impl Fn(&Peer) -> Option<T>,
+    ) -> Option<(Rank, T)> {
+        let turn = &self.turns[turn as usize];
+        let mut gathered = false;
+        loop {
+            for (position, rank) in self.active.iter_after(turn.load(Relaxed)) {
+                let Some(peer) = self.known_peer(rank) else { continue };
+                let mut polled = false;
+                loop {
+                    if peer.summary().intersects(wanted)
+                        && only.is_none_or(|only| only == rank)
+                        && let Some(found) = take(peer)
+                    {
+                        if only.is_none() {
+                            turn.store(position, Relaxed);
+                        }
+                        return Some((rank, found));
+                    }
+                    if polled || !(peer.is_due() && self.try_service(peer)) {
+                        break;
+                    }
+                    polled = true;
+                }
+            }
+            if gathered || !self.gather_news() {
+                return None;
+            }
+            gathered = true;
+        }
+    }
+
+    /// Polls a link unless another thread has it, and says whether anything moved.
+    #[inline(never)]
+    pub(super) fn try_service(&self, peer: &Peer) -> bool {
+        peer.try_lock().is_some_and(|state| self.service(peer, state))
+    }
+
+    #[inline(always)]
+    pub(super) fn service(&self, peer: &Peer, mut state: Guard<'_, PeerState>) -> bool {
+        let moved = peer.service(&mut state, &self.host);
+        let unfinished = self.account(peer, &mut state);
+        drop(state);
+        if let Some(unfinished) = unfinished {
+            self.host.changed(unfinished);
+        }
+        moved
+    }
+
+    /// Brings what others see of a peer up to date. If something changed, says whether that left
+    /// unfinished work.
+    #[inline(always)]
+    fn account(&self, peer: &Peer, state: &mut PeerState) -> Option<bool> {
+        let changed = state.take_changed();
+        if changed {
+            self.enlist(state);
+        }
+        let busy = peer.publish(state).contains(Summary::BUSY);
+        changed.then_some(busy)
+    }
+}
