@@ -27,6 +27,8 @@ const TRANSPORT_ALARM: u64 = 1;
 /// could give the processor away for a whole time slice while no bell can wake it.
 const LINGER: Duration = Duration::from_micros(30);
 
+const PROBATION: Duration = Duration::from_micros(20);
+
 impl Subscriber for Engine<Station> {
     fn connected(&self, peer: Rank, link: Box<dyn Link>) {
         self.attach(peer, link);
@@ -130,8 +132,12 @@ impl Driver<'_> {
             return Ok(());
         }
         self.wait(None)?;
-        // A poll that was made at some time during that sleep says nothing about the present.
-        station.take_attended();
+        // A poll at some time during that sleep says little about the present. If the application
+        // shares our processor, it can only show that it is still polling while we keep off it.
+        if station.take_attended() {
+            self.engine.progress();
+            thread::sleep(PROBATION);
+        }
         Ok(())
     }
 
