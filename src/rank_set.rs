@@ -60,9 +60,6 @@ impl<'a> RankSet<'a> {
     /// Takes each member out and gives it to `visit`.
     #[inline]
     pub fn drain(self, mut visit: impl FnMut(Rank)) {
-        if self.summary.load(Relaxed) == 0 {
-            return;
-        }
         for bit in ones(self.summary.swap(0, AcqRel)) {
             for (index, word) in self.part(bit) {
                 ones(word.swap(0, AcqRel)).for_each(|bit| visit(index as Rank * BITS + bit));

@@ -94,11 +94,12 @@ pub unsafe fn place(descriptor: photonBuffer, what: &'static str) -> Result<Remo
         return Err(Error::Null(what));
     }
     // SAFETY: the caller's condition.
-    let (address, key) = unsafe {
-        let (address, key) = (&raw const (*descriptor).addr, &raw const (*descriptor).priv_);
-        (address.read_unaligned(), key.read_unaligned())
-    };
-    Ok(Remote { address: address as u64, key: Key { id: key.key0, token: key.key1 } })
+    unsafe {
+        let address = (&raw const (*descriptor).addr).read_unaligned() as u64;
+        let id = (&raw const (*descriptor).priv_.key0).read_unaligned();
+        let token = (&raw const (*descriptor).priv_.key1).read_unaligned();
+        Ok(Remote { address, key: Key { id, token } })
+    }
 }
 
 /// A rank, or `None` for `PHOTON_ANY_SOURCE`.

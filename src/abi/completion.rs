@@ -13,6 +13,7 @@ use crate::memory::{Extent, Key, Remote};
 use crate::protocol::{Id, Ids};
 use crate::runtime::Runtime;
 use crate::sys::bytes::Source;
+use crate::sys::sync::rarely;
 
 /// # Safety
 /// An id with a size must point to that many bytes.
@@ -46,29 +47,29 @@ unsafe fn try_put(
     let local = match flags {
         PHOTON_REQ_NIL if local.size == 0 => Some(local.value),
         PHOTON_REQ_PWC_NO_LCE => None,
-        _ => return None,
+        _ => return rarely(None),
     };
-    if size == 0 || remote.size != 0 {
-        return None;
+    if size == 0 || remote.size != 0 || lbuf.is_null() || rbuf.is_null() {
+        return rarely(None);
     }
-    // SAFETY: the caller's descriptors are null or readable, and it keeps the local range until the
+    let Some(runtime) = RUNTIME.enter() else { return rarely(None) };
+    // SAFETY: the caller's descriptors are readable, and it keeps the local range until the
     // operation is reported.
     unsafe {
-        let (here, there) = (place(lbuf, "").ok()?, place(rbuf, "").ok()?);
-        Extent::new(here.address, size).ok().filter(|source| source.start != 0)?;
+        let here = place(lbuf, "").ok()?;
+        if here.address == 0 || Extent::new(here.address, size).is_err() {
+            return rarely(None);
+        }
         let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
-        RUNTIME
-            .enter()?
-            .engine
-            .try_put(proc.cast_unsigned(), data, &there, local, remote.value)
-            .then_some(())
+        let to = place(rbuf, "").ok()?;
+        runtime.engine.try_put(proc.cast_unsigned(), data, to, local, remote.value).then_some(())
     }
 }
 
 /// # Safety
 /// As for the two entry points that call it.
 #[inline(never)]
-unsafe fn post<const PUT: bool>(
+unsafe extern "C" fn post<const PUT: bool>(
     proc: c_int,
     size: u64,
     lbuf: photonBuffer,
@@ -127,7 +128,7 @@ pub unsafe extern "C" fn photon_put_with_completion(
         return PHOTON_OK;
     }
     // SAFETY: as above.
-    unsafe { post::<true>(proc, size, lbuf, rbuf, local, remote, flags) }
+    rarely(unsafe { post::<true>(proc, size, lbuf, rbuf, local, remote, flags) })
 }
 
 /// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.
@@ -180,7 +181,7 @@ pub unsafe extern "C" fn photon_probe_completion(
 
 /// [`probe`], compiled for the arguments that programs poll with.
 #[inline(never)]
-unsafe fn plain_probe<const FLAGS: c_int>(
+unsafe extern "C" fn plain_probe<const FLAGS: c_int>(
     flag: *mut c_int,
     id: *mut photon_cid,
     src: *mut c_int,
@@ -193,7 +194,7 @@ unsafe fn plain_probe<const FLAGS: c_int>(
 
 /// [`probe`], compiled for all others.
 #[inline(never)]
-unsafe fn any_probe(
+unsafe extern "C" fn any_probe(
     proc: c_int,
     flag: *mut c_int,
     remaining: *mut c_int,

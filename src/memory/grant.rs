@@ -100,7 +100,7 @@ impl Grant {
     /// [`admits`](Self::admits) for an access that the owner will check again. It is cheaper, and
     /// may be wrong while the slot changes.
     #[inline(always)]
-    pub fn seems_to_admit(&self, remote: &Remote, len: u64) -> bool {
+    pub fn seems_to_admit(&self, remote: Remote, len: u64) -> bool {
         self.id.load(Relaxed) == remote.key.id
             && self.token.load(Relaxed) == remote.key.token
             && self.start.load(Relaxed) <= remote.address

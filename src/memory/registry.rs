@@ -136,7 +136,7 @@ impl Registry {
     }
 
     /// Opens `len` bytes at `address` for a peer, under the key `id`, or by address if that is 0.
-    #[inline]
+    #[inline(always)]
     pub fn access(&self, id: u64, address: u64, len: u64) -> Result<Access<'_>, Refusal> {
         let id = if id == 0 { self.id_by_address(address, len)? } else { id };
         let slot = self.slots.get(Key::slot_of(id)).ok_or(Refusal::StaleKey)?;

@@ -61,6 +61,7 @@ impl Books {
         }
     }
 
+    #[cold]
     #[inline(never)]
     pub fn start_quick_put(&mut self, local: Option<u64>) {
         self.unfinished += 1;
@@ -147,6 +148,7 @@ impl Books {
 }
 
 impl Sink for Books {
+    #[inline(always)]
     fn received(&mut self, record: &Record<'_>) -> Result<(), Fault> {
         let Some(id) = Id::of_record(record) else { return self.act_on(record) };
         self.remote_events.push(id.into());

@@ -41,7 +41,7 @@ use crate::error::{Error, Fault};
 use crate::memory::Registry;
 use crate::rank_set::LocalRanks;
 use crate::sys::sync::Isolated;
-use crate::transport::Link;
+use crate::transport::AnyLink;
 use crate::transport::loopback::Loopback;
 
 /// What the engine needs from the world. None of these may wait.
@@ -57,6 +57,9 @@ pub trait Host {
 
     /// Whether the progress thread counts on every link being unwatched.
     fn is_dozing(&self) -> bool;
+
+    /// Ends the doze: a link is being watched after all.
+    fn rouse(&self);
 
     /// Something has happened that a waiter may want. If `unfinished`, it has left work that
     /// somebody must poll for.
@@ -114,7 +117,7 @@ impl<H: Host> Engine<H> {
             turns: Default::default(),
             departed: AtomicU32::new(0),
         };
-        engine.attach(rank, Box::new(Loopback::new(registry)));
+        engine.attach(rank, AnyLink::Other(Box::new(Loopback::new(registry))));
         engine
     }
 
@@ -146,7 +149,7 @@ impl<H: Host> Engine<H> {
     }
 
     /// Starts using `link` for `peer`.
-    pub fn attach(&self, peer: Rank, link: Box<dyn Link>) {
+    pub fn attach(&self, peer: Rank, link: AnyLink) {
         if let Some(tripwire) = link.tripwire() {
             self.peer(peer).set_tripwire(tripwire);
         }

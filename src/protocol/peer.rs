@@ -2,9 +2,9 @@
 
 use std::ffi::CStr;
 use std::mem;
+use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU64};
-use std::sync::{Arc, OnceLock};
 
 use bitflags::bitflags;
 
@@ -19,7 +19,7 @@ use crate::error::{Error, Fault};
 use crate::memory::Remote;
 use crate::sys::bytes::Source;
 use crate::sys::lock::{Guard, Lock};
-use crate::transport::{Admission, Link, Operation, Tripwire};
+use crate::transport::{Admission, AnyLink, AnyTripwire, Link, Operation};
 use crate::{Rank, log};
 
 bitflags! {
@@ -52,7 +52,7 @@ pub struct Peer {
     published: AtomicU64,
     /// The transport has said that the link has news.
     summoned: AtomicBool,
-    tripwire: OnceLock<Arc<dyn Tripwire>>,
+    tripwire: OnceLock<AnyTripwire>,
     state: Lock<PeerState>,
 }
 
@@ -75,7 +75,7 @@ impl Peer {
         })
     }
 
-    pub fn set_tripwire(&self, tripwire: Arc<dyn Tripwire>) {
+    pub fn set_tripwire(&self, tripwire: AnyTripwire) {
         self.tripwire.get_or_init(|| tripwire);
     }
 
@@ -104,7 +104,7 @@ impl Peer {
     pub fn try_put(
         &self,
         data: Source<'static>,
-        to: &Remote,
+        to: Remote,
         packed: bool,
         local: Option<u64>,
         remote: u64,
@@ -158,13 +158,13 @@ impl Peer {
     }
 
     /// Whether the link may have something that it has not yet been polled for.
-    #[inline]
+    #[inline(always)]
     pub fn has_news(&self) -> bool {
         self.summoned.load(Relaxed) || self.tripwire.get().is_some_and(|wire| wire.is_tripped())
     }
 
     /// Whether polling the link may achieve something.
-    #[inline]
+    #[inline(always)]
     pub fn is_due(&self) -> bool {
         self.summary().contains(Summary::BUSY) || self.has_news()
     }
@@ -192,7 +192,7 @@ impl Peer {
 enum Connection {
     Unopened,
     Opening,
-    Open(Box<dyn Link>),
+    Open(AnyLink),
     Ended(Fault),
 }
 
@@ -388,7 +388,7 @@ impl PeerState {
         }
     }
 
-    pub fn attach(&mut self, link: Box<dyn Link>) {
+    pub fn attach(&mut self, link: AnyLink) {
         if let Connection::Unopened | Connection::Opening = self.connection {
             log!(Debug, "reaching rank {} by {}", self.rank, link.name().to_string_lossy());
             self.connection = Connection::Open(link);

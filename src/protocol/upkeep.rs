@@ -10,6 +10,9 @@ use crate::transport::Operation;
 /// A link that has been idle for this many calls of [`Engine::tend`] is no longer watched.
 const IDLE_ROUNDS: u32 = 8;
 
+/// Watching a link while the host dozes costs a system call, which this many changes repay.
+const WORTH_ROUSING: u64 = 8;
+
 /// How lively a peer has been, and so which of the engine's sets it is in.
 #[derive(Default)]
 pub struct Activity {
@@ -17,6 +20,7 @@ pub struct Activity {
     pub polled: bool,
     /// The number of whole rounds since anything happened, or since the link was unwatched.
     idle_rounds: u32,
+    unwatched_changes: u64,
     /// Implies the two below.
     watched: bool,
     active: bool,
@@ -39,7 +43,7 @@ fn set_watched(state: &mut PeerState, watched: bool) {
     if let Some(link) = state.link() {
         link.set_watched(watched);
         state.activity.watched = watched;
-        state.activity.idle_rounds = 0;
+        (state.activity.idle_rounds, state.activity.unwatched_changes) = (0, 0);
     }
 }
 
@@ -63,8 +67,12 @@ impl<H: Host> Engine<H> {
         if !std::mem::replace(&mut state.activity.active, true) {
             self.active.insert(state.rank);
         }
+        state.activity.unwatched_changes += 1;
         if !self.host.is_dozing() {
             set_watched(state, true);
+        } else if state.activity.unwatched_changes >= WORTH_ROUSING && state.link().is_some() {
+            set_watched(state, true);
+            self.host.rouse();
         }
     }
 

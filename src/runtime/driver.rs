@@ -17,7 +17,7 @@ use crate::sys::poller::Poller;
 use crate::sys::signals::AllBlocked;
 use crate::sys::sync::GRACE;
 use crate::transport::control::{Subscriber, Switchboard};
-use crate::transport::{Attention, Link};
+use crate::transport::{AnyLink, Attention, Transport};
 use crate::{Rank, log};
 
 const OWN_BELL: u64 = 0;
@@ -30,7 +30,7 @@ const LINGER: Duration = Duration::from_micros(30);
 const PROBATION: Duration = Duration::from_micros(20);
 
 impl Subscriber for Engine<Station> {
-    fn connected(&self, peer: Rank, link: Box<dyn Link>) {
+    fn connected(&self, peer: Rank, link: AnyLink) {
         self.attach(peer, link);
     }
 

@@ -11,7 +11,8 @@ use crate::protocol::Host;
 use crate::sys::poller::Bell;
 use crate::sys::sleepers::Sleepers;
 use crate::sys::sync::{Isolated, light_fence};
-use crate::transport::Transport;
+use crate::transport::shm::Shm;
+use crate::transport::{Attention, Transport};
 
 /// Something that only the progress thread can do.
 pub(super) enum Errand {
@@ -21,7 +22,7 @@ pub(super) enum Errand {
 
 /// The engine's host in a real process. Its flags are read on every call and seldom written.
 pub struct Station {
-    pub(super) transport: Arc<dyn Transport>,
+    pub(super) transport: Arc<Shm>,
     pub(super) bell: Bell,
     pub(super) sleepers: Sleepers,
     /// The application has polled since the progress thread last looked.
@@ -35,7 +36,7 @@ pub struct Station {
 }
 
 impl Station {
-    pub(super) fn new(transport: Arc<dyn Transport>, bell: Bell) -> Self {
+    pub(super) fn new(transport: Arc<Shm>, bell: Bell) -> Self {
         Self {
             transport,
             bell,
@@ -120,7 +121,7 @@ impl Host for Station {
         self.leave(Errand::HangUp(peer));
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&self, news: &mut dyn FnMut(Rank)) {
         self.transport.poll(news);
     }
@@ -128,6 +129,14 @@ impl Host for Station {
     #[inline]
     fn is_dozing(&self) -> bool {
         self.dozing.load(Relaxed)
+    }
+
+    fn rouse(&self) {
+        // The progress thread may have to wait for a processor, and peers need not.
+        if self.is_attended() {
+            self.transport.set_attention(Attention::Application);
+        }
+        self.bell.ring();
     }
 
     #[inline]

@@ -131,7 +131,7 @@ impl<'a> Destination<'a> {
     /// Like [`copy_from`](Self::copy_from) for separate ranges, but the last word lands last.
     ///
     /// RDMA programs watch the end of a buffer to learn that all of it has arrived.
-    #[inline]
+    #[inline(always)]
     pub fn land(self, source: Source<'_>) {
         match source.len.checked_sub(WORD) {
             None | Some(0) => self.copy_from(source),

@@ -3,72 +3,23 @@
 //! Entering and leaving are plain stores to a cache line of the thread's own. Closing pays for
 //! both sides: it forces a fence on every thread, and waits for those that are inside.
 
-use std::cell::Cell;
-use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::ptr::{self, NonNull};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, compiler_fence, fence};
-use std::sync::{Arc, OnceLock};
+use std::sync::atomic::{AtomicPtr, compiler_fence, fence};
 use std::thread;
 
 use rustix::thread::{MembarrierCommand, membarrier};
-use zerocopy::FromZeros;
 
 use super::lock::wait_until;
-use super::pages::StableArray;
+use super::seat::Seat;
 use super::sync::GRACE;
-
-/// Where one thread says whether it is inside a gate.
-#[derive(FromZeros)]
-#[repr(align(128))]
-struct Seat {
-    taken: AtomicBool,
-    passes: AtomicU32,
-}
-
-static SEATS: StableArray<Seat> = StableArray::empty();
-
-thread_local! {
-    static OWN_SEAT: Cell<Option<&'static Seat>> = const { Cell::new(None) };
-}
-
-fn seats() -> impl Iterator<Item = &'static Seat> {
-    (0..).map_while(|index| SEATS.get(index))
-}
-
-#[cold]
-fn take_seat() -> &'static Seat {
-    // A key's destructor, unlike a thread-local's, is registered without calling `malloc`.
-    static AT_THREAD_EXIT: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-
-    unsafe extern "C" fn vacate(_: *mut c_void) {
-        if let Some(seat) = OWN_SEAT.take() {
-            seat.taken.store(false, Release);
-        }
-    }
-
-    let seat = (0..)
-        .map_while(|index| SEATS.get_or_grow(index))
-        .find(|seat| !seat.taken.load(Relaxed) && !seat.taken.swap(true, SeqCst))
-        .expect("there is no memory for another thread's state");
-    OWN_SEAT.set(Some(seat));
-    let key = AT_THREAD_EXIT.get_or_init(|| {
-        let mut key = 0;
-        // SAFETY: `key` is writable, and `vacate` is never unloaded.
-        (unsafe { libc::pthread_key_create(&mut key, Some(vacate)) } == 0).then_some(key)
-    });
-    if let Some(key) = *key {
-        // SAFETY: the key exists. The value only has to be non-null for `vacate` to run.
-        unsafe { libc::pthread_setspecific(key, ptr::from_ref(seat).cast()) };
-    }
-    seat
-}
 
 /// Whether this thread holds a [`Pass`], as it may in a signal handler or an allocator's hook.
 pub fn is_inside() -> bool {
-    OWN_SEAT.get().is_some_and(|seat| seat.passes.load(Relaxed) > 0)
+    Seat::own_if_taken().is_some_and(|seat| seat.passes.load(Relaxed) > 0)
 }
 
 /// Acts as a full fence on every thread of the process.
@@ -96,9 +47,9 @@ pub struct Pass<'a, T> {
 struct Presence(&'static Seat);
 
 impl Presence {
-    #[inline]
+    #[inline(always)]
     fn announce() -> Self {
-        let seat = OWN_SEAT.get().unwrap_or_else(take_seat);
+        let seat = Seat::own();
         seat.passes.store(seat.passes.load(Relaxed) + 1, Relaxed);
         // `fence_all_threads` makes a real fence of this when it matters.
         compiler_fence(SeqCst);
@@ -156,7 +107,7 @@ impl<T> Gate<T> {
         // SAFETY: the gate's reference keeps the value alive.
         evict(unsafe { value.as_ref() });
         fence_all_threads();
-        for seat in seats() {
+        for seat in Seat::all() {
             // Acquires what the thread did before its `Presence` was dropped.
             wait_until(|| seat.passes.load(Acquire) == 0);
         }
@@ -167,11 +118,7 @@ impl<T> Gate<T> {
     /// Forgets the value and the other threads, in the child of a `fork`.
     pub fn abandon(&self) {
         self.value.store(ptr::null_mut(), Relaxed);
-        let own = OWN_SEAT.get().map_or(ptr::null(), ptr::from_ref);
-        for seat in seats().filter(|&seat| !ptr::eq(seat, own) && seat.taken.load(Relaxed)) {
-            seat.passes.store(0, Relaxed);
-            seat.taken.store(false, Relaxed);
-        }
+        Seat::vacate_others();
     }
 }
 
@@ -187,6 +134,8 @@ impl<T> Deref for Pass<'_, T> {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicU32;
+
     use super::*;
 
     #[test]

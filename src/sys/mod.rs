@@ -13,6 +13,7 @@ pub mod pages;
 pub mod poller;
 pub mod protection;
 pub mod random;
+mod seat;
 pub mod shared;
 pub mod signals;
 pub mod sleepers;

@@ -50,3 +50,12 @@ pub fn prefetch_for_writing<T>(value: &T) {
         std::arch::asm!("prfm pstl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
     }
 }
+
+/// Tells the compiler that this path is rare, so that it spends registers on the others.
+#[inline(always)]
+pub fn rarely<T>(value: T) -> T {
+    #[cold]
+    fn cold() {}
+    cold();
+    value
+}

@@ -2,9 +2,8 @@
 
 use std::collections::VecDeque;
 use std::ffi::CStr;
-use std::sync::Arc;
 
-use super::{Admission, Link, Local, Operation, OwnedRecord, Sink, Tripwire};
+use super::{Admission, AnyTripwire, Link, Local, Operation, OwnedRecord, Sink};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Access, Key, Registry, Remote};
 
@@ -66,7 +65,7 @@ impl Link for Loopback {
 
     fn set_watched(&mut self, _: bool) {}
 
-    fn tripwire(&self) -> Option<Arc<dyn Tripwire>> {
+    fn tripwire(&self) -> Option<AnyTripwire> {
         None
     }
 

@@ -4,6 +4,7 @@
 //! and reliable channel of small [`Record`]s, together with put and get on registered memory.
 //! Everything that has a meaning to the application is built on that, once, in the protocol layer.
 
+mod any;
 pub mod control;
 pub mod loopback;
 pub mod shm;
@@ -17,6 +18,7 @@ use std::sync::Arc;
 
 use rustix::process::Pid;
 
+pub use self::any::{AnyLink, AnyTripwire};
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::memory::Remote;
@@ -165,13 +167,7 @@ pub trait Link: Send {
     ///
     /// It may answer [`Admission::Full`] for any reason. A put that it finishes leaves the link no
     /// busier.
-    fn try_put(
-        &mut self,
-        data: Source<'static>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
+    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
         let _ = (data, to, word, packed);
         Admission::Full
     }
@@ -189,7 +185,7 @@ pub trait Link: Send {
     fn set_watched(&mut self, watched: bool);
 
     /// The link's tripwire, if it has a cheaper way to show news than [`Transport::poll`].
-    fn tripwire(&self) -> Option<Arc<dyn Tripwire>>;
+    fn tripwire(&self) -> Option<AnyTripwire>;
 
     /// The name that `photon_peer_transport` gives.
     fn name(&self) -> &'static CStr;
@@ -247,5 +243,5 @@ pub trait HalfLink: Send {
 
     /// Completes the link with the peer's description. The end that listened describes its own
     /// half after this, and the end that dialed before.
-    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<Box<dyn Link>>;
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<AnyLink>;
 }

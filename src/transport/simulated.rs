@@ -9,7 +9,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Admission, Link, Local, Operation, OwnedRecord, Record, Sink, Tripwire, loopback};
+use super::{
+    Admission, AnyTripwire, Link, Local, Operation, OwnedRecord, Record, Sink, Tripwire, loopback,
+};
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::memory::{Registry, Remote};
@@ -122,17 +124,11 @@ impl Link for Simulated {
         Ok(if finished { Admission::Finished } else { Admission::Started })
     }
 
-    fn try_put(
-        &mut self,
-        data: Source<'static>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
+    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
         let record = Some(Record::quick(word));
         let operation = match packed {
-            true => Operation::Packed { data, to: *to, record },
-            false => Operation::Transfer { local: Local::Put(data), remote: *to, record },
+            true => Operation::Packed { data, to, record },
+            false => Operation::Transfer { local: Local::Put(data), remote: to, record },
         };
         self.submit(&operation).unwrap_or(Admission::Full)
     }
@@ -172,8 +168,8 @@ impl Link for Simulated {
         self.wire.lock().inboxes[self.side].watched = watched;
     }
 
-    fn tripwire(&self) -> Option<Arc<dyn Tripwire>> {
-        Some(Arc::new(self.clone()))
+    fn tripwire(&self) -> Option<AnyTripwire> {
+        Some(AnyTripwire::Other(Arc::new(self.clone())))
     }
 
     fn name(&self) -> &'static CStr {

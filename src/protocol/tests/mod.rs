@@ -12,8 +12,8 @@ use super::{Engine, Host, Limits};
 use crate::Rank;
 use crate::error::Fault;
 use crate::testing::Arena;
-use crate::transport::Tripwire;
 use crate::transport::simulated::{End, News, Simulated};
+use crate::transport::{AnyLink, Tripwire};
 
 const RANKS: Rank = 3;
 const ARENA: usize = 64 << 10;
@@ -42,6 +42,10 @@ impl Host for TestHost {
 
     fn is_dozing(&self) -> bool {
         self.dozing.get()
+    }
+
+    fn rouse(&self) {
+        self.dozing.set(false);
     }
 
     fn changed(&self, _: bool) {}
@@ -138,7 +142,7 @@ impl Job {
                 let ends = [end(rank), end(peer)];
                 let links = Simulated::pair(ends, self.setting.capacity, self.random.u64(..));
                 for (pair, link) in [(rank, peer), (peer, rank)].into_iter().zip(links) {
-                    self.engine(pair.0).attach(pair.1, Box::new(link.clone()));
+                    self.engine(pair.0).attach(pair.1, AnyLink::Other(Box::new(link.clone())));
                     self.links.insert(pair, link);
                 }
             }

@@ -10,7 +10,7 @@ use crate::error::{Fault, OsError};
 use crate::secret::{Nonce, Secret};
 use crate::sys::random;
 use crate::sys::unix::{Descriptors, Socket};
-use crate::transport::{HalfLink, Introduction, Link, Transport};
+use crate::transport::{AnyLink, HalfLink, Introduction, Transport};
 
 /// What a handshake needs to know about this rank.
 pub struct Identity {
@@ -50,7 +50,7 @@ enum Stage {
     Offered(Box<dyn HalfLink>),
     Accepted,
     Challenged(Transcript),
-    Answered(Box<dyn Link>),
+    Answered(AnyLink),
     /// Nothing more is said: the line only waits for its end.
     Silent,
 }
@@ -62,7 +62,7 @@ pub enum Progress {
     /// A dialer has proved itself. The switchboard may [`Line::answer`] it.
     Offered(Offer),
     /// The handshake is complete.
-    Linked(Box<dyn Link>),
+    Linked(AnyLink),
 }
 
 /// A dialer's half of a link.

@@ -15,7 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use self::line::Identity;
 use self::line::{Line, Offer, Progress};
-use super::Link;
+use super::AnyLink;
 use crate::error::{Fault, OsError};
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::random;
@@ -37,7 +37,7 @@ const RETRY_AFTER: Duration = Duration::from_millis(10);
 /// Hears what becomes of the connections.
 pub trait Subscriber {
     /// There is a link to `peer`.
-    fn connected(&self, peer: Rank, link: Box<dyn Link>);
+    fn connected(&self, peer: Rank, link: AnyLink);
 
     /// There is no link to `peer` any more, and will be none again.
     fn disconnected(&self, peer: Rank, fault: Fault);

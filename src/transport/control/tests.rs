@@ -12,7 +12,7 @@ use crate::transport::shm::Shm;
 struct Calls(RefCell<Vec<Result<Rank, Fault>>>);
 
 impl Subscriber for Calls {
-    fn connected(&self, peer: Rank, _: Box<dyn Link>) {
+    fn connected(&self, peer: Rank, _: AnyLink) {
         self.0.borrow_mut().push(Ok(peer));
     }
 
@@ -117,8 +117,8 @@ fn a_listener_without_the_secret_is_not_believed() {
 #[test]
 fn strangers_get_nothing_and_keep_nobody_out() {
     let mut offices = Office::pair(["ours"; 2]);
-    let hello = Message::Hello { from: 0, nonce: [0; _] }.encode();
-    let guess = Message::Offer { proof: [0; _], half: &[0] }.encode();
+    let hello = Message::Hello { from: 0, nonce: Default::default() }.encode();
+    let guess = Message::Offer { proof: Default::default(), half: &[0] }.encode();
     let scripts: [&[&[u8]]; 4] = [&[b"junk"], &[&guess], &[&hello, &guess], &[&hello, &hello]];
     for script in scripts {
         let intruder = offices[1].intruder();

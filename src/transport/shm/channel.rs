@@ -18,18 +18,18 @@ use crate::transport::{Local, Tripwire};
 
 /// The part of a link that needs no lock.
 pub struct Channel {
-    pub ours: Shared<Side>,
-    pub theirs: Shared<Side>,
-    pub peer: Rank,
-    pub peer_board: Shared<Board>,
-    pub peer_bell: Bell,
-    pub peer_process: Option<Pid>,
-    pub own_rank: Rank,
-    pub job_size: u32,
+    pub(super) ours: Shared<Side>,
+    pub(super) theirs: Shared<Side>,
+    pub(super) peer: Rank,
+    pub(super) peer_board: Shared<Board>,
+    pub(super) peer_bell: Bell,
+    pub(super) peer_process: Option<Pid>,
+    pub(super) own_rank: Rank,
+    pub(super) job_size: u32,
     /// The number of the next frame that we read, for the tripwire.
-    pub next_frame: AtomicU16,
+    pub(super) next_frame: AtomicU16,
     /// The link is over, so the peer's side no longer means anything.
-    pub ended: AtomicBool,
+    pub(super) ended: AtomicBool,
 }
 
 /// Why a cross-memory copy did not happen.
@@ -56,7 +56,7 @@ impl From<Errno> for Obstacle {
 impl Channel {
     /// Makes sure that the peer notices what was just published.
     #[inline]
-    pub fn announce(&self) {
+    pub(super) fn announce(&self) {
         if !self.theirs.flags.watch.will_notice() {
             self.call();
         }
@@ -70,22 +70,22 @@ impl Channel {
 
     /// Whether the peer's application is polling.
     #[inline]
-    pub fn is_attended(&self) -> bool {
+    pub(super) fn is_attended(&self) -> bool {
         self.peer_board.attended.load(Relaxed) != 0
     }
 
     /// Copies to the peer's `address`, which the caller has a right to.
-    pub fn write(&self, source: Source<'_>, address: u64) -> Result<(), Obstacle> {
+    pub(super) fn write(&self, source: Source<'_>, address: u64) -> Result<(), Obstacle> {
         Ok(cross_memory::write(self.peer_process.ok_or(Errno::SRCH)?, source, address)?)
     }
 
     /// Copies from the peer's `address`, which the caller has a right to.
-    pub fn read(&self, destination: Destination<'_>, address: u64) -> Result<(), Obstacle> {
+    pub(super) fn read(&self, destination: Destination<'_>, address: u64) -> Result<(), Obstacle> {
         Ok(cross_memory::read(self.peer_process.ok_or(Errno::SRCH)?, destination, address)?)
     }
 
     /// Copies between `local` and the peer's registered memory, which it cannot release meanwhile.
-    pub fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
+    pub(super) fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
         // Either the peer's `is_touching` sees this, or the check sees the grant revoked.
         self.ours.touching.store(remote.key.id, SeqCst);
         let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey);
@@ -101,14 +101,14 @@ impl Channel {
     }
 
     /// Whether the peer is copying to or from our memory under `key`, or under any.
-    pub fn is_touching(&self, key: Option<Key>) -> bool {
+    pub(super) fn is_touching(&self, key: Option<Key>) -> bool {
         let id = self.theirs.touching.load(SeqCst);
         key.map_or(id != 0, |key| id == key.id) && !self.ended.load(Acquire)
     }
 }
 
 impl Tripwire for Channel {
-    #[inline]
+    #[inline(always)]
     fn is_tripped(&self) -> bool {
         self.theirs.ring.has(self.next_frame.load(Relaxed))
             || self.ours.flags.refused.load(Relaxed) != 0

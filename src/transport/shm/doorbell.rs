@@ -40,6 +40,12 @@ pub struct Doorbell<const WORDS: usize> {
 }
 
 impl<const WORDS: usize> Doorbell<WORDS> {
+    /// Whether any rank has news.
+    #[inline]
+    pub fn has_callers(&self) -> bool {
+        self.summary.load(Relaxed) != 0
+    }
+
     /// The ranks with news, in a job of `size`.
     #[inline]
     pub fn callers(&self, size: u32) -> RankSet<'_> {

@@ -5,7 +5,8 @@ use std::sync::atomic::Ordering::{Relaxed, Release};
 use super::Shm;
 use super::channel::{Channel, Obstacle};
 use super::direct::Help;
-use super::layout::{Kind, Tag};
+use super::layout::{Kind, Ring, Tag};
+use super::pacing::{self, Pacing};
 use super::ring::{Frame, Reader};
 use crate::error::{Fault, Refusal};
 use crate::memory::Registry;
@@ -13,11 +14,12 @@ use crate::sys::bytes::Destination;
 use crate::transport::{Record, Sink};
 
 /// The most frames that one poll takes.
-const BATCH: usize = 64;
+const MOST_PER_POLL: u16 = 64;
 
 #[derive(Default)]
 pub struct Incoming {
     reader: Reader,
+    pub pacing: Pacing,
     /// Why an earlier fragment of the current transfer was refused.
     spoiled: Option<Refusal>,
     help: Option<Help>,
@@ -37,7 +39,7 @@ impl Incoming {
     }
 
     /// Takes a batch of frames and helps with one chunk. Says whether there was anything to do.
-    #[inline]
+    #[inline(always)]
     pub fn poll(
         &mut self,
         channel: &Channel,
@@ -45,8 +47,9 @@ impl Incoming {
         sink: &mut dyn Sink,
     ) -> Result<bool, Fault> {
         let ring = &channel.theirs.ring;
+        let most = if self.pacing.is_streaming() { self.pace(ring) } else { MOST_PER_POLL };
         let mut taken = 0;
-        while taken < BATCH
+        while taken < most
             && let Some(frame) = self.reader.peek(ring)?
         {
             if let Some(record) = self.take_quickly(&frame, shm.registry) {
@@ -61,12 +64,23 @@ impl Incoming {
                 self.release(channel);
             }
         }
-        self.behind = taken == BATCH;
+        self.behind = taken == most;
         if taken > 0 {
             self.release(channel);
         }
         let helped = self.help.is_some() && self.help_once(channel, shm);
         Ok(taken > 0 || helped)
+    }
+
+    /// Lets a batch of a stream gather, and says how many frames to take.
+    #[inline(never)]
+    fn pace(&mut self, ring: &Ring) -> u16 {
+        let first = self.reader.next();
+        if ring.has(first) && self.pacing.wait(|| ring.has(first.wrapping_add(pacing::BATCH - 1))) {
+            ring.fetch(first, pacing::BATCH);
+            return pacing::BATCH;
+        }
+        MOST_PER_POLL
     }
 
     /// Applies the commonest frame, a whole put with a record of one word, and gives that record.
@@ -79,7 +93,12 @@ impl Incoming {
         }
         let access = registry.access(key, address, frame.body.len() as u64).ok()?;
         access.destination().ok()?.land(frame.body.as_source());
-        self.awaited |= tag.is_awaited();
+        if tag.is_awaited() {
+            self.awaited = true;
+            self.pacing.end_run();
+        } else {
+            self.pacing.extend_run();
+        }
         Some(Record::quick(word))
     }
 
@@ -120,7 +139,7 @@ impl Incoming {
         self.refused = true;
     }
 
-    #[inline]
+    #[inline(always)]
     fn release(&mut self, channel: &Channel) {
         self.reader.release(&channel.theirs.ring);
         channel.next_frame.store(self.reader.next(), Relaxed);

@@ -10,36 +10,31 @@ mod direct;
 mod doorbell;
 mod incoming;
 mod layout;
+mod link;
 #[cfg(all(test, loom))]
 mod loom_models;
 mod outbox;
 mod outgoing;
+mod pacing;
 mod ring;
 #[cfg(test)]
 mod tests;
 
-use std::ffi::CStr;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, OnceLock};
 
 use rustix::io::Errno;
 
-use self::channel::Channel;
-use self::incoming::Incoming;
+pub use self::channel::Channel;
 use self::layout::{Board, Side};
-use self::outgoing::Outgoing;
-use super::{
-    Admission, Attention, HalfLink, Introduction, Link, Operation, Sink, Transport, Tripwire,
-};
+pub use self::link::ShmLink;
+use super::{AnyLink, Attention, HalfLink, Introduction, Transport};
 use crate::Rank;
-use crate::error::{Fault, Refusal};
-use crate::memory::{Exposure, Extent, Key, Registry, Remote};
+use crate::memory::{Exposure, Extent, Key, Registry};
 use crate::rank_set::LocalRanks;
-use crate::settings::TransportKind;
-use crate::sys::bytes::Source;
 use crate::sys::cross_memory;
 use crate::sys::fd::Fd;
 use crate::sys::lock::wait_until;
@@ -77,6 +72,11 @@ impl Shm {
             joined: LocalRanks::new(size),
         })
     }
+
+    #[cold]
+    fn take_callers(&self, news: &mut dyn FnMut(Rank)) {
+        self.board.doorbell.callers(self.size).drain(news);
+    }
 }
 
 impl Transport for Shm {
@@ -86,9 +86,11 @@ impl Transport for Shm {
         Ok(Box::new(Half { shm: self, with, side: Some(side), file, shut_out }))
     }
 
-    #[inline]
+    #[inline(always)]
     fn poll(&self, news: &mut dyn FnMut(Rank)) {
-        self.board.doorbell.callers(self.size).drain(news);
+        if self.board.doorbell.has_callers() {
+            self.take_callers(news);
+        }
     }
 
     fn set_attention(&self, attention: Attention) {
@@ -152,7 +154,7 @@ impl HalfLink for Half {
         )
     }
 
-    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<Box<dyn Link>> {
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<AnyLink> {
         let (shm, with) = (self.shm.clone(), self.with);
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next().ok_or(Errno::PROTO);
@@ -173,65 +175,6 @@ impl HalfLink for Half {
         }
         shm.channels[with.peer as usize].set(channel.clone()).map_err(|_| Errno::ISCONN)?;
         shm.joined.insert(with.peer);
-        let (outgoing, incoming) = Default::default();
-        Ok(Box::new(ShmLink { shm, channel, outgoing, incoming }))
-    }
-}
-
-#[repr(align(128))]
-struct ShmLink {
-    shm: Arc<Shm>,
-    channel: Arc<Channel>,
-    outgoing: Outgoing,
-    incoming: Incoming,
-}
-
-impl Link for ShmLink {
-    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
-        self.outgoing.submit(&self.channel, operation)
-    }
-
-    fn try_put(
-        &mut self,
-        data: Source<'static>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
-        self.outgoing.try_put(&self.channel, data, to, word, packed)
-    }
-
-    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        let sent = self.outgoing.poll(&self.channel, sink)?;
-        let received = self.incoming.poll(&self.channel, &self.shm, sink)?;
-        if received {
-            self.outgoing.end_burst();
-        }
-        Ok(sent || received)
-    }
-
-    fn is_busy(&self) -> bool {
-        self.outgoing.is_busy() || self.incoming.is_busy()
-    }
-
-    fn set_watched(&mut self, watched: bool) {
-        self.channel.ours.flags.watch.set(watched);
-        if !watched {
-            self.outgoing.rest(&self.channel);
-        }
-    }
-
-    fn tripwire(&self) -> Option<Arc<dyn Tripwire>> {
-        Some(self.channel.clone())
-    }
-
-    fn name(&self) -> &'static CStr {
-        TransportKind::Shm.c_name()
-    }
-}
-
-impl Drop for ShmLink {
-    fn drop(&mut self) {
-        self.channel.ended.store(true, Release);
+        Ok(AnyLink::Shm(Box::new(ShmLink::new(shm, channel))))
     }
 }

@@ -11,6 +11,7 @@ use crate::error::{Fault, Refusal};
 use crate::log;
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::Source;
+use crate::sys::sync::rarely;
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
 
 /// Up to here, two copies through the ring beat one through the kernel if the target is polling.
@@ -99,14 +100,14 @@ impl Outgoing {
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        to: &Remote,
+        to: Remote,
         word: u64,
         packed: bool,
     ) -> Admission {
         if packed && data.len() <= INLINE {
             self.write_whole(channel, data, to, word, true)
         } else {
-            self.try_longer_put(channel, data, to, (word, packed))
+            rarely(self.try_longer_put(channel, data, &{ to }, (word, packed)))
         }
     }
 
@@ -115,7 +116,7 @@ impl Outgoing {
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        to: &Remote,
+        &to: &Remote,
         (word, packed): (u64, bool),
     ) -> Admission {
         if packed || (data.len() <= SHORTEST_FRAGMENT && channel.is_attended()) {
@@ -130,7 +131,7 @@ impl Outgoing {
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        to: &Remote,
+        to: Remote,
         word: u64,
         packed: bool,
     ) -> Admission {
@@ -141,14 +142,14 @@ impl Outgoing {
         let grant = channel.peer_board.grant(to.key);
         let written = self.current.is_none()
             && grant.is_some_and(|grant| grant.seems_to_admit(to, data.len() as u64))
-            && self.outbox.write_put(channel, data, *to, fragment);
+            && self.outbox.write_put(channel, data, to, fragment);
         if written { admission } else { Admission::Full }
     }
 
-    /// The peer has written to us.
+    /// The peer has written to us. Says whether we had written since it last did.
     #[inline]
-    pub fn end_burst(&mut self) {
-        self.outbox.in_burst = false;
+    pub fn end_burst(&mut self) -> bool {
+        std::mem::take(&mut self.outbox.in_burst)
     }
 
     #[inline(never)]
@@ -179,7 +180,7 @@ impl Outgoing {
     }
 
     /// Says whether anything moved.
-    #[inline]
+    #[inline(always)]
     pub fn poll(&mut self, channel: &Channel, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let reclaimed = self.outbox.poll(channel, sink)?;
         Ok((self.current.is_some() && self.resume(channel, sink)) || reclaimed)

@@ -33,7 +33,7 @@ struct Bytes<const N: usize> {
 unsafe impl<const N: usize> Sync for Bytes<N> {}
 
 impl<const N: usize> Bytes<N> {
-    #[inline]
+    #[inline(always)]
     fn at(&self, offset: usize, len: usize) -> Destination<'_> {
         #[cfg(loom)]
         for witness in &self.witnesses[offset / 64..(offset + len).div_ceil(64)] {
@@ -81,13 +81,13 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
     /// Any body up to this fits once three quarters of the ring are free.
     pub const LONGEST_BODY: usize = BULK * 3 / 8;
 
-    #[inline]
+    #[inline(always)]
     fn cell(&self, number: u16) -> &Cell {
         &self.cells[usize::from(number) % CELLS]
     }
 
     /// Where a body of `len` bytes goes, and the cursor after it. A body never wraps.
-    #[inline]
+    #[inline(always)]
     fn locate(at: Cursor, len: u16) -> (Place, Cursor) {
         let (mut start, mut size) = (at.bulk, 0);
         if usize::from(len) > INLINE {
@@ -102,7 +102,7 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
     }
 
     /// The body of the frame at `place`, for the side that owns that frame now.
-    #[inline]
+    #[inline(always)]
     pub fn body(&self, place: Place) -> Destination<'_> {
         match usize::from(place.len) {
             len @ ..=INLINE => self.cell(place.number).body.at(0, len),
@@ -115,20 +115,27 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
         self.cell(number).header.load(Relaxed) as u32
     }
 
+    /// Starts fetching `count` frames that are known to be written, so that their misses overlap.
+    pub fn fetch(&self, first: u16, count: u16) {
+        for offset in 0..count {
+            std::hint::black_box(self.cell(first.wrapping_add(offset)).header.load(Relaxed));
+        }
+    }
+
     /// Whether the frame `number` has been written.
-    #[inline]
+    #[inline(always)]
     pub fn has(&self, number: u16) -> bool {
         is_header_of(number, self.cell(number).header.load(Relaxed))
     }
 }
 
 /// Numbers are stored plus one, so that zeroed memory holds no first frame.
-#[inline]
+#[inline(always)]
 fn header(number: u16, len: u16, tag: u32) -> u64 {
     u64::from(number.wrapping_add(1)) << 48 | u64::from(len) << 32 | u64::from(tag)
 }
 
-#[inline]
+#[inline(always)]
 fn is_header_of(number: u16, header: u64) -> bool {
     (header >> 48) as u16 == number.wrapping_add(1)
 }
@@ -150,7 +157,7 @@ pub struct Reclaimed {
 
 impl Reclaimed {
     /// Whether the frame `number` is among them.
-    #[inline]
+    #[inline(always)]
     pub fn contains(&self, number: u16) -> bool {
         let Range { start, end } = self.numbers;
         number.wrapping_sub(start) < end.wrapping_sub(start)
@@ -186,7 +193,9 @@ impl Writer {
         body.part(0, first.len()).copy_from(first);
         body.part(first.len(), second.len()).copy_from(second);
         let cell = ring.cell(place.number);
-        cell.words.iter().zip(words).for_each(|(slot, word)| slot.store(word, Relaxed));
+        cell.words[0].store(words[0], Relaxed);
+        cell.words[1].store(words[1], Relaxed);
+        cell.words[2].store(words[2], Relaxed);
         // Releases the frame to `Reader::peek`.
         cell.header.store(header(place.number, place.len, tag), Release);
         self.written = after;
@@ -197,15 +206,12 @@ impl Writer {
     /// for that store.
     #[inline(always)]
     pub fn look_ahead<const CELLS: usize, const BULK: usize>(&self, ring: &Ring<CELLS, BULK>) {
-        const AHEAD: u16 = 8;
-        let number = self.written.cells.wrapping_add(AHEAD);
-        if usize::from(number.wrapping_sub(self.reclaimed.cells)) < CELLS {
-            prefetch_for_writing(ring.cell(number));
-        }
+        const AHEAD: u16 = 16;
+        prefetch_for_writing(ring.cell(self.written.cells.wrapping_add(AHEAD)));
     }
 
     /// Takes back the frames that the reader has released since the last call, if any.
-    #[inline]
+    #[inline(always)]
     pub fn reclaim<const CELLS: usize, const BULK: usize>(
         &mut self,
         ring: &Ring<CELLS, BULK>,
@@ -253,13 +259,13 @@ pub struct Frame<'a> {
 
 impl Reader {
     /// The number of the next frame.
-    #[inline]
+    #[inline(always)]
     pub fn next(&self) -> u16 {
         self.read.cells
     }
 
     /// The next frame, if it has been written.
-    #[inline]
+    #[inline(always)]
     pub fn peek<'a, const CELLS: usize, const BULK: usize>(
         &self,
         ring: &'a Ring<CELLS, BULK>,
@@ -290,14 +296,14 @@ impl Reader {
     }
 
     /// Moves past the frame that [`peek`](Self::peek) gave.
-    #[inline]
+    #[inline(always)]
     pub fn advance(&mut self, frame: &Frame<'_>) {
         self.read = frame.after;
     }
 
     /// Whether reading has entered another quarter of the ring since the last release. A writer
     /// that is short of room gets enough by such a release, so only these need to wake it.
-    #[inline]
+    #[inline(always)]
     pub fn is_at_milestone<const CELLS: usize, const BULK: usize>(
         &self,
         _: &Ring<CELLS, BULK>,
@@ -307,7 +313,7 @@ impl Reader {
     }
 
     /// Gives the frames read so far back to the writer.
-    #[inline]
+    #[inline(always)]
     pub fn release<const CELLS: usize, const BULK: usize>(&mut self, ring: &Ring<CELLS, BULK>) {
         let Cursor { cells, bulk } = self.read;
         let released = u64::from(cells) << 48 | u64::from(self.retagged) << 32 | u64::from(bulk);

@@ -3,7 +3,11 @@
 use proptest::prelude::*;
 
 use super::*;
+use crate::error::{Fault, Refusal};
+use crate::memory::Remote;
+use crate::sys::bytes::Source;
 use crate::testing::{Arena, pattern, seeded};
+use crate::transport::{Admission, Operation, Sink};
 use crate::transport::{LONGEST_PACKED, LONGEST_RECORD, Local, Record};
 
 const ARENA: usize = 3 << 20;
@@ -33,7 +37,7 @@ impl Sink for Reports {
 struct End {
     arena: Arena,
     shm: Arc<Shm>,
-    link: Box<dyn Link>,
+    link: AnyLink,
     reports: Reports,
 }
 

@@ -1,0 +1,146 @@
+//! A cache line for each thread, which other threads can find.
+//!
+//! A shared library reaches a thread-local through a call to the loader, which would be a tenth of
+//! the cost of a short put. So a thread sits, if it can, where its thread pointer hashes to.
+
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr;
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU32, AtomicUsize};
+
+use zerocopy::FromZeros;
+
+use super::pages::StableArray;
+
+#[derive(FromZeros)]
+#[repr(align(128))]
+pub struct Seat {
+    /// The thread, or 0.
+    owner: AtomicUsize,
+    /// How many passes it holds. Only the owner writes this.
+    pub passes: AtomicU32,
+}
+
+const HASH_BITS: u32 = 8;
+
+static HASHED: [Seat; 1 << HASH_BITS] =
+    [const { Seat { owner: AtomicUsize::new(0), passes: AtomicU32::new(0) } }; 1 << HASH_BITS];
+
+/// For the threads that find their place taken.
+static SPARE: StableArray<Seat> = StableArray::empty();
+
+thread_local! {
+    static OWN: Cell<Option<&'static Seat>> = const { Cell::new(None) };
+}
+
+/// Nonzero, and different for every thread that is alive.
+#[inline(always)]
+fn thread_pointer() -> usize {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: the ABI keeps the thread pointer at this address.
+    unsafe {
+        let pointer;
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
+        pointer
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    // SAFETY: this call has no conditions.
+    unsafe {
+        libc::pthread_self() as usize
+    }
+}
+
+#[inline(always)]
+fn hashed_seat(thread: usize) -> &'static Seat {
+    const GOLDEN_RATIO: u32 = 0x9e37_79b9;
+    &HASHED[((thread as u32).wrapping_mul(GOLDEN_RATIO) >> (u32::BITS - HASH_BITS)) as usize]
+}
+
+impl Seat {
+    /// This thread's seat.
+    #[inline(always)]
+    pub fn own() -> &'static Self {
+        let thread = thread_pointer();
+        let seat = hashed_seat(thread);
+        if seat.owner.load(Relaxed) == thread { seat } else { Self::own_by_thread_local() }
+    }
+
+    pub fn own_if_taken() -> Option<&'static Self> {
+        OWN.get()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn own_by_thread_local() -> &'static Self {
+        OWN.get().unwrap_or_else(Self::take)
+    }
+
+    pub fn all() -> impl Iterator<Item = &'static Self> {
+        HASHED.iter().chain((0..).map_while(|index| SPARE.get(index)))
+    }
+
+    /// Frees the seats of the threads that a `fork` left behind.
+    pub fn vacate_others() {
+        let absent = |seat: &&Self| ![0, thread_pointer()].contains(&seat.owner.load(Relaxed));
+        for seat in Self::all().filter(absent) {
+            seat.passes.store(0, Relaxed);
+            seat.owner.store(0, Relaxed);
+        }
+    }
+
+    fn take() -> &'static Self {
+        // A key's destructor, unlike a thread-local's, is registered without calling `malloc`.
+        static AT_THREAD_EXIT: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
+
+        unsafe extern "C" fn vacate(_: *mut c_void) {
+            if let Some(seat) = OWN.take() {
+                seat.owner.store(0, Release);
+            }
+        }
+
+        let thread = thread_pointer();
+        let seat = std::iter::once(hashed_seat(thread))
+            .chain((0..).map_while(|index| SPARE.get_or_grow(index)))
+            .find(|seat| seat.owner.compare_exchange(0, thread, SeqCst, Relaxed).is_ok())
+            .expect("there is no memory for another thread's state");
+        OWN.set(Some(seat));
+        let key = AT_THREAD_EXIT.get_or_init(|| {
+            let mut key = 0;
+            // SAFETY: `key` is writable, and `vacate` is never unloaded.
+            (unsafe { libc::pthread_key_create(&mut key, Some(vacate)) } == 0).then_some(key)
+        });
+        if let Some(key) = *key {
+            // SAFETY: the key exists. The value only has to be non-null for `vacate` to run.
+            unsafe { libc::pthread_setspecific(key, ptr::from_ref(seat).cast()) };
+        }
+        seat
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+    use std::sync::Barrier;
+    use std::thread;
+
+    use super::*;
+
+    #[test]
+    fn more_threads_than_hashed_seats_each_keep_one_of_their_own() {
+        const THREADS: usize = HASHED.len() + 20;
+        let all_seated = Barrier::new(THREADS);
+        let sit = || {
+            let seat = Seat::own();
+            all_seated.wait();
+            assert!(ptr::eq(seat, Seat::own()) && Seat::all().any(|other| ptr::eq(seat, other)));
+            ptr::from_ref(seat).addr()
+        };
+        let seats: BTreeSet<usize> = thread::scope(|scope| {
+            let threads = Vec::from_iter((0..THREADS).map(|_| scope.spawn(sit)));
+            threads.into_iter().map(|thread| thread.join().unwrap()).collect()
+        });
+        assert_eq!(seats.len(), THREADS);
+    }
+}

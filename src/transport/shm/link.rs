@@ -1,0 +1,77 @@
+//! One end of a connection over shared memory.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Release;
+
+use super::Shm;
+use super::channel::Channel;
+use super::incoming::Incoming;
+use super::outgoing::Outgoing;
+use crate::error::{Fault, Refusal};
+use crate::memory::Remote;
+use crate::settings::TransportKind;
+use crate::sys::bytes::Source;
+use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink};
+
+/// The two directions of a pair's rings, as one rank uses them.
+#[repr(align(128))]
+pub struct ShmLink {
+    shm: Arc<Shm>,
+    channel: Arc<Channel>,
+    outgoing: Outgoing,
+    incoming: Incoming,
+}
+
+impl ShmLink {
+    pub(super) fn new(shm: Arc<Shm>, channel: Arc<Channel>) -> Self {
+        Self { shm, channel, outgoing: Outgoing::default(), incoming: Incoming::default() }
+    }
+}
+
+impl Link for ShmLink {
+    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        self.outgoing.submit(&self.channel, operation)
+    }
+
+    #[inline(always)]
+    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
+        self.outgoing.try_put(&self.channel, data, to, word, packed)
+    }
+
+    #[inline(always)]
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let sent = self.outgoing.poll(&self.channel, sink)?;
+        let received = self.incoming.poll(&self.channel, &self.shm, sink)?;
+        if received && self.outgoing.end_burst() {
+            self.incoming.pacing.end_run();
+        }
+        Ok(sent || received)
+    }
+
+    #[inline(always)]
+    fn is_busy(&self) -> bool {
+        self.outgoing.is_busy() || self.incoming.is_busy()
+    }
+
+    fn set_watched(&mut self, watched: bool) {
+        self.channel.ours.flags.watch.set(watched);
+        if !watched {
+            self.outgoing.rest(&self.channel);
+        }
+    }
+
+    fn tripwire(&self) -> Option<AnyTripwire> {
+        Some(AnyTripwire::Shm(self.channel.clone()))
+    }
+
+    fn name(&self) -> &'static CStr {
+        TransportKind::Shm.c_name()
+    }
+}
+
+impl Drop for ShmLink {
+    fn drop(&mut self) {
+        self.channel.ended.store(true, Release);
+    }
+}

@@ -1,0 +1,81 @@
+//! Keeps the reader of a dense stream a few cells behind its writer.
+//!
+//! A reader that has caught up keeps taking the very line that the writer needs next, so that each
+//! frame costs both of them a cache miss, one after the other. A reader that waits for a batch
+//! lets the misses overlap, and the stream goes several times as fast. The wait is a few
+//! microseconds at most, and traffic for which it does not pay is tried ever more rarely.
+
+use std::hint;
+use std::time::{Duration, Instant};
+
+/// How many frames a paced reader waits for.
+pub const BATCH: u16 = 64;
+
+const LONGEST_WAIT: Duration = Duration::from_micros(8);
+const SHORTEST_RUN: u32 = 64;
+const LONGEST_RUN: u32 = 1 << 12;
+
+pub struct Pacing {
+    /// How many frames in a row nobody was waiting for.
+    run: u32,
+    /// A run of this length is taken for a stream.
+    enough: u32,
+}
+
+impl Default for Pacing {
+    fn default() -> Self {
+        Self { run: 0, enough: SHORTEST_RUN }
+    }
+}
+
+impl Pacing {
+    /// A frame has been read that its writer does not wait for.
+    #[inline(always)]
+    pub fn extend_run(&mut self) {
+        self.run = self.run.wrapping_add(1);
+    }
+
+    /// This is a conversation, in which every delay counts.
+    #[inline(always)]
+    pub fn end_run(&mut self) {
+        self.run = 0;
+    }
+
+    #[inline(always)]
+    pub fn is_streaming(&self) -> bool {
+        self.run >= self.enough
+    }
+
+    /// Waits briefly for `has_batch`, and says whether it came true.
+    pub fn wait(&mut self, has_batch: impl Fn() -> bool) -> bool {
+        let mut since = None;
+        while !has_batch() {
+            if since.get_or_insert_with(Instant::now).elapsed() > LONGEST_WAIT {
+                (self.run, self.enough) = (0, LONGEST_RUN.min(2 * self.enough));
+                return false;
+            }
+            hint::spin_loop();
+        }
+        self.enough = SHORTEST_RUN.max(self.enough - self.enough / 8);
+        true
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sparse_traffic_is_rarely_delayed_and_a_dense_stream_is_paced() {
+        let mut pacing = Pacing::default();
+        let mut waits = |frames: u32, dense: bool| {
+            let waited = |_: &u32| {
+                pacing.extend_run();
+                pacing.is_streaming() && pacing.wait(|| dense) == dense
+            };
+            (0..frames).filter(waited).count()
+        };
+        assert!(waits(100_000, false) < 40);
+        assert!(waits(100_000, true) > 80_000);
+    }
+}
