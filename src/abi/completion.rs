@@ -7,6 +7,7 @@ use super::arguments::{Direction, check_request_flags, place};
 use super::boundary::Call;
 use super::probe::Probe;
 use super::process::RUNTIME;
+use super::quick;
 use super::types::*;
 use crate::error::Error;
 use crate::memory::{Extent, Key, Remote};
@@ -29,40 +30,6 @@ unsafe fn read_id<'a>(id: photon_cid, wanted: bool, limit: u32) -> Result<Option
         _ if id.value == 0 => Err(Error::Null("the data of an id with a size")),
         // SAFETY: the caller's condition.
         len => Ok(Some(Id::Bytes(unsafe { Source::new(id.value as usize, len as usize) }))),
-    }
-}
-
-/// The commonest put, by a shorter path. Anything else, errors included, is left to [`post`].
-///
-/// # Safety
-/// As for the entry point that calls it.
-#[inline(always)]
-unsafe fn try_put(
-    proc: c_int,
-    size: u64,
-    [lbuf, rbuf]: [photonBuffer; 2],
-    [local, remote]: [photon_cid; 2],
-    flags: c_int,
-) -> Option<()> {
-    let local = match flags {
-        PHOTON_REQ_NIL if local.size == 0 => Some(local.value),
-        PHOTON_REQ_PWC_NO_LCE => None,
-        _ => return rarely(None),
-    };
-    if size == 0 || remote.size != 0 || lbuf.is_null() || rbuf.is_null() {
-        return rarely(None);
-    }
-    let Some(runtime) = RUNTIME.enter() else { return rarely(None) };
-    // SAFETY: the caller's descriptors are readable, and it keeps the local range until the
-    // operation is reported.
-    unsafe {
-        let here = place(lbuf, "").ok()?;
-        if here.address == 0 || Extent::new(here.address, size).is_err() {
-            return rarely(None);
-        }
-        let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
-        let to = place(rbuf, "").ok()?;
-        runtime.engine.try_put(proc.cast_unsigned(), data, to, local, remote.value).then_some(())
     }
 }
 
@@ -123,7 +90,7 @@ pub unsafe extern "C" fn photon_put_with_completion(
     flags: c_int,
 ) -> c_int {
     // SAFETY: the caller's arguments are as documented.
-    let quickly = || unsafe { try_put(proc, size, [lbuf, rbuf], [local, remote], flags) };
+    let quickly = || unsafe { quick::put(proc, size, [lbuf, rbuf], [local, remote], flags) };
     if let Ok(Some(())) = panic::catch_unwind(quickly) {
         return PHOTON_OK;
     }
@@ -172,11 +139,27 @@ pub unsafe extern "C" fn photon_probe_completion(
     // SAFETY: the caller's pointers are null or writable, and its callback is a function.
     unsafe {
         match flags {
-            PHOTON_PROBE_EVQ if plain => plain_probe::<PHOTON_PROBE_EVQ>(flag, request, src),
-            PHOTON_PROBE_LEDGER if plain => plain_probe::<PHOTON_PROBE_LEDGER>(flag, request, src),
+            PHOTON_PROBE_EVQ if plain => quick_probe::<PHOTON_PROBE_EVQ>(flag, request, src),
+            PHOTON_PROBE_LEDGER if plain => quick_probe::<PHOTON_PROBE_LEDGER>(flag, request, src),
             _ => any_probe(proc, flag, remaining, request, src, cb, flags),
         }
     }
+}
+
+/// The commonest probe. Anything but a hit is left to [`plain_probe`].
+#[inline(always)]
+unsafe fn quick_probe<const FLAGS: c_int>(
+    flag: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    let quickly = || unsafe { quick::take(FLAGS == PHOTON_PROBE_EVQ, flag, id, src) };
+    if let Ok(Some(())) = panic::catch_unwind(quickly) {
+        return PHOTON_OK;
+    }
+    // SAFETY: as above.
+    unsafe { plain_probe::<FLAGS>(flag, id, src) }
 }
 
 /// [`probe`], compiled for the arguments that programs poll with.

@@ -17,6 +17,7 @@ mod io;
 mod lifecycle;
 mod probe;
 mod process;
+mod quick;
 mod rendezvous;
 mod requests;
 pub mod types;

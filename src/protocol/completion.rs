@@ -1,5 +1,7 @@
 //! Put and get with completion, and the probe that reports their ids.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::id::{Completion, Id};
 use super::peer::{Peer, PeerState, Summary};
 use super::pipeline::Then;
@@ -170,6 +172,15 @@ impl<H: Host> Engine<H> {
         Ok(())
     }
 
+    /// The commonest case of [`probe`](Self::probe), by a shorter path: a plain id from the peer
+    /// that had the last one. `None` means that nothing was done, for any reason.
+    #[inline(always)]
+    pub fn try_take(&self, local: bool) -> Option<(Rank, u64)> {
+        let turn = if local { Turn::Local } else { Turn::Remote };
+        let rank = self.turns[turn as usize].rank.load(Relaxed);
+        Some((rank, self.known_peer(rank)?.try_take(local)?))
+    }
+
     /// Makes some progress, and takes one event. A remote one must be from `sender`, if given.
     #[inline(always)]
     pub fn probe(&self, sender: Option<Rank>, queues: Queues) -> Option<Event> {
@@ -180,9 +191,10 @@ impl<H: Host> Engine<H> {
             }
             Some(completion)
         };
+        let receive = |peer: &Peer| Some(Id::Value(peer.try_receive()?).into());
         if queues.local
             && let Some((peer, completion)) =
-                self.search(None, Turn::Local, Summary::LOCAL_EVENTS, Peer::take_local)
+                self.search(None, Turn::Local, Summary::LOCAL_EVENTS, Peer::take_local, |_| None)
         {
             return Some(Event { is_local: true, peer, completion });
         }
@@ -190,7 +202,7 @@ impl<H: Host> Engine<H> {
             return None;
         }
         let (peer, completion) =
-            self.search(sender, Turn::Remote, Summary::REMOTE_EVENTS, take_remote)?;
+            self.search(sender, Turn::Remote, Summary::REMOTE_EVENTS, take_remote, receive)?;
         Some(Event { is_local: false, peer, completion })
     }
 

@@ -134,6 +134,12 @@ impl Debt {
         self.owed >= self.batch || self.sender_starved
     }
 
+    /// Whether one more event can be probed before it is time to pay.
+    #[inline(always)]
+    pub fn can_defer(&self) -> bool {
+        self.owed + 1 < self.batch && !self.sender_starved
+    }
+
     pub fn sender_is_starved(&mut self, pipeline: &mut Pipeline) {
         self.sender_starved = true;
         self.pay(pipeline);

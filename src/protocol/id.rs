@@ -55,6 +55,12 @@ impl Completion {
         self
     }
 
+    /// The id, if it is by value and its operation succeeded. Such a one owns nothing.
+    #[inline(always)]
+    pub fn as_plain(&self) -> Option<u64> {
+        self.rare.is_none().then_some(self.value)
+    }
+
     /// The id, if it is by value and its operation succeeded; otherwise the whole.
     #[inline(always)]
     pub fn into_plain(self) -> Result<u64, Self> {

@@ -80,10 +80,17 @@ pub struct Engine<H> {
     active: Roster,
     /// Includes every peer with live requests.
     engaged: LocalRanks,
-    /// Where in `active` each kind of event was last found, so that no peer starves another.
-    turns: [Isolated<AtomicU32>; 4],
+    /// For each [`Turn`].
+    turns: [Isolated<LastFound>; 4],
     /// This many of the ranks after ours are known to be gone.
     departed: AtomicU32,
+}
+
+/// Where an event was last found. The next search starts after it, so that no peer starves another.
+#[derive(Default)]
+struct LastFound {
+    position: AtomicU32,
+    rank: AtomicU32,
 }
 
 /// The kinds of event that take turns among the peers.

@@ -109,7 +109,7 @@ impl<H: Host> Engine<H> {
             }
             Some(())
         };
-        self.search(None, Turn::Notice, Summary::OFFERS, take).map(|(peer, ())| peer)
+        self.search(None, Turn::Notice, Summary::OFFERS, take, |_| None).map(|(peer, ())| peer)
     }
 
     /// The oldest offer in a ledger of `peer`, or of the lowest rank that has one.

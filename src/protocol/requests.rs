@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::message::Message;
 use super::offers::Offered;
-use super::peer::Summary;
+use super::peer::{Peer, Summary};
 use super::pipeline::Pipeline;
 use super::session::Session;
 use super::{Engine, Host, Turn};
@@ -305,7 +305,7 @@ impl<H: Host> Engine<H> {
             Class::Transfer => Summary::ENDED_TRANSFERS,
             Class::Posted => Summary::ENDED_POSTS,
         };
-        let (peer, (serial, outcome)) = self.search(None, Turn::Request, wanted, |peer| {
+        let take = |peer: &Peer| {
             let state = &mut *self.session(peer, peer.lock());
             let requests = &mut state.books.requests;
             let serial = *requests.ended[class as usize].first()?;
@@ -313,7 +313,8 @@ impl<H: Host> Engine<H> {
                 serial,
                 requests.report(serial, Claim::Release).map_err(|fault| state.error(fault)),
             ))
-        })?;
+        };
+        let (peer, (serial, outcome)) = self.search(None, Turn::Request, wanted, take, |_| None)?;
         Some((RequestId::new(peer, serial), outcome.map(drop)))
     }
 }

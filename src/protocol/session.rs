@@ -74,6 +74,7 @@ impl<H: Host> Engine<H> {
 
     /// Goes round the active peers, polling those that are due, until `take` finds something at
     /// one whose summary has `wanted`. Only `only` is asked, if given; otherwise they take turns.
+    /// `intercept` may find it in a link, and so save the polling.
     #[inline(always)]
     pub(super) fn search<T>(
         &self,
@@ -81,27 +82,28 @@ impl<H: Host> Engine<H> {
         turn: Turn,
         wanted: Summary,
         take: impl Fn(&Peer) -> Option<T>,
+        intercept: impl Fn(&Peer) -> Option<T>,
     ) -> Option<(Rank, T)> {
         let turn = &self.turns[turn as usize];
         let mut gathered = false;
         loop {
-            for (position, rank) in self.active.iter_after(turn.load(Relaxed)) {
+            for (position, rank) in self.active.iter_after(turn.position.load(Relaxed)) {
                 let Some(peer) = self.known_peer(rank) else { continue };
-                let mut polled = false;
-                loop {
-                    if peer.summary().intersects(wanted)
-                        && only.is_none_or(|only| only == rank)
-                        && let Some(found) = take(peer)
-                    {
-                        if only.is_none() {
-                            turn.store(position, Relaxed);
-                        }
-                        return Some((rank, found));
+                let eligible = only.is_none_or(|only| only == rank);
+                let ask = || (eligible && peer.summary().intersects(wanted)).then(|| take(peer))?;
+                let mut found = ask();
+                if found.is_none() && peer.is_due() {
+                    found = if eligible { intercept(peer) } else { None };
+                    if found.is_none() && self.try_service(peer) {
+                        found = ask();
                     }
-                    if polled || !(peer.is_due() && self.try_service(peer)) {
-                        break;
+                }
+                if let Some(found) = found {
+                    if only.is_none() {
+                        turn.position.store(position, Relaxed);
+                        turn.rank.store(rank, Relaxed);
                     }
-                    polled = true;
+                    return Some((rank, found));
                 }
             }
             if gathered || !self.gather_news() {

@@ -48,8 +48,7 @@ struct Presence(&'static Seat);
 
 impl Presence {
     #[inline(always)]
-    fn announce() -> Self {
-        let seat = Seat::own();
+    fn announce(seat: &'static Seat) -> Self {
         seat.passes.store(seat.passes.load(Relaxed) + 1, Relaxed);
         // `fence_all_threads` makes a real fence of this when it matters.
         compiler_fence(SeqCst);
@@ -91,11 +90,19 @@ impl<T> Gate<T> {
     /// Gives access to the value, if there is one.
     #[inline(always)]
     pub fn enter(&self) -> Option<Pass<'_, T>> {
-        // Callers that keep trying a closed gate must not look present to `close`.
-        if !self.is_open() {
-            return None;
-        }
-        let presence = Presence::announce();
+        // Callers that keep trying a closed gate must not always look present to `close`.
+        if self.is_open() { self.pass(Seat::own()) } else { None }
+    }
+
+    /// [`enter`](Self::enter) for a short path, which makes no call. It may fail for any reason.
+    #[inline(always)]
+    pub fn try_enter(&self) -> Option<Pass<'_, T>> {
+        self.pass(Seat::own_if_hashed()?)
+    }
+
+    #[inline(always)]
+    fn pass(&self, seat: &'static Seat) -> Option<Pass<'_, T>> {
+        let presence = Presence::announce(seat);
         // Acquires the value that `open` released.
         let value = NonNull::new(self.value.load(Acquire))?;
         Some(Pass { value, _presence: presence, gate: PhantomData })

@@ -62,9 +62,13 @@ impl Seat {
     /// This thread's seat.
     #[inline(always)]
     pub fn own() -> &'static Self {
+        Self::own_if_hashed().unwrap_or_else(Self::own_by_thread_local)
+    }
+
+    #[inline(always)]
+    pub fn own_if_hashed() -> Option<&'static Self> {
         let thread = thread_pointer();
-        let seat = hashed_seat(thread);
-        if seat.owner.load(Relaxed) == thread { seat } else { Self::own_by_thread_local() }
+        Some(hashed_seat(thread)).filter(|seat| seat.owner.load(Relaxed) == thread)
     }
 
     pub fn own_if_taken() -> Option<&'static Self> {

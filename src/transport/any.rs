@@ -51,6 +51,12 @@ impl AnyLink {
         dispatch!(self, link => link.try_put(data, to, word, packed))
     }
 
+    /// See [`Link::try_receive`].
+    #[inline(always)]
+    pub fn try_receive(&mut self) -> Option<u64> {
+        dispatch!(self, link => link.try_receive())
+    }
+
     /// See [`Link::poll`].
     #[inline(always)]
     pub fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {

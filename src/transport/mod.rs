@@ -172,6 +172,13 @@ pub trait Link: Send {
         Admission::Full
     }
 
+    /// The commonest outcome of [`poll`](Self::poll), by a shorter path if the link has one: the
+    /// word of the next record, if that is a [`Record::quick`]. It may give `None` for any reason,
+    /// and leaves the link no busier. Only a link with a tripwire may have this path.
+    fn try_receive(&mut self) -> Option<u64> {
+        None
+    }
+
     /// Does a bounded amount of work, for us and for the peer, and says whether there was any.
     /// After an error the link is of no more use.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault>;

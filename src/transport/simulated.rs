@@ -133,6 +133,17 @@ impl Link for Simulated {
         self.submit(&operation).unwrap_or(Admission::Full)
     }
 
+    fn try_receive(&mut self) -> Option<u64> {
+        let mut wire = self.wire.lock();
+        let flights = &mut wire.inboxes[self.side].flights;
+        let Some(Flight::Send(record)) = flights.front() else { return None };
+        let word = Some(record.word).filter(|_| record.kind == Record::QUICK)?;
+        flights.pop_front();
+        wire.inboxes[1 - self.side].outcomes.push_back((false, Ok(())));
+        self.notify(&wire);
+        Some(word)
+    }
+
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let mut wire = self.wire.lock();
         let mut moved = false;

@@ -167,7 +167,11 @@ impl Model {
 
     /// Says whether there was an event.
     fn probe(&mut self, rank: Rank, sender: Option<Rank>, local: bool) -> bool {
-        let event = self.job.engine(rank).probe(sender, Queues { local, remote: !local });
+        let engine = self.job.engine(rank);
+        let quick = sender.is_none().then(|| engine.try_take(local)).flatten();
+        let event = quick
+            .map(|(peer, id)| Event { is_local: local, peer, completion: Id::Value(id).into() })
+            .or_else(|| engine.probe(sender, Queues { local, remote: !local }));
         let Some(Event { is_local, peer, completion }) = event else { return false };
         assert_eq!(is_local, local);
         match (self.number_of(&completion), completion.fault()) {

@@ -72,6 +72,21 @@ impl Incoming {
         Ok(taken > 0 || helped)
     }
 
+    /// Takes one frame, if it is of the commonest kind and not part of a stream.
+    #[inline(always)]
+    pub fn try_receive(&mut self, channel: &Channel, registry: &Registry) -> Option<u64> {
+        if self.pacing.is_streaming() {
+            return None;
+        }
+        let ring = &channel.theirs.ring;
+        let frame = self.reader.peek(ring).ok()??;
+        let record = self.take_quickly(&frame, registry)?;
+        self.reader.advance(&frame);
+        self.awaited |= self.reader.is_at_milestone(ring);
+        self.release(channel);
+        Some(record.word)
+    }
+
     /// Lets a batch of a stream gather, and says how many frames to take.
     #[inline(never)]
     fn pace(&mut self, ring: &Ring) -> u16 {

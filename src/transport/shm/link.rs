@@ -27,6 +27,14 @@ impl ShmLink {
     pub(super) fn new(shm: Arc<Shm>, channel: Arc<Channel>) -> Self {
         Self { shm, channel, outgoing: Outgoing::default(), incoming: Incoming::default() }
     }
+
+    /// Tells a conversation from a stream, which each half treats differently.
+    #[inline(always)]
+    fn note_arrival(&mut self) {
+        if self.outgoing.end_burst() {
+            self.incoming.pacing.end_run();
+        }
+    }
 }
 
 impl Link for ShmLink {
@@ -40,11 +48,18 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
+    fn try_receive(&mut self) -> Option<u64> {
+        let word = self.incoming.try_receive(&self.channel, self.shm.registry)?;
+        self.note_arrival();
+        Some(word)
+    }
+
+    #[inline(always)]
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let sent = self.outgoing.poll(&self.channel, sink)?;
         let received = self.incoming.poll(&self.channel, &self.shm, sink)?;
-        if received && self.outgoing.end_burst() {
-            self.incoming.pacing.end_run();
+        if received {
+            self.note_arrival();
         }
         Ok(sent || received)
     }

@@ -1,195 +1,20 @@
-//! One peer: its connection and its books under a lock, and what can be seen without the lock.
+//! A peer's connection, and how operations pass between its books and its link.
 
 use std::ffi::CStr;
 use std::mem;
-use std::sync::OnceLock;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU64};
 
-use bitflags::bitflags;
-
-use super::Host;
-use super::books::Books;
-use super::id::{Completion, Id};
-use super::message::{Message, Scratch};
-use super::pipeline::{Submitted, Then};
-use super::requests::Class;
-use super::upkeep::Activity;
+use super::Summary;
 use crate::error::{Error, Fault};
-use crate::memory::Remote;
-use crate::sys::bytes::Source;
-use crate::sys::lock::{Guard, Lock};
-use crate::transport::{Admission, AnyLink, AnyTripwire, Link, Operation};
+use crate::protocol::Host;
+use crate::protocol::books::Books;
+use crate::protocol::message::{Message, Scratch};
+use crate::protocol::pipeline::{Submitted, Then};
+use crate::protocol::requests::Class;
+use crate::protocol::upkeep::Activity;
+use crate::transport::{Admission, AnyLink, Link, Operation};
 use crate::{Rank, log};
 
-bitflags! {
-    /// What a peer has, as of the last time that its lock was released.
-    #[derive(Clone, Copy, PartialEq, Eq)]
-    pub struct Summary: u32 {
-        const LOCAL_EVENTS = 1;
-        const REMOTE_EVENTS = 1 << 1;
-        const OFFERS = 1 << 2;
-        const ENDED_TRANSFERS = 1 << 3;
-        const ENDED_POSTS = 1 << 4;
-        /// Work that polling can advance.
-        const BUSY = 1 << 5;
-        /// Accepted operations that have not finished.
-        const UNSENT = 1 << 6;
-        /// The link is watched, and nothing is queued ahead of a new operation.
-        const CLEAR = 1 << 7;
-    }
-}
-
-const ONE_LIVE: u64 = 1 << 32;
-
-const fn bit(flag: Summary) -> u64 {
-    flag.bits() as u64
-}
-
-#[repr(C, align(128))]
-pub struct Peer {
-    /// The number of live requests, above the summary.
-    published: AtomicU64,
-    /// The transport has said that the link has news.
-    summoned: AtomicBool,
-    tripwire: OnceLock<AnyTripwire>,
-    state: Lock<PeerState>,
-}
-
-impl Peer {
-    #[cold]
-    pub fn new(rank: Rank, own_limit: u32, peer_limit: u32) -> Box<Self> {
-        let state = PeerState {
-            rank,
-            limit: own_limit,
-            connection: Connection::Unopened,
-            books: Books::new(own_limit, peer_limit),
-            activity: Activity::default(),
-            changed: false,
-        };
-        Box::new(Self {
-            published: AtomicU64::new(0),
-            summoned: AtomicBool::new(false),
-            tripwire: OnceLock::new(),
-            state: Lock::new(state),
-        })
-    }
-
-    pub fn set_tripwire(&self, tripwire: AnyTripwire) {
-        self.tripwire.get_or_init(|| tripwire);
-    }
-
-    #[inline]
-    pub fn summary(&self) -> Summary {
-        Summary::from_bits_retain(self.published.load(Acquire) as u32)
-    }
-
-    #[inline]
-    pub fn live(&self) -> u32 {
-        (self.published.load(Acquire) >> 32) as u32
-    }
-
-    #[inline(always)]
-    pub fn publish(&self, state: &PeerState) -> Summary {
-        let summary = state.summary();
-        // Releases finished transfers to a caller that sees `remaining` fall.
-        self.published.store(u64::from(state.books.live()) * ONE_LIVE + bit(summary), Release);
-        summary
-    }
-
-    /// Does what [`PeerState::post`] would for the commonest put, if nothing is in its way.
-    ///
-    /// This and the two below know just how they change the summary, and so need not work it out.
-    #[inline(always)]
-    pub fn try_put(
-        &self,
-        data: Source<'static>,
-        to: Remote,
-        packed: bool,
-        local: Option<u64>,
-        remote: u64,
-    ) -> bool {
-        let state = &mut *self.lock();
-        let (books, mut word) = (&mut state.books, self.published.load(Relaxed));
-        let clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.limit.into();
-        let Connection::Open(link) = &mut state.connection else { return false };
-        if !(clear && books.allowance.has_credit()) {
-            return false;
-        }
-        match (link.try_put(data, to, remote, packed), local) {
-            (Admission::Full, _) => return false,
-            (Admission::Finished, None) => {}
-            (Admission::Finished, Some(id)) => {
-                books.local_events.push(Id::Value(id).into());
-                word = (word + ONE_LIVE) | bit(Summary::LOCAL_EVENTS);
-            }
-            (Admission::Started, _) => {
-                books.start_quick_put(local);
-                word = (word + ONE_LIVE) | bit(Summary::BUSY) | bit(Summary::UNSENT);
-            }
-        }
-        books.allowance.use_credit();
-        state.activity.stir();
-        self.published.store(word, Release);
-        true
-    }
-
-    #[inline(always)]
-    pub fn take_local(&self) -> Option<Completion> {
-        let events = &mut self.lock().books.local_events;
-        let completion = events.pop()?;
-        let emptied = if events.is_empty() { bit(Summary::LOCAL_EVENTS) } else { 0 };
-        self.published.store(self.published.load(Relaxed) - ONE_LIVE - emptied, Release);
-        Some(completion)
-    }
-
-    /// Also says whether it is time to return credits.
-    #[inline(always)]
-    pub fn take_remote(&self) -> Option<(Completion, bool)> {
-        let books = &mut self.lock().books;
-        let completion = books.remote_events.pop()?;
-        let emptied = if books.remote_events.is_empty() { bit(Summary::REMOTE_EVENTS) } else { 0 };
-        self.published.store(self.published.load(Relaxed) - emptied, Release);
-        Some((completion, books.debt.probed()))
-    }
-
-    pub fn summon(&self) {
-        self.summoned.store(true, Release);
-    }
-
-    /// Whether the link may have something that it has not yet been polled for.
-    #[inline(always)]
-    pub fn has_news(&self) -> bool {
-        self.summoned.load(Relaxed) || self.tripwire.get().is_some_and(|wire| wire.is_tripped())
-    }
-
-    /// Whether polling the link may achieve something.
-    #[inline(always)]
-    pub fn is_due(&self) -> bool {
-        self.summary().contains(Summary::BUSY) || self.has_news()
-    }
-
-    #[inline]
-    pub fn lock(&self) -> Guard<'_, PeerState> {
-        self.state.lock()
-    }
-
-    #[inline]
-    pub fn try_lock(&self) -> Option<Guard<'_, PeerState>> {
-        self.state.try_lock()
-    }
-
-    /// Polls the link, and says whether anything moved.
-    #[inline(always)]
-    pub fn service(&self, state: &mut PeerState, host: &impl Host) -> bool {
-        if self.summoned.load(Relaxed) {
-            self.summoned.swap(false, Acquire);
-        }
-        state.service(host)
-    }
-}
-
-enum Connection {
+pub(super) enum Connection {
     Unopened,
     Opening,
     Open(AnyLink),
@@ -198,11 +23,11 @@ enum Connection {
 
 pub struct PeerState {
     pub rank: Rank,
-    limit: u32,
+    pub(super) limit: u32,
     /// Something has happened under the lock as it is held now.
     changed: bool,
     pub activity: Activity,
-    connection: Connection,
+    pub(super) connection: Connection,
     pub books: Books,
 }
 
@@ -212,6 +37,17 @@ fn when(holds: bool, flag: Summary) -> Summary {
 }
 
 impl PeerState {
+    pub(super) fn new(rank: Rank, own_limit: u32, peer_limit: u32) -> Self {
+        Self {
+            rank,
+            limit: own_limit,
+            connection: Connection::Unopened,
+            books: Books::new(own_limit, peer_limit),
+            activity: Activity::default(),
+            changed: false,
+        }
+    }
+
     #[inline(always)]
     pub fn summary(&self) -> Summary {
         let books = &self.books;
@@ -368,7 +204,7 @@ impl PeerState {
     }
 
     #[inline(always)]
-    fn service(&mut self, host: &impl Host) -> bool {
+    pub(super) fn service(&mut self, host: &impl Host) -> bool {
         self.activity.polled = true;
         let polled = match &mut self.connection {
             Connection::Open(link) => link.poll(&mut self.books),

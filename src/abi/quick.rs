@@ -1,0 +1,68 @@
+//! The commonest put and probe, by short paths.
+//!
+//! Each either does exactly what its entry point would, or does nothing and gives `None`. Errors
+//! are always left to the entry point.
+
+use std::ffi::c_int;
+
+use super::arguments::{Out, place};
+use super::process::RUNTIME;
+use super::types::*;
+use crate::memory::{Extent, Key};
+use crate::sys::bytes::Source;
+use crate::sys::sync::rarely;
+
+/// A put with data, whose ids are by value.
+///
+/// # Safety
+/// As for `photon_put_with_completion`.
+#[inline(always)]
+pub unsafe fn put(
+    proc: c_int,
+    size: u64,
+    [lbuf, rbuf]: [photonBuffer; 2],
+    [local, remote]: [photon_cid; 2],
+    flags: c_int,
+) -> Option<()> {
+    let local = match flags {
+        PHOTON_REQ_NIL if local.size == 0 => Some(local.value),
+        PHOTON_REQ_PWC_NO_LCE => None,
+        _ => return rarely(None),
+    };
+    if size == 0 || remote.size != 0 || lbuf.is_null() || rbuf.is_null() {
+        return rarely(None);
+    }
+    let Some(runtime) = RUNTIME.try_enter() else { return rarely(None) };
+    // SAFETY: the caller's descriptors are readable, and it keeps the local range until the
+    // operation is reported.
+    unsafe {
+        let here = place(lbuf, "").ok()?;
+        if here.address == 0 || Extent::new(here.address, size).is_err() {
+            return rarely(None);
+        }
+        let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
+        let to = place(rbuf, "").ok()?;
+        runtime.engine.try_put(proc.cast_unsigned(), data, to, local, remote.value).then_some(())
+    }
+}
+
+/// A probe of one queue, for any rank and with no callback, that finds an id by value.
+///
+/// # Safety
+/// The pointers must be null or writable.
+#[inline(always)]
+pub unsafe fn take(
+    local: bool,
+    flag: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+) -> Option<()> {
+    // SAFETY: the caller's condition.
+    let (flag, id, src) =
+        unsafe { (Out::optional(flag)?, Out::optional(id)?, Out::optional(src)?) };
+    let (peer, value) = RUNTIME.try_enter()?.engine.try_take(local)?;
+    flag.set(1);
+    id.set(photon_cid { value, size: 0 });
+    src.set(if local { PHOTON_ANY_SOURCE } else { peer.cast_signed() });
+    Some(())
+}

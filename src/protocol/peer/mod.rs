@@ -1,0 +1,119 @@
+//! One peer: its state under a lock, and what can be seen of it without the lock.
+
+mod quick;
+mod state;
+
+use std::sync::OnceLock;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+
+use bitflags::bitflags;
+
+pub use self::state::PeerState;
+use super::Host;
+use crate::Rank;
+use crate::sys::lock::{Guard, Lock};
+use crate::transport::AnyTripwire;
+
+bitflags! {
+    /// What a peer has, as of the last time that its lock was released.
+    #[derive(Clone, Copy, PartialEq, Eq)]
+    pub struct Summary: u32 {
+        const LOCAL_EVENTS = 1;
+        const REMOTE_EVENTS = 1 << 1;
+        const OFFERS = 1 << 2;
+        const ENDED_TRANSFERS = 1 << 3;
+        const ENDED_POSTS = 1 << 4;
+        /// Work that polling can advance.
+        const BUSY = 1 << 5;
+        /// Accepted operations that have not finished.
+        const UNSENT = 1 << 6;
+        /// The link is watched, and nothing is queued ahead of a new operation.
+        const CLEAR = 1 << 7;
+    }
+}
+
+const ONE_LIVE: u64 = 1 << 32;
+
+const fn bit(flag: Summary) -> u64 {
+    flag.bits() as u64
+}
+
+#[repr(C, align(128))]
+pub struct Peer {
+    /// The number of live requests, above the summary.
+    published: AtomicU64,
+    /// The transport has said that the link has news.
+    summoned: AtomicBool,
+    tripwire: OnceLock<AnyTripwire>,
+    state: Lock<PeerState>,
+}
+
+impl Peer {
+    #[cold]
+    pub fn new(rank: Rank, own_limit: u32, peer_limit: u32) -> Box<Self> {
+        Box::new(Self {
+            published: AtomicU64::new(0),
+            summoned: AtomicBool::new(false),
+            tripwire: OnceLock::new(),
+            state: Lock::new(PeerState::new(rank, own_limit, peer_limit)),
+        })
+    }
+
+    pub fn set_tripwire(&self, tripwire: AnyTripwire) {
+        self.tripwire.get_or_init(|| tripwire);
+    }
+
+    #[inline]
+    pub fn summary(&self) -> Summary {
+        Summary::from_bits_retain(self.published.load(Acquire) as u32)
+    }
+
+    #[inline]
+    pub fn live(&self) -> u32 {
+        (self.published.load(Acquire) >> 32) as u32
+    }
+
+    #[inline(always)]
+    pub fn publish(&self, state: &PeerState) -> Summary {
+        let summary = state.summary();
+        // Releases finished transfers to a caller that sees `remaining` fall.
+        self.published.store(u64::from(state.books.live()) * ONE_LIVE + bit(summary), Release);
+        summary
+    }
+
+    pub fn summon(&self) {
+        self.summoned.store(true, Release);
+    }
+
+    /// Whether the link may have something that it has not yet been polled for.
+    #[inline(always)]
+    pub fn has_news(&self) -> bool {
+        self.summoned.load(Relaxed) || self.tripwire.get().is_some_and(|wire| wire.is_tripped())
+    }
+
+    /// Whether polling the link may achieve something.
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.summary().contains(Summary::BUSY) || self.has_news()
+    }
+
+    #[inline]
+    pub fn lock(&self) -> Guard<'_, PeerState> {
+        self.state.lock()
+    }
+
+    #[inline]
+    pub fn try_lock(&self) -> Option<Guard<'_, PeerState>> {
+        self.state.try_lock()
+    }
+
+    /// Polls the link, and says whether anything moved.
+    #[inline(always)]
+    pub fn service(&self, state: &mut PeerState, host: &impl Host) -> bool {
+        if self.summoned.load(Relaxed) {
+            self.summoned.swap(false, Acquire);
+        }
+        state.service(host)
+    }
+}
