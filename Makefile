@@ -123,8 +123,8 @@ test-rust: ## The unit and property tests
 	$(cargo) test --package photon
 
 test-loom: ## The models of the lock-free code
-	RUSTFLAGS="--cfg loom" CARGO_PROFILE_RELEASE_LTO=off CARGO_PROFILE_RELEASE_CODEGEN_UNITS=16 \
-	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --release --lib loom
+	RUSTFLAGS="--cfg loom" \
+	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --lib loom_models
 
 test-abi: packages-for-test all ## Layouts, signatures, exports and headers
 	CARGO="$(cargo)" c_tests/abi/run.sh $(BUILD)

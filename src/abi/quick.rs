@@ -42,7 +42,7 @@ pub unsafe fn put(
         }
         let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
         let to = place(rbuf, "").ok()?;
-        runtime.engine.try_put(proc.cast_unsigned(), data, to, local, remote.value).then_some(())
+        runtime.engine.try_put(proc.cast_unsigned(), data, &to, local, remote.value).then_some(())
     }
 }
 

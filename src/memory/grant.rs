@@ -80,9 +80,10 @@ impl Grant {
         self.id.store(0, SeqCst);
     }
 
-    /// Checks an access of `len` bytes at `address`, and returns the key's other half.
+    /// Checks an access of `len` bytes at `address`, and returns the key's other half and all that
+    /// the key allows.
     #[inline]
-    pub fn check(&self, id: u64, address: u64, len: u64) -> Result<u64, Refusal> {
+    pub fn check(&self, id: u64, address: u64, len: u64) -> Result<(u64, Extent), Refusal> {
         // Acquires the fields that `issue` released, and follows the access's announcement.
         let before = self.id.load(SeqCst);
         let token = self.token.load(Relaxed);
@@ -93,7 +94,7 @@ impl Grant {
         } else if address < start || address > end || len > end - address {
             Err(Refusal::OutOfRange)
         } else {
-            Ok(token)
+            Ok((token, Extent { start, end }))
         }
     }
 
@@ -110,7 +111,7 @@ impl Grant {
     /// Checks an access of `len` bytes against both halves of its key.
     #[inline]
     pub fn admits(&self, remote: Remote, len: u64) -> Result<(), Refusal> {
-        let token = self.check(remote.key.id, remote.address, len)?;
+        let (token, _) = self.check(remote.key.id, remote.address, len)?;
         if token == remote.key.token { Ok(()) } else { Err(Refusal::StaleKey) }
     }
 }

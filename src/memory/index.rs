@@ -35,7 +35,8 @@ impl Extent {
         self.end - self.start
     }
 
-    fn contains(self, other: Self) -> bool {
+    #[inline]
+    pub(super) fn contains(self, other: Self) -> bool {
         self.start <= other.start && other.end <= self.end
     }
 

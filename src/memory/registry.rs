@@ -70,6 +70,7 @@ pub struct Registry {
 /// Part of a registration, which cannot be released while this exists.
 pub struct Access<'a> {
     slot: &'a Slot,
+    whole: Extent,
     address: usize,
     len: usize,
 }
@@ -142,8 +143,13 @@ impl Registry {
         let slot = self.slots.get(Key::slot_of(id)).ok_or(Refusal::StaleKey)?;
         // Either `unregister` sees this user, or the check sees the grant revoked.
         slot.users.fetch_add(1, SeqCst);
-        let access = Access { slot, address: address as usize, len: len as usize };
-        slot.grant.check(id, address, len)?;
+        let mut access = Access {
+            slot,
+            whole: Extent { start: 0, end: 0 },
+            address: address as usize,
+            len: len as usize,
+        };
+        (_, access.whole) = slot.grant.check(id, address, len)?;
         Ok(access)
     }
 
@@ -237,6 +243,16 @@ fn unregistered(extent: Extent) -> Error {
 }
 
 impl Access<'_> {
+    /// Moves to another part of the same registration, if it has such a part.
+    #[inline(always)]
+    pub fn move_to(&mut self, address: u64, len: usize) -> bool {
+        let within = Extent::new(address, len as u64).is_ok_and(|part| self.whole.contains(part));
+        if within {
+            (self.address, self.len) = (address as usize, len);
+        }
+        within
+    }
+
     /// The bytes, for reading.
     #[inline]
     pub fn source(&self) -> Result<Source<'_>, Refusal> {

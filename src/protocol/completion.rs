@@ -49,7 +49,7 @@ impl<H: Host> Engine<H> {
         &self,
         peer: Rank,
         (data, has_key): (Source<'static>, bool),
-        to: Remote,
+        to: &Remote,
         local: Option<u64>,
         remote: u64,
     ) -> bool {

@@ -150,6 +150,11 @@ pub trait Sink {
     /// The peer's next record. An error ends the link.
     fn received(&mut self, record: &Record<'_>) -> Result<(), Fault>;
 
+    /// The peer's next records, each a [`Record::quick`] with one of these words.
+    fn received_quick(&mut self, words: &[u64]) -> Result<(), Fault> {
+        words.iter().try_for_each(|&word| self.received(&Record::quick(word)))
+    }
+
     /// The oldest [started](Admission::Started) operation has ended.
     fn finished(&mut self, outcome: Result<(), Refusal>);
 
@@ -167,7 +172,13 @@ pub trait Link: Send {
     ///
     /// It may answer [`Admission::Full`] for any reason. A put that it finishes leaves the link no
     /// busier.
-    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
+    fn try_put(
+        &mut self,
+        data: Source<'static>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
         let _ = (data, to, word, packed);
         Admission::Full
     }

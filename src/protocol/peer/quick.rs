@@ -19,7 +19,7 @@ impl Peer {
     pub fn try_put(
         &self,
         data: Source<'static>,
-        to: Remote,
+        to: &Remote,
         packed: bool,
         local: Option<u64>,
         remote: u64,

@@ -2,6 +2,8 @@
 
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
+use arrayvec::ArrayVec;
+
 use super::Shm;
 use super::channel::{Channel, Obstacle};
 use super::direct::Help;
@@ -14,7 +16,7 @@ use crate::sys::bytes::Destination;
 use crate::transport::{Record, Sink};
 
 /// The most frames that one poll takes.
-const MOST_PER_POLL: u16 = 64;
+const MOST_PER_POLL: u16 = pacing::BATCH;
 
 #[derive(Default)]
 pub struct Incoming {
@@ -47,9 +49,9 @@ impl Incoming {
         sink: &mut dyn Sink,
     ) -> Result<bool, Fault> {
         let ring = &channel.theirs.ring;
-        let most = if self.pacing.is_streaming() { self.pace(ring) } else { MOST_PER_POLL };
-        let mut taken = 0;
-        while taken < most
+        let streaming = self.pacing.is_streaming();
+        let mut taken = if streaming { self.take_batch(channel, shm.registry, sink)? } else { 0 };
+        while taken < MOST_PER_POLL
             && let Some(frame) = self.reader.peek(ring)?
         {
             if let Some(record) = self.take_quickly(&frame, shm.registry) {
@@ -64,7 +66,7 @@ impl Incoming {
                 self.release(channel);
             }
         }
-        self.behind = taken == most;
+        self.behind = taken == MOST_PER_POLL;
         if taken > 0 {
             self.release(channel);
         }
@@ -87,15 +89,53 @@ impl Incoming {
         Some(record.word)
     }
 
-    /// Lets a batch of a stream gather, and says how many frames to take.
+    /// Lets a batch of a stream gather, and takes as much of it as is short puts under one key.
+    /// Says how many frames that was.
     #[inline(never)]
-    fn pace(&mut self, ring: &Ring) -> u16 {
-        let first = self.reader.next();
-        if ring.has(first) && self.pacing.wait(|| ring.has(first.wrapping_add(pacing::BATCH - 1))) {
-            ring.fetch(first, pacing::BATCH);
-            return pacing::BATCH;
+    fn take_batch(
+        &mut self,
+        channel: &Channel,
+        registry: &Registry,
+        sink: &mut dyn Sink,
+    ) -> Result<u16, Fault> {
+        let (ring, first) = (&channel.theirs.ring, self.reader.next());
+        let last = first.wrapping_add(pacing::BATCH - 1);
+        if !(ring.has(first) && self.pacing.wait(|| ring.has(last))) {
+            return Ok(0);
         }
-        MOST_PER_POLL
+        ring.fetch(first, pacing::BATCH);
+        let mut words = ArrayVec::new();
+        self.apply_run(ring, registry, &mut words);
+        // Only now: the sink may allocate, which no user of a registration does.
+        sink.received_quick(&words)?;
+        self.awaited |= self.reader.is_at_milestone(ring);
+        Ok(words.len() as u16)
+    }
+
+    #[inline(always)]
+    fn apply_run(
+        &mut self,
+        ring: &Ring,
+        registry: &Registry,
+        words: &mut ArrayVec<u64, { pacing::BATCH as usize }>,
+    ) -> Option<()> {
+        let [_, address, key] = self.reader.peek(ring).ok()??.words;
+        let mut access =
+            registry.access(key, address, 0).ok().filter(|_| key != 0 && self.spoiled.is_none())?;
+        while !words.is_full() {
+            let frame = self.reader.peek(ring).ok()??;
+            let ([word, address, same_key], data) = (frame.words, frame.body.as_source());
+            if Tag(frame.tag) != Tag::QUICK
+                || same_key != key
+                || !access.move_to(address, data.len())
+            {
+                return None;
+            }
+            access.destination().ok()?.land(data);
+            self.reader.advance(&frame);
+            words.push(word);
+        }
+        Some(())
     }
 
     /// Applies the commonest frame, a whole put with a record of one word, and gives that record.

@@ -43,7 +43,13 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
+    fn try_put(
+        &mut self,
+        data: Source<'static>,
+        to: &Remote,
+        word: u64,
+        packed: bool,
+    ) -> Admission {
         self.outgoing.try_put(&self.channel, data, to, word, packed)
     }
 

@@ -17,6 +17,7 @@ mod outbox;
 mod outgoing;
 mod pacing;
 mod ring;
+mod routes;
 #[cfg(test)]
 mod tests;
 

@@ -1,5 +1,7 @@
 //! The half of a link that carries out our operations, by the best route for each.
 
+use std::time::Instant;
+
 use rustix::io::Errno;
 
 use super::channel::{Channel, Obstacle};
@@ -7,6 +9,7 @@ use super::direct::{Direct, Plan, Step};
 use super::layout::LONGEST_FRAGMENT;
 use super::outbox::{Fragment, Outbox};
 use super::ring::INLINE;
+use super::routes::{CONTESTED, Route, Routes};
 use crate::error::{Fault, Refusal};
 use crate::log;
 use crate::memory::{Key, Remote};
@@ -14,8 +17,8 @@ use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
 
-/// Up to here, two copies through the ring beat one through the kernel if the target is polling.
-const LONGEST_THROUGH_RING: usize = 32 << 10;
+/// Below this, a second system call costs more than sharing the copy saves.
+const SHORTEST_SHARED: usize = 24 << 10;
 
 /// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
 const SHORTEST_FRAGMENT: usize = 4 << 10;
@@ -29,6 +32,8 @@ struct Current {
     remote: Remote,
     record: Option<OwnedRecord>,
     stage: Stage,
+    /// Its route and its start, if the choice of route is to learn from it.
+    timing: Option<(Route, Instant)>,
 }
 
 #[derive(Clone, Copy)]
@@ -57,6 +62,7 @@ pub struct Outgoing {
     /// The system does not let us copy to or from the peer.
     denied: bool,
     last_job: u16,
+    routes: Routes,
 }
 
 impl Outgoing {
@@ -100,30 +106,55 @@ impl Outgoing {
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        to: Remote,
+        to: &Remote,
         word: u64,
         packed: bool,
     ) -> Admission {
-        if packed && data.len() <= INLINE {
-            self.write_whole(channel, data, to, word, true)
-        } else {
-            rarely(self.try_longer_put(channel, data, &{ to }, (word, packed)))
+        match packed {
+            true if data.len() <= INLINE => self.try_inline_put(channel, data, to, word),
+            true => self.try_packed_put(channel, data, to, word),
+            false => self.try_awaited_put(channel, data, to, word),
         }
     }
 
+    /// Compiled apart, so that it keeps its values in registers.
     #[inline(never)]
-    fn try_longer_put(
+    fn try_inline_put(
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        &to: &Remote,
-        (word, packed): (u64, bool),
+        to: &Remote,
+        word: u64,
     ) -> Admission {
-        if packed || (data.len() <= SHORTEST_FRAGMENT && channel.is_attended()) {
-            self.write_whole(channel, data, to, word, packed)
-        } else {
-            Admission::Full
-        }
+        let written = data.len() <= INLINE
+            && self.write_whole(channel, data, to, Fragment::Unawaited(Record::quick(word)));
+        if written { Admission::Finished } else { rarely(Admission::Full) }
+    }
+
+    #[inline(never)]
+    fn try_packed_put(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: &Remote,
+        word: u64,
+    ) -> Admission {
+        let written = self.write_whole(channel, data, to, Fragment::Unawaited(Record::quick(word)));
+        if written { Admission::Finished } else { Admission::Full }
+    }
+
+    #[inline(never)]
+    fn try_awaited_put(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: &Remote,
+        word: u64,
+    ) -> Admission {
+        let written = data.len() <= SHORTEST_FRAGMENT
+            && channel.is_attended()
+            && self.write_whole(channel, data, to, Fragment::Last(Some(Record::quick(word))));
+        if written { Admission::Started } else { Admission::Full }
     }
 
     #[inline(always)]
@@ -131,19 +162,13 @@ impl Outgoing {
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        to: Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
-        let (fragment, admission) = match packed {
-            true => (Fragment::Unawaited(Record::quick(word)), Admission::Finished),
-            false => (Fragment::Last(Some(Record::quick(word))), Admission::Started),
-        };
+        to: &Remote,
+        fragment: Fragment<'_>,
+    ) -> bool {
         let grant = channel.peer_board.grant(to.key);
-        let written = self.current.is_none()
-            && grant.is_some_and(|grant| grant.seems_to_admit(to, data.len() as u64))
-            && self.outbox.write_put(channel, data, to, fragment);
-        if written { admission } else { Admission::Full }
+        self.current.is_none()
+            && grant.is_some_and(|grant| grant.seems_to_admit(*to, data.len() as u64))
+            && self.outbox.write_put(channel, data, *to, fragment)
     }
 
     /// The peer has written to us. Says whether we had written since it last did.
@@ -161,22 +186,28 @@ impl Outgoing {
         record: Option<Record<'_>>,
     ) -> Result<Admission, Refusal> {
         let len = local.bytes().len();
-        let checked = check(channel, remote, len)?;
-        let ring_is_quicker =
-            len <= LONGEST_THROUGH_RING && (channel.is_attended() || self.outbox.has_unapplied());
-        let stage =
-            if ring_is_quicker || self.denied || !checked { Stage::Ring(0) } else { Stage::Fence };
+        let direct_possible = check(channel, remote, len)? && !self.denied;
+        let (route, timed) = match local {
+            _ if !direct_possible => (Route::Ring, false),
+            Local::Put(_) if CONTESTED.contains(&len) && channel.is_attended() => {
+                (self.routes.choose(len), true)
+            }
+            _ if len > *CONTESTED.start() => (Route::Direct, false),
+            // A direct copy would have to wait for the frames ahead of it.
+            _ if channel.is_attended() || self.outbox.has_unapplied() => (Route::Ring, false),
+            _ => (Route::Direct, false),
+        };
+        let stage = if route == Route::Ring { Stage::Ring(0) } else { Stage::Fence };
         if let (Stage::Ring(_), Local::Put(data), ..=SHORTEST_FRAGMENT) = (stage, local, len) {
             let written = self.outbox.write_put(channel, data, remote, Fragment::Last(record));
             return Ok(if written { Admission::Started } else { Admission::Full });
         }
-        let mut current = Current { local, remote, record: record.map(OwnedRecord::from), stage };
-        match self.advance(channel, &mut current) {
-            Advance::Waited | Advance::Moved => self.current = Some(current),
-            Advance::HandedOver => {}
-            Advance::Ended(outcome) => return outcome.map(|()| Admission::Finished),
+        let (record, timing) =
+            (record.map(OwnedRecord::from), timed.then(|| (route, Instant::now())));
+        match self.step(channel, Current { local, remote, record, stage, timing }) {
+            Advance::Ended(outcome) => outcome.map(|()| Admission::Finished),
+            _ => Ok(Admission::Started),
         }
-        Ok(Admission::Started)
     }
 
     /// Says whether anything moved.
@@ -193,14 +224,26 @@ impl Outgoing {
 
     #[inline(never)]
     fn resume(&mut self, channel: &Channel, sink: &mut dyn Sink) -> bool {
-        let Some(mut current) = self.current.take() else { return false };
-        let advance = self.advance(channel, &mut current);
-        match advance {
-            Advance::Waited | Advance::Moved => self.current = Some(current),
-            Advance::HandedOver => {}
-            Advance::Ended(outcome) => sink.finished(outcome),
+        let Some(current) = self.current.take() else { return false };
+        let advance = self.step(channel, current);
+        if let Advance::Ended(outcome) = advance {
+            sink.finished(outcome);
         }
         !matches!(advance, Advance::Waited)
+    }
+
+    /// Advances a transfer, and keeps it unless it needs no more steps.
+    #[inline(always)]
+    fn step(&mut self, channel: &Channel, mut current: Current) -> Advance {
+        let advance = self.advance(channel, &mut current);
+        match (&advance, current.timing) {
+            (Advance::Waited | Advance::Moved, _) => self.current = Some(current),
+            (Advance::HandedOver | Advance::Ended(Ok(())), Some((route, since))) => {
+                self.routes.record(current.local.bytes().len(), route, since.elapsed());
+            }
+            _ => {}
+        }
+        advance
     }
 
     fn advance(&mut self, channel: &Channel, current: &mut Current) -> Advance {
@@ -209,6 +252,8 @@ impl Outgoing {
                 &mut Stage::Ring(offset) => return self.write_fragments(channel, current, offset),
                 Stage::Fence if self.outbox.has_unapplied() => {
                     self.outbox.await_all(channel);
+                    // The wait is the cost of changing routes, not of this one.
+                    current.timing = current.timing.map(|(route, _)| (route, Instant::now()));
                     return Advance::Waited;
                 }
                 Stage::Fence => Stage::Direct(self.ask_for_help(channel, current)),
@@ -267,7 +312,7 @@ impl Outgoing {
     }
 
     fn ask_for_help(&mut self, channel: &Channel, current: &Current) -> Direct {
-        if current.local.bytes().len() > LONGEST_THROUGH_RING && channel.is_attended() {
+        if current.local.bytes().len() >= SHORTEST_SHARED && channel.is_attended() {
             let watched = matches!(current.local, Local::Put(_)) && current.record.is_none();
             let job = self.last_job.wrapping_add(1);
             let plan = Plan::new(job, current.local, if watched { LANDS_LAST } else { 0 });

@@ -149,11 +149,35 @@ proptest! {
 }
 
 #[test]
+fn a_stream_is_taken_in_order_around_a_put_that_is_refused() {
+    const PUTS: usize = 3000;
+    const REFUSED: usize = 1000;
+    let mut ends = End::pair([true; 2]);
+    let (ours, theirs) = (ends[0].arena, ends[1].arena);
+    let mut expected = pattern(1, 8 * PUTS);
+    ours.write(0, &expected);
+    for number in 0..PUTS {
+        let data = ours.part(8 * number, 8).as_source();
+        let to = if number == REFUSED { Remote::NOWHERE } else { theirs.remote(8 * number) };
+        let put = Operation::Packed { data, to, record: Some(Record::quick(number as u64)) };
+        while ends[0].link.submit(&put) == Ok(Admission::Full) {
+            ends.iter_mut().for_each(|end| _ = end.poll());
+        }
+    }
+    settle(&mut ends);
+    let delivered = ends[1].reports.records.iter().map(|&(word, _)| word as usize);
+    assert!(delivered.eq((0..PUTS).filter(|&number| number != REFUSED)));
+    assert_eq!(ends[0].reports.lost, [Refusal::OutOfRange]);
+    expected[8 * REFUSED..][..8].fill(0);
+    assert_eq!(theirs.read(0, 8 * PUTS), expected);
+}
+
+#[test]
 fn frames_that_meet_a_released_registration_fail_alone_and_change_nothing() {
     let mut ends = End::pair([false; 2]);
     let (ours, theirs) = (ends[0].arena, ends[1].arena);
     ours.write(0, &pattern(1, 50_000));
-    let (remote, data) = (theirs.remote(0), ours.part(0, 20_000));
+    let (remote, data) = (theirs.remote(0), ours.part(0, 8000));
     let record = |word| Some(Record { kind: 0, word, body: Source::EMPTY });
     for operation in [
         Operation::Packed { data: data.part(0, 8).as_source(), to: remote, record: record(1) },
@@ -168,7 +192,7 @@ fn frames_that_meet_a_released_registration_fail_alone_and_change_nothing() {
     assert_eq!(ends[0].reports.lost, [Refusal::StaleKey]);
     assert_eq!(ends[0].reports.finished, [Err(Refusal::StaleKey); 2]);
     assert_eq!(ends[1].reports.records, [(3, Vec::new())]);
-    assert_eq!(theirs.read(0, 20_000), [0; 20_000]);
+    assert_eq!(theirs.read(0, 8000), [0; 8000]);
     assert_eq!(ours.read(0, 50_000), pattern(1, 50_000));
 }
 
