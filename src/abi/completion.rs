@@ -90,12 +90,33 @@ pub unsafe extern "C" fn photon_put_with_completion(
     flags: c_int,
 ) -> c_int {
     // SAFETY: the caller's arguments are as documented.
-    let quickly = || unsafe { quick::put(proc, size, [lbuf, rbuf], [local, remote], flags) };
+    let quickly =
+        || unsafe { quick::put::<true>(proc, size, [lbuf, rbuf], [local, remote], flags) };
     if let Ok(Some(())) = panic::catch_unwind(quickly) {
         return PHOTON_OK;
     }
     // SAFETY: as above.
-    rarely(unsafe { post::<true>(proc, size, lbuf, rbuf, local, remote, flags) })
+    rarely(unsafe { longer_put(proc, size, lbuf, rbuf, local, remote, flags) })
+}
+
+#[inline(never)]
+unsafe extern "C" fn longer_put(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    let quickly =
+        || unsafe { quick::put::<false>(proc, size, [lbuf, rbuf], [local, remote], flags) };
+    if let Ok(Some(())) = panic::catch_unwind(quickly) {
+        return PHOTON_OK;
+    }
+    // SAFETY: as above.
+    unsafe { post::<true>(proc, size, lbuf, rbuf, local, remote, flags) }
 }
 
 /// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.

@@ -8,16 +8,17 @@ use std::ffi::c_int;
 use super::arguments::{Out, place};
 use super::process::RUNTIME;
 use super::types::*;
-use crate::memory::{Extent, Key};
+use crate::memory::Key;
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 
-/// A put with data, whose ids are by value.
+/// A put with data, whose ids are by value. The `SHORT` form takes only packed puts of a few words,
+/// and with so little to decide keeps its values in registers.
 ///
 /// # Safety
 /// As for `photon_put_with_completion`.
 #[inline(always)]
-pub unsafe fn put(
+pub unsafe fn put<const SHORT: bool>(
     proc: c_int,
     size: u64,
     [lbuf, rbuf]: [photonBuffer; 2],
@@ -29,7 +30,8 @@ pub unsafe fn put(
         PHOTON_REQ_PWC_NO_LCE => None,
         _ => return rarely(None),
     };
-    if size == 0 || remote.size != 0 || lbuf.is_null() || rbuf.is_null() {
+    let longest = if SHORT { 32 } else { isize::MAX as u64 };
+    if !(1..=longest).contains(&size) || remote.size != 0 || lbuf.is_null() || rbuf.is_null() {
         return rarely(None);
     }
     let Some(runtime) = RUNTIME.try_enter() else { return rarely(None) };
@@ -37,10 +39,11 @@ pub unsafe fn put(
     // operation is reported.
     unsafe {
         let here = place(lbuf, "").ok()?;
-        if here.address == 0 || Extent::new(here.address, size).is_err() {
+        if here.address.cast_signed() <= 0 {
             return rarely(None);
         }
-        let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
+        let data =
+            (Source::new(here.address as usize, size as usize), !SHORT && here.key != Key::NONE);
         let to = place(rbuf, "").ok()?;
         runtime.engine.try_put(proc.cast_unsigned(), data, &to, local, remote.value).then_some(())
     }

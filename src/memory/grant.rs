@@ -99,13 +99,13 @@ impl Grant {
     }
 
     /// [`admits`](Self::admits) for an access that the owner will check again. It is cheaper, and
-    /// may be wrong while the slot changes.
+    /// may be wrong while the slot changes, or for a range that wraps.
     #[inline(always)]
-    pub fn seems_to_admit(&self, remote: Remote, len: u64) -> bool {
+    pub fn seems_to_admit(&self, remote: &Remote, len: u64) -> bool {
         self.id.load(Relaxed) == remote.key.id
             && self.token.load(Relaxed) == remote.key.token
             && self.start.load(Relaxed) <= remote.address
-            && self.end.load(Relaxed).checked_sub(remote.address).is_some_and(|room| len <= room)
+            && remote.address.wrapping_add(len) <= self.end.load(Relaxed)
     }
 
     /// Checks an access of `len` bytes against both halves of its key.

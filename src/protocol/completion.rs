@@ -10,6 +10,7 @@ use crate::Rank;
 use crate::error::{Error, Refusal};
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::Source;
+use crate::sys::sync::rarely;
 use crate::transport::{Local, Operation, Record};
 
 /// The ids that an operation is to report.
@@ -54,7 +55,9 @@ impl<H: Host> Engine<H> {
         remote: u64,
     ) -> bool {
         let packed = data.len() <= self.limits.packed_len;
-        let Some(peer) = self.known_peer(peer).filter(|_| packed || has_key) else { return false };
+        let Some(peer) = self.known_peer(peer).filter(|_| has_key || packed) else {
+            return rarely(false);
+        };
         if !peer.try_put(data, to, packed, local, remote) {
             return false;
         }

@@ -48,7 +48,11 @@ impl<T: Default> Fifo<T> {
     /// The first value, which [`skip`](Self::skip) then pops.
     #[inline(always)]
     pub fn front(&self) -> Option<&T> {
-        self.slots.get(self.head & self.slots.len().wrapping_sub(1)).filter(|_| !self.is_empty())
+        if self.is_empty() {
+            None
+        } else {
+            self.slots.get(self.head & self.slots.len().wrapping_sub(1))
+        }
     }
 
     /// Pops a first value that owns nothing, and so can stand for a default.

@@ -55,9 +55,7 @@ unsafe impl lock_api::RawMutex for RawLock {
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.waiters.load(Relaxed) == 0
-            && !self.held.load(Relaxed)
-            && !self.held.swap(true, Acquire)
+        self.waiters.load(Relaxed) == 0 && !self.held.swap(true, Acquire)
     }
 
     #[inline]

@@ -15,12 +15,12 @@ use zerocopy::FromZeros;
 use super::pages::StableArray;
 
 #[derive(FromZeros)]
-#[repr(align(128))]
+#[repr(C, align(128))]
 pub struct Seat {
+    /// How many passes the owner holds. Only it writes this.
+    pub passes: AtomicU32,
     /// The thread, or 0.
     owner: AtomicUsize,
-    /// How many passes it holds. Only the owner writes this.
-    pub passes: AtomicU32,
 }
 
 const HASH_BITS: u32 = 8;

@@ -25,14 +25,17 @@ impl Peer {
         remote: u64,
     ) -> bool {
         let state = &mut *self.lock();
-        let (books, mut word) = (&mut state.books, self.published.load(Relaxed));
+        let (books, word) = (&mut state.books, self.published.load(Relaxed));
         let clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.limit.into();
-        let Connection::Open(link) = &mut state.connection else { return false };
+        let Connection::Open(link) = &mut state.connection else { return rarely(false) };
         if !(clear && books.allowance.has_credit()) {
-            return false;
+            return rarely(false);
         }
-        match (link.try_put(data, to, remote, packed), local) {
-            (Admission::Full, _) => return false,
+        let admission = link.try_put(data, to, remote, packed);
+        // Loading it again is cheaper than keeping it.
+        let mut word = self.published.load(Relaxed);
+        match (admission, local) {
+            (Admission::Full, _) => return rarely(false),
             (Admission::Finished, None) => {}
             (Admission::Finished, Some(id)) => {
                 books.local_events.push(Id::Value(id).into());

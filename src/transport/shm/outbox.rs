@@ -13,6 +13,7 @@ use super::ring::{Place, Writer};
 use crate::error::Fault;
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::rarely;
 use crate::transport::{Local, Record, Sink};
 
 /// A frame that an operation waits for.
@@ -60,7 +61,7 @@ impl Outbox {
     ) -> Option<Place> {
         let place = self.writer.write(&channel.ours.ring, tag.0, words, len, parts);
         if place.is_none() {
-            self.short_of_room = true;
+            self.short_of_room = rarely(true);
         } else if std::mem::replace(&mut self.in_burst, true) {
             // In a conversation the peer is about to read those cells, and had better keep them.
             self.writer.look_ahead(&channel.ours.ring);

@@ -12,7 +12,7 @@ use super::ring::INLINE;
 use super::routes::{CONTESTED, Route, Routes};
 use crate::error::{Fault, Refusal};
 use crate::log;
-use crate::memory::{Key, Remote};
+use crate::memory::{Grant, Key, Remote};
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
@@ -110,51 +110,30 @@ impl Outgoing {
         word: u64,
         packed: bool,
     ) -> Admission {
-        match packed {
-            true if data.len() <= INLINE => self.try_inline_put(channel, data, to, word),
-            true => self.try_packed_put(channel, data, to, word),
-            false => self.try_awaited_put(channel, data, to, word),
+        if !(packed && data.len() <= INLINE) {
+            return rarely(self.try_longer_put(channel, data, to, word, packed));
         }
-    }
-
-    /// Compiled apart, so that it keeps its values in registers.
-    #[inline(never)]
-    fn try_inline_put(
-        &mut self,
-        channel: &Channel,
-        data: Source<'_>,
-        to: &Remote,
-        word: u64,
-    ) -> Admission {
-        let written = data.len() <= INLINE
-            && self.write_whole(channel, data, to, Fragment::Unawaited(Record::quick(word)));
+        let written = self.write_whole(channel, data, to, Fragment::Unawaited(Record::quick(word)));
         if written { Admission::Finished } else { rarely(Admission::Full) }
     }
 
     #[inline(never)]
-    fn try_packed_put(
+    fn try_longer_put(
         &mut self,
         channel: &Channel,
         data: Source<'_>,
         to: &Remote,
         word: u64,
+        packed: bool,
     ) -> Admission {
-        let written = self.write_whole(channel, data, to, Fragment::Unawaited(Record::quick(word)));
-        if written { Admission::Finished } else { Admission::Full }
-    }
-
-    #[inline(never)]
-    fn try_awaited_put(
-        &mut self,
-        channel: &Channel,
-        data: Source<'_>,
-        to: &Remote,
-        word: u64,
-    ) -> Admission {
-        let written = data.len() <= SHORTEST_FRAGMENT
-            && channel.is_attended()
-            && self.write_whole(channel, data, to, Fragment::Last(Some(Record::quick(word))));
-        if written { Admission::Started } else { Admission::Full }
+        let (fragment, admission) = match packed {
+            true => (Fragment::Unawaited(Record::quick(word)), Admission::Finished),
+            false if data.len() > SHORTEST_FRAGMENT || !channel.is_attended() => {
+                return Admission::Full;
+            }
+            false => (Fragment::Last(Some(Record::quick(word))), Admission::Started),
+        };
+        if self.write_whole(channel, data, to, fragment) { admission } else { Admission::Full }
     }
 
     #[inline(always)]
@@ -165,10 +144,11 @@ impl Outgoing {
         to: &Remote,
         fragment: Fragment<'_>,
     ) -> bool {
-        let grant = channel.peer_board.grant(to.key);
-        self.current.is_none()
-            && grant.is_some_and(|grant| grant.seems_to_admit(*to, data.len() as u64))
-            && self.outbox.write_put(channel, data, *to, fragment)
+        let admitted = |grant: &Grant| grant.seems_to_admit(to, data.len() as u64);
+        if self.current.is_some() || !channel.peer_board.grant(to.key).is_some_and(admitted) {
+            return rarely(false);
+        }
+        self.outbox.write_put(channel, data, *to, fragment)
     }
 
     /// The peer has written to us. Says whether we had written since it last did.
