@@ -36,7 +36,7 @@ impl Arena {
 
     /// Zeroes the memory, and registers it afresh.
     pub fn reset(self) {
-        self.registry.clear();
+        self.registry.clear(None);
         self.write(0, &vec![0; self.bytes.len()]);
         // SAFETY: the memory is leaked, and only ever copied.
         unsafe { self.registry.register(self.extent()) }.unwrap();

@@ -41,16 +41,12 @@ extern "C" fn at_exit() {
 }
 
 unsafe extern "C" fn before_fork() {
-    REGISTRY.before_fork();
     mem::forget(fd::OPEN.lock());
 }
 
 unsafe extern "C" fn in_parent() {
-    // SAFETY: `before_fork` took both locks on this thread.
-    unsafe {
-        fd::OPEN.force_unlock();
-        REGISTRY.after_fork_in_parent();
-    }
+    // SAFETY: `before_fork` took the lock on this thread.
+    unsafe { fd::OPEN.force_unlock() };
 }
 
 /// The child is no rank. It has no progress thread and none of the shared mappings, so the
@@ -62,6 +58,6 @@ unsafe extern "C" fn in_child() {
         LIFECYCLE.raw().reset_after_fork();
         fd::OPEN.raw().reset_after_fork();
         fd::OPEN.lock().close_all();
-        REGISTRY.after_fork_in_child();
+        REGISTRY.after_fork();
     }
 }

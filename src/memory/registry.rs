@@ -6,6 +6,7 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
+use std::time::Instant;
 
 use zerocopy::FromZeros;
 
@@ -25,8 +26,9 @@ pub trait Exposure: Send + Sync {
     /// Refuses peers any new access under `key`.
     fn withdraw(&self, key: Key);
 
-    /// Waits for the accesses that began before a withdrawal: under `key`, or under any.
-    fn drain(&self, key: Option<Key>);
+    /// Waits for the accesses that began before a withdrawal: under `key`, or under any. Says
+    /// whether they ended before the `deadline`, if there is one.
+    fn drain(&self, key: Option<Key>, deadline: Option<Instant>) -> bool;
 }
 
 /// A key as programs read it. It stays readable, and nonzero, for the life of the process.
@@ -61,6 +63,10 @@ struct Book {
     exposure: Option<Arc<dyn Exposure>>,
 }
 
+impl Book {
+    const EMPTY: Self = Self { index: Index::new(), serial: 0, exposure: None };
+}
+
 /// A set of registrations.
 pub struct Registry {
     book: Lock<Book>,
@@ -78,8 +84,7 @@ pub struct Access<'a> {
 impl Registry {
     /// A registry with nothing in it.
     pub const fn empty() -> Self {
-        let book = Book { index: Index::new(), serial: 0, exposure: None };
-        Self { book: Lock::new(book), slots: StableArray::empty() }
+        Self { book: Lock::new(Book::EMPTY), slots: StableArray::empty() }
     }
 
     /// Lets peers read and write `extent`.
@@ -118,7 +123,7 @@ impl Registry {
             drop(book);
             wait_until(|| slot.users.load(SeqCst) == 0);
             if let Some(exposure) = exposure {
-                exposure.drain(Some(key));
+                exposure.drain(Some(key), None);
             }
         }
         Ok(())
@@ -169,8 +174,9 @@ impl Registry {
         let _freed_after_unlocking = self.book.lock().exposure.take();
     }
 
-    /// Ends a job, and every registration with it.
-    pub fn clear(&self) {
+    /// Ends a job, and every registration with it. Says whether the peers were out of its memory
+    /// before the `deadline`.
+    pub fn clear(&self, deadline: Option<Instant>) -> bool {
         let mut book = self.book.lock();
         let (index, exposure) =
             (std::mem::replace(&mut book.index, Index::new()), book.exposure.take());
@@ -181,36 +187,24 @@ impl Registry {
         for (number, _) in index.owners() {
             wait_until(|| self.slot(number).users.load(SeqCst) == 0);
         }
-        if let Some(exposure) = exposure {
-            exposure.drain(None);
-        }
+        exposure.is_none_or(|exposure| exposure.drain(None, deadline))
     }
 
-    /// Keeps the registry still until one of the two calls below.
-    pub fn before_fork(&self) {
-        std::mem::forget(self.book.lock());
-    }
-
-    /// Lets the parent go on.
+    /// Leaves the child of a `fork` with no job, and so with none of a job's registrations.
+    ///
+    /// The lock is not held across the fork: a thread in an allocator's hook may want it while the
+    /// forking thread waits for that allocator. So the book may be half written, and is then
+    /// forgotten too.
     ///
     /// # Safety
-    /// It must follow [`before_fork`](Self::before_fork).
-    pub unsafe fn after_fork_in_parent(&self) {
-        // SAFETY: this thread forgot its guard.
-        unsafe { self.book.force_unlock() };
-    }
-
-    /// Leaves the child with no job, and so with none of a job's registrations.
-    ///
-    /// # Safety
-    /// It must follow [`before_fork`](Self::before_fork), in a process with one thread.
-    pub unsafe fn after_fork_in_child(&self) {
-        // SAFETY: this thread forgot its guard, and there is no other.
+    /// The process must have one thread.
+    pub unsafe fn after_fork(&self) {
+        let torn = self.book.is_locked();
+        // SAFETY: whoever held the lock does not exist in this process.
         unsafe { self.book.raw() }.reset_after_fork();
         let mut book = self.book.lock();
-        if let Some(parents) = book.exposure.take() {
-            std::mem::forget(parents);
-            book.index = Index::new();
+        if torn || book.exposure.is_some() {
+            std::mem::forget(std::mem::replace(&mut *book, Book::EMPTY));
             for slot in (0..).map_while(|number| self.slots.get(number)) {
                 slot.grant.revoke();
                 slot.users.store(0, Relaxed);

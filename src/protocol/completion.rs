@@ -209,6 +209,14 @@ impl<H: Host> Engine<H> {
         Some(Event { is_local: false, peer, completion })
     }
 
+    /// Whether any put or get with completion is still live.
+    pub fn expects_local_event(&self) -> bool {
+        self.engaged.iter().any(|rank| {
+            let books = &self.peer(rank).lock().books;
+            books.unfinished > 0 || !books.local_events.is_empty()
+        })
+    }
+
     #[cold]
     fn return_credits(&self, peer: &Peer) {
         self.session(peer, peer.lock()).return_credits();

@@ -1,11 +1,11 @@
 //! Progress that no particular call asks for: polling, resting idle peers, and leaving.
 
-use super::message::{Message, Scratch};
+use super::message::Message;
 use super::peer::{Peer, PeerState, Summary};
+use super::pipeline::Then;
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::Fault;
-use crate::transport::Operation;
 
 /// A link that has been idle for this many calls of [`Engine::tend`] is no longer watched.
 const IDLE_ROUNDS: u32 = 8;
@@ -115,19 +115,16 @@ impl<H: Host> Engine<H> {
     /// Applies the puts that have arrived, whose senders may have been told that they are done.
     ///
     /// An allocator's hook may call this while a thread with a peer's lock waits for that
-    /// allocator. So it never blocks, and gives up on a lock once `keep_trying` says so.
+    /// allocator. So it never allocates or blocks, and gives up on a lock once `keep_trying` says so.
     pub fn apply_arrivals(&self, mut keep_trying: impl FnMut() -> bool) {
-        /// Enough for whatever a link holds, and an end even if more keeps coming.
-        const POLLS: usize = 16;
         self.gather_news();
-        for peer in self.active_peers() {
-            let mut polls = 0;
-            while polls < POLLS && peer.has_news() {
-                match peer.try_lock() {
-                    Some(state) => polls += if self.service(peer, state) { 1 } else { POLLS },
-                    None if keep_trying() => {}
-                    None => break,
-                }
+        for peer in self.active_peers().filter(|peer| peer.has_news()) {
+            let mut state = peer.try_lock();
+            while state.is_none() && keep_trying() {
+                state = peer.try_lock();
+            }
+            if let Some(link) = state.as_mut().and_then(|state| state.link()) {
+                link.apply_arrivals();
             }
         }
     }
@@ -188,16 +185,13 @@ impl<H: Host> Engine<H> {
         self.active.iter().find(|&rank| self.peer(rank).summary().contains(Summary::UNSENT))
     }
 
-    fn known_peers(&self) -> impl Iterator<Item = &Peer> {
-        (0..self.peers.len() as Rank).filter_map(|rank| self.known_peer(rank))
-    }
-
-    /// Tells each connected peer whose link has room that our end will be an orderly one.
+    /// Tells each connected peer that our end will be an orderly one. Nothing waits for that to go.
     pub fn say_farewell(&self) {
-        let scratch = &mut Scratch::default();
-        let farewell = Operation::Send(Message::Farewell.encode(scratch));
-        for peer in self.known_peers() {
-            let _ = peer.lock().link().map(|link| link.submit(&farewell));
+        for peer in (0..self.peers.len() as Rank).filter_map(|rank| self.known_peer(rank)) {
+            let mut state = self.session(peer, peer.lock());
+            if state.link().is_some() {
+                let _ = state.send(Message::Farewell, Then::Nothing, &self.host);
+            }
         }
     }
 

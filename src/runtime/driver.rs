@@ -3,6 +3,7 @@
 //! While the application polls, the thread stands by and only does housekeeping. When it stops,
 //! the thread does its work, and then dozes until a peer or a call rings a bell.
 
+use std::cell::Cell;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -27,6 +28,7 @@ const TRANSPORT_ALARM: u64 = 1;
 /// could give the processor away for a whole time slice while no bell can wake it.
 const LINGER: Duration = Duration::from_micros(30);
 
+/// How long a thread that has just woken gives the application to show that it is polling.
 const PROBATION: Duration = Duration::from_micros(20);
 
 impl Subscriber for Engine<Station> {
@@ -37,6 +39,14 @@ impl Subscriber for Engine<Station> {
     fn disconnected(&self, peer: Rank, fault: Fault) {
         self.detach(peer, fault);
     }
+}
+
+thread_local! {
+    static IS_DRIVER: Cell<bool> = const { Cell::new(false) };
+}
+
+pub fn is_this_thread() -> bool {
+    IS_DRIVER.get()
 }
 
 /// Starts the thread. It takes no signals.
@@ -50,6 +60,7 @@ pub fn spawn(
     poller.add(station.transport.alarm(), TRANSPORT_ALARM)?;
     let _inherited = AllBlocked::enter();
     thread::Builder::new().name("photon".into()).spawn(move || {
+        IS_DRIVER.set(true);
         let (engine, crowded) = (&runtime.engine, runtime.crowded);
         let mut driver = Driver { engine, crowded, poller, switchboard, tended: Instant::now() };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| driver.run()));

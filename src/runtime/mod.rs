@@ -18,6 +18,7 @@ pub use self::station::Station;
 use crate::log;
 use crate::memory::Registry;
 use crate::protocol::Engine;
+use crate::transport::Transport;
 
 /// Everything that exists between `photon_init` and `photon_finalize`.
 pub struct Runtime {
@@ -49,11 +50,18 @@ impl Runtime {
     /// is complete, and so that its target may be unregistered.
     pub fn apply_arrivals(&self) {
         const PATIENCE: Duration = Duration::from_millis(100);
+        // An allocator's hook on that thread may have been reached with a peer's lock held.
+        if driver::is_this_thread() {
+            return;
+        }
         let mut since = None;
-        self.engine.apply_arrivals(|| {
+        let mut keep_trying = || {
             thread::yield_now();
             since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
-        });
+        };
+        // One end of a new link can use it a moment before the other has it.
+        while self.engine.host().transport.has_unheard_peer() && keep_trying() {}
+        self.engine.apply_arrivals(keep_trying);
     }
 
     /// Makes the calls that are blocked, and any that would block, fail.
@@ -75,10 +83,16 @@ impl Runtime {
 
     /// Leaves the job. No other call may be under way.
     pub fn finalize(self: Arc<Self>) {
+        let deadline = Instant::now() + self.timeout;
         self.take_leave();
         self.apply_arrivals();
         // The progress thread is still needed here, to notice a peer that dies in our memory.
-        self.registry.clear();
+        if !self.registry.clear(Some(deadline)) {
+            log!(
+                Warn,
+                "leaving while a stopped peer is in the middle of a copy to or from our memory"
+            );
+        }
         self.stop_driver();
     }
 

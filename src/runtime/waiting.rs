@@ -169,7 +169,12 @@ impl Runtime {
             };
             first = false;
             match self.engine.probe(sender, queues) {
-                None if queues.local && self.engine.remaining(None) > 0 => Ok(None),
+                None if senders_left.is_err()
+                    && queues.local
+                    && self.engine.expects_local_event() =>
+                {
+                    Ok(None)
+                }
                 None => senders_left.map(|()| None),
                 event => Ok(event),
             }

@@ -65,7 +65,7 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "PHOTON_TIMEOUT",
-        help: "Seconds allowed for start-up, for connecting, and for a silent host.",
+        help: "Seconds allowed for start-up, and for sending what is left at finalize or exit.",
         default: "60",
         parse: |to, text| parse::seconds(text).map(|time| to.timeout = time),
     },

@@ -194,6 +194,10 @@ pub trait Link: Send {
     /// After an error the link is of no more use.
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault>;
 
+    /// Lands the puts that have arrived, and leaves all reporting to [`poll`](Self::poll). An
+    /// allocator's hook may call this, so it must not allocate.
+    fn apply_arrivals(&mut self) {}
+
     /// Whether the link has unfinished work, and so wants polling whatever its tripwire says.
     fn is_busy(&self) -> bool;
 
@@ -242,6 +246,9 @@ pub trait Transport: Send + Sync {
 
     /// Names the peers whose links have news that no watched tripwire shows.
     fn poll(&self, news: &mut dyn FnMut(Rank));
+
+    /// Whether a peer has used a link that this end has yet to poll for the first time.
+    fn has_unheard_peer(&self) -> bool;
 
     /// Tells peers and devices who is looking. Going to sleep includes a full fence, and the
     /// caller polls once more after it.

@@ -102,6 +102,44 @@ CASE(finalize_gives_up_on_a_stopped_peer, EXACTLY(2), .may_print = true) {
         finalize();
 }
 
+CASE(finalize_gives_up_on_a_peer_stopped_in_a_copy, EXACTLY(2), .transports = "shm",
+     .may_print = true) {
+    shorten_timeout();
+    struct ring ring = start_ring(scaled(32 * MIB));
+    if (my_rank == LEAVER) {
+        for (int i = 0; i < 32; i++)
+            PUT(SURVIVOR, ring.source, ring.next_target, i, i, NO_LCE | NO_RCE);
+    } else {
+        await_pattern(slice(ring.target, 0, 8), pattern(LEAVER, 0));
+        stop_rank(LEAVER);
+        finalize();
+        resume_rank(LEAVER);
+    }
+    barrier();
+    if (my_rank == LEAVER)
+        finalize();
+}
+
+/* The counts lie on both sides of a lap of the ring. */
+CASE(orderly_end_is_known_after_any_amount_of_traffic, EXACTLY(2), .transports = "shm") {
+    for (size_t count = 507; count < 515; count++) {
+        struct ring ring = start_ring(SMALL);
+        if (my_rank == LEAVER) {
+            post_send(SURVIVOR, ring.source, 1);
+            for (size_t i = 0; i < count; i++)
+                notify(SURVIVOR, i);
+            barrier();
+        } else {
+            expect_remotes(count, LEAVER);
+            barrier();
+            await_gone(LEAVER);
+            serve_send(LEAVER, ring.target, 1);
+        }
+        finalize();
+        barrier();
+    }
+}
+
 /* Collective, but returns only on the survivor. A bystander shows that other peers carry on. */
 static void leave_the_rest_to_the_survivor(void) {
     if (my_rank == SURVIVOR)
@@ -142,6 +180,18 @@ CASE(death_is_noticed_within_a_second, WITH_A_DEATH) {
     OK(photon_peer_status(LEAVER));
     kill_and_time_the_notice();
     CHECK(!probe(LEAVER, PHOTON_PROBE_ANY).found);
+    check_survivor_carries_on();
+}
+
+CASE(posted_buffer_does_not_hide_a_death_from_a_wait_for_ids, WITH_A_DEATH) {
+    struct ring ring = start_ring(SMALL);
+    leave_the_rest_to_the_survivor();
+    photon_rid post = post_recv(LEAVER, ring.target, 1);
+    kill_and_time_the_notice();
+    int flag, source;
+    photon_cid id;
+    FAILS(photon_wait_completion(LEAVER, &flag, NULL, &id, &source, NULL, PHOTON_PROBE_ANY, -1));
+    FAILS(photon_wait(post));
     check_survivor_carries_on();
 }
 

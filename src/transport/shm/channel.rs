@@ -100,6 +100,11 @@ impl Channel {
         outcome
     }
 
+    /// Whether the peer's first frame is waiting. Once in a long while a later one looks like it.
+    pub(super) fn is_unheard(&self) -> bool {
+        self.next_frame.load(Relaxed) == 0 && self.theirs.ring.has(0) && !self.ended.load(Relaxed)
+    }
+
     /// Whether the peer is copying to or from our memory under `key`, or under any.
     pub(super) fn is_touching(&self, key: Option<Key>) -> bool {
         let id = self.theirs.touching.load(SeqCst);

@@ -24,6 +24,8 @@ pub struct Incoming {
     pub pacing: Pacing,
     /// Why an earlier fragment of the current transfer was refused.
     spoiled: Option<Refusal>,
+    /// This many of the next frames have had their copying done already.
+    applied_ahead: u16,
     help: Option<Help>,
     /// The system does not let us copy to or from the peer.
     unable_to_help: bool,
@@ -74,6 +76,34 @@ impl Incoming {
         Ok(taken > 0 || helped)
     }
 
+    /// Whether the next frame can be taken at face value.
+    #[inline(always)]
+    fn is_ordinary(&self) -> bool {
+        self.spoiled.is_none() && self.applied_ahead == 0
+    }
+
+    /// Does the copying of the frames that have arrived, up to any that is refused or malformed,
+    /// and takes none of them.
+    pub fn apply_ahead(&mut self, channel: &Channel, registry: &Registry) {
+        let mut reader = self.reader.clone();
+        let mut passed = 0;
+        // The writer cannot lap frames that are not released, so this ends.
+        while self.spoiled.is_none()
+            && let Ok(Some(frame)) = reader.peek(&channel.theirs.ring)
+        {
+            let tag = Tag(frame.tag);
+            if passed >= self.applied_ahead && matches!(tag.kind(), Kind::Write | Kind::Read) {
+                let copied = |data| copy_fragment(tag, frame.words, data, registry).is_ok();
+                if !data_of(&frame).is_ok_and(copied) {
+                    break;
+                }
+            }
+            reader.advance(&frame);
+            passed += 1;
+        }
+        self.applied_ahead = self.applied_ahead.max(passed);
+    }
+
     /// Takes one frame, if it is of the commonest kind and not part of a stream.
     #[inline(always)]
     pub fn try_receive(&mut self, channel: &Channel, registry: &Registry) -> Option<u64> {
@@ -121,7 +151,7 @@ impl Incoming {
     ) -> Option<()> {
         let [_, address, key] = self.reader.peek(ring).ok()??.words;
         let mut access =
-            registry.access(key, address, 0).ok().filter(|_| key != 0 && self.spoiled.is_none())?;
+            registry.access(key, address, 0).ok().filter(|_| key != 0 && self.is_ordinary())?;
         while !words.is_full() {
             let frame = self.reader.peek(ring).ok()??;
             let ([word, address, same_key], data) = (frame.words, frame.body.as_source());
@@ -143,7 +173,7 @@ impl Incoming {
     #[inline(always)]
     fn take_quickly(&mut self, frame: &Frame<'_>, registry: &Registry) -> Option<Record<'static>> {
         let (tag, [word, address, key]) = (Tag(frame.tag), frame.words);
-        if tag.awaited() != Tag::QUICK.awaited() || self.spoiled.is_some() {
+        if tag.awaited() != Tag::QUICK.awaited() || !self.is_ordinary() {
             return None;
         }
         let access = registry.access(key, address, frame.body.len() as u64).ok()?;
@@ -166,16 +196,16 @@ impl Incoming {
         sink: &mut dyn Sink,
     ) -> Result<(), Fault> {
         let tag = Tag(frame.tag);
-        let record_len = tag.record().map_or(0, |(_, len)| len);
-        let data_len = frame.body.len().checked_sub(record_len);
-        let data_len = data_len.ok_or(Fault::Protocol("a record is longer than its frame"))?;
+        let data = data_of(&frame)?;
         self.awaited |= tag.is_awaited();
+        let applied = self.applied_ahead > 0;
+        self.applied_ahead -= u16::from(applied);
         match tag.kind() {
             Kind::Bare => {}
+            Kind::Write | Kind::Read if applied => {}
             Kind::Help => self.help = Some(Help::parse(frame.words, frame.body.as_source())?),
             Kind::Write | Kind::Read => {
-                let copy =
-                    || copy_fragment(tag, frame.words, frame.body.part(0, data_len), registry);
+                let copy = || copy_fragment(tag, frame.words, data, registry);
                 if let Err(refusal) = self.spoiled.map_or_else(copy, Err) {
                     self.refuse(tag, refusal, channel);
                     return Ok(());
@@ -183,7 +213,7 @@ impl Incoming {
             }
         }
         let Some((kind, len)) = tag.record() else { return Ok(()) };
-        let body = frame.body.as_source().part(data_len, len);
+        let body = frame.body.as_source().part(data.len(), len);
         sink.received(&Record { kind, word: frame.words[0], body })
     }
 
@@ -221,6 +251,12 @@ impl Incoming {
         }
         outcome.is_some()
     }
+}
+
+/// The body of a frame, less that of its record.
+fn data_of<'a>(frame: &Frame<'a>) -> Result<Destination<'a>, Fault> {
+    let len = frame.body.len().checked_sub(Tag(frame.tag).record().map_or(0, |(_, len)| len));
+    Ok(frame.body.part(0, len.ok_or(Fault::Protocol("a record is longer than its frame"))?))
 }
 
 /// Checks the whole rest of the transfer, so that one that overruns changes nothing.

@@ -70,6 +70,10 @@ impl Link for ShmLink {
         Ok(sent || received)
     }
 
+    fn apply_arrivals(&mut self) {
+        self.incoming.apply_ahead(&self.channel, self.shm.registry);
+    }
+
     #[inline(always)]
     fn is_busy(&self) -> bool {
         self.outgoing.is_busy() || self.incoming.is_busy()

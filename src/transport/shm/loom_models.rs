@@ -109,10 +109,12 @@ impl House {
     /// Arms the bell and takes the last look before sleep. Gives the senders whose frames it sees.
     fn doze(&self, number: u32, mut looked_at: Vec<usize>) -> Vec<usize> {
         self.doorbell.arm(number);
-        self.doorbell.callers(2).drain(|caller| {
-            assert!(self.rings[caller as usize].has(0), "a call came before its frame");
-            looked_at.push(caller as usize);
-        });
+        if self.doorbell.has_callers() {
+            self.doorbell.callers(2).drain(|caller| {
+                assert!(self.rings[caller as usize].has(0), "a call came before its frame");
+                looked_at.push(caller as usize);
+            });
+        }
         looked_at.retain(|&sender| self.rings[sender].has(0));
         looked_at
     }

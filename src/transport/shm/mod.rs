@@ -26,6 +26,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use rustix::io::Errno;
 
@@ -74,6 +75,10 @@ impl Shm {
         })
     }
 
+    fn channels(&self) -> impl Iterator<Item = &Arc<Channel>> {
+        self.joined.iter().filter_map(|peer| self.channels[peer as usize].get())
+    }
+
     #[cold]
     fn take_callers(&self, news: &mut dyn FnMut(Rank)) {
         self.board.doorbell.callers(self.size).drain(news);
@@ -92,6 +97,10 @@ impl Transport for Shm {
         if self.board.doorbell.has_callers() {
             self.take_callers(news);
         }
+    }
+
+    fn has_unheard_peer(&self) -> bool {
+        self.channels().any(|channel| channel.is_unheard())
     }
 
     fn set_attention(&self, attention: Attention) {
@@ -128,12 +137,14 @@ impl Exposure for Shm {
         }
     }
 
-    fn drain(&self, key: Option<Key>) {
+    fn drain(&self, key: Option<Key>, deadline: Option<Instant>) -> bool {
         // With the fence after a peer joins: one that is missed here sees the grant revoked.
         fence(SeqCst);
-        for channel in self.joined.iter().filter_map(|peer| self.channels[peer as usize].get()) {
-            wait_until(|| !channel.is_touching(key));
-        }
+        let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
+        self.channels().fold(true, |drained, channel| {
+            wait_until(|| !channel.is_touching(key) || is_late());
+            drained && (deadline.is_none() || !channel.is_touching(key))
+        })
     }
 }
 

@@ -238,7 +238,7 @@ impl Writer {
 }
 
 /// The reader's private state.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Reader {
     read: Cursor,
     released: Cursor,
