@@ -54,6 +54,18 @@ macro_rules! set_member {
 }
 pub(super) use set_member;
 
+/// The arguments of a put or get with completion.
+#[derive(Clone, Copy)]
+pub struct Post {
+    pub proc: c_int,
+    pub size: u64,
+    pub lbuf: photonBuffer,
+    pub rbuf: photonBuffer,
+    pub local: photon_cid,
+    pub remote: photon_cid,
+    pub flags: c_int,
+}
+
 /// Which way a transfer goes.
 #[derive(Clone, Copy)]
 pub enum Direction {

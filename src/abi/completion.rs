@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::{panic, ptr};
 
-use super::arguments::{Direction, check_request_flags, place};
+use super::arguments::{Direction, Post, check_request_flags, place};
 use super::boundary::Call;
 use super::probe::Probe;
 use super::process::RUNTIME;
@@ -36,19 +36,8 @@ unsafe fn read_id<'a>(id: photon_cid, wanted: bool, limit: u32) -> Result<Option
 /// # Safety
 /// As for the two entry points that call it.
 #[inline(never)]
-unsafe extern "C" fn post<const PUT: bool>(
-    proc: c_int,
-    size: u64,
-    lbuf: photonBuffer,
-    rbuf: photonBuffer,
-    local: photon_cid,
-    remote: photon_cid,
-    flags: c_int,
-) -> c_int {
-    let (call, direction) = match PUT {
-        true => (Call("photon_put_with_completion"), Direction::Put),
-        false => (Call("photon_get_with_completion"), Direction::Get),
-    };
+unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
+    let Post { proc, size, lbuf, rbuf, local, remote, flags } = *arguments;
     call.in_job(|Runtime { engine, .. }| {
         let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
         check_request_flags(flags)?;
@@ -89,34 +78,23 @@ pub unsafe extern "C" fn photon_put_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
+    let arguments = Post { proc, size, lbuf, rbuf, local, remote, flags };
     // SAFETY: the caller's arguments are as documented.
-    let quickly =
-        || unsafe { quick::put::<true>(proc, size, [lbuf, rbuf], [local, remote], flags) };
-    if let Ok(Some(())) = panic::catch_unwind(quickly) {
+    if let Ok(Some(())) = panic::catch_unwind(|| unsafe { quick::put::<true>(&arguments) }) {
         return PHOTON_OK;
     }
     // SAFETY: as above.
-    rarely(unsafe { longer_put(proc, size, lbuf, rbuf, local, remote, flags) })
+    rarely(unsafe { longer_put(&arguments) })
 }
 
 #[inline(never)]
-unsafe extern "C" fn longer_put(
-    proc: c_int,
-    size: u64,
-    lbuf: photonBuffer,
-    rbuf: photonBuffer,
-    local: photon_cid,
-    remote: photon_cid,
-    flags: c_int,
-) -> c_int {
+unsafe fn longer_put(arguments: &Post) -> c_int {
     // SAFETY: the entry point's conditions.
-    let quickly =
-        || unsafe { quick::put::<false>(proc, size, [lbuf, rbuf], [local, remote], flags) };
-    if let Ok(Some(())) = panic::catch_unwind(quickly) {
+    if let Ok(Some(())) = panic::catch_unwind(|| unsafe { quick::put::<false>(arguments) }) {
         return PHOTON_OK;
     }
     // SAFETY: as above.
-    unsafe { post::<true>(proc, size, lbuf, rbuf, local, remote, flags) }
+    unsafe { post(Call("photon_put_with_completion"), Direction::Put, arguments) }
 }
 
 /// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.
@@ -133,8 +111,9 @@ pub unsafe extern "C" fn photon_get_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
+    let arguments = Post { proc, size, lbuf, rbuf, local, remote, flags };
     // SAFETY: the caller's arguments are as documented.
-    unsafe { post::<false>(proc, size, lbuf, rbuf, local, remote, flags) }
+    unsafe { post(Call("photon_get_with_completion"), Direction::Get, &arguments) }
 }
 
 /// Reports at most one completion id, without waiting.

@@ -5,7 +5,7 @@
 
 use std::ffi::c_int;
 
-use super::arguments::{Out, place};
+use super::arguments::{Out, Post, place};
 use super::process::RUNTIME;
 use super::types::*;
 use crate::memory::Key;
@@ -19,11 +19,7 @@ use crate::sys::sync::rarely;
 /// As for `photon_put_with_completion`.
 #[inline(always)]
 pub unsafe fn put<const SHORT: bool>(
-    proc: c_int,
-    size: u64,
-    [lbuf, rbuf]: [photonBuffer; 2],
-    [local, remote]: [photon_cid; 2],
-    flags: c_int,
+    &Post { proc, size, lbuf, rbuf, local, remote, flags }: &Post,
 ) -> Option<()> {
     let local = match flags {
         PHOTON_REQ_NIL if local.size == 0 => Some(local.value),

@@ -15,7 +15,7 @@ use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::lock::wait_until;
 use super::seat::Seat;
-use super::sync::GRACE;
+use super::sync::{GRACE, rarely};
 
 /// Whether this thread holds a [`Pass`], as it may in a signal handler or an allocator's hook.
 pub fn is_inside() -> bool {
@@ -97,14 +97,14 @@ impl<T> Gate<T> {
     /// [`enter`](Self::enter) for a short path, which makes no call. It may fail for any reason.
     #[inline(always)]
     pub fn try_enter(&self) -> Option<Pass<'_, T>> {
-        self.pass(Seat::own_if_hashed()?)
+        Seat::own_if_hashed().map_or_else(|| rarely(None), |seat| self.pass(seat))
     }
 
     #[inline(always)]
     fn pass(&self, seat: &'static Seat) -> Option<Pass<'_, T>> {
         let presence = Presence::announce(seat);
         // Acquires the value that `open` released.
-        let value = NonNull::new(self.value.load(Acquire))?;
+        let Some(value) = NonNull::new(self.value.load(Acquire)) else { return rarely(None) };
         Some(Pass { value, _presence: presence, gate: PhantomData })
     }
 

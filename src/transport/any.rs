@@ -33,7 +33,10 @@ macro_rules! dispatch {
     ($any:expr, $inner:ident => $call:expr) => {
         match $any {
             Self::Shm($inner) => $call,
-            Self::Other($inner) => rarely($call),
+            Self::Other($inner) => {
+                rarely(());
+                $call
+            }
         }
     };
 }

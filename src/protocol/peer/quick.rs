@@ -42,6 +42,7 @@ impl Peer {
                 word = (word + ONE_LIVE) | bit(Summary::LOCAL_EVENTS);
             }
             (Admission::Started, _) => {
+                rarely(());
                 books.start_quick_put(local);
                 word = (word + ONE_LIVE) | bit(Summary::BUSY) | bit(Summary::UNSENT);
             }

@@ -14,7 +14,7 @@ use std::ops::Range;
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU64, Isolated, prefetch_for_writing};
+use crate::sys::sync::{AtomicU64, Isolated, prefetch_for_writing, rarely};
 
 /// The longest body that fits in a cell.
 pub const INLINE: usize = 32;
@@ -186,7 +186,7 @@ impl Writer {
         if usize::from(after.cells.wrapping_sub(self.reclaimed.cells)) > CELLS
             || (len > INLINE && after.bulk.wrapping_sub(self.reclaimed.bulk) as usize > BULK)
         {
-            return None;
+            return rarely(None);
         }
         // The cell is written last and in one go, because the reader keeps taking its line.
         let (body, [first, second]) = (ring.body(place), parts);
