@@ -18,7 +18,7 @@ extern "C" {
 int photon_initialized(void);
 
 /**
- * Joins the job. Every rank must call it, and it succeeds on all or on none.
+ * Joins the job. Every rank must call it. Once they have met, it succeeds on all or on none.
  *
  * `cfg` need not outlive the call. If its `nproc` is 0, the rank and the size are learned from
  * the exchange and written to `address` and `nproc`. A second call warns and returns `PHOTON_OK`.

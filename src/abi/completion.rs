@@ -41,8 +41,8 @@ unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
     call.in_job(|Runtime { engine, .. }| {
         let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
         check_request_flags(flags)?;
-        // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and it
-        // keeps the local range until the operation is reported.
+        // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and
+        // it keeps the local range until the operation is reported.
         unsafe {
             let ids = Ids {
                 local: read_id(local, flags & PHOTON_REQ_PWC_NO_LCE == 0, limit)?,

@@ -42,8 +42,8 @@ pub extern "C" fn photon_peer_status(proc: c_int) -> c_int {
 
 /// `photon_probe_completion` that sleeps until there is an id, for at most `timeout_ms`.
 ///
-/// -1 waits for ever. A time-out gives `PHOTON_OK` with flag 0. It gives `PHOTON_ERROR` if the
-/// ranks that it waits for are gone.
+/// -1 waits for ever. A time-out gives `PHOTON_OK` with flag 0. It gives `PHOTON_ERROR` if
+/// `proc` is gone, or if it would wait for ever for any rank and all the others are gone.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_wait_completion(
     proc: c_int,

@@ -115,7 +115,7 @@ impl<H: Host> Engine<H> {
     /// Applies the puts that have arrived, whose senders may have been told that they are done.
     ///
     /// An allocator's hook may call this while a thread with a peer's lock waits for that
-    /// allocator. So it never allocates or blocks, and gives up on a lock once `keep_trying` says so.
+    /// allocator. So it never allocates or blocks, and gives up on a lock when told to.
     pub fn apply_arrivals(&self, mut keep_trying: impl FnMut() -> bool) {
         self.gather_news();
         for peer in self.active_peers().filter(|peer| peer.has_news()) {

@@ -1,7 +1,7 @@
 //! A link of any transport.
 //!
 //! A short message over shared memory costs so little that an indirect call, and the inlining that
-//! it prevents, would be a large part of it. So that transport is known by name here, and only here.
+//! it prevents, would be a large part of it. So that transport is known by name here.
 
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
