@@ -55,6 +55,7 @@ CASE(all_zero_limits_work) {
 CASE(odd_but_legal_values_work, .max_ranks = 2) {
     WITH(comm, &changed, works);
     WITH(coll, PHOTON_COLL_IFACE_DEFAULT, works);
+    WITH(coll, PHOTON_COLL_IFACE_NBC, works);
     WITH(attr.comp_order, PHOTON_ORDER_STRICT, works);
     WITH(attr.comp_order, PHOTON_ORDER_NONE, works);
     WITH(cap.max_cid_size, 1024, works);
