@@ -6,6 +6,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
+int host_of(const struct settings *job, int rank) {
+    return rank * job->hosts / job->ranks;
+}
+
 struct board *map_board(int descriptor) {
     void *board =
         mmap(NULL, sizeof(struct board), PROT_READ | PROT_WRITE, MAP_SHARED, descriptor, 0);

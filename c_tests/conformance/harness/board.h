@@ -5,6 +5,7 @@
 #ifndef CONFORMANCE_BOARD_H
 #define CONFORMANCE_BOARD_H
 
+#include <net/if.h>
 #include <signal.h>
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -24,7 +25,9 @@ enum { MAX_RANKS = 64, MAX_FRAMES = 32, MAX_GATHERED = 64 * 1024 };
 
 struct settings {
     char transport[64];
+    char cma_interface[IF_NAMESIZE]; /* empty: without rdma_cm */
     int ranks;
+    int hosts;
     int scale;
     int patience;
     bool deny_cross_memory;
@@ -45,6 +48,9 @@ struct board {
     struct settings settings;
     struct seat seats[MAX_RANKS];
 };
+
+/* Each host has a run of consecutive ranks. */
+int host_of(const struct settings *job, int rank);
 
 /* Gives NULL on failure. */
 struct board *map_board(int descriptor);

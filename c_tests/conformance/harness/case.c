@@ -25,12 +25,18 @@ void check_contains(const char *text, const char *part) {
         fail("\"%s\" does not mention \"%s\"", text ? text : "(null)", part);
 }
 
+bool item_is(const char *list, const char *item) {
+    size_t length = strcspn(list, ",");
+    return length == strlen(item) && strncmp(list, item, length) == 0;
+}
+
+const char *next_item(const char *list) {
+    const char *comma = strchr(list, ',');
+    return comma ? comma + 1 : NULL;
+}
+
 bool list_has(const char *list, const char *item) {
-    while (*list) {
-        size_t length = strcspn(list, ",");
-        if (length == strlen(item) && strncmp(list, item, length) == 0)
-            return true;
-        list += length + (list[length] == ',');
-    }
-    return false;
+    while (list && !item_is(list, item))
+        list = next_item(list);
+    return list != NULL;
 }

@@ -15,6 +15,8 @@ struct test_case {
     int min_ranks;
     int max_ranks;          /* 0: no limit */
     const char *transports; /* comma-separated; NULL: all */
+    const char *adapter;    /* the model that the shim must present; NULL: the runner's choice */
+    bool only_by_name;      /* needs a certain machine, so runs only if a filter matches it */
     bool uses_launcher;     /* started by photon-run rather than by the runner */
     bool may_print;         /* on stderr; stdout must always stay empty */
 };
@@ -46,7 +48,9 @@ void check_contains(const char *text, const char *part);
 #define KIB ((size_t)1 << 10)
 #define MIB ((size_t)1 << 20)
 
-/* Whether a comma-separated list has this item. */
+/* Comma-separated lists: whether the first item is this one, the rest or NULL, and a search. */
+bool item_is(const char *list, const char *item);
+const char *next_item(const char *list);
 bool list_has(const char *list, const char *item);
 
 #endif

@@ -42,6 +42,10 @@ struct photon_config_t default_config(void) {
         .coll = PHOTON_COLL_IFACE_PWC,
     };
     memset(&config.cap, -1, sizeof config.cap);
+    if (settings.cma_interface[0]) {
+        config.ibv.use_cma = 1;
+        config.ibv.eth_dev = settings.cma_interface;
+    }
     return config;
 }
 
@@ -64,11 +68,23 @@ void finalize(void) {
     OK(photon_finalize());
 }
 
+const char *expected_transport(int peer) {
+    static const char *const transports[] = {"shm", "verbs", "fabric", "tcp"};
+    if (peer == my_rank)
+        return "self";
+    bool same_host = host_of(&settings, peer) == host_of(&settings, my_rank);
+    for (const char *item = settings.transport; item; item = next_item(item))
+        for (size_t i = same_host ? 0 : 1; i < COUNT_OF(transports); i++)
+            if (item_is(item, transports[i]))
+                return transports[i];
+    fail("none of %s reaches rank %d", settings.transport, peer);
+}
+
 void check_transport_to(int peer) {
     const char *name;
     OK(photon_peer_transport(peer, &name));
-    const char *expected = peer == my_rank ? "self" : settings.transport;
-    if (!list_has(expected, name))
+    const char *expected = expected_transport(peer);
+    if (strcmp(name, expected) != 0)
         fail("rank %d is reached over %s, not %s", peer, name, expected);
 }
 

@@ -34,7 +34,8 @@ void finish(void);
 void finalize(void);
 _Noreturn void exit_now(void);
 
-/* The peer must be reached over the transport under test. */
+/* The first of the transports under test that can reach the peer. The second call asserts it. */
+const char *expected_transport(int peer);
 void check_transport_to(int peer);
 
 /* Registered buffers for traffic to the next rank. Each source holds `pattern(its rank, 0)`. */

@@ -1,5 +1,6 @@
 /* The command line: chooses the cases and rank counts, and sums up. */
-#include "supervise.h"
+#include "hosts.h"
+#include "pool.h"
 
 #include "harness/frame.h"
 #include "harness/job.h"
@@ -16,8 +17,13 @@ static const char USAGE[] =
     "Runs the cases whose names contain a FILTER, or all of them.\n"
     "  --transport LIST       the value of PHOTON_TRANSPORT, checked in each job (shm)\n"
     "  --ranks LIST           the job sizes to run at (1,2,3,8)\n"
+    "  --hosts N              spread the ranks over N network namespaces\n"
+    "  --use-cma INTERFACE    set ibv.use_cma, and ibv.eth_dev to INTERFACE\n"
+    "  --adapter MODEL        preload the shim, which makes the RDMA device act as MODEL\n"
     "  --scale N              divide the larger sizes and counts by N (1)\n"
-    "  --patience N           multiply deadlines and pauses by N (1)\n"
+    "  --patience N           multiply pauses and the cases' own time limits by N (1)\n"
+    "  --deadline SECONDS     the time allowed for each job (30)\n"
+    "  --jobs N               run N jobs at a time (1)\n"
     "  --deny-cross-memory    make process_vm_readv and process_vm_writev fail\n"
     "  --rank-wrapper PROGRAM start each rank as PROGRAM COMMAND..., with " RANK_VARIABLE " set\n"
     "  --list                 name the cases instead of running them\n"
@@ -27,12 +33,9 @@ struct options {
     struct job_plan plan;
     int rank_counts[MAX_RANKS];
     int rank_count_total;
+    int jobs;
     char **filters;
     bool list, verbose;
-};
-
-struct tally {
-    int passed, failed;
 };
 
 /* "topic/name", where the topic is the case's file. Valid until the next call. */
@@ -69,8 +72,13 @@ static struct options parse_options(int count, char **arguments) {
     static const struct option known[] = {
         {"transport", required_argument, NULL, 't'},
         {"ranks", required_argument, NULL, 'r'},
+        {"hosts", required_argument, NULL, 'H'},
+        {"use-cma", required_argument, NULL, 'c'},
+        {"adapter", required_argument, NULL, 'a'},
         {"scale", required_argument, NULL, 's'},
         {"patience", required_argument, NULL, 'p'},
+        {"deadline", required_argument, NULL, 'D'},
+        {"jobs", required_argument, NULL, 'j'},
         {"deny-cross-memory", no_argument, NULL, 'd'},
         {"rank-wrapper", required_argument, NULL, 'w'},
         {"list", no_argument, NULL, 'l'},
@@ -79,7 +87,9 @@ static struct options parse_options(int count, char **arguments) {
         {0},
     };
     struct options options = {
-        .plan.settings = {.transport = "shm", .scale = 1, .patience = 1},
+        .plan.settings = {.transport = "shm", .hosts = 1, .scale = 1, .patience = 1},
+        .plan.deadline = 30,
+        .jobs = 1,
         .rank_counts = {1, 2, 3, 8},
         .rank_count_total = 4,
     };
@@ -88,8 +98,13 @@ static struct options parse_options(int count, char **arguments) {
         switch (option) {
         case 't': snprintf(chosen->transport, sizeof chosen->transport, "%s", optarg); break;
         case 'r': parse_rank_counts(&options, optarg); break;
+        case 'H': chosen->hosts = parse_number(optarg, MAX_RANKS); break;
+        case 'c': snprintf(chosen->cma_interface, IF_NAMESIZE, "%s", optarg); break;
+        case 'a': options.plan.adapter = optarg; break;
         case 's': chosen->scale = parse_number(optarg, 1000); break;
         case 'p': chosen->patience = parse_number(optarg, 1000); break;
+        case 'D': options.plan.deadline = parse_number(optarg, 86400); break;
+        case 'j': options.jobs = parse_number(optarg, 64); break;
         case 'd': chosen->deny_cross_memory = true; break;
         case 'w': options.plan.rank_wrapper = optarg; break;
         case 'l': options.list = true; break;
@@ -98,15 +113,16 @@ static struct options parse_options(int count, char **arguments) {
         default: fputs(USAGE, stderr); exit(EXIT_USAGE);
         }
     }
+    options.plan.in_namespaces = chosen->hosts > 1;
     options.filters = arguments + optind;
     return options;
 }
 
-static bool matches(const char *name, char **filters) {
+static bool is_chosen(const struct test_case *test, char **filters) {
     for (char **filter = filters; *filter; filter++)
-        if (strstr(name, *filter))
+        if (strstr(full_name(test), *filter))
             return true;
-    return !*filters;
+    return !*filters && !test->only_by_name;
 }
 
 static bool applies(const struct job_plan *plan) {
@@ -116,40 +132,25 @@ static bool applies(const struct job_plan *plan) {
            (!test->transports || list_has(test->transports, plan->settings.transport));
 }
 
-static void run_job(const struct job_plan *plan, bool verbose, struct tally *tally) {
-    char *reasons;
-    size_t length;
-    FILE *report = open_memstream(&reasons, &length);
-    if (!report)
-        err(EXIT_FAILURE, "open_memstream");
-
-    double began = seconds_now();
-    bool passed = supervise(plan, report);
-    fclose(report);
-    if (verbose || !passed)
-        printf("%s %s --ranks %d (%.2f s)\n%s", passed ? "ok  " : "FAIL", plan->name,
-               plan->settings.ranks, seconds_now() - began, reasons);
-    fflush(stdout);
-    free(reasons);
-    tally->passed += passed;
-    tally->failed += !passed;
-}
-
-static void run_or_list(const struct test_case *test, const struct options *options,
-                        struct tally *tally) {
+/* Adds the case's jobs, one for each rank count that it applies to, and gives how many. */
+static int plan_jobs(const struct test_case *test, const struct options *options,
+                     struct job_plan *plans) {
     struct job_plan plan = options->plan;
     plan.test = test;
-    plan.name = full_name(test);
+    plan.name = strdup(full_name(test));
+    if (test->adapter)
+        plan.adapter = test->adapter;
+    /* The launcher starts ranks on its own host only. */
+    if (test->uses_launcher)
+        plan.settings.hosts = 1;
+
+    int count = 0;
     for (int i = 0; i < options->rank_count_total; i++) {
         plan.settings.ranks = options->rank_counts[i];
-        if (!applies(&plan))
-            continue;
-        if (options->list) {
-            puts(plan.name);
-            return;
-        }
-        run_job(&plan, options->verbose, tally);
+        if (applies(&plan))
+            plans[count++] = plan;
     }
+    return count;
 }
 
 int main(int count, char **arguments) {
@@ -157,15 +158,28 @@ int main(int count, char **arguments) {
         run_as_rank(find_case(arguments[2]));
 
     struct options options = parse_options(count, arguments);
-    struct tally tally = {0};
-    for (const struct test_case *test = first_case(); test; test = test->next)
-        if (matches(full_name(test), options.filters))
-            run_or_list(test, &options, &tally);
+    struct job_plan *plans = NULL;
+    int total = 0;
+    for (const struct test_case *test = first_case(); test; test = test->next) {
+        if (!is_chosen(test, options.filters))
+            continue;
+        if (!(plans = reallocarray(plans, total + options.rank_count_total, sizeof *plans)))
+            err(EXIT_FAILURE, "reallocarray");
+        int added = plan_jobs(test, &options, plans + total);
+        if (added && options.list)
+            puts(full_name(test));
+        total += added;
+    }
     if (options.list)
         return EXIT_SUCCESS;
-
-    if (tally.passed + tally.failed == 0)
+    if (total == 0)
         errx(EXIT_USAGE, "no case matches at these rank counts; try --list");
-    printf("conformance: %d passed, %d failed\n", tally.passed, tally.failed);
-    return tally.failed ? EXIT_FAILURE : EXIT_SUCCESS;
+
+    if (options.plan.in_namespaces)
+        make_hosts(options.plan.settings.hosts);
+    double began = seconds_now();
+    int passed = run_jobs(plans, total, options.jobs, options.verbose);
+    printf("conformance: %d passed, %d failed, in %.0f s\n", passed, total - passed,
+           seconds_now() - began);
+    return passed == total ? EXIT_SUCCESS : EXIT_FAILURE;
 }

@@ -1,6 +1,9 @@
 #include "supervise.h"
 
+#include "hosts.h"
+
 #include "harness/job.h"
+#include "shim/shim.h"
 
 #include <err.h>
 #include <fcntl.h>
@@ -13,7 +16,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-enum { DEADLINE_SECONDS = 30, GRACE_SECONDS = 1, MAX_OUTPUT_SHOWN = 2048 };
+enum { GRACE_SECONDS = 1, MAX_OUTPUT_SHOWN = 2048 };
 
 struct job {
     const struct job_plan *plan;
@@ -72,6 +75,13 @@ static void reset_signals(void) {
     sigprocmask(SIG_SETMASK, &none, NULL);
 }
 
+static const char *beside_the_program(const struct job *job, const char *name) {
+    char *path;
+    if (asprintf(&path, "%s/%s", dirname(strdup(job->program)), name) < 0)
+        err(EXIT_FAILURE, "asprintf");
+    return path;
+}
+
 /* Each rank is a fresh program, so that no two share an address-space layout. */
 static _Noreturn void become_child(const struct job *job, int index) {
     const struct job_plan *plan = job->plan;
@@ -81,13 +91,18 @@ static _Noreturn void become_child(const struct job *job, int index) {
     dup2(job->stderr_file, STDERR_FILENO);
     set_number(BOARD_VARIABLE, job->board_file);
     setenv("PHOTON_TRANSPORT", plan->settings.transport, true);
+    if (plan->in_namespaces)
+        enter_host(host_of(&plan->settings, index));
+    if (plan->adapter) {
+        setenv("LD_PRELOAD", beside_the_program(job, "verbs-shim.so"), true);
+        setenv(SHIM_MODEL_VARIABLE, plan->adapter, true);
+    }
 
-    char launcher[PATH_MAX + 16], ranks[16];
+    char ranks[16];
     const char *command[8], **word = command;
     if (plan->test->uses_launcher) {
-        snprintf(launcher, sizeof launcher, "%s/bin/photon-run", dirname(strdup(job->program)));
         snprintf(ranks, sizeof ranks, "%d", plan->settings.ranks);
-        *word++ = launcher;
+        *word++ = beside_the_program(job, "bin/photon-run");
         *word++ = "-n";
         *word++ = ranks;
     } else {
@@ -158,7 +173,7 @@ static bool await_children(struct job *job, int seconds, bool stop_at_failure) {
     sigaddset(&exits, SIGCHLD);
     sigprocmask(SIG_BLOCK, &exits, NULL);
 
-    double deadline = seconds_now() + seconds * job->plan->settings.patience;
+    double deadline = seconds_now() + seconds;
     while (reap_children(job) && !(stop_at_failure && job->failed)) {
         if (seconds_now() > deadline)
             return false;
@@ -228,11 +243,11 @@ bool supervise(const struct job_plan *plan, FILE *report) {
     open_job(&job);
     start_children(&job);
 
-    if (!await_children(&job, DEADLINE_SECONDS, true)) {
+    if (!await_children(&job, plan->deadline, true)) {
         job.failed = true;
         fprintf(report, "  missed its deadline\n");
         signal_children(&job, DEADLINE_SIGNAL);
-        await_children(&job, GRACE_SECONDS, false);
+        await_children(&job, GRACE_SECONDS * plan->settings.patience, false);
     }
     end_all_processes(&job);
 

@@ -13,6 +13,9 @@ struct job_plan {
     const struct test_case *test;
     const char *name;
     struct settings settings;
+    int deadline;             /* in seconds */
+    bool in_namespaces;       /* those of make_hosts */
+    const char *adapter;      /* NULL, or the model that the shim presents */
     const char *rank_wrapper; /* NULL, or a program that is given each rank's command to run */
 };
 

@@ -1,0 +1,49 @@
+/*
+ * A library that is preloaded between Photon and libibverbs. It counts what is posted, presents
+ * the device as another model, enforces that model's limits, and injects faults. A broken limit
+ * aborts the rank with a message.
+ */
+#ifndef CONFORMANCE_SHIM_H
+#define CONFORMANCE_SHIM_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Names one of the models in model.c. */
+#define SHIM_MODEL_VARIABLE "CONFORMANCE_ADAPTER"
+
+/* What the InfiniBand model's port calls itself in each rank. */
+#define SHIM_LID(rank) (0x100 + (rank))
+
+struct shim_counts {
+    long doorbells; /* calls of ibv_post_send */
+    long requests, inline_requests;
+    long writes, reads; /* the requests that are RDMA */
+    long send_completions;
+    long queue_pairs;
+    long cm_connections; /* calls of rdma_connect and rdma_accept */
+};
+
+/* The address that was last given to ibv_modify_qp. */
+struct shim_address {
+    uint16_t lid;
+    bool is_global;
+    uint8_t source_gid_index;
+};
+
+/* Weak, so that the suite also links and runs without the shim. */
+#pragma weak shim_counts
+#pragma weak shim_last_address
+#pragma weak shim_spoil_next_transfer
+#pragma weak shim_break_newest_queue_pair
+
+struct shim_counts shim_counts(void);
+struct shim_address shim_last_address(void);
+
+/* The next RDMA request that is not inline gets a bad local key, so the device fails it. */
+void shim_spoil_next_transfer(void);
+
+/* Raises IBV_EVENT_QP_FATAL on it. It must be idle. Only Soft-RoCE is known to allow this. */
+void shim_break_newest_queue_pair(void);
+
+#endif
