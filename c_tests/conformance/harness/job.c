@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <sys/prctl.h>
 #include <time.h>
 #include <unistd.h>
@@ -49,6 +50,14 @@ static void report_deadline(int signal_number) {
     fail("still running at the deadline");
 }
 
+/* Equal addresses on two ranks would hide a mix-up, and not every machine randomizes them. */
+static void stagger_addresses(void) {
+    size_t gap = (size_t)(my_rank + 1) * 256 * MIB;
+    CHECK(mmap(NULL, gap, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0) != MAP_FAILED);
+    static void *volatile heap_gap;
+    CHECK((heap_gap = malloc((size_t)(my_rank + 1) * KIB)));
+}
+
 void join_job(void) {
     const char *descriptor = getenv(BOARD_VARIABLE);
     const char *rank = getenv(RANK_VARIABLE) ? getenv(RANK_VARIABLE) : getenv("PHOTON_RANK");
@@ -65,6 +74,8 @@ void join_job(void) {
     rank_count = settings.ranks;
     next_rank = (my_rank + 1) % rank_count;
     previous_rank = (my_rank + rank_count - 1) % rank_count;
+
+    stagger_addresses();
 
     /* The first backtrace loads the unwinder, which a signal handler must not do. */
     void *frame;
