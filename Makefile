@@ -13,6 +13,15 @@ export CARGO_TARGET_DIR ?= target
 CFLAGS ?= -O2 -g
 STRICT_CFLAGS := -Wall -Wextra -Werror
 
+# `make install` keeps the choice of the last build, so that it needs no cargo under sudo.
+last_verbs := $(patsubst $(BUILD)/with-verbs.%,%,$(wildcard $(BUILD)/with-verbs.*))
+VERBS ?= $(or $(if $(filter install,$(MAKECMDGOALS)),$(last_verbs)),yes)
+ifeq ($(filter yes no,$(VERBS)),)
+  $(error VERBS must be yes or no, not "$(VERBS)")
+endif
+with_verbs := $(filter yes,$(VERBS))
+features := $(if $(with_verbs),,--no-default-features)
+
 VERSION := $(shell sed -n '1,/^version/s/^version = "\(.*\)"/\1/p' Cargo.toml)
 HEADERS := $(wildcard include/*.h)
 PROGRAMS := $(basename $(notdir $(wildcard src/bin/*)))
@@ -36,15 +45,21 @@ MAKEFLAGS += --no-print-directory
 all: $(STAGED) $(BUILD)/lib/libphoton.a $(BUILD)/lib/pkgconfig/photon.pc ## Build everything into build/ (the default)
 
 # Make knows the sources so that `sudo make install` after `make` does not need cargo.
-$(STAGED): Cargo.toml Cargo.lock $(shell find src crates/libphoton)
+$(STAGED): Cargo.toml Cargo.lock $(shell find src crates/bindgen-bridge crates/libphoton) $(BUILD)/with-verbs.$(VERBS)
 	@command -v $(firstword $(CARGO)) >/dev/null || { \
 	  echo "Building needs cargo (https://rustup.rs). Under sudo, run 'make' as yourself first." >&2; \
 	  exit 1; }
-	$(cargo) build --release
+	@$(if $(with_verbs),scripts/check-verbs-tools)
+	$(cargo) build --release $(features)
 	install -D "$(cargo_output)/libphoton.so" $(BUILD)/lib/$(SHARED_LIBRARY)
 	install -D -m 644 "$(cargo_output)/libphoton.a" $(BUILD)/rust/libphoton.a
 	install -D -t $(BUILD)/bin $(PROGRAMS:%="$(cargo_output)/%")
 	@for link in $(SHARED_LINKS); do ln -sf $(SHARED_LIBRARY) $(BUILD)/lib/$$link; done
+	@touch $@
+
+$(BUILD)/with-verbs.$(VERBS):
+	@mkdir -p $(@D)
+	@rm -f $(BUILD)/with-verbs.*
 	@touch $@
 
 $(BUILD)/lib/libphoton.a: $(STAGED) scripts/seal-archive
@@ -99,13 +114,17 @@ dist: ## Pack the sources into build/photon-VERSION.tar.gz
 
 ## Trying and checking (these first install the system packages that they lack)
 
-SUITES := test-rust test-loom test-abi test-conformance test-packaging
-GOALS_WITH_PACKAGES := demo test lint bench
+SUITES := test-rust test-loom test-abi test-conformance $(if $(with_verbs),test-verbs) test-packaging
+GOALS_WITH_PACKAGES := demo test test-verbs lint bench bench-verbs
 
 .PHONY: demo test lint $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
 $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
-	@scripts/install-packages $*
+	@scripts/install-packages $* $(if $(with_verbs),verbs)
+
+# Building needs some of the packages, so for these goals it waits for them.
+$(STAGED): | $(if $(filter test-%,$(MAKECMDGOALS)),packages-for-test) \
+  $(if $(filter duel bench%,$(MAKECMDGOALS)),packages-for-bench)
 
 demo: packages-for-demo ## Move and check data between two ranks; print latency and bandwidth
 	@$(MAKE) $(BUILD)/programs/demo
@@ -119,17 +138,19 @@ $(BUILD)/programs/demo: examples/demo.c $(HEADERS) $(STAGED)
 test: packages-for-test ## Run all the suites below, then the demo
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
-test-rust: ## The unit and property tests
-	$(cargo) test --package photon
+test-rust: packages-for-test ## The unit and property tests
+	$(cargo) test --package photon $(features)
 
 test-loom: ## The models of the lock-free code
 	RUSTFLAGS="--cfg loom" \
-	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --lib loom_models
+	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --no-default-features \
+	  --lib loom_models
 
 test-abi: packages-for-test all ## Layouts, signatures, exports and headers
 	CARGO="$(cargo)" c_tests/abi/run.sh $(BUILD)
 
 test-conformance: packages-for-test ## The behaviour of every call, from C
+test-verbs: packages-for-test-verbs ## The same over verbs: on this machine's RDMA device, or in a virtual machine
 include c_tests/conformance/suite.mk
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
@@ -138,6 +159,8 @@ test-packaging: packages-for-test all ## Installing, and linking MPI programs in
 lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings and shellcheck
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
+	$(cargo) clippy --locked --package photon --package libphoton --no-default-features --all-targets \
+	  -- -D warnings
 	scripts/lint-c $(STRICT_CFLAGS)
 	scripts/lint-shell
 
@@ -147,10 +170,17 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel
+.PHONY: bench duel bench-verbs
 
 bench: duel ## The duel, then the benchmarks of the hot paths
-	$(cargo) bench --package photon
+	$(cargo) bench --package photon $(features)
+
+bench-verbs: packages-for-bench-verbs $(BUILD)/programs/write ## Compare puts over verbs with ib_write_lat and ib_write_bw
+	scripts/with-rdma-device benches/against-perftest $(BUILD)
+
+$(BUILD)/programs/write: benches/write.c $(HEADERS) $(STAGED)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
 # Always compiled afresh, since UCX may name another prefix than last time.
 duel: packages-for-bench $(STAGED) | $(UCX)/include/ucp ## Race UCX; DUEL_CASES="latency:8 stream:65536" picks the rows

@@ -1,21 +1,30 @@
 # The conformance suite. See docs/testing.md.
 
 CONFORMANCE_DIR := c_tests/conformance
-CONFORMANCE_SOURCES := $(sort $(wildcard $(CONFORMANCE_DIR)/*/*.c))
+CONFORMANCE_SOURCES := $(sort $(wildcard $(patsubst %,$(CONFORMANCE_DIR)/%/*.c,cases harness runner)))
 CONFORMANCE_OBJECTS := $(CONFORMANCE_SOURCES:%.c=$(BUILD)/%.o)
 CONFORMANCE_HEADERS := $(wildcard $(CONFORMANCE_DIR)/*/*.h include/*.h)
-CONFORMANCE := $(BUILD)/conformance $(CONFORMANCE_FLAGS)
+CONFORMANCE_CC = $(CC) -std=c11 -D_GNU_SOURCE -O2 -g -pthread $(STRICT_CFLAGS) \
+	-Iinclude -I$(CONFORMANCE_DIR) $(CFLAGS)
 
 $(CONFORMANCE_OBJECTS): $(BUILD)/%.o: %.c $(CONFORMANCE_HEADERS)
 	@mkdir -p $(@D)
-	$(CC) -std=c11 -D_GNU_SOURCE -O2 -g -fno-optimize-sibling-calls -pthread $(STRICT_CFLAGS) \
-		-Iinclude -I$(CONFORMANCE_DIR) $(CFLAGS) -c $< -o $@
+	$(CONFORMANCE_CC) -fno-optimize-sibling-calls -c $< -o $@
 
 # Lazy binding would run the dynamic linker on the small stacks that some cases use.
 $(BUILD)/conformance: $(CONFORMANCE_OBJECTS) | $(STAGED)
 	$(CC) -pthread $(LDFLAGS) $^ -L$(BUILD)/lib -lphoton -Wl,-rpath,'$$ORIGIN/lib' -Wl,-z,now -o $@
 
-.PHONY: test-conformance
+$(BUILD)/verbs-shim.so: $(wildcard $(CONFORMANCE_DIR)/shim/*.c) $(CONFORMANCE_HEADERS) | $(STAGED)
+	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $(filter %.c,$^) -ldl -o $@
+
+# A few cases sleep for seconds, and a second job keeps the processors busy meanwhile.
+CONFORMANCE := $(BUILD)/conformance --jobs 2 $(CONFORMANCE_FLAGS)
+
+.PHONY: test-conformance test-verbs
 test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm --ranks 2,3 --deny-cross-memory
+
+test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
+	$(CONFORMANCE_DIR)/over-verbs $(BUILD) $(CONFORMANCE_FLAGS)

@@ -71,8 +71,32 @@ archive_reproduces_itself() {
   diff <(archive_listing dist) <(archive_listing archive/build)
 }
 
+# make_says_it_lacks PACKAGES VARIABLE=VALUE...: the variables hide tools from a fresh build.
+make_says_it_lacks() {
+  PATH=$(forbidding apt-get sudo cargo) \
+    fails env "${@:2}" make -C archive BUILD="$scratch/unbuilt" 2>lacks.log
+  grep "apt-get install $1$" lacks.log
+  grep "make VERBS=no" lacks.log
+  nothing_forbidden_ran
+}
+
+names_missing_tools() {
+  make_says_it_lacks pkg-config PKG_CONFIG=absent
+  make_says_it_lacks "libibverbs-dev librdmacm-dev" PKG_CONFIG_LIBDIR="$scratch/absent"
+  make_says_it_lacks libclang-dev LIBCLANG_PATH="$scratch/absent"
+}
+
+# Follows the build with VERBS=no below.
+verbs_can_be_switched() {
+  grep libibverbs.so.1 archive-prefix/lib/libphoton.so
+  fails grep libibverbs.so.1 archive/build/lib/libphoton.so
+  PATH=$(forbidding cargo) make_in archive install PREFIX="$scratch/no-verbs-prefix"
+  nothing_forbidden_ran
+  make_in archive --dry-run | grep -x '.*cargo build --release *'
+}
+
 demo_needs_no_other_tools() {
-  PATH=$(forbidding pkg-config mpicc mpirun mpiexec) make_in archive demo | tee demo.log
+  PATH=$(forbidding pkg-config mpicc mpirun mpiexec) make_in archive demo VERBS=no | tee demo.log
   grep -E 'latency +[0-9.]+ us' demo.log
   grep -E 'bandwidth +[0-9.]+ GB/s' demo.log
   nothing_forbidden_ran

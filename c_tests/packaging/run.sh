@@ -14,7 +14,7 @@ compiled_dependencies=$(realpath "$1")
 
 # Nothing of the make that started us, or of the user's own installation, may help or hinder.
 unset MAKEFLAGS MFLAGS MAKELEVEL CARGO_TARGET_DIR CARGO_BUILD_TARGET
-unset PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR
+unset PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR VERBS
 unset LD_LIBRARY_PATH LD_PRELOAD PKG_CONFIG_PATH
 export LDCONFIG=true
 cd "$scratch" || exit
@@ -36,7 +36,9 @@ check_installation() {
 
 check "archive: builds, then installs without cargo" installs_from_the_archive
 check "archive: make dist gives the same files without git" archive_reproduces_itself
-check "archive: make demo needs neither pkg-config nor MPI" demo_needs_no_other_tools
+check "archive: make names the missing build tools, and VERBS=no" names_missing_tools
+check "archive: make demo VERBS=no needs neither pkg-config nor MPI" demo_needs_no_other_tools
+check "archive: VERBS=no leaves verbs out, until the next plain make" verbs_can_be_switched
 check "archive: DESTDIR and LIBDIR stage a system package" stages_a_system_package
 check "archive: a prefix may have a space in it" installs_under_a_space
 check "archive: make uninstall removes its own files only" uninstalls
@@ -52,6 +54,7 @@ fi
 
 check "packages: nothing is installed if nothing is missing" installs_nothing_needlessly
 check "packages: what is missing is announced, then installed" announces_then_installs
+check "packages: those of verbs are installed only for it" installs_for_a_feature
 check "packages: sudo is used where it is allowed" installs_through_sudo
 check "packages: without the right, the command is named" names_the_command
 summarize packaging

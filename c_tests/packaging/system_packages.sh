@@ -7,7 +7,7 @@ mock() {
   chmod +x "mocks/$1"
 }
 
-# install_packages GOAL USER_ID SUDO_SCRIPT: leaves all that was said and done in packages.log.
+# install_packages GOAL USER_ID SUDO_SCRIPT [FEATURE]: leaves its words and deeds in packages.log.
 install_packages() {
   mkdir -p mocks
   cp "$checkout/scripts/install-packages" mocks
@@ -18,11 +18,12 @@ dpkg           -              demo test
 absent-tool    absent-tool    test
 absent-dev     -              test lint
 absent-linter  absent-linter  lint
+absent-verbs   -              verbs
 LIST
   mock apt-get 'echo "ran apt-get $*"'
   mock id "echo $2"
   mock sudo "$3"
-  PATH=$PWD/mocks:$PATH mocks/install-packages "$1" >packages.log 2>&1
+  PATH=$PWD/mocks:$PATH mocks/install-packages "$1" "${@:4}" >packages.log 2>&1
 }
 
 installs_nothing_needlessly() {
@@ -34,6 +35,11 @@ announces_then_installs() {
   install_packages test 0 false
   [[ $(head -n 1 packages.log) == *"will install them: absent-tool absent-dev" ]]
   [[ $(tail -n 1 packages.log) == "ran apt-get "*" install "*" absent-tool absent-dev" ]]
+}
+
+installs_for_a_feature() {
+  install_packages demo 0 false verbs
+  [[ $(head -n 1 packages.log) == *"will install them: absent-verbs" ]]
 }
 
 installs_through_sudo() {
