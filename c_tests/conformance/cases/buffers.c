@@ -116,6 +116,20 @@ CASE(contained_range_shares_the_key, EXACTLY(1), .transports = "shm,tcp") {
     CHECK(same_key(register_range(slice(whole, 8, 100)).priv, whole.priv));
 }
 
+CASE(contained_range_gets_a_new_key_and_the_older_stays_valid, .transports = "verbs") {
+    start();
+    buffer whole = new_registered(MEDIUM);
+    buffer inner = register_range(slice(whole, 8, 1000));
+    CHECK(!same_key(inner.priv, whole.priv));
+    CHECK(same_key(look_up(slice(inner, 8, 8)).priv, inner.priv));
+    check_reachable(inner);
+    check_reachable(slice(whole, 8, 1000));
+
+    unregister_range(inner);
+    CHECK(same_key(look_up(inner).priv, whole.priv));
+    check_reachable(whole);
+}
+
 CASE(count_goes_beyond_sixteen_bits, EXACTLY(1), .transports = "shm,tcp") {
     enum { TIMES = 70000 };
     start();

@@ -20,6 +20,11 @@ void check_equal(int64_t actual, int64_t expected, const char *expression) {
         fail("%s is %" PRId64 ", not %" PRId64, expression, actual, expected);
 }
 
+void check_at_most(int64_t actual, int64_t most, const char *expression) {
+    if (actual > most)
+        fail("%s is %" PRId64 ", more than %" PRId64, expression, actual, most);
+}
+
 void check_contains(const char *text, const char *part) {
     if (!text || !strstr(text, part))
         fail("\"%s\" does not mention \"%s\"", text ? text : "(null)", part);

@@ -39,10 +39,12 @@ const struct test_case *first_case(void);
 _Noreturn void fail(const char *format, ...) __attribute__((format(printf, 1, 2)));
 
 void check_equal(int64_t actual, int64_t expected, const char *expression);
+void check_at_most(int64_t actual, int64_t most, const char *expression);
 void check_contains(const char *text, const char *part);
 
 #define CHECK(condition) ((condition) ? (void)0 : fail("not true: %s", #condition))
 #define CHECK_EQ(actual, expected) check_equal((int64_t)(actual), (int64_t)(expected), #actual)
+#define CHECK_AT_MOST(actual, most) check_at_most((int64_t)(actual), (int64_t)(most), #actual)
 
 #define COUNT_OF(array) (sizeof(array) / sizeof *(array))
 #define KIB ((size_t)1 << 10)

@@ -1,0 +1,108 @@
+/* What puts and gets cost on the adapter, counted from outside the library. */
+#include "harness/harness.h"
+#include "shim/shim.h"
+
+#define COUNTED EXACTLY(2), .transports = "verbs", .adapter = "plain"
+
+enum { SENDER = 0, RECEIVER = 1 };
+
+/* Connects, and lets whatever that sends die down. Nothing is packed, so no fence is owed. */
+static struct ring start_quietly(size_t size) {
+    struct ring ring = start_ring(size);
+    await_done(direct_get(next_rank, ring.target, ring.next_source));
+    barrier();
+    linger();
+    return ring;
+}
+
+static struct shim_counts counted_since(struct shim_counts before) {
+    struct shim_counts now = shim_counts();
+    return (struct shim_counts){
+        .doorbells = now.doorbells - before.doorbells,
+        .requests = now.requests - before.requests,
+        .inline_requests = now.inline_requests - before.inline_requests,
+        .writes = now.writes - before.writes,
+        .reads = now.reads - before.reads,
+        .send_completions = now.send_completions - before.send_completions,
+    };
+}
+
+/* Collective: what this rank spends on `count` operations of the sender's, with both ids. */
+static struct shim_counts cost_of(bool gets, struct ring ring, size_t size, size_t count) {
+    struct shim_counts before = shim_counts();
+    barrier();
+    for (size_t i = 0; my_rank == SENDER && i < count; i++) {
+        if (gets)
+            GET(RECEIVER, slice(ring.target, 0, size), ring.next_source, i, i, 0);
+        else
+            PUT(RECEIVER, slice(ring.source, 0, size), ring.next_target, i, i, 0);
+    }
+    if (my_rank == SENDER)
+        expect_locals(count);
+    else
+        expect_remotes(count, SENDER);
+    barrier();
+    linger();
+    return counted_since(before);
+}
+
+static struct shim_counts cost_of_puts(struct ring ring, size_t size, size_t count) {
+    return cost_of(false, ring, size, count);
+}
+
+CASE(small_put_is_one_inline_request_and_one_doorbell, COUNTED) {
+    struct ring ring = start_quietly(SMALL);
+    for (size_t size = 0; size <= SMALL; size += 8) {
+        struct shim_counts cost = cost_of_puts(ring, size, 1);
+        CHECK_EQ(cost.requests, my_rank == SENDER);
+        CHECK_EQ(cost.inline_requests, my_rank == SENDER);
+        CHECK_EQ(cost.doorbells, my_rank == SENDER);
+    }
+}
+
+CASE(large_put_is_one_write_and_its_record_under_one_doorbell, COUNTED) {
+    struct ring ring = start_quietly(LARGE);
+    for (size_t size = MEDIUM; size <= LARGE; size *= 10) {
+        struct shim_counts cost = cost_of_puts(ring, size, 1);
+        CHECK_AT_MOST(cost.requests, my_rank == SENDER ? 2 : 0);
+        CHECK_EQ(cost.writes, my_rank == SENDER);
+        CHECK_EQ(cost.doorbells, my_rank == SENDER);
+    }
+}
+
+CASE(large_get_is_one_read_and_its_record, COUNTED) {
+    struct shim_counts cost = cost_of(true, start_quietly(LARGE), LARGE, 1);
+    CHECK_AT_MOST(cost.requests, my_rank == SENDER ? 2 : 0);
+    CHECK_EQ(cost.reads, my_rank == SENDER);
+}
+
+/* The target applies a packed put, so a write that follows must first hear that it has. */
+CASE(only_the_first_large_put_after_a_small_one_pays_for_a_fence, COUNTED) {
+    struct ring ring = start_quietly(LARGE);
+    cost_of_puts(ring, SMALL, 1);
+    CHECK_AT_MOST(cost_of_puts(ring, LARGE, 1).requests, my_rank == SENDER ? 3 : 1);
+    CHECK_AT_MOST(cost_of_puts(ring, LARGE, 1).requests, my_rank == SENDER ? 2 : 0);
+}
+
+CASE(stream_of_small_puts_has_at_most_one_send_completion_in_sixteen, COUNTED) {
+    enum { COUNT = 2048 };
+    struct shim_counts cost = cost_of_puts(start_quietly(SMALL), 8, COUNT);
+    CHECK_AT_MOST(cost.send_completions, COUNT / 16);
+    /* The receiver sends only acknowledgements, in batches. */
+    CHECK_AT_MOST(cost.requests, my_rank == SENDER ? COUNT : COUNT / 16);
+    CHECK_AT_MOST(cost.doorbells, cost.requests);
+}
+
+CASE(only_peers_in_use_cost_a_queue_pair, .min_ranks = 3, .transports = "verbs",
+     .adapter = "plain") {
+    start();
+    long at_start = shim_counts().queue_pairs;
+    barrier();
+    if (my_rank < 2) {
+        notify(1 - my_rank, 1);
+        expect_remote(1, 1 - my_rank);
+    }
+    barrier();
+    CHECK_EQ(shim_counts().queue_pairs - at_start, my_rank < 2);
+    barrier();
+}

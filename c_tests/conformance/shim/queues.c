@@ -1,0 +1,209 @@
+/*
+ * Accounts for the queues as an adapter does. Soft-RoCE frees a request's place as soon as it is
+ * done. An adapter frees it only when its completion, or a later one, has been polled.
+ */
+#include "internal.h"
+
+#include <errno.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <sys/param.h>
+
+enum { MAX_PAIRS = 64 };
+
+struct pair {
+    struct ibv_qp *real; /* NULL: a free entry */
+    struct ibv_qp_cap room;
+    bool signals_all;
+    bool failed; /* from then on every request completes, signalled or not */
+    uint64_t posted, retired;
+    bool *signalled; /* for each place in the send queue */
+};
+
+/* Guards everything below, and is held across the real posts and polls to keep their order. */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct ibv_context_ops real_ops;
+static struct shim_counts counts;
+static struct pair pairs[MAX_PAIRS];
+static struct ibv_qp *newest;
+
+/* Photon has one shared receive queue. */
+static uint32_t receive_room, receives_posted;
+
+static void unlock(int *unused) {
+    (void)unused;
+    pthread_mutex_unlock(&lock);
+}
+
+#define LOCK_UNTIL_RETURN __attribute__((cleanup(unlock), unused)) int held = pthread_mutex_lock(&lock)
+
+struct shim_counts shim_counts(void) {
+    LOCK_UNTIL_RETURN;
+    return counts;
+}
+
+void count_cm_connection(void) {
+    LOCK_UNTIL_RETURN;
+    counts.cm_connections++;
+}
+
+struct ibv_qp *newest_queue_pair(void) {
+    LOCK_UNTIL_RETURN;
+    return newest;
+}
+
+static struct pair *find_pair(uint32_t number) {
+    for (struct pair *pair = pairs; pair < pairs + MAX_PAIRS; pair++)
+        if (pair->real && pair->real->qp_num == number)
+            return pair;
+    return NULL;
+}
+
+/* Devices round sizes up. These three give just what was asked for, which leaves no slack. */
+
+struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *owner,
+                             struct ibv_comp_channel *channel, int vector) {
+    REQUIRE(size <= model->completion_depth, "a completion queue of %d is too deep", size);
+    struct ibv_cq *queue = REAL(ibv_create_cq)(context, size, owner, channel, vector);
+    if (queue)
+        queue->cqe = size;
+    return queue;
+}
+
+struct ibv_srq *ibv_create_srq(struct ibv_pd *domain, struct ibv_srq_init_attr *wanted) {
+    uint32_t depth = wanted->attr.max_wr;
+    REQUIRE(depth <= (uint32_t)model->receive_depth, "a receive queue of %u is too deep", depth);
+    struct ibv_srq *queue = REAL(ibv_create_srq)(domain, wanted);
+    LOCK_UNTIL_RETURN;
+    receive_room = wanted->attr.max_wr = depth;
+    receives_posted = 0;
+    return queue;
+}
+
+struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted) {
+    struct ibv_qp_cap room = wanted->cap;
+    REQUIRE(room.max_send_wr <= (uint32_t)model->send_depth, "a send queue of %u is too deep",
+            room.max_send_wr);
+    /* No query gives the inline limit, so asking for too much is how one finds it. */
+    if (room.max_inline_data > model->inline_size) {
+        errno = EINVAL;
+        return NULL;
+    }
+    struct ibv_qp *real = REAL(ibv_create_qp)(domain, wanted);
+    if (!real)
+        return NULL;
+    wanted->cap = room;
+
+    LOCK_UNTIL_RETURN;
+    struct pair *pair = pairs;
+    while (pair->real)
+        REQUIRE(++pair < pairs + MAX_PAIRS, "too many queue pairs");
+    *pair = (struct pair){real, room, wanted->sq_sig_all,
+                          .signalled = calloc(room.max_send_wr, sizeof(bool))};
+    counts.queue_pairs++;
+    return newest = real;
+}
+
+int ibv_destroy_qp(struct ibv_qp *real) {
+    pthread_mutex_lock(&lock);
+    struct pair *pair = find_pair(real->qp_num);
+    free(pair->signalled);
+    *pair = (struct pair){0};
+    pthread_mutex_unlock(&lock);
+    return REAL(ibv_destroy_qp)(real);
+}
+
+/* If every pair failed now, each request and each receive would complete. All must fit. */
+static void check_completions_fit(const struct ibv_cq *queue) {
+    uint64_t sends = 0, receives = 0;
+    for (const struct pair *pair = pairs; pair < pairs + MAX_PAIRS; pair++) {
+        if (pair->real && pair->real->send_cq == queue && !pair->failed)
+            sends += pair->posted - pair->retired;
+        if (pair->real && pair->real->recv_cq == queue)
+            receives = receives_posted;
+    }
+    REQUIRE(sends + receives <= (uint64_t)queue->cqe,
+            "%zu sends and %zu receives could overflow a completion queue of %d", (size_t)sends,
+            (size_t)receives, queue->cqe);
+}
+
+static void account_for(struct pair *pair, const struct ibv_send_wr *request) {
+    size_t length = 0;
+    for (int i = 0; i < request->num_sge; i++)
+        length += request->sg_list[i].length;
+    bool is_inline = request->send_flags & IBV_SEND_INLINE;
+    uint32_t depth = pair->room.max_send_wr;
+
+    REQUIRE(length <= model->message_size, "a message of %zu bytes is too long", length);
+    REQUIRE(!is_inline || length <= pair->room.max_inline_data, "%zu bytes cannot go inline",
+            length);
+    REQUIRE(is_inline || (uint32_t)request->num_sge <= pair->room.max_send_sge,
+            "%d segments are too many", request->num_sge);
+    REQUIRE(pair->failed || pair->posted - pair->retired < depth,
+            "a send queue of %u has overflowed", depth);
+    pair->signalled[pair->posted++ % depth] =
+        pair->signals_all || request->send_flags & IBV_SEND_SIGNALED;
+
+    counts.requests++;
+    counts.inline_requests += is_inline;
+    counts.writes += request->opcode == IBV_WR_RDMA_WRITE;
+    counts.writes += request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    counts.reads += request->opcode == IBV_WR_RDMA_READ;
+}
+
+static int post_send(struct ibv_qp *real, struct ibv_send_wr *first, struct ibv_send_wr **refused) {
+    LOCK_UNTIL_RETURN;
+    struct pair *pair = find_pair(real->qp_num);
+    counts.doorbells++;
+    for (struct ibv_send_wr *request = first; request; request = request->next) {
+        account_for(pair, request);
+        if (take_spoiling(request))
+            request->sg_list->lkey ^= 0x555555;
+    }
+    check_completions_fit(real->send_cq);
+    return real_ops.post_send(real, first, refused);
+}
+
+static int post_receives(struct ibv_srq *queue, struct ibv_recv_wr *first,
+                         struct ibv_recv_wr **refused) {
+    LOCK_UNTIL_RETURN;
+    for (struct ibv_recv_wr *request = first; request; request = request->next)
+        REQUIRE(++receives_posted <= receive_room, "a receive queue of %u has overflowed",
+                receive_room);
+    for (const struct pair *pair = pairs; pair < pairs + MAX_PAIRS; pair++)
+        if (pair->real)
+            check_completions_fit(pair->real->recv_cq);
+    return real_ops.post_srq_recv(queue, first, refused);
+}
+
+static void retire(const struct ibv_wc *completion) {
+    struct pair *pair = find_pair(completion->qp_num);
+    if (completion->status != IBV_WC_SUCCESS) {
+        /* A failure does not say which queue it came from, so it may have been a receive. */
+        receives_posted -= MIN(receives_posted, 1);
+        if (pair)
+            pair->failed = true;
+    } else if (completion->opcode & IBV_WC_RECV) {
+        receives_posted -= MIN(receives_posted, 1);
+    } else {
+        counts.send_completions++;
+        while (pair && !pair->failed && !pair->signalled[pair->retired++ % pair->room.max_send_wr]) {
+        }
+    }
+}
+
+static int poll(struct ibv_cq *queue, int most, struct ibv_wc *completions) {
+    LOCK_UNTIL_RETURN;
+    int count = real_ops.poll_cq(queue, most, completions);
+    for (int i = 0; i < count; i++)
+        retire(&completions[i]);
+    return count;
+}
+
+void watch_queues(struct ibv_context *context) {
+    LOCK_UNTIL_RETURN;
+    real_ops = context->ops;
+    context->ops.post_send = post_send;
+    context->ops.post_srq_recv = post_receives;
+    context->ops.poll_cq = poll;
+}
