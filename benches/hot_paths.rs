@@ -11,7 +11,7 @@ use photon::bootstrap::Exchange;
 use photon::error::SetupError;
 use photon::memory::{Extent, Registry, Remote};
 use photon::protocol::{Id, Ids, Limits, Queues};
-use photon::runtime::{self, Runtime};
+use photon::runtime::{self, Runtime, Wishes};
 use photon::settings::Settings;
 use photon::sys::bytes::Destination;
 use photon::transport::Local;
@@ -89,7 +89,8 @@ fn start_two_ranks(registries: &'static [Registry; 2]) -> [Arc<Runtime>; 2] {
     let table = &(Barrier::new(2), Mutex::default());
     let start = move |rank: u32| {
         let exchange = &mut Threads { rank, table };
-        runtime::start(exchange, &Settings::default(), Ok(limits), &registries[rank as usize])
+        let wishes = Wishes { limits, preferences: Default::default() };
+        runtime::start(exchange, &Settings::default(), Ok(wishes), &registries[rank as usize])
             .unwrap()
     };
     thread::scope(|scope| {

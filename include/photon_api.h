@@ -37,8 +37,8 @@ int photon_finalize(void);
 /**
  * Lets peers read and write the `size` bytes at `buffer`.
  *
- * A range within an earlier registration shares its key. It may be called before `photon_init`,
- * and from an allocator's hook.
+ * A range within an earlier registration shares its key, unless the job pins its memory. It may
+ * be called before `photon_init`, and from an allocator's hook.
  */
 int photon_register_buffer(void *buffer, uint64_t size);
 
@@ -247,6 +247,21 @@ int photon_probe_completion(int proc,
                             int *src,
                             void (*cb)(photon_cid id),
                             int flags);
+
+/**
+ * Points `*dev_name` at the name of this rank's network device, such as "mlx5_0".
+ *
+ * A job that needs none has "shm". The library owns the text until `photon_finalize`.
+ */
+int photon_get_dev_name(char **dev_name);
+
+/**
+ * Stores the address of that device in `*addr`.
+ *
+ * For `AF_INET` that is its IPv4 address in `s_addr`, in network order, or 0 if it has none. For
+ * any other family it is the 16 bytes of its GID, or of its IP address in that form.
+ */
+int photon_get_dev_addr(int af, photonAddr addr);
 
 #ifdef __cplusplus
 }

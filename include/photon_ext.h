@@ -20,7 +20,7 @@ extern "C" {
 const char *photon_last_error(void);
 
 /**
- * Points `*name` at the name of the transport to rank `proc`: "self" or "shm".
+ * Points `*name` at the name of the transport to rank `proc`: "self", "shm" or "verbs".
  *
  * It connects to that rank if need be.
  */

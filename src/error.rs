@@ -3,6 +3,8 @@
 use std::fmt::{self, Display};
 use std::io;
 
+use rustix::process::{Resource, getrlimit};
+
 use crate::Rank;
 
 /// Why start-up failed. Start-up may allocate, so this is free text.
@@ -56,12 +58,47 @@ pub enum Fault {
     /// The peer could not set the connection up.
     #[error("it could not accept our connection: {0}")]
     Declined(OsError),
+    /// The host sends nothing, not even the kernel's answers.
+    #[error("its host has stopped answering (PHOTON_TIMEOUT)")]
+    Silent,
+    /// The two ranks have no transport in common.
+    #[error("no transport that both ranks allow can reach it")]
+    NoPath,
+    /// The adapter has ended the connection, or could not make it.
+    #[error("the adapter reports: {0}")]
+    Adapter(&'static str),
+    /// The connection's own memory could not be pinned.
+    #[error(transparent)]
+    Pin(#[from] PinFailure),
     /// The library has a defect.
     #[error("the progress thread has failed")]
     Internal,
 }
 
-/// Why a target would not allow an access to its memory.
+impl Fault {
+    /// What to tell the peer, if it was this end that could not connect.
+    pub fn as_our_error(self) -> Option<OsError> {
+        match self {
+            Self::Connect(error) => Some(error),
+            Self::Pin(failure) => Some(failure.cause),
+            Self::NoPath | Self::Adapter(_) => Some(OsError(libc::EHOSTUNREACH)),
+            _ => None,
+        }
+    }
+}
+
+impl From<io::Error> for Fault {
+    /// A closed socket means that the peer has gone; any other error is our own.
+    fn from(error: io::Error) -> Self {
+        use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
+        match error.kind() {
+            BrokenPipe | ConnectionReset | UnexpectedEof => Self::Died,
+            _ => Self::Connect(error.into()),
+        }
+    }
+}
+
+/// Why an access to memory was not allowed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[repr(u8)]
 pub enum Refusal {
@@ -74,6 +111,12 @@ pub enum Refusal {
     /// The pages do not allow the access.
     #[error("the memory is unmapped or protected against this access")]
     Protected,
+    /// The adapter cannot use the local range.
+    #[error(
+        "the local range cannot be pinned: it is unmapped, protected against this access, or \
+         over the locked-memory limit (ulimit -l)"
+    )]
+    Unpinnable,
 }
 
 impl Refusal {
@@ -109,6 +152,30 @@ impl Display for OsError {
     }
 }
 
+/// Why an adapter would not take some memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub struct PinFailure {
+    /// How many bytes were wanted.
+    pub len: u64,
+    /// What the system said.
+    pub cause: OsError,
+}
+
+impl Display for PinFailure {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "cannot pin {} bytes for the adapter: ", self.len)?;
+        match (self.cause.0, getrlimit(Resource::Memlock).current) {
+            (libc::ENOMEM | libc::EPERM, Some(limit)) => write!(
+                f,
+                "with what is pinned already, that exceeds the locked-memory limit of {limit} \
+                 bytes; raise it (ulimit -l)"
+            ),
+            (libc::EFAULT, _) => f.write_str("the range is not all mapped and readable"),
+            _ => self.cause.fmt(f),
+        }
+    }
+}
+
 /// Why a call failed. It owns nothing, so failing never allocates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message is the documentation")]
@@ -133,6 +200,8 @@ pub enum Error {
     TooManyRequests { peer: Rank, limit: u32 },
     #[error("there is no room for another registration")]
     RegistryFull,
+    #[error(transparent)]
+    Pin(#[from] PinFailure),
     #[error("there is no memory to queue the operation")]
     OutOfMemory,
     #[error("request {request:#x} {problem}")]

@@ -89,7 +89,8 @@ impl<'a> RankSet<'a> {
 }
 
 /// The positions of the set bits.
-fn ones(mut bits: u64) -> impl Iterator<Item = u32> {
+#[inline]
+pub fn ones(mut bits: u64) -> impl Iterator<Item = u32> {
     iter::from_fn(move || {
         let lowest = (bits != 0).then(|| bits.trailing_zeros())?;
         bits &= bits - 1;
@@ -135,6 +136,29 @@ impl LocalRanks {
     pub fn iter(&self) -> impl Iterator<Item = Rank> {
         let mut from = 0;
         iter::from_fn(move || self.set().first_from(from).inspect(|rank| from = rank + 1))
+    }
+}
+
+/// The ranks with news, within one process. Any thread may post and any may drain.
+pub struct NewsBoard(LocalRanks);
+
+impl NewsBoard {
+    /// An empty board for a job of `size` ranks.
+    pub fn new(size: u32) -> Self {
+        Self(LocalRanks::new(size))
+    }
+
+    /// Adds `rank`, and releases earlier writes to whoever finds it.
+    pub fn post(&self, rank: Rank) {
+        self.0.set().insert(rank);
+    }
+
+    /// Takes each member out and gives it to `visit`.
+    #[inline]
+    pub fn drain(&self, visit: impl FnMut(Rank)) {
+        if self.0.summary.load(Relaxed) != 0 {
+            self.0.set().drain(visit);
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use super::types::*;
 use crate::error::Error;
 use crate::memory::{Extent, KeyRecord};
 use crate::protocol::RequestId;
+use crate::runtime;
 use crate::sys::gate;
 
 assert_eq_size!(KeyRecord, photon_buffer_priv_t);
@@ -22,8 +23,8 @@ fn extent_of(buffer: *mut c_void, size: u64) -> Result<Extent, Error> {
 
 /// Lets peers read and write the `size` bytes at `buffer`.
 ///
-/// A range within an earlier registration shares its key. It may be called before `photon_init`,
-/// and from an allocator's hook.
+/// A range within an earlier registration shares its key, unless the job pins its memory. It may
+/// be called before `photon_init`, and from an allocator's hook.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_register_buffer(buffer: *mut c_void, size: u64) -> c_int {
     Call("photon_register_buffer").run(|| {
@@ -41,13 +42,13 @@ pub unsafe extern "C" fn photon_register_buffer(buffer: *mut c_void, size: u64) 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_unregister_buffer(buffer: *mut c_void, size: u64) -> c_int {
     Call("photon_unregister_buffer").run(|| {
-        // The allocator's hook may have been reached from a call that holds a peer's lock.
-        if !gate::is_inside()
-            && let Some(runtime) = RUNTIME.enter()
-        {
+        // The allocator's hook may have been reached from code that holds a peer's lock.
+        let from_outside = !gate::is_inside() && !runtime::is_progress_thread();
+        if from_outside && let Some(runtime) = RUNTIME.enter() {
             runtime.apply_arrivals();
         }
-        let undone = extent_of(buffer, size).and_then(|extent| REGISTRY.unregister(extent));
+        let undone =
+            extent_of(buffer, size).and_then(|extent| REGISTRY.unregister(extent, from_outside));
         undone.map_err(|error| if RUNTIME.is_open() { error } else { Error::NotInitialized })
     })
 }

@@ -6,6 +6,9 @@ use super::types::*;
 use crate::bootstrap::{Method, Place, external};
 use crate::error::SetupError;
 use crate::protocol::Limits;
+use crate::runtime::Wishes;
+use crate::settings::{Preferences, TransportKind, VerbsPreferences};
+use crate::sys::bytes::LazyText;
 use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
 
 /// The members that the library uses. Programs leave others unset, so the struct is never read
@@ -17,6 +20,7 @@ pub struct Config {
     comp_order: c_int,
     coll: photon_cfg_coll_iface_t,
     meta_exch: c_int,
+    preferences: Preferences,
     /// Read only for the external exchange.
     exch: photon_cfg_exch_t,
 }
@@ -30,7 +34,7 @@ fn bad(member: &str, value: c_int, expected: &str) -> SetupError {
 
 impl Config {
     /// # Safety
-    /// `config` must be readable, and its callbacks must do what their names say.
+    /// `config` and its strings must be readable until this is dropped, and its callbacks must do what their names say.
     pub unsafe fn read(config: *const photon_config_t) -> Self {
         macro_rules! member {
             ($($name:ident).+) => {
@@ -39,7 +43,26 @@ impl Config {
             };
         }
         let meta_exch = member!(meta_exch);
+        let count = |value: c_int| value.try_into().unwrap_or(0);
+        let (devices, interface) = (member!(ibv.ib_dev), member!(ibv.eth_dev));
+        // SAFETY: the caller's condition.
+        let (devices, interface) = unsafe { (LazyText::new(devices), LazyText::new(interface)) };
+        let preferences = Preferences {
+            backend: match member!(backend) {
+                PHOTON_BACKEND_VERBS => Some(TransportKind::Verbs),
+                PHOTON_BACKEND_FI => Some(TransportKind::Fabric),
+                _ => None,
+            },
+            verbs: VerbsPreferences {
+                devices,
+                interface,
+                use_manager: member!(ibv.use_cma) != 0,
+                receive_queues: count(member!(ibv.num_srq)),
+                completion_queues: count(member!(cap.num_cq)),
+            },
+        };
         Self {
+            preferences,
             address: member!(address),
             nproc: member!(nproc),
             cap: member!(cap),
@@ -81,7 +104,11 @@ impl Config {
         }
     }
 
-    pub fn limits(&self) -> Result<Limits, SetupError> {
+    pub fn wishes(&self) -> Result<Wishes, SetupError> {
+        Ok(Wishes { limits: self.limits()?, preferences: self.preferences.clone() })
+    }
+
+    fn limits(&self) -> Result<Limits, SetupError> {
         self.check_unused()?;
         let cap = &self.cap;
         let or = |value: c_int, default: u32| u32::try_from(value).unwrap_or(default);

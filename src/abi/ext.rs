@@ -18,7 +18,7 @@ pub extern "C" fn photon_last_error() -> *const c_char {
     boundary::last_error()
 }
 
-/// Points `*name` at the name of the transport to rank `proc`: "self" or "shm".
+/// Points `*name` at the name of the transport to rank `proc`: "self", "shm" or "verbs".
 ///
 /// It connects to that rank if need be.
 #[unsafe(no_mangle)]

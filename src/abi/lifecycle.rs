@@ -48,8 +48,8 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     let mut exchange = bootstrap::open(config.method()?, claimed, &settings)
         .map_err(|error| valid.clone().err().unwrap_or(error))?;
     RUNTIME.prepare();
-    let limits = valid.and_then(|()| config.limits());
-    RUNTIME.open(runtime::start(&mut *exchange, &settings, limits, &REGISTRY)?);
+    let wishes = valid.and_then(|()| config.wishes());
+    RUNTIME.open(runtime::start(&mut *exchange, &settings, wishes, &REGISTRY)?);
     if claimed.is_none() {
         set_member!(out, address, exchange.rank().cast_signed());
         set_member!(out, nproc, exchange.size().cast_signed());

@@ -13,7 +13,7 @@ use crate::error::Refusal;
 pub struct Key {
     /// The slot of the registration, below a serial number that tells the slot's uses apart.
     pub id: u64,
-    /// Room for an adapter's own key. Without one, a check word.
+    /// The adapter's key, masked with a hash of the id so that it serves as a check word too.
     pub token: u64,
 }
 
@@ -26,10 +26,27 @@ impl Key {
     /// How many slots a key can name.
     pub const SLOTS: u32 = 1 << Self::SLOT_BITS;
 
-    /// The top two bits of each half differ, so neither is ever 0 or all ones.
+    /// Stands for the adapter's key of a range that is not pinned.
+    const UNPINNED: u64 = u64::MAX;
+
+    /// The id's top two bits differ, so it is never 0 or all ones.
     pub(super) fn new(slot: u32, serial: u64) -> Self {
         let id = 1 << 62 | (serial << Self::SLOT_BITS) & (u64::MAX >> 2) | u64::from(slot);
-        Self { id, token: !id }
+        Self { id, token: 0 }.with_adapter_key(Self::UNPINNED)
+    }
+
+    pub(super) fn with_adapter_key(self, adapter_key: u64) -> Self {
+        Self { token: adapter_key ^ self.mask(), ..self }
+    }
+
+    /// The key by which the target's adapter knows the range. It is garbage if the key is.
+    pub fn adapter_key(self) -> u64 {
+        self.token ^ self.mask()
+    }
+
+    fn mask(self) -> u64 {
+        let product = u128::from(self.id) * 0x9e37_79b9_7f4a_7c15;
+        product as u64 ^ (product >> u64::BITS) as u64
     }
 
     /// The slot that a key's `id` names.

@@ -1,15 +1,19 @@
 //! Finds the registrations that contain a range, and counts their holders.
 //!
 //! A range that lies within an earlier registration shares its key. Such an *alias* still has an
-//! entry of its own, so that unregistering it gives back the hold that it took and no other.
+//! entry of its own, so that unregistering it gives back the hold that it took and no other. Where
+//! pages are pinned, the earlier registration may hold pages that have since been replaced, so each
+//! range gets a key of its own, and the newest counts.
 //!
 //! Entries are hashed by their size class and by their start in units of that class. A containing
 //! entry can then be in only two buckets per class, however many entries there are.
 
+use std::cmp::Reverse;
 use std::iter;
 
 use super::Key;
 use crate::error::Error;
+use crate::rank_set::ones;
 use crate::sys::pages::{PageVec, Pages};
 
 /// A range of addresses.
@@ -55,6 +59,8 @@ struct Entry {
     extent: Extent,
     /// Registrations of exactly this range. An owner with none lives on for its aliases.
     holds: u64,
+    /// Greater in a newer entry.
+    birth: u64,
     /// The entry whose key this one uses: itself unless it is an alias, `NONE` if it is free.
     owner: u32,
     /// The next entry in the bucket, or the next free one.
@@ -85,6 +91,7 @@ pub struct Index {
     entries: PageVec<Entry>,
     buckets: PageVec<u32>,
     free: u32,
+    births: u64,
     population: [u32; CLASSES],
     /// One bit for each class with a population.
     classes: u64,
@@ -96,6 +103,7 @@ impl Index {
             entries: PageVec::new_in(Pages),
             buckets: PageVec::new_in(Pages),
             free: NONE,
+            births: 0,
             population: [0; CLASSES],
             classes: 0,
         }
@@ -106,12 +114,22 @@ impl Index {
         self.smallest_around(extent, |_| true).map(|index| self.entry(index).owner)
     }
 
+    /// The slot of the key of the newest registration around `extent`.
+    pub fn find_newest(&self, extent: Extent) -> Option<u32> {
+        let all = self.classes_for(extent).flat_map(|class| self.around(extent, class));
+        all.map(|(_, entry)| entry).max_by_key(|entry| entry.birth).map(|entry| entry.owner)
+    }
+
+    /// The first slot from `from` on that has a key, with its range.
+    pub fn next_owner(&self, from: u32) -> Option<(u32, Extent)> {
+        let mut rest = (from..).zip(self.entries.get(from as usize..)?);
+        rest.find(|(index, entry)| entry.owner == *index)
+            .map(|(index, entry)| (index, entry.extent))
+    }
+
     /// Every slot that has a key, with its range.
     pub fn owners(&self) -> impl Iterator<Item = (u32, Extent)> {
-        (0..)
-            .zip(&self.entries)
-            .filter(|(index, entry)| entry.owner == *index)
-            .map(|(index, entry)| (index, entry.extent))
+        iter::successors(self.next_owner(0), |&(slot, _)| self.next_owner(slot + 1))
     }
 
     /// Takes a hold on `extent`, unless there is no room.
@@ -121,9 +139,20 @@ impl Index {
             self.entry_mut(same).holds += 1;
             return Some(Added::Shared);
         }
+        self.insert(extent, around)
+    }
+
+    /// [`add`](Self::add) for a range that shares no key.
+    pub fn add_apart(&mut self, extent: Extent) -> Option<Added> {
+        self.insert(extent, None)
+    }
+
+    fn insert(&mut self, extent: Extent, around: Option<u32>) -> Option<Added> {
         let index = self.vacancy()?;
+        self.births += 1;
         let owner = around.map_or(index, |around| self.entry(around).owner);
-        *self.entry_mut(index) = Entry { extent, holds: 1, owner, next: NONE, family: [index; 2] };
+        *self.entry_mut(index) =
+            Entry { extent, holds: 1, birth: self.births, owner, next: NONE, family: [index; 2] };
         let last = self.entry(owner).family[0];
         self.join(last, index);
         self.join(index, owner);
@@ -161,22 +190,26 @@ impl Index {
     }
 
     fn smallest_around(&self, extent: Extent, wanted: impl Fn(&Entry) -> bool) -> Option<u32> {
-        let mut classes = self.classes & u64::MAX << extent.class();
-        while classes != 0 {
-            let class = classes.trailing_zeros();
-            let unit = extent.start >> class;
-            let smallest = self
-                .bucket_entries(class, unit)
-                .chain(self.bucket_entries(class, unit.wrapping_sub(1)))
-                .filter(|(_, entry)| entry.extent.contains(extent) && entry.extent.class() == class)
-                .filter(|(_, entry)| wanted(entry))
-                .min_by_key(|(_, entry)| entry.extent.size());
-            if let Some((index, _)) = smallest {
-                return Some(index);
-            }
-            classes &= classes - 1;
-        }
-        None
+        self.classes_for(extent).find_map(|class| {
+            let candidates = self.around(extent, class).filter(|(_, entry)| wanted(entry));
+            let best =
+                candidates.min_by_key(|(_, entry)| (entry.extent.size(), Reverse(entry.birth)));
+            best.map(|(index, _)| index)
+        })
+    }
+
+    /// The classes that may have an entry around `extent`, smallest first.
+    fn classes_for(&self, extent: Extent) -> impl Iterator<Item = u32> + use<> {
+        ones(self.classes & u64::MAX << extent.class())
+    }
+
+    fn around(&self, extent: Extent, class: u32) -> impl Iterator<Item = (u32, &Entry)> {
+        let unit = extent.start >> class;
+        self.bucket_entries(class, unit)
+            .chain(self.bucket_entries(class, unit.wrapping_sub(1)))
+            .filter(move |(_, entry)| {
+                entry.extent.contains(extent) && entry.extent.class() == class
+            })
     }
 
     fn bucket(&self, class: u32, unit: u64) -> usize {
@@ -239,7 +272,14 @@ impl Index {
             self.grow()?;
         }
         let extent = Extent { start: 0, end: 0 };
-        self.entries.push(Entry { extent, holds: 0, owner: NONE, next: NONE, family: [NONE; 2] });
+        self.entries.push(Entry {
+            extent,
+            holds: 0,
+            birth: 0,
+            owner: NONE,
+            next: NONE,
+            family: [NONE; 2],
+        });
         Some(index)
     }
 
@@ -275,6 +315,18 @@ mod tests {
         assert_eq!(index.remove(extent(150, 160)), Some(Removed::Released(0)));
         assert_eq!(index.find(extent(110, 120)), None);
         assert_eq!(index.remove(extent(110, 120)), None);
+    }
+
+    #[test]
+    fn of_ranges_that_are_apart_the_newest_is_found_and_undone_first() {
+        let mut index = Index::new();
+        for (slot, range) in (0..).zip([extent(10, 20), extent(0, 900), extent(10, 20)]) {
+            assert_eq!(index.add_apart(range), Some(Added::New(slot)));
+            assert_eq!(index.find_newest(extent(12, 14)), Some(slot));
+        }
+        assert_eq!(index.remove(extent(10, 20)), Some(Removed::Released(2)));
+        assert_eq!(index.find_newest(extent(12, 14)), Some(1));
+        assert_eq!(index.remove(extent(12, 14)), Some(Removed::Released(0)));
     }
 
     #[test]

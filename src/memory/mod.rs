@@ -2,8 +2,10 @@
 
 mod grant;
 mod index;
+mod pin;
 mod registry;
 
 pub use grant::{Grant, Key, Remote};
 pub use index::Extent;
+pub use pin::{Pin, Pinner, Rights};
 pub use registry::{Access, Exposure, KeyRecord, Registry};

@@ -1,8 +1,9 @@
 //! The registrations of this process.
 //!
-//! Nothing here calls `malloc`, or waits for a thread that might, so an allocator's hook may
-//! register and unregister.
+//! An allocator's hook may register and unregister. So nothing here calls `malloc` or `free` under
+//! the lock, and only pinning calls them at all.
 
+use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
@@ -11,11 +12,11 @@ use std::time::Instant;
 use zerocopy::FromZeros;
 
 use super::index::{Added, Index, Removed};
-use super::{Extent, Grant, Key, Remote};
-use crate::error::{Error, Refusal};
+use super::{Extent, Grant, Key, Pin, Pinner, Remote, pin};
+use crate::error::{Error, OsError, PinFailure, Refusal};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::lock::{Lock, wait_until};
-use crate::sys::pages::StableArray;
+use crate::sys::pages::{PageVec, Pages, StableArray};
 use crate::sys::protection;
 
 /// A transport whose peers reach our memory without our help, and so must track registrations.
@@ -60,11 +61,45 @@ const WRITE: u8 = 2;
 struct Book {
     index: Index,
     serial: u64,
+    in_job: bool,
     exposure: Option<Arc<dyn Exposure>>,
+    pinner: Option<Arc<dyn Pinner>>,
+    /// By slot. Transfers under way have the other references.
+    pins: Pins,
 }
 
+type Pins = PageVec<Option<Arc<Pin>>>;
+
 impl Book {
-    const EMPTY: Self = Self { index: Index::new(), serial: 0, exposure: None };
+    const EMPTY: Self = Self {
+        index: Index::new(),
+        serial: 0,
+        in_job: false,
+        exposure: None,
+        pinner: None,
+        pins: Pins::new_in(Pages),
+    };
+
+    fn find(&self, extent: Extent) -> Option<u32> {
+        if self.pinner.is_some() { self.index.find_newest(extent) } else { self.index.find(extent) }
+    }
+
+    /// Where the pin of slot `number` goes, unless there is no memory for that.
+    fn place_for_pin(&mut self, number: u32) -> Option<&mut Option<Arc<Pin>>> {
+        let len = self.pins.len().max(number as usize + 1);
+        self.pins.try_reserve(len - self.pins.len()).ok()?;
+        self.pins.resize(len, None);
+        self.pins.get_mut(number as usize)
+    }
+}
+
+impl Slot {
+    fn issue(&self, key: Key, extent: Extent) {
+        self.record.0[0].store(key.id, Relaxed);
+        self.record.0[1].store(key.token, Relaxed);
+        self.proven.store(0, Relaxed);
+        self.grant.issue(key, extent);
+    }
 }
 
 /// A set of registrations.
@@ -92,38 +127,61 @@ impl Registry {
     /// # Safety
     /// While it is registered, the range must be memory that peers may use at any time.
     pub unsafe fn register(&self, extent: Extent) -> Result<(), Error> {
+        // Declared first, so that they are freed after unlocking.
+        let (mut pinner, mut pin): (Option<Arc<dyn Pinner>>, _) = (None, None);
         let mut book = self.book.lock();
-        let Added::New(number) = book.index.add(extent).ok_or(Error::RegistryFull)? else {
-            return Ok(());
+        let address = |pinner: &Option<Arc<dyn Pinner>>| {
+            pinner.as_ref().map(|it| Arc::as_ptr(it).cast::<()>())
         };
-        let Some(slot) = self.slots.get_or_grow(number) else {
-            book.index.remove(extent);
-            return Err(Error::RegistryFull);
-        };
+        // A job may start or end while the lock is not held.
+        while extent.size() > 0 && address(&pinner) != address(&book.pinner) {
+            let current = book.pinner.clone();
+            drop(book);
+            pin =
+                current.as_deref().map(|it| pin::for_peers(it, extent)).transpose()?.map(Arc::new);
+            pinner = current;
+            book = self.book.lock();
+        }
+        let added =
+            if pin.is_some() { book.index.add_apart(extent) } else { book.index.add(extent) };
+        let Added::New(number) = added.ok_or(Error::RegistryFull)? else { return Ok(()) };
         book.serial = book.serial.wrapping_add(1);
         let key = Key::new(number, book.serial);
-        slot.record.0[0].store(key.id, Relaxed);
-        slot.record.0[1].store(key.token, Relaxed);
-        slot.proven.store(0, Relaxed);
-        slot.grant.issue(key, extent);
-        if let Some(exposure) = &book.exposure {
-            exposure.expose(key, extent);
-        }
-        Ok(())
+        let issued = self.slots.get_or_grow(number).and_then(|slot| {
+            let key = Self::keep_pin(&mut book, key, &mut pin)?;
+            slot.issue(key, extent);
+            book.exposure.iter().for_each(|exposure| exposure.expose(key, extent));
+            Some(())
+        });
+        issued.ok_or(Error::RegistryFull).inspect_err(|_| _ = book.index.remove(extent))
+    }
+
+    /// Takes `pin`, if there is one, and gives `key` with the adapter's in it.
+    fn keep_pin(book: &mut Book, key: Key, pin: &mut Option<Arc<Pin>>) -> Option<Key> {
+        let Some(adapter_key) = pin.as_ref().map(|pin| pin.remote_key) else { return Some(key) };
+        std::mem::swap(book.place_for_pin(Key::slot_of(key.id))?, pin);
+        Some(key.with_adapter_key(adapter_key))
     }
 
     /// Undoes one registration around `extent`. If that is the last under its key, no peer
     /// touches the range once this returns.
-    pub fn unregister(&self, extent: Extent) -> Result<(), Error> {
+    ///
+    /// A pin that this rank's own transfers are using lets peers in too. A caller that would keep
+    /// those from ending must not be `patient`, and leaves the unpinning to the last of them.
+    pub fn unregister(&self, extent: Extent, patient: bool) -> Result<(), Error> {
         let mut book = self.book.lock();
         let removed = book.index.remove(extent).ok_or_else(|| unregistered(extent))?;
         if let Removed::Released(number) = removed {
             let (slot, exposure) = (self.slot(number), book.exposure.clone());
             let key = Self::revoke(slot, exposure.as_deref());
+            let pin = book.pins.get_mut(number as usize).and_then(Option::take);
             drop(book);
             wait_until(|| slot.users.load(SeqCst) == 0);
             if let Some(exposure) = exposure {
                 exposure.drain(Some(key), None);
+            }
+            if let Some(pin) = pin.filter(|_| patient) {
+                wait_until(|| Arc::strong_count(&pin) == 1);
             }
         }
         Ok(())
@@ -131,14 +189,24 @@ impl Registry {
 
     /// The key of a registration that contains `extent`.
     pub fn lookup(&self, extent: Extent) -> Result<&KeyRecord, Error> {
-        let number = self.book.lock().index.find(extent).ok_or_else(|| unregistered(extent))?;
+        let number = self.book.lock().find(extent).ok_or_else(|| unregistered(extent))?;
         Ok(&self.slot(number).record)
     }
 
-    /// Checks an access that a peer, or this rank itself, is about to ask for.
-    pub fn admits(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
-        let slot = self.slots.get(Key::slot_of(remote.key.id)).ok_or(Refusal::StaleKey)?;
-        slot.grant.admits(remote, len as u64)
+    /// The pin of a registration around `extent`, for a transfer of this rank's that may `write`.
+    pub fn pin_around(&self, extent: Extent, write: bool) -> Option<Arc<Pin>> {
+        let book = self.book.lock();
+        let pin = book.pins.get(book.find(extent)? as usize)?.as_ref()?;
+        (pin.rights.write || !write).then(|| pin.clone())
+    }
+
+    /// [`access`](Self::access) for an initiator that has not checked the key's other half.
+    pub fn open(&self, remote: Remote, len: u64) -> Result<Access<'_>, Refusal> {
+        if remote.key != Key::NONE {
+            let slot = self.slots.get(Key::slot_of(remote.key.id)).ok_or(Refusal::StaleKey)?;
+            slot.grant.admits(remote, len)?;
+        }
+        self.access(remote.key.id, remote.address, len)
     }
 
     /// Opens `len` bytes at `address` for a peer, under the key `id`, or by address if that is 0.
@@ -158,36 +226,66 @@ impl Registry {
         Ok(access)
     }
 
-    /// Starts a job. Keys continue from `seed`, so that one rank's are of no use at another.
-    pub fn attach(&self, seed: u64, exposure: Arc<dyn Exposure>) {
-        let mut book = self.book.lock();
-        book.serial = seed;
-        for (number, extent) in book.index.owners() {
-            exposure.expose(self.slot(number).record.key(), extent);
+    /// Pins every registration, now and until the job ends. It comes before
+    /// [`attach`](Self::attach), because it changes the keys.
+    pub fn pin_with(&self, pinner: Arc<dyn Pinner>) -> Result<(), PinFailure> {
+        let _freed_after_unlocking = self.book.lock().pinner.replace(pinner.clone());
+        let next_owner = |from| {
+            let book = self.book.lock();
+            let (number, extent) = book.index.next_owner(from)?;
+            Some((number, extent, self.slot(number).record.key()))
+        };
+        let owners = iter::successors(next_owner(0), |&(number, ..)| next_owner(number + 1));
+        for (number, extent, key) in owners.filter(|(_, extent, _)| extent.size() > 0) {
+            let mut pin = Some(Arc::new(pin::for_peers(&*pinner, extent)?));
+            let (slot, mut book) = (self.slot(number), self.book.lock());
+            // An allocator's hook may have released it meanwhile.
+            if slot.grant.check(key.id, extent.start, 0).is_ok() {
+                let no_room = PinFailure { len: extent.size(), cause: OsError(libc::ENOSPC) };
+                let key = Self::keep_pin(&mut book, key, &mut pin).ok_or(no_room)?;
+                slot.grant.revoke();
+                slot.issue(key, extent);
+            }
         }
-        let _freed_after_unlocking = book.exposure.replace(exposure);
+        Ok(())
+    }
+
+    /// Starts a job. Keys continue from `seed`, so that one rank's are of no use at another.
+    pub fn attach(&self, seed: u64, exposure: Option<Arc<dyn Exposure>>) {
+        let mut book = self.book.lock();
+        (book.serial, book.in_job) = (seed, true);
+        if let Some(exposure) = &exposure {
+            for (number, extent) in book.index.owners() {
+                exposure.expose(self.slot(number).record.key(), extent);
+            }
+        }
+        let _freed_after_unlocking = std::mem::replace(&mut book.exposure, exposure);
         drop(book);
     }
 
     /// Parts from a job that failed to start. The registrations wait for the next.
     pub fn detach(&self) {
-        let _freed_after_unlocking = self.book.lock().exposure.take();
+        let mut book = self.book.lock();
+        let index = std::mem::replace(&mut book.index, Index::new());
+        let kept = Book { index, serial: book.serial, ..Book::EMPTY };
+        let _freed_after_unlocking = std::mem::replace(&mut *book, kept);
+        drop(book);
     }
 
     /// Ends a job, and every registration with it. Says whether the peers were out of its memory
-    /// before the `deadline`.
+    /// before the `deadline`. A pin that a transfer is using lasts until its link is dropped.
     pub fn clear(&self, deadline: Option<Instant>) -> bool {
         let mut book = self.book.lock();
-        let (index, exposure) =
-            (std::mem::replace(&mut book.index, Index::new()), book.exposure.take());
-        for (number, _) in index.owners() {
-            Self::revoke(self.slot(number), exposure.as_deref());
+        let empty = Book { serial: book.serial, ..Book::EMPTY };
+        let old = std::mem::replace(&mut *book, empty);
+        for (number, _) in old.index.owners() {
+            Self::revoke(self.slot(number), old.exposure.as_deref());
         }
         drop(book);
-        for (number, _) in index.owners() {
+        for (number, _) in old.index.owners() {
             wait_until(|| self.slot(number).users.load(SeqCst) == 0);
         }
-        exposure.is_none_or(|exposure| exposure.drain(None, deadline))
+        old.exposure.is_none_or(|exposure| exposure.drain(None, deadline))
     }
 
     /// Leaves the child of a `fork` with no job, and so with none of a job's registrations.
@@ -203,7 +301,7 @@ impl Registry {
         // SAFETY: whoever held the lock does not exist in this process.
         unsafe { self.book.raw() }.reset_after_fork();
         let mut book = self.book.lock();
-        if torn || book.exposure.is_some() {
+        if torn || book.in_job || book.pinner.is_some() {
             std::mem::forget(std::mem::replace(&mut *book, Book::EMPTY));
             for slot in (0..).map_while(|number| self.slots.get(number)) {
                 slot.grant.revoke();

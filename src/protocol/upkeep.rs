@@ -185,13 +185,25 @@ impl<H: Host> Engine<H> {
         self.active.iter().find(|&rank| self.peer(rank).summary().contains(Summary::UNSENT))
     }
 
+    /// The peers that have a link.
+    pub fn connected_peers(&self) -> Vec<Rank> {
+        let has_link = |peer: &Peer| peer.lock().link().is_some();
+        (0..self.peers.len() as Rank)
+            .filter(|&rank| self.known_peer(rank).is_some_and(has_link))
+            .collect()
+    }
+
+    /// See [`Link::flush`](crate::transport::Link::flush). A peer that is gone needs nothing.
+    pub fn flush(&self, peer: Rank) -> bool {
+        let mut state = self.lock(peer);
+        state.follow_up();
+        !state.books.pipeline.has_backlog() && state.link().is_none_or(|link| link.flush())
+    }
+
     /// Tells each connected peer that our end will be an orderly one. Nothing waits for that to go.
     pub fn say_farewell(&self) {
-        for peer in (0..self.peers.len() as Rank).filter_map(|rank| self.known_peer(rank)) {
-            let mut state = self.session(peer, peer.lock());
-            if state.link().is_some() {
-                let _ = state.send(Message::Farewell, Then::Nothing, &self.host);
-            }
+        for peer in self.connected_peers() {
+            let _ = self.lock(peer).send(Message::Farewell, Then::Nothing, &self.host);
         }
     }
 

@@ -17,12 +17,13 @@ use crate::protocol::Engine;
 use crate::sys::poller::Poller;
 use crate::sys::signals::AllBlocked;
 use crate::sys::sync::GRACE;
-use crate::transport::control::{Subscriber, Switchboard};
-use crate::transport::{AnyLink, Attention, Transport};
+use crate::transport::control::{FIRST_TOKEN, Subscriber, Switchboard};
+use crate::transport::{AnyLink, Attention};
 use crate::{Rank, log};
 
 const OWN_BELL: u64 = 0;
-const TRANSPORT_ALARM: u64 = 1;
+/// Each transport has a token from here on.
+const FIRST_ALARM: u64 = 1;
 
 /// How long the thread looks for more of a stream before it dozes. It never yields instead: that
 /// could give the processor away for a whole time slice while no bell can wake it.
@@ -37,6 +38,8 @@ impl Subscriber for Engine<Station> {
     }
 
     fn disconnected(&self, peer: Rank, fault: Fault) {
+        // What the peer sent before it went may still be in a device's queue.
+        self.host().transports.iter().for_each(|transport| transport.catch_up());
         self.detach(peer, fault);
     }
 }
@@ -45,7 +48,8 @@ thread_local! {
     static IS_DRIVER: Cell<bool> = const { Cell::new(false) };
 }
 
-pub fn is_this_thread() -> bool {
+/// Whether this is the progress thread.
+pub fn is_progress_thread() -> bool {
     IS_DRIVER.get()
 }
 
@@ -57,7 +61,9 @@ pub fn spawn(
 ) -> io::Result<JoinHandle<()>> {
     let station = runtime.engine.host();
     poller.add(&station.bell, OWN_BELL)?;
-    poller.add(station.transport.alarm(), TRANSPORT_ALARM)?;
+    for (token, transport) in (FIRST_ALARM..).zip(station.transports.iter()) {
+        poller.add(transport.alarm(), token)?;
+    }
     let _inherited = AllBlocked::enter();
     thread::Builder::new().name("photon".into()).spawn(move || {
         IS_DRIVER.set(true);
@@ -97,7 +103,7 @@ impl Driver<'_> {
     }
 
     fn stand_by(&mut self) -> io::Result<()> {
-        self.engine.host().transport.set_attention(Attention::Application);
+        self.engine.host().transports.set_attention(Attention::Application);
         if self.wait(Some(GRACE))? {
             self.engine.progress();
         }
@@ -108,7 +114,7 @@ impl Driver<'_> {
     /// Polls for as long as that achieves something. Says whether it is time to doze.
     fn work(&mut self) -> io::Result<bool> {
         let station = self.engine.host();
-        station.transport.set_attention(Attention::Background);
+        station.transports.set_attention(Attention::Background);
         let (mut moves, mut moved_at) = (0_u64, Instant::now());
         while !station.is_attended() && !station.is_stopping() {
             if self.engine.progress() {
@@ -128,7 +134,7 @@ impl Driver<'_> {
         let station = self.engine.host();
         station.set_dozing(true);
         self.engine.unwatch_all();
-        station.transport.set_attention(Attention::Asleep);
+        station.transports.set_attention(Attention::Asleep);
         self.tended = Instant::now();
         if self.engine.progress_thoroughly() {
             return self.wait(Some(Duration::ZERO)).map(drop);
@@ -165,12 +171,12 @@ impl Driver<'_> {
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
         let Self { engine, switchboard, poller, .. } = self;
         let (engine, station) = (*engine, engine.host());
-        let retry = switchboard.next_retry().map(|at| at.saturating_duration_since(Instant::now()));
+        let due = switchboard.next_due();
+        let until_due = due.map(|at| at.saturating_duration_since(Instant::now()));
         let mut any = false;
-        poller.wait(timeout.into_iter().chain(retry).min(), |token| {
+        poller.wait(timeout.into_iter().chain(until_due).min(), |token| {
             any = true;
             match token {
-                TRANSPORT_ALARM => station.transport.silence_alarm(),
                 OWN_BELL => {
                     station.bell.silence();
                     for errand in station.take_errands() {
@@ -180,11 +186,16 @@ impl Driver<'_> {
                         }
                     }
                 }
+                FIRST_ALARM..FIRST_TOKEN => {
+                    let transport = station.transports.iter().nth((token - FIRST_ALARM) as usize);
+                    transport.expect("each alarm has its transport").silence_alarm();
+                }
                 socket => switchboard.handle(socket, engine),
             }
         })?;
-        if retry.is_some() {
-            switchboard.retry(Instant::now(), engine);
+        if let Some(now) = due.map(|_| Instant::now()).filter(|&now| Some(now) >= due) {
+            switchboard.attend(now, engine);
+            any = true;
         }
         Ok(any)
     }

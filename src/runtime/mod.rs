@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod driver;
+mod selection;
 mod startup;
 mod station;
 mod waiting;
@@ -13,17 +14,20 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
-pub use self::startup::start;
+pub use self::driver::is_progress_thread;
+pub use self::startup::{Wishes, start};
 pub use self::station::Station;
 use crate::log;
 use crate::memory::Registry;
 use crate::protocol::Engine;
-use crate::transport::Transport;
+use crate::transport::Device;
 
 /// Everything that exists between `photon_init` and `photon_finalize`.
 pub struct Runtime {
     /// The calls that do not block are the engine's.
     pub engine: Engine<Station>,
+    /// What this rank sends to other hosts through.
+    pub device: Device,
     registry: &'static Registry,
     timeout: Duration,
     /// There are more ranks on this host than processors for them.
@@ -50,17 +54,14 @@ impl Runtime {
     /// is complete, and so that its target may be unregistered.
     pub fn apply_arrivals(&self) {
         const PATIENCE: Duration = Duration::from_millis(100);
-        // An allocator's hook on that thread may have been reached with a peer's lock held.
-        if driver::is_this_thread() {
-            return;
-        }
         let mut since = None;
         let mut keep_trying = || {
             thread::yield_now();
             since.get_or_insert_with(Instant::now).elapsed() < PATIENCE
         };
         // One end of a new link can use it a moment before the other has it.
-        while self.engine.host().transport.has_unheard_peer() && keep_trying() {}
+        let transports = &self.engine.host().transports;
+        while transports.iter().any(|transport| transport.has_unheard_peer()) && keep_trying() {}
         self.engine.apply_arrivals(keep_trying);
     }
 
@@ -71,14 +72,16 @@ impl Runtime {
 
     /// Sends what was accepted, for as long as the time-out allows, and says goodbye.
     pub fn take_leave(&self) {
+        /// Nothing depends on a farewell but the words of a peer's errors.
+        const FOR_FAREWELLS: Duration = Duration::from_secs(1);
+        let deadline = Instant::now() + self.timeout;
         self.engine.waive_credits();
-        if !self.wait_until_sent()
-            && let Some(peer) = self.engine.unsent()
-        {
+        if let Some(peer) = self.wait_until_sent().or_else(|| self.wait_until_flushed(deadline)) {
             let seconds = self.timeout.as_secs_f64();
             log!(Warn, "leaving with operations that rank {peer} has not taken in {seconds} s");
         }
         self.engine.say_farewell();
+        self.wait_until_flushed(deadline.min(Instant::now() + FOR_FAREWELLS));
     }
 
     /// Leaves the job. No other call may be under way.

@@ -6,25 +6,25 @@ use parking_lot::Mutex;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
+use super::selection::{Selection, Situation};
 use super::{Runtime, Station, driver};
 use crate::bootstrap::{Exchange, agree};
 use crate::error::{Context, OsError, SetupError};
 use crate::memory::Registry;
 use crate::protocol::{Engine, Limits};
 use crate::secret::{Nonce, Secret};
-use crate::settings::{Settings, TransportKind};
+use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::host::{self, Processors};
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::random;
-use crate::transport::control::{Address, Identity, Porch, Switchboard};
-use crate::transport::shm::Shm;
+use crate::transport::Device;
+use crate::transport::control::{Address, Identity, Network, Porch, Switchboard};
 use crate::{MOST_RANKS, WIRE_VERSION, log};
 
-/// What each rank tells all the others.
+/// What each rank tells all the others before any opens a transport.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 struct Card {
-    address: Address,
     /// Rank 0's goes into the job's secret.
     nonce: Nonce,
     event_limit: U32,
@@ -34,38 +34,87 @@ struct Card {
 }
 
 impl Card {
-    /// False only where we know: without `/proc`, the handshake will tell.
-    fn may_share_memory_with(&self, other: &Self) -> bool {
-        let place = |card: &Self| (card.boot_id, card.network_namespace.get());
-        [self, other].iter().any(|card| card.network_namespace == 0) || place(self) == place(other)
+    fn new(limits: &Limits) -> Result<Self, OsError> {
+        Ok(Self {
+            nonce: random::bytes()?,
+            event_limit: limits.requests.into(),
+            boot_id: host::boot_id(),
+            network_namespace: host::network_namespace().into(),
+            processors: Processors::allowed(),
+        })
+    }
+
+    /// Without `/proc` it is not known where a rank is.
+    fn is_placed(&self) -> bool {
+        self.network_namespace != 0
+    }
+
+    fn is_beside(&self, other: &Self) -> bool {
+        (self.boot_id, self.network_namespace) == (other.boot_id, other.network_namespace)
     }
 }
 
-/// Starts this rank. Collective. `limits` is an error if its config or settings were bad.
+/// What the program's config comes to.
+pub struct Wishes {
+    /// The bounds that callers can observe.
+    pub limits: Limits,
+    /// What it would like of the network.
+    pub preferences: Preferences,
+}
+
+/// What a rank has once it can be called.
+struct Opened {
+    selection: Selection,
+    network: Network,
+    porch: Porch,
+}
+
+/// Starts this rank. Collective. `wishes` is an error if its config or settings were bad.
 pub fn start(
     exchange: &mut dyn Exchange,
     settings: &Settings,
-    limits: Result<Limits, SetupError>,
+    wishes: Result<Wishes, SetupError>,
     registry: &'static Registry,
 ) -> Result<Arc<Runtime>, SetupError> {
-    log::set_rank(exchange.rank());
+    let (rank, size) = (exchange.rank(), exchange.size());
+    log::set_rank(rank);
     check_versions(exchange)?;
-    let prepared = limits.and_then(|limits| {
-        check_transports(settings, exchange.size())?;
-        let (porch, card) = make_card(&limits).cannot("open a control socket")?;
-        Ok((limits, porch, card))
+    let prepared = wishes.and_then(|wishes| match size {
+        ..=MOST_RANKS => Ok((Card::new(&wishes.limits).cannot("get random bytes")?, wishes)),
+        _ => Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}"))),
     });
-    let (limits, porch, card) = agree(exchange, prepared)?;
-    let cards = exchange.allgather(card.as_bytes())?;
-    let cards = <[Card]>::ref_from_bytes(&cards).cannot("read the other ranks' details")?;
-    let launched = check_reach(cards, &card).and_then(|()| {
-        let launched = launch(exchange, settings, limits, registry, porch, cards);
-        launched.map_err(OsError::from).cannot("start the shared-memory transport")
+    let (card, Wishes { limits, preferences }) = agree(exchange, prepared)?;
+    let cards: Box<[Card]> = gather(exchange, &card)?;
+
+    let is_spread =
+        size > 1 && cards.iter().any(|each| !each.is_placed() || !each.is_beside(&card));
+    let situation =
+        Situation { rank, size, is_spread, settings, preferences: &preferences, registry };
+    let opened = agree(exchange, open(&situation))?;
+    let addresses = gather(exchange, &opened.porch.address)?;
+
+    // An exchange that may be overheard has a secret of its own, which it never sent.
+    let secret = Secret::new(&Secret::new(exchange.secret()).prove(&[b"job", &cards[0].nonce]));
+    let launched = check_reach(&situation, &opened.selection, &cards, &addresses).and_then(|()| {
+        if let Some(pinner) = opened.selection.pinner.clone() {
+            registry.pin_with(pinner).cannot("keep the registrations made before photon_init")?;
+        }
+        let launched = launch(&situation, limits, opened, &cards, addresses, secret);
+        launched.map_err(OsError::from).cannot("start the progress thread")
     });
     agree(exchange, launched.clone()).inspect_err(|_| {
         launched.iter().for_each(|runtime| runtime.stop_driver());
         registry.detach();
     })
+}
+
+fn gather<T: FromBytes + IntoBytes + Immutable + KnownLayout>(
+    exchange: &mut dyn Exchange,
+    ours: &T,
+) -> Result<Box<[T]>, SetupError> {
+    let all = exchange.allgather(ours.as_bytes())?;
+    let read = |bytes| T::read_from_bytes(bytes).cannot("read the other ranks' details");
+    all.chunks(size_of::<T>()).map(read).collect()
 }
 
 /// The one exchange whose form never changes.
@@ -82,71 +131,77 @@ fn check_versions(exchange: &mut dyn Exchange) -> Result<(), SetupError> {
     }
 }
 
-fn check_transports(settings: &Settings, size: u32) -> Result<(), SetupError> {
-    if size > MOST_RANKS {
-        return Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}")));
-    }
-    match &settings.transports {
-        Some(allowed)
-            if !allowed.contains(&TransportKind::Shm) && (size > 1 || !allowed.is_empty()) =>
-        {
-            Err(SetupError::new(
-                "PHOTON_TRANSPORT does not allow shm, this library's one transport",
-            ))
+fn open(situation: &Situation<'_>) -> Result<Opened, SetupError> {
+    let network = Network::of_this_host(&situation.settings.tcp_interfaces)?;
+    let selection = situation.select()?;
+    let porch = Porch::open(&network, situation.callers(&selection), selection.kinds())?;
+    Ok(Opened { selection, network, porch })
+}
+
+/// Fails if it is known already that some rank will be out of reach.
+fn check_reach(
+    situation: &Situation<'_>,
+    selection: &Selection,
+    cards: &[Card],
+    addresses: &[Address],
+) -> Result<(), SetupError> {
+    let ours = &cards[situation.rank as usize];
+    let others = (0..).zip(cards.iter().zip(addresses)).filter(|&(rank, _)| rank != situation.rank);
+    for (rank, (card, address)) in others {
+        let is_afar = card.is_placed() && ours.is_placed() && !card.is_beside(ours);
+        let reaches = |kind| address.has(kind) && (kind != TransportKind::Shm || !is_afar);
+        if !selection.kinds().any(reaches) {
+            let place = if card.is_beside(ours) {
+                ""
+            } else {
+                ", which is on another host or in another network namespace"
+            };
+            return Err(selection.explain(&format!("no transport reaches rank {rank}{place}")));
         }
-        _ => Ok(()),
+        if is_afar && card.network_namespace != ours.network_namespace && !address.is_public() {
+            return Err(SetupError(format!(
+                "rank {rank} is on another host or in another network namespace, and has no address \
+                 but loopback: see its interfaces and PHOTON_TCP_INTERFACE"
+            )));
+        }
     }
-}
-
-fn make_card(limits: &Limits) -> Result<(Porch, Card), OsError> {
-    let porch = Porch::open()?;
-    let card = Card {
-        address: porch.address,
-        nonce: random::bytes()?,
-        event_limit: limits.requests.into(),
-        boot_id: host::boot_id(),
-        network_namespace: host::network_namespace().into(),
-        processors: Processors::allowed(),
-    };
-    Ok((porch, card))
-}
-
-fn check_reach(cards: &[Card], ours: &Card) -> Result<(), SetupError> {
-    match cards.iter().position(|card| !ours.may_share_memory_with(card)) {
-        None => Ok(()),
-        Some(rank) => Err(SetupError(format!(
-            "rank {rank} is on another host or in another network namespace, which shm, this \
-             library's one transport, cannot reach"
-        ))),
-    }
+    Ok(())
 }
 
 fn launch(
-    exchange: &dyn Exchange,
-    settings: &Settings,
+    &Situation { rank, settings, registry, .. }: &Situation<'_>,
     limits: Limits,
-    registry: &'static Registry,
-    porch: Porch,
+    Opened { selection, network, porch }: Opened,
     cards: &[Card],
+    addresses: Box<[Address]>,
+    secret: Secret,
 ) -> std::io::Result<Arc<Runtime>> {
-    let (rank, size) = (exchange.rank(), exchange.size());
-    // An exchange that may be overheard has a secret of its own, which it never sent.
-    let secret = Secret::new(&Secret::new(exchange.secret()).prove(&[b"job", &cards[0].nonce]));
-    let shm = Arc::new(Shm::new(rank, size, registry)?);
-    registry.attach(u64::from_ne_bytes(random::bytes()?), shm.clone());
+    let transports = Arc::new(selection.transports);
+    let exposure = transports.shm().map(|shm| shm.clone() as _);
+    registry.attach(u64::from_ne_bytes(random::bytes()?), exposure);
 
-    let poller = Arc::new(Poller::new()?);
-    let me = Identity { rank, size, secret, transport: shm.clone() };
-    let addresses = cards.iter().map(|card| card.address).collect();
-    let switchboard = Switchboard::new(me, porch, addresses, poller.clone())?;
+    let (poller, timeout) = (Arc::new(Poller::new()?), settings.timeout);
+    let me = Identity { rank, secret, addresses, network, timeout, transports: transports.clone() };
+    let switchboard = Switchboard::new(me, porch, poller.clone())?;
 
+    let ours = &cards[rank as usize];
+    let neighbours = || cards.iter().filter(|card| card.boot_id == ours.boot_id);
+    let processors = neighbours().fold(Processors::NONE, |all, card| all.union(card.processors));
+    let is_spread = cards.iter().any(|card| !card.is_beside(ours));
+    let outward = transports.iter().find(|each| !is_spread || each.kind() != TransportKind::Shm);
     let event_limits = cards.iter().map(|card| card.event_limit.get()).collect();
-    let processors = cards.iter().fold(Processors::NONE, |all, card| all.union(card.processors));
     let runtime = Arc::new(Runtime {
-        engine: Engine::new(rank, limits, event_limits, registry, Station::new(shm, Bell::new()?)),
+        device: outward.map_or_else(|| Device::local(c"self"), |transport| transport.device()),
+        engine: Engine::new(
+            rank,
+            limits,
+            event_limits,
+            registry,
+            Station::new(transports, Bell::new()?),
+        ),
         registry,
-        timeout: settings.timeout,
-        crowded: cards.len() > processors.count(),
+        timeout,
+        crowded: neighbours().count() > processors.count(),
         driver: Mutex::new(None),
     });
     *runtime.driver.lock() = Some(driver::spawn(runtime.clone(), poller, switchboard)?);

@@ -11,8 +11,7 @@ use crate::protocol::Host;
 use crate::sys::poller::Bell;
 use crate::sys::sleepers::Sleepers;
 use crate::sys::sync::{Isolated, light_fence};
-use crate::transport::shm::Shm;
-use crate::transport::{Attention, Transport};
+use crate::transport::{Attention, Transports};
 
 /// Something that only the progress thread can do.
 pub(super) enum Errand {
@@ -22,7 +21,7 @@ pub(super) enum Errand {
 
 /// The engine's host in a real process. Its flags are read on every call and seldom written.
 pub struct Station {
-    pub(super) transport: Arc<Shm>,
+    pub(super) transports: Arc<Transports>,
     pub(super) bell: Bell,
     pub(super) sleepers: Sleepers,
     /// The application has polled since the progress thread last looked.
@@ -36,9 +35,9 @@ pub struct Station {
 }
 
 impl Station {
-    pub(super) fn new(transport: Arc<Shm>, bell: Bell) -> Self {
+    pub(super) fn new(transports: Arc<Transports>, bell: Bell) -> Self {
         Self {
-            transport,
+            transports,
             bell,
             sleepers: Sleepers::default(),
             attended: false.into(),
@@ -123,7 +122,7 @@ impl Host for Station {
 
     #[inline(always)]
     fn poll(&self, news: &mut dyn FnMut(Rank)) {
-        self.transport.poll(news);
+        self.transports.poll(news);
     }
 
     #[inline]
@@ -134,7 +133,7 @@ impl Host for Station {
     fn rouse(&self) {
         // The progress thread may have to wait for a processor, and peers need not.
         if self.is_attended() {
-            self.transport.set_attention(Attention::Application);
+            self.transports.set_attention(Attention::Application);
         }
         self.bell.ring();
     }

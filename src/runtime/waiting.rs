@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use super::Runtime;
 use crate::error::Error;
 use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Wanted};
+use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
 use crate::{Rank, log};
 
@@ -102,10 +103,22 @@ impl Runtime {
         Ok(self.wait_within(None, attempt)?.expect("only a time-out gives nothing"))
     }
 
-    /// Says whether every accepted operation finished within the time-out.
-    pub(super) fn wait_until_sent(&self) -> bool {
-        self.poll_until(Some(self.timeout), |_| self.engine.unsent().is_none().then_some(()))
-            .is_some()
+    /// Waits for every accepted operation to finish. At the time-out, names a peer that has one.
+    pub(super) fn wait_until_sent(&self) -> Option<Rank> {
+        self.poll_until(Some(self.timeout), |_| self.engine.unsent().is_none().then_some(()));
+        self.engine.unsent()
+    }
+
+    /// Waits until all that has finished would arrive if this process ended. At the `deadline`,
+    /// names a peer of which that is not so. Not every link can say when, so this does not sleep.
+    pub(super) fn wait_until_flushed(&self, deadline: Instant) -> Option<Rank> {
+        let mut unflushed = self.engine.connected_peers();
+        wait_until(|| {
+            self.engine.progress();
+            unflushed.retain(|&peer| !self.engine.flush(peer));
+            unflushed.is_empty() || Instant::now() > deadline
+        });
+        unflushed.first().copied()
     }
 
     /// Connects to `peer`, and names the transport.

@@ -1,6 +1,7 @@
 //! What the user asks for through `PHOTON_*` environment variables.
 
 mod parse;
+mod preferences;
 mod table;
 #[cfg(test)]
 mod tests;
@@ -11,6 +12,7 @@ use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use preferences::{Preferences, VerbsPreferences};
 pub use table::{VARIABLES, Variable};
 
 use crate::error::SetupError;

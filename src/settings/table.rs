@@ -41,7 +41,7 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "PHOTON_VERBS_DEVICE",
-        help: "The RDMA device that `verbs` uses.",
+        help: "The RDMA device that `verbs` uses, as `name` or `name:port`.",
         default: "(automatic)",
         parse: |to, text| parse::text(text).map(|name| to.verbs_device = Some(name)),
     },
@@ -65,7 +65,8 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "PHOTON_TIMEOUT",
-        help: "Seconds allowed for start-up, and for sending what is left at finalize or exit.",
+        help: "Seconds allowed for start-up, for connecting, for a host to be silent, and for \
+               sending what is left at finalize or exit.",
         default: "60",
         parse: |to, text| parse::seconds(text).map(|time| to.timeout = time),
     },

@@ -2,6 +2,7 @@
 //!
 //! Rust references to such memory would be unsound, so it is only ever copied through these.
 
+use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{Ordering, fence};
@@ -141,6 +142,26 @@ impl<'a> Destination<'a> {
                 self.part(most, WORD).copy_from(source.part(most, WORD));
             }
         }
+    }
+}
+
+/// A C string of the application's that is read only if it is needed: programs leave unset the
+/// settings of a network that they do not use.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct LazyText(usize);
+
+impl LazyText {
+    /// # Safety
+    /// `text` must be null or a C string whenever this is read.
+    pub unsafe fn new(text: *const c_char) -> Self {
+        Self(text.expose_provenance())
+    }
+
+    /// The text, which is empty for a null pointer.
+    pub fn read(self) -> String {
+        let text = if self.0 == 0 { c"".as_ptr() } else { ptr::with_exposed_provenance(self.0) };
+        // SAFETY: the condition of `new`.
+        unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned()
     }
 }
 

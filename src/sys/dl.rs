@@ -1,6 +1,7 @@
-//! Finding symbols in the libraries that the process has already loaded.
+//! Finding symbols in libraries: those that the process has loaded, and those that it may lack.
 
 use std::ffi::{CStr, CString, c_int, c_void};
+use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
 /// A set of libraries in which to look for symbols. They stay loaded while it lives.
@@ -49,6 +50,68 @@ impl Drop for Scope {
         unsafe { libc::dlclose(self.0.as_ptr()) };
     }
 }
+
+/// A library that was loaded on demand. It is never unloaded, since it may have left threads and
+/// handlers behind.
+pub struct Library {
+    name: String,
+    own: ManuallyDrop<Scope>,
+}
+
+impl Library {
+    /// Loads the library with this file name or path. The error is the loader's.
+    pub fn load(name: &CStr) -> Result<Self, String> {
+        // Lazy binding would need more stack than our callers have.
+        // SAFETY: the name is a C string, and names a library that was made to be loaded.
+        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        let Some(handle) = NonNull::new(handle) else {
+            // SAFETY: after a failure, `dlerror` gives a C string.
+            return Err(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into_owned());
+        };
+        Ok(Self {
+            name: name.to_string_lossy().into_owned(),
+            own: ManuallyDrop::new(Scope(handle)),
+        })
+    }
+
+    /// The function `name`. As in linking, one that is preloaded takes its place, which tracing
+    /// tools depend on.
+    ///
+    /// # Safety
+    ///
+    /// `F` must be that function's pointer type.
+    pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Result<F, String> {
+        // SAFETY: the caller vouches for the type, and neither library is ever unloaded.
+        let find = |scope: &Scope| unsafe { scope.function(name) };
+        let missing = || format!("{} has no function {}", self.name, name.to_string_lossy());
+        let own = find(&self.own).ok_or_else(missing)?;
+        Ok(Scope::of_loaded(None).as_ref().and_then(find).unwrap_or(own))
+    }
+}
+
+/// Declares a struct of C functions, each with the name of its symbol, and `find`, which fills it
+/// from a [`Library`].
+#[cfg_attr(not(feature = "verbs"), expect(unused_macros))]
+macro_rules! functions {
+    ($(#[$doc:meta])* struct $table:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
+        $(#[$doc])*
+        pub struct $table {
+            $(pub $name: unsafe extern "C" fn($($argument),*) $(-> $result)?,)*
+        }
+
+        impl $table {
+            /// # Safety
+            /// The library's functions must have the declared types.
+            unsafe fn find(library: &$crate::sys::dl::Library) -> Result<Self, String> {
+                let symbol = |name: &str| std::ffi::CString::new(name).expect("an identifier");
+                // SAFETY: the caller's condition.
+                unsafe { Ok(Self { $($name: library.function(&symbol(stringify!($name)))?,)* }) }
+            }
+        }
+    };
+}
+#[cfg(feature = "verbs")]
+pub(crate) use functions;
 
 /// Interprets a result of the loader, leaving no error for the application's `dlerror` to find.
 fn found(result: *mut c_void) -> Option<NonNull<c_void>> {

@@ -2,7 +2,7 @@
 
 use std::fmt::{self, Display};
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::IpNet;
 
@@ -22,7 +22,8 @@ impl Interface {
     }
 }
 
-/// Every address of this host but the link-local ones of IPv6.
+/// Every address of this host but the link-local ones of IPv6. Those of links that are down
+/// come last.
 pub fn list() -> io::Result<Vec<Interface>> {
     let convert = |found: if_addrs::Interface| {
         let net = match found.addr {
@@ -32,8 +33,17 @@ pub fn list() -> io::Result<Vec<Interface>> {
         let name = found.name;
         net.ok().map(|net| Interface { name, net })
     };
-    let found = if_addrs::get_if_addrs()?;
+    let mut found = if_addrs::get_if_addrs()?;
+    found.sort_by_key(|found| !found.is_oper_up());
     Ok(found.into_iter().filter_map(convert).collect())
+}
+
+/// An address of either family in 16 bytes, as a RoCE GID has it.
+pub fn as_ipv6(address: IpAddr) -> Ipv6Addr {
+    match address {
+        IpAddr::V4(address) => address.to_ipv6_mapped(),
+        IpAddr::V6(address) => address,
+    }
 }
 
 /// One way to name some of a host's addresses.

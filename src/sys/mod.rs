@@ -18,6 +18,7 @@ pub mod shared;
 pub mod signals;
 pub mod sleepers;
 pub mod stderr;
+pub mod stream;
 pub mod sync;
 pub mod tcp;
 pub mod unix;

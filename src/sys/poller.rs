@@ -25,6 +25,12 @@ impl Poller {
         Ok(epoll::add(&self.0, source, EventData::new_u64(token), EventFlags::IN)?)
     }
 
+    /// Changes whether `token` is reported when `source` is writable too.
+    pub fn want_writable(&self, source: impl AsFd, token: u64, wanted: bool) -> io::Result<()> {
+        let events = if wanted { EventFlags::IN | EventFlags::OUT } else { EventFlags::IN };
+        Ok(epoll::modify(&self.0, source, EventData::new_u64(token), events)?)
+    }
+
     /// Stops reporting `source`.
     pub fn remove(&self, source: impl AsFd) {
         // It fails only for a descriptor that is not in the set.
@@ -41,6 +47,13 @@ impl Poller {
             Err(error) => return Err(error.into()),
         }
         Ok(())
+    }
+}
+
+/// It is readable while it has something to report.
+impl AsFd for Poller {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
     }
 }
 

@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 
-const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 /// Holds a port without listening on it, so that only [`listen`], by the same user, can have it.
 pub struct Reservation {
@@ -57,19 +57,23 @@ pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
 pub fn accept(listener: &TcpListener) -> io::Result<Option<TcpStream>> {
     match net::accept_with(listener, FLAGS) {
         Ok(socket) => Ok(Some(without_delay(socket))),
-        // Linux reports here the network errors of a connection that is already lost.
-        Err(
-            Errno::AGAIN
-            | Errno::INTR
+        Err(errno) if errno == Errno::AGAIN || is_lost_connection(errno) => Ok(None),
+        Err(errno) => Err(errno.into()),
+    }
+}
+
+/// Linux's `accept` reports the network errors of a connection that is already lost.
+pub(super) fn is_lost_connection(error: Errno) -> bool {
+    matches!(
+        error,
+        Errno::INTR
             | Errno::CONNABORTED
             | Errno::PROTO
             | Errno::NETDOWN
             | Errno::NETUNREACH
             | Errno::HOSTDOWN
-            | Errno::HOSTUNREACH,
-        ) => Ok(None),
-        Err(errno) => Err(errno.into()),
-    }
+            | Errno::HOSTUNREACH
+    )
 }
 
 /// Connects to `target`, from `source` if one is given.
@@ -134,7 +138,7 @@ pub fn explain(error: io::Error) -> String {
     }
 }
 
-fn socket(address: IpAddr) -> rustix::io::Result<OwnedFd> {
+pub(super) fn socket(address: IpAddr) -> rustix::io::Result<OwnedFd> {
     let family = match address {
         IpAddr::V4(_) => AddressFamily::INET,
         IpAddr::V6(_) => AddressFamily::INET6,

@@ -5,7 +5,7 @@ use std::ffi::CStr;
 
 use super::{Admission, AnyTripwire, Link, Local, Operation, OwnedRecord, Sink};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Access, Key, Registry, Remote};
+use crate::memory::Registry;
 
 /// Copies at once, and keeps records until it is polled.
 pub struct Loopback {
@@ -20,13 +20,6 @@ impl Loopback {
     }
 }
 
-fn open(registry: &Registry, remote: Remote, len: usize) -> Result<Access<'_>, Refusal> {
-    if remote.key != Key::NONE {
-        registry.admits(remote, len)?;
-    }
-    registry.access(remote.key.id, remote.address, len as u64)
-}
-
 /// Does the copying of `operation` in a registry of this process, and returns its record.
 pub(super) fn apply(
     registry: &Registry,
@@ -36,11 +29,11 @@ pub(super) fn apply(
         Operation::Send(record) => Some(record),
         Operation::Packed { data, to: remote, record }
         | Operation::Transfer { local: Local::Put(data), remote, record } => {
-            open(registry, remote, data.len())?.destination()?.copy_from(data);
+            registry.open(remote, data.len() as u64)?.destination()?.copy_from(data);
             record
         }
         Operation::Transfer { local: Local::Get(into), remote, record } => {
-            into.copy_from(open(registry, remote, into.len())?.source()?);
+            into.copy_from(registry.open(remote, into.len() as u64)?.source()?);
             record
         }
     };

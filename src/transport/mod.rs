@@ -7,21 +7,27 @@
 mod any;
 pub mod control;
 pub mod loopback;
+pub mod rdma;
+mod set;
 pub mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
+#[cfg(feature = "verbs")]
+pub mod verbs;
 
-use std::ffi::CStr;
-use std::io;
+use std::ffi::{CStr, CString};
+use std::net::{Ipv4Addr, Ipv6Addr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use rustix::process::Pid;
 
 pub use self::any::{AnyLink, AnyTripwire};
+pub use self::set::Transports;
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::memory::Remote;
+use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::unix::Descriptors;
 
@@ -198,6 +204,12 @@ pub trait Link: Send {
     /// allocator's hook may call this, so it must not allocate.
     fn apply_arrivals(&mut self) {}
 
+    /// Hurries on whatever was finished before it reached the peer. Says whether all of that would
+    /// now arrive if this process ended.
+    fn flush(&mut self) -> bool {
+        true
+    }
+
     /// Whether the link has unfinished work, and so wants polling whatever its tripwire says.
     fn is_busy(&self) -> bool;
 
@@ -237,15 +249,45 @@ pub struct Introduction {
     pub peer: Rank,
     /// The peer's process, if it is visible from here.
     pub process: Option<Pid>,
+    /// Whether this end opened the control socket.
+    pub dialed: bool,
+}
+
+/// What `photon_get_dev_name` and `photon_get_dev_addr` say of a transport.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Device {
+    /// The adapter or the interface.
+    pub name: CString,
+    /// Its IPv4 address, if it has one.
+    pub ipv4: Option<Ipv4Addr>,
+    /// Its GID, or its IP address in that form.
+    pub gid: Ipv6Addr,
+}
+
+impl Device {
+    /// That of a transport which never leaves the host.
+    pub fn local(name: &CStr) -> Self {
+        let ipv4 = Ipv4Addr::LOCALHOST;
+        Self { name: name.into(), ipv4: Some(ipv4), gid: ipv4.to_ipv6_mapped() }
+    }
 }
 
 /// One way of reaching peers, and what its links share.
 pub trait Transport: Send + Sync {
+    /// Which one it is.
+    fn kind(&self) -> TransportKind;
+
+    /// What it sends through.
+    fn device(&self) -> Device;
+
     /// Makes our half of a link.
-    fn prepare(self: Arc<Self>, with: Introduction) -> io::Result<Box<dyn HalfLink>>;
+    fn prepare(self: Arc<Self>, with: Introduction) -> Result<Box<dyn HalfLink>, Fault>;
 
     /// Names the peers whose links have news that no watched tripwire shows.
     fn poll(&self, news: &mut dyn FnMut(Rank));
+
+    /// Makes all that has arrived visible to its links, whatever other threads are doing.
+    fn catch_up(&self) {}
 
     /// Whether a peer has used a link that this end has yet to poll for the first time.
     fn has_unheard_peer(&self) -> bool;
@@ -266,7 +308,11 @@ pub trait HalfLink: Send {
     /// What the peer needs to know, and the descriptors that it needs to have.
     fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>);
 
-    /// Completes the link with the peer's description. The end that listened describes its own
-    /// half after this, and the end that dialed before.
-    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<AnyLink>;
+    /// Takes the peer's description. The end that listened describes its own half after this, and
+    /// the end that dialed before.
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> Result<(), Fault>;
+
+    /// The link, once the path between the joined halves is known to work. It is asked again and
+    /// again until then.
+    fn complete(&mut self) -> Result<Option<AnyLink>, Fault>;
 }

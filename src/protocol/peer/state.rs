@@ -1,7 +1,7 @@
 //! A peer's connection, and how operations pass between its books and its link.
 
 use std::ffi::CStr;
-use std::mem;
+use std::{iter, mem};
 
 use super::Summary;
 use crate::error::{Error, Fault};
@@ -234,15 +234,21 @@ impl PeerState {
 
     pub fn detach(&mut self, fault: Fault) {
         if let Connection::Open(link) = &mut self.connection {
-            while link.poll(&mut self.books) == Ok(true) {}
+            let mut polls = iter::repeat_with(|| link.poll(&mut self.books));
+            // If the link has failed, that is why the peer hung up.
+            if let Some(Err(failure @ Fault::Adapter(_))) = polls.find(|moved| *moved != Ok(true)) {
+                return self.end(failure);
+            }
         }
-        let left = fault == Fault::Died && self.books.said_farewell;
-        self.end(if left { Fault::Left } else { fault });
+        self.end(fault);
     }
 
     #[cold]
     fn end(&mut self, fault: Fault) {
         if !matches!(self.connection, Connection::Ended(_)) {
+            // Its link fails in one way or another when it goes.
+            let left = self.books.said_farewell && fault != Fault::Internal;
+            let fault = if left { Fault::Left } else { fault };
             log!(Info, "rank {} is out of reach: {fault}", self.rank);
             self.connection = Connection::Ended(fault);
             self.books.fail_all(fault);

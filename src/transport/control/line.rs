@@ -1,31 +1,42 @@
 //! One control socket, and the handshake that turns it into a link.
+//!
+//! Both ends prove the job's secret. The dialer then offers its transports one by one, best first,
+//! until both ends have made a link by one and it has been seen to work.
 
-use std::io;
+use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
+use std::time::Duration;
 
-use super::message::{self, Message};
-use crate::Rank;
+use super::address::{Address, Network};
+use super::message::Message;
+use super::socket::Socket;
 use crate::error::{Fault, OsError};
-use crate::secret::{Nonce, Secret};
+use crate::secret::{Nonce, Proof, Secret};
+use crate::settings::TransportKind;
 use crate::sys::random;
-use crate::sys::unix::{Descriptors, Socket};
-use crate::transport::{AnyLink, HalfLink, Introduction, Transport};
+use crate::sys::unix::Descriptors;
+use crate::transport::{AnyLink, HalfLink, Introduction, Transports};
+use crate::{Rank, log};
 
-/// What a handshake needs to know about this rank.
+/// What a handshake needs to know about this rank and its job.
 pub struct Identity {
     /// This rank.
     pub rank: Rank,
-    /// The number of ranks.
-    pub size: u32,
     /// The job's secret.
     pub secret: Secret,
-    /// Makes the links.
-    pub transport: Arc<dyn Transport>,
+    /// Where each rank listens.
+    pub addresses: Box<[Address]>,
+    /// The addresses that our sockets may use.
+    pub network: Network,
+    /// The time allowed for connecting, and for a host to be silent.
+    pub timeout: Duration,
+    /// They make the links.
+    pub transports: Arc<Transports>,
 }
 
 /// What both ends vouch for. It names both, so a proof is of no use on another connection.
-#[derive(Clone, Copy)]
+#[derive(Default)]
 struct Transcript {
     dialer: (Rank, Nonce),
     listener: (Rank, Nonce),
@@ -39,28 +50,51 @@ impl Transcript {
         let end = |(rank, nonce): (Rank, Nonce)| [&rank.to_le_bytes()[..], &nonce].concat();
         [end(self.dialer), end(self.listener)].concat()
     }
+
+    fn prove(&self, speaker: &[u8], me: &Identity) -> Proof {
+        me.secret.prove(&[speaker, &self.bytes()])
+    }
+
+    fn verify(&self, speaker: &[u8], proof: &Proof, me: &Identity) -> Result<(), Fault> {
+        let proven = me.secret.verify(&[speaker, &self.bytes()], proof);
+        if proven { Ok(()) } else { Err(Fault::Protocol("it does not know the job's secret")) }
+    }
 }
 
-/// What we did last.
+/// Our half of the link that is being made.
+struct Attempt {
+    kind: TransportKind,
+    half: Box<dyn HalfLink>,
+}
+
+/// What we did last. The first four are the dialer's.
 enum Stage {
-    Dialed {
-        peer: Rank,
-        nonce: Nonce,
-    },
-    Offered(Box<dyn HalfLink>),
+    Connecting,
+    Greeted,
+    Offered(Attempt),
+    Trying(Attempt),
     Accepted,
-    Challenged(Transcript),
-    Answered(AnyLink),
+    Challenged,
+    /// The listener has its link once that works and the dialer is `ready`.
+    Answered {
+        attempt: Attempt,
+        link: Option<AnyLink>,
+        ready: bool,
+    },
     /// Nothing more is said: the line only waits for its end.
     Silent,
 }
 
-/// What came of reading from a line.
+/// What came of a step of the handshake.
 pub enum Progress {
     /// Nothing that concerns the switchboard.
     Continuing,
+    /// The listener has proved itself. The switchboard may have the line [`Line::offer`].
+    Proven,
     /// A dialer has proved itself. The switchboard may [`Line::answer`] it.
     Offered(Offer),
+    /// A path is being tried, and the line must be [resumed](Line::resume) soon.
+    Trying,
     /// The handshake is complete.
     Linked(AnyLink),
 }
@@ -68,6 +102,7 @@ pub enum Progress {
 /// A dialer's half of a link.
 pub struct Offer {
     pub peer: Rank,
+    kind: TransportKind,
     half: Vec<u8>,
     descriptors: Descriptors,
 }
@@ -75,37 +110,29 @@ pub struct Offer {
 pub struct Line {
     pub socket: Socket,
     stage: Stage,
-}
-
-/// A closed socket means that the peer has gone; any other error is our own.
-fn fault_of(error: io::Error) -> Fault {
-    use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
-    match error.kind() {
-        BrokenPipe | ConnectionReset | UnexpectedEof => Fault::Died,
-        _ => Fault::Connect(error.into()),
-    }
+    transcript: Transcript,
 }
 
 impl Line {
-    /// Greets `peer` on a socket that we opened.
+    /// A call to `peer`. It is [greeted](Self::greet) once the socket has connected.
     pub fn dialed(socket: Socket, me: &Identity, peer: Rank) -> Result<Self, Fault> {
-        let nonce = random::bytes().map_err(fault_of)?;
-        let line = Self { socket, stage: Stage::Dialed { peer, nonce } };
-        // If the listener has hung up already, reading will tell why.
-        match line.send(&Message::Hello { from: me.rank, nonce }, &[]) {
-            Ok(()) | Err(Fault::Died) => Ok(line),
-            Err(fault) => Err(fault),
-        }
+        let transcript =
+            Transcript { dialer: (me.rank, random::bytes()?), listener: (peer, Nonce::default()) };
+        Ok(Self { socket, stage: Stage::Connecting, transcript })
     }
 
     /// Waits for a greeting on a socket that somebody else opened.
     pub fn accepted(socket: Socket) -> Self {
-        Self { socket, stage: Stage::Accepted }
+        Self { socket, stage: Stage::Accepted, transcript: Transcript::default() }
+    }
+
+    pub fn is_connecting(&self) -> bool {
+        matches!(self.stage, Stage::Connecting)
     }
 
     /// Whether we dialed, and the listener has made no link yet.
     pub fn can_redial(&self) -> bool {
-        matches!(self.stage, Stage::Dialed { .. } | Stage::Offered(_))
+        matches!(self.stage, Stage::Offered(_))
     }
 
     /// Tells the other end why we give up.
@@ -114,74 +141,197 @@ impl Line {
     }
 
     fn send(&self, message: &Message<'_>, descriptors: &[BorrowedFd<'_>]) -> Result<(), Fault> {
-        self.socket.send(&message.encode(), descriptors).map_err(fault_of)
+        self.socket.send(&message.encode(), descriptors)
+    }
+
+    fn watch_for_silence(&self, me: &Identity) -> Result<(), Fault> {
+        match &self.socket {
+            Socket::Tcp(stream, _) => Ok(stream.watch_for_silence(me.timeout)?),
+            Socket::Unix(_) => Ok(()),
+        }
+    }
+
+    /// Opens the handshake of a call whose socket has connected, or has failed to.
+    pub fn greet(&mut self, me: &Identity) -> Result<(), Fault> {
+        if let Socket::Tcp(stream, _) = &self.socket {
+            stream.check_connected()?;
+        }
+        self.watch_for_silence(me)?;
+        self.stage = Stage::Greeted;
+        match self.send(&Message::Hello { from: me.rank, nonce: self.transcript.dialer.1 }, &[]) {
+            // If the listener has hung up already, reading will tell why.
+            Err(Fault::Died) => Ok(()),
+            sent => sent,
+        }
     }
 
     /// Reads one message, and replies to it.
     pub fn read(&mut self, me: &Identity) -> Result<Progress, Fault> {
-        let mut buffer = [0; message::LONGEST];
-        let (bytes, descriptors) = match self.socket.receive(&mut buffer) {
-            // A reset is reported ahead of the last messages, which may say why.
-            Err(error) if matches!(error.raw_os_error(), Some(libc::EAGAIN | libc::ECONNRESET)) => {
-                return Ok(Progress::Continuing);
-            }
-            received => received.map_err(fault_of)?,
+        let Some((bytes, descriptors)) = self.socket.receive()? else {
+            return Ok(Progress::Continuing);
         };
-        let message = Message::decode(bytes).map_err(Fault::Protocol)?;
-        let unproven = Fault::Protocol("it does not know the job's secret");
-        match (std::mem::replace(&mut self.stage, Stage::Silent), message) {
-            (_, Message::Decline(error)) => return Err(Fault::Declined(error)),
+        let message = Message::decode(&bytes).map_err(Fault::Protocol)?;
+        match (mem::replace(&mut self.stage, Stage::Silent), message) {
+            (_, Message::Decline(error)) => Err(Fault::Declined(error)),
             (Stage::Accepted, Message::Hello { from, nonce })
-                if from < me.size && from != me.rank =>
+                if (from as usize) < me.addresses.len() && from != me.rank =>
             {
-                let ours = random::bytes().map_err(fault_of)?;
-                let transcript = Transcript { dialer: (from, nonce), listener: (me.rank, ours) };
-                let proof = me.secret.prove(&[Transcript::LISTENER, &transcript.bytes()]);
-                self.send(&Message::Challenge { nonce: ours, proof }, &[])?;
-                self.stage = Stage::Challenged(transcript);
+                self.challenge(me, (from, nonce)).map(|()| Progress::Continuing)
             }
-            (Stage::Dialed { peer, nonce: ours }, Message::Challenge { nonce, proof }) => {
-                let vouched =
-                    Transcript { dialer: (me.rank, ours), listener: (peer, nonce) }.bytes();
-                if !me.secret.verify(&[Transcript::LISTENER, &vouched], &proof) {
-                    return Err(unproven);
+            (Stage::Greeted, Message::Challenge { nonce, proof }) => {
+                self.transcript.listener.1 = nonce;
+                self.transcript.verify(Transcript::LISTENER, &proof, me).map(|()| Progress::Proven)
+            }
+            (Stage::Challenged | Stage::Answered { .. }, Message::Offer { proof, kind, half }) => {
+                self.transcript.verify(Transcript::DIALER, &proof, me)?;
+                let (peer, half) = (self.transcript.dialer.0, half.to_vec());
+                Ok(Progress::Offered(Offer { peer, kind, half, descriptors }))
+            }
+            (Stage::Offered(mut attempt), Message::Answer { half }) => {
+                match attempt.half.join(half, descriptors) {
+                    Ok(()) => self.try_path(me, attempt),
+                    Err(fault) => self.offer_next(me, attempt, fault),
                 }
-                let ours = self.prepare(me, peer)?;
-                let (half, descriptors) = ours.describe();
-                let proof = me.secret.prove(&[Transcript::DIALER, &vouched]);
-                let sent = self.send(&Message::Offer { proof, half }, &descriptors);
-                self.stage = Stage::Offered(ours);
-                sent?;
             }
-            (Stage::Challenged(transcript), Message::Offer { proof, half }) => {
-                if !me.secret.verify(&[Transcript::DIALER, &transcript.bytes()], &proof) {
-                    return Err(unproven);
-                }
-                let offer = Offer { peer: transcript.dialer.0, half: half.to_vec(), descriptors };
-                return Ok(Progress::Offered(offer));
+            (Stage::Offered(attempt) | Stage::Trying(attempt), Message::Pass { kind, error })
+                if kind == attempt.kind =>
+            {
+                self.offer_next(me, attempt, Fault::Declined(error))
             }
-            (Stage::Offered(mut ours), Message::Answer { half }) => {
-                let link = ours.join(half, descriptors).map_err(fault_of)?;
-                self.send(&Message::Ready, &[])?;
-                return Ok(Progress::Linked(link));
+            // Both ends gave that transport up at once.
+            (stage @ Stage::Offered(_), Message::Pass { .. }) => {
+                self.stage = stage;
+                Ok(Progress::Continuing)
             }
-            (Stage::Answered(link), Message::Ready) => return Ok(Progress::Linked(link)),
-            _ => return Err(Fault::Protocol("it spoke out of turn")),
+            (Stage::Silent, Message::Pass { error, .. }) => Err(Fault::Declined(error)),
+            (Stage::Answered { attempt, link, .. }, Message::Ready) => {
+                self.await_path(attempt, link, true)
+            }
+            _ => Err(Fault::Protocol("it spoke out of turn")),
         }
-        Ok(Progress::Continuing)
     }
 
-    /// Accepts an offer that came on this line.
-    pub fn answer(&mut self, me: &Identity, offer: Offer) -> Result<(), Fault> {
-        let mut ours = self.prepare(me, offer.peer)?;
-        self.stage = Stage::Answered(ours.join(&offer.half, offer.descriptors).map_err(fault_of)?);
-        let (half, descriptors) = ours.describe();
-        self.send(&Message::Answer { half }, &descriptors)
+    /// Looks again at a path that is being tried.
+    pub fn resume(&mut self, me: &Identity) -> Result<Progress, Fault> {
+        match mem::replace(&mut self.stage, Stage::Silent) {
+            Stage::Trying(attempt) => self.try_path(me, attempt),
+            Stage::Answered { attempt, link, ready } => self.await_path(attempt, link, ready),
+            stage => {
+                self.stage = stage;
+                Ok(Progress::Continuing)
+            }
+        }
     }
 
-    fn prepare(&self, me: &Identity, peer: Rank) -> Result<Box<dyn HalfLink>, Fault> {
-        let with = Introduction { peer, process: self.socket.peer_process() };
-        me.transport.clone().prepare(with).map_err(fault_of)
+    fn challenge(&mut self, me: &Identity, dialer: (Rank, Nonce)) -> Result<(), Fault> {
+        let nonce = random::bytes()?;
+        self.transcript = Transcript { dialer, listener: (me.rank, nonce) };
+        self.stage = Stage::Challenged;
+        self.watch_for_silence(me)?;
+        let proof = self.transcript.prove(Transcript::LISTENER, me);
+        self.send(&Message::Challenge { nonce, proof }, &[])
+    }
+
+    /// Offers the best transport that both ends have.
+    pub fn offer(&mut self, me: &Identity) -> Result<Progress, Fault> {
+        self.offer_from(me, 0, Fault::NoPath)
+    }
+
+    fn offer_next(
+        &mut self,
+        me: &Identity,
+        failed: Attempt,
+        why: Fault,
+    ) -> Result<Progress, Fault> {
+        let Attempt { kind, half } = failed;
+        drop(half);
+        log!(Info, "{kind} does not reach rank {}: {why}", self.transcript.listener.0);
+        let tried = me.transports.iter().take_while(|each| each.kind() != kind).count() + 1;
+        self.offer_from(me, tried, why)
+    }
+
+    /// Gives the latest failure if no transport is left.
+    fn offer_from(
+        &mut self,
+        me: &Identity,
+        first: usize,
+        mut why: Fault,
+    ) -> Result<Progress, Fault> {
+        let peer = self.transcript.listener.0;
+        let is_possible = |&kind: &TransportKind| {
+            me.addresses[peer as usize].has(kind)
+                && (kind != TransportKind::Shm || self.socket.is_unix())
+        };
+        for kind in me.transports.iter().skip(first).map(|each| each.kind()).filter(is_possible) {
+            match me.transports.prepare(kind, self.introduce(peer, true)) {
+                Ok(ours) => {
+                    let (half, descriptors) = ours.describe();
+                    let proof = self.transcript.prove(Transcript::DIALER, me);
+                    let sent = self.send(&Message::Offer { proof, kind, half }, &descriptors);
+                    self.stage = Stage::Offered(Attempt { kind, half: ours });
+                    return sent.map(|()| Progress::Continuing);
+                }
+                Err(fault) => {
+                    log!(Info, "{kind} does not reach rank {peer}: {fault}");
+                    why = fault;
+                }
+            }
+        }
+        Err(why)
+    }
+
+    fn try_path(&mut self, me: &Identity, mut attempt: Attempt) -> Result<Progress, Fault> {
+        match attempt.half.complete() {
+            Ok(Some(link)) => self.send(&Message::Ready, &[]).map(|()| Progress::Linked(link)),
+            Ok(None) => {
+                self.stage = Stage::Trying(attempt);
+                Ok(Progress::Trying)
+            }
+            Err(fault) => self.offer_next(me, attempt, fault),
+        }
+    }
+
+    /// Accepts an offer that came on this line, or asks for another.
+    pub fn answer(&mut self, me: &Identity, offer: Offer) -> Result<Progress, Fault> {
+        let Offer { peer, kind, half, descriptors } = offer;
+        let prepared = me.transports.prepare(kind, self.introduce(peer, false));
+        match prepared.and_then(|mut ours| ours.join(&half, descriptors).map(|()| ours)) {
+            Ok(ours) => {
+                let (half, descriptors) = ours.describe();
+                self.send(&Message::Answer { half }, &descriptors)?;
+                self.await_path(Attempt { kind, half: ours }, None, false)
+            }
+            Err(fault) => self.pass(kind, fault),
+        }
+    }
+
+    fn await_path(
+        &mut self,
+        mut attempt: Attempt,
+        link: Option<AnyLink>,
+        ready: bool,
+    ) -> Result<Progress, Fault> {
+        match link.map_or_else(|| attempt.half.complete(), |link| Ok(Some(link))) {
+            Ok(Some(link)) if ready => Ok(Progress::Linked(link)),
+            Ok(link) => {
+                let progress = if link.is_some() { Progress::Continuing } else { Progress::Trying };
+                self.stage = Stage::Answered { attempt, link, ready };
+                Ok(progress)
+            }
+            Err(fault) if ready => Err(fault),
+            Err(fault) => self.pass(attempt.kind, fault),
+        }
+    }
+
+    fn pass(&mut self, kind: TransportKind, why: Fault) -> Result<Progress, Fault> {
+        log!(Info, "{kind} does not reach rank {}: {why}", self.transcript.dialer.0);
+        self.stage = Stage::Challenged;
+        let error = why.as_our_error().unwrap_or(OsError(libc::EPROTO));
+        self.send(&Message::Pass { kind, error }, &[]).map(|()| Progress::Continuing)
+    }
+
+    fn introduce(&self, peer: Rank, dialed: bool) -> Introduction {
+        Introduction { peer, process: self.socket.peer_process(), dialed }
     }
 }
 

@@ -3,36 +3,42 @@
 //! A control socket proves the job's secret, sets the link up, and by closing tells of the peer's
 //! end. Only the progress thread uses them, so no call of the application's waits for a handshake.
 
+mod address;
+mod dial;
 mod line;
 mod message;
+mod socket;
 #[cfg(test)]
 mod tests;
 
-use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use self::address::Route;
+pub use self::address::{Address, Callers, Network, Porch};
+use self::dial::{Dial, Step};
 pub use self::line::Identity;
 use self::line::{Line, Offer, Progress};
+use self::socket::{Listener, Socket};
 use super::AnyLink;
 use crate::error::{Fault, OsError};
 use crate::sys::poller::{Bell, Poller};
-use crate::sys::random;
-use crate::sys::unix::{Listener, Socket};
+use crate::sys::stream::Stream;
+use crate::sys::unix;
 use crate::{Rank, log};
 
-/// Where a rank listens.
-pub type Address = [u8; 12];
-
-/// The switchboard uses the poller's tokens from here on.
+/// The switchboard uses the poller's tokens from here on: first for listeners, then for lines.
 pub const FIRST_TOKEN: u64 = 16;
-const LISTENER: u64 = FIRST_TOKEN;
 
 /// The most connections that may be open without having proved the secret. The oldest makes way
-/// for a new one; if that was a slow rank, it dials again.
+/// for a new one, and none stays for long. If it was a slow rank, it dials again.
 const MOST_STRANGERS: usize = 128;
-const RETRY_AFTER: Duration = Duration::from_millis(10);
+const STRANGERS_STAY: Duration = Duration::from_secs(3);
+
+const ACCEPT_AGAIN_AFTER: Duration = Duration::from_millis(10);
+const RESUME_AFTER: Duration = Duration::from_millis(1);
 
 /// Hears what becomes of the connections.
 pub trait Subscriber {
@@ -43,224 +49,314 @@ pub trait Subscriber {
     fn disconnected(&self, peer: Rank, fault: Fault);
 }
 
-/// A rank's listening socket, made before the ranks swap addresses.
-pub struct Porch {
-    listener: Listener,
-    /// What peers dial.
-    pub address: Address,
-}
-
-impl Porch {
-    /// Listens at an address that nobody could have guessed.
-    pub fn open() -> io::Result<Self> {
-        let address = random::bytes()?;
-        Ok(Self { listener: Listener::bind(&socket_name(&address))?, address })
-    }
-}
-
-fn socket_name(address: &Address) -> Vec<u8> {
-    let digits = address.iter().flat_map(|byte| format!("{byte:02x}").into_bytes());
-    b"photon-".iter().copied().chain(digits).collect()
-}
-
 /// Our dealings with a peer.
-#[derive(Clone, Copy, PartialEq, Eq)]
 enum Contact {
-    /// We will dial again soon.
-    Redialing,
+    /// No call of ours has been proved to reach it yet.
+    Dialing(Box<Dial>),
     /// This line is the one that counts.
     Line(u64),
     /// It is over, for this reason if the failure was ours.
     Ended(Option<OsError>),
 }
 
+/// Something to look at again.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Reminder {
+    Listener(u64),
+    Dial(Rank),
+    Trial(u64),
+}
+
 /// Opens, accepts and watches the control sockets.
 pub struct Switchboard {
     me: Identity,
-    addresses: Box<[Address]>,
     poller: Arc<Poller>,
-    listener: Listener,
+    listeners: Vec<Listener>,
     /// Given up for a moment when descriptors run out, to tell a dialer so.
     spare: Option<Bell>,
-    /// Each line, with its peer if it is the one that counts.
+    /// Each line, with its peer if it is a call of ours or the line that counts.
     lines: BTreeMap<u64, (Line, Option<Rank>)>,
-    strangers: BTreeSet<u64>,
+    /// When each must have proved the secret.
+    strangers: BTreeMap<u64, Instant>,
     contacts: BTreeMap<Rank, Contact>,
-    /// Whom to dial again and when; `None` stands for accepting again.
-    retries: VecDeque<(Instant, Option<Rank>)>,
+    /// Offers that crossed a call of ours, and are answered only if that fails.
+    crossed: BTreeMap<Rank, (u64, Offer)>,
+    reminders: BTreeMap<Reminder, Instant>,
     last_token: u64,
 }
 
 impl Switchboard {
     /// Starts accepting. The owner of `poller` passes our tokens to [`handle`](Self::handle).
-    pub fn new(
-        me: Identity,
-        porch: Porch,
-        addresses: Box<[Address]>,
-        poller: Arc<Poller>,
-    ) -> io::Result<Self> {
-        poller.add(&porch.listener, LISTENER)?;
+    pub fn new(me: Identity, porch: Porch, poller: Arc<Poller>) -> io::Result<Self> {
+        let listeners = porch.listeners;
+        (FIRST_TOKEN..).zip(&listeners).try_for_each(|(token, each)| poller.add(each, token))?;
         Ok(Self {
             me,
-            addresses,
             poller,
-            listener: porch.listener,
+            last_token: FIRST_TOKEN + listeners.len() as u64,
+            listeners,
             spare: Some(Bell::new()?),
             lines: BTreeMap::new(),
-            strangers: BTreeSet::new(),
+            strangers: BTreeMap::new(),
             contacts: BTreeMap::new(),
-            retries: VecDeque::new(),
-            last_token: LISTENER,
+            crossed: BTreeMap::new(),
+            reminders: BTreeMap::new(),
         })
     }
 
     /// Connects to `peer`, unless that has begun already.
     pub fn connect(&mut self, peer: Rank, subscriber: &impl Subscriber) {
         if !self.contacts.contains_key(&peer) {
-            self.dial(peer, subscriber);
+            self.start_dialing(peer, Dial::new, subscriber);
         }
     }
 
     /// Ends the connection to `peer`, whose link has failed.
     pub fn hang_up(&mut self, peer: Rank) {
-        if let Some(Contact::Line(token)) = self.contacts.insert(peer, Contact::Ended(None)) {
+        self.set_contact(peer, Contact::Ended(None));
+    }
+
+    /// When [`attend`](Self::attend) next has something to do.
+    pub fn next_due(&self) -> Option<Instant> {
+        self.reminders.values().chain(self.strangers.values().next()).min().copied()
+    }
+
+    /// Does what was put off until `now`.
+    pub fn attend(&mut self, now: Instant, subscriber: &impl Subscriber) {
+        while let Some((&token, _)) = self.strangers.first_key_value().filter(|(_, at)| **at <= now)
+        {
             self.close(token);
         }
-    }
-
-    /// When [`retry`](Self::retry) next has something to do.
-    pub fn next_retry(&self) -> Option<Instant> {
-        self.retries.front().map(|&(when, _)| when)
-    }
-
-    /// Tries again what was put off until `now`.
-    pub fn retry(&mut self, now: Instant, subscriber: &impl Subscriber) {
-        while let Some(&(_, whom)) = self.retries.front().filter(|&&(when, _)| when <= now) {
-            self.retries.pop_front();
-            match whom {
-                Some(peer) if self.contacts[&peer] == Contact::Redialing => {
-                    self.dial(peer, subscriber)
-                }
-                None if self.poller.add(&self.listener, LISTENER).is_err() => self.put_off(None),
-                Some(_) | None => {}
+        let due = self.reminders.iter().filter(|(_, at)| **at <= now).map(|(&what, _)| what);
+        for reminder in BTreeSet::from_iter(due) {
+            self.reminders.remove(&reminder);
+            match reminder {
+                Reminder::Listener(token) => self.listen_again(token),
+                Reminder::Dial(peer) => self.dial(peer, now, subscriber),
+                Reminder::Trial(token) => self.step(token, Line::resume, subscriber),
             }
         }
     }
 
-    /// Reads from the socket that the poller reported as `token`.
+    /// Sees to the socket that the poller reported as `token`.
     pub fn handle(&mut self, token: u64, subscriber: &impl Subscriber) {
-        if token == LISTENER {
-            return self.accept();
+        if self.listener(token).is_some() {
+            return self.accept(token);
         }
+        let poller = self.poller.clone();
+        let act = |line: &mut Line, me: &Identity| {
+            if !line.is_connecting() {
+                return line.read(me);
+            }
+            poller.want_writable(&line.socket, token, false)?;
+            line.greet(me).map(|()| Progress::Continuing)
+        };
+        self.step(token, act, subscriber);
+    }
+
+    /// Has a line `act`, and does what follows from that.
+    fn step(
+        &mut self,
+        token: u64,
+        act: impl FnOnce(&mut Line, &Identity) -> Result<Progress, Fault>,
+        subscriber: &impl Subscriber,
+    ) {
         let Some((line, peer)) = self.lines.get_mut(&token) else { return };
-        let outcome = match (line.read(&self.me), *peer) {
-            (Ok(Progress::Offered(offer)), _) => self.consider(token, offer),
-            (Ok(Progress::Linked(link)), Some(peer)) => return subscriber.connected(peer, link),
-            (outcome, _) => outcome.map(drop),
-        };
-        if let Err(fault) = outcome {
-            self.line_failed(token, fault, subscriber);
+        match (act(line, &self.me), *peer) {
+            (Ok(Progress::Proven), Some(peer)) => {
+                self.set_contact(peer, Contact::Line(token));
+                self.step(token, Line::offer, subscriber);
+            }
+            (Ok(Progress::Offered(offer)), Some(_)) => self.answer(token, offer, subscriber),
+            (Ok(Progress::Offered(offer)), None) => self.consider(token, offer, subscriber),
+            (Ok(Progress::Trying), _) => self.remind(Reminder::Trial(token), RESUME_AFTER),
+            (Ok(Progress::Linked(link)), Some(peer)) => subscriber.connected(peer, link),
+            (Ok(_), _) => {}
+            (Err(fault), _) => self.line_failed(token, fault, subscriber),
         }
     }
 
-    fn dial(&mut self, peer: Rank, subscriber: &impl Subscriber) {
-        let line = match Socket::connect(&socket_name(&self.addresses[peer as usize])) {
-            Ok(socket) => Line::dialed(socket, &self.me, peer),
-            Err(error) => match error.kind() {
-                io::ErrorKind::WouldBlock => return self.put_off(Some(peer)),
-                io::ErrorKind::ConnectionRefused => Err(Fault::Absent),
-                _ => Err(Fault::Connect(error.into())),
-            },
-        };
-        match line.and_then(|line| self.open(line, Some(peer)).map_err(Fault::Connect)) {
-            Ok(token) => drop(self.contacts.insert(peer, Contact::Line(token))),
-            Err(fault) => self.end(peer, fault, subscriber),
+    fn start_dialing(
+        &mut self,
+        peer: Rank,
+        new: fn(Vec<Route>, Duration, Instant) -> Dial,
+        subscriber: &impl Subscriber,
+    ) {
+        let (routes, now) =
+            (self.me.network.routes(&self.me.addresses[peer as usize]), Instant::now());
+        self.set_contact(peer, Contact::Dialing(Box::new(new(routes, self.me.timeout, now))));
+        self.dial(peer, now, subscriber);
+    }
+
+    fn dialing(&mut self, peer: Rank) -> Option<&mut Dial> {
+        match self.contacts.get_mut(&peer) {
+            Some(Contact::Dialing(dial)) => Some(dial),
+            _ => None,
         }
     }
 
-    fn accept(&mut self) {
-        match self.listener.accept() {
+    fn dial(&mut self, peer: Rank, now: Instant, subscriber: &impl Subscriber) {
+        self.reminders.remove(&Reminder::Dial(peer));
+        while let Some(dial) = self.dialing(peer) {
+            match dial.step(now) {
+                Step::Call(route) => {
+                    let called = self.call(peer, route);
+                    let dial = self.dialing(peer).expect("a call changes no contact");
+                    match called {
+                        Ok(token) => dial.called(token, route, now),
+                        Err(fault) => dial.route_failed(route, fault, now),
+                    }
+                }
+                Step::Expire(token) if self.lines[&token].0.is_connecting() => {
+                    let fault = Fault::Connect(OsError(libc::ETIMEDOUT));
+                    return self.line_failed(token, fault, subscriber);
+                }
+                Step::Expire(_) => {}
+                Step::Wait(until) => {
+                    return self.reminders.extend(until.map(|at| (Reminder::Dial(peer), at)));
+                }
+                Step::GiveUp(fault) => match self.crossed.remove(&peer) {
+                    Some((token, offer)) => self.answer(token, offer, subscriber),
+                    None => self.end(peer, fault, subscriber),
+                },
+            }
+        }
+    }
+
+    fn call(&mut self, peer: Rank, route: Route) -> Result<u64, Fault> {
+        let socket = match route {
+            Route::Unix => Socket::Unix(unix::Socket::connect(
+                &self.me.addresses[peer as usize].socket_name(),
+            )?),
+            Route::Tcp { source, target } => Stream::dial(source, target)?.into(),
+        };
+        let token = self.open(Line::dialed(socket, &self.me, peer)?, Some(peer))?;
+        let watched = self.poller.want_writable(&self.lines[&token].0.socket, token, true);
+        Ok(watched.map(|()| token).inspect_err(|_| self.close(token))?)
+    }
+
+    fn listener(&self, token: u64) -> Option<&Listener> {
+        self.listeners.get(token.checked_sub(FIRST_TOKEN)? as usize)
+    }
+
+    fn accept(&mut self, token: u64) {
+        let listener = &self.listeners[(token - FIRST_TOKEN) as usize];
+        match listener.accept() {
             Ok(socket) => {
                 if self.strangers.len() >= MOST_STRANGERS
-                    && let Some(oldest) = self.strangers.pop_first()
+                    && let Some((oldest, _)) = self.strangers.pop_first()
                 {
                     self.close(oldest);
                 }
                 if let Ok(token) = self.open(Line::accepted(socket), None) {
-                    self.strangers.insert(token);
+                    self.strangers.insert(token, Instant::now() + STRANGERS_STAY);
                 }
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => {
                 self.spare = None;
-                let declined = self
-                    .listener
-                    .accept()
-                    .map(|socket| Line::accepted(socket).decline(error.into()));
+                let declined =
+                    listener.accept().map(|socket| Line::accepted(socket).decline(error.into()));
                 self.spare = Bell::new().ok();
                 if declined.is_err() {
-                    self.poller.remove(&self.listener);
-                    self.put_off(None);
+                    self.poller.remove(listener);
+                    self.remind(Reminder::Listener(token), ACCEPT_AGAIN_AFTER);
                 }
             }
         }
     }
 
+    fn listen_again(&mut self, token: u64) {
+        if self.listener(token).is_some_and(|listener| self.poller.add(listener, token).is_err()) {
+            self.remind(Reminder::Listener(token), ACCEPT_AGAIN_AFTER);
+        }
+    }
+
     /// When both ends dial at once, the lower rank's line counts. The other is left unanswered
     /// rather than closed, so that its dialer still learns of our death.
-    fn consider(&mut self, token: u64, offer: Offer) -> Result<(), Fault> {
+    fn consider(&mut self, token: u64, offer: Offer, subscriber: &impl Subscriber) {
         self.strangers.remove(&token);
-        let peer = offer.peer;
-        match self.contacts.get(&peer).copied() {
-            Some(Contact::Ended(why)) => {
-                return Err(Fault::Connect(why.unwrap_or(OsError(libc::ECONNABORTED))));
-            }
-            Some(_) if self.me.rank < peer => return Ok(()),
-            Some(Contact::Line(ours)) if !self.lines[&ours].0.can_redial() => return Ok(()),
-            Some(Contact::Line(ours)) => self.close(ours),
-            Some(Contact::Redialing) | None => {}
+        let ours_counts = match self.contacts.get(&offer.peer) {
+            Some(Contact::Ended(why)) => return self.turn_away(token, *why),
+            Some(_) if self.me.rank < offer.peer => true,
+            Some(Contact::Line(ours)) => !self.lines[ours].0.can_redial(),
+            Some(Contact::Dialing(_)) | None => false,
+        };
+        if !ours_counts {
+            self.answer(token, offer, subscriber);
+        } else if let Some((older, _)) = self.crossed.insert(offer.peer, (token, offer)) {
+            self.close(older);
         }
-        self.contacts.insert(peer, Contact::Line(token));
-        let (line, owner) = self.lines.get_mut(&token).expect("the offer came on this line");
-        *owner = Some(peer);
-        line.answer(&self.me, offer)
+    }
+
+    fn answer(&mut self, token: u64, offer: Offer, subscriber: &impl Subscriber) {
+        self.set_contact(offer.peer, Contact::Line(token));
+        self.lines.get_mut(&token).expect("the offer came on this line").1 = Some(offer.peer);
+        self.step(token, |line, me| line.answer(me, offer), subscriber);
+    }
+
+    fn turn_away(&mut self, token: u64, why: Option<OsError>) {
+        self.lines[&token].0.decline(why.unwrap_or(OsError(libc::ECONNABORTED)));
+        self.close(token);
     }
 
     fn line_failed(&mut self, token: u64, fault: Fault, subscriber: &impl Subscriber) {
         let (line, peer) = &self.lines[&token];
-        if let Fault::Connect(error) = fault {
+        if let Some(error) = fault.as_our_error() {
             line.decline(error);
         }
         let (peer, worth_redialing) = (*peer, fault == Fault::Died && line.can_redial());
         self.close(token);
-        match peer {
-            Some(peer) if worth_redialing => self.put_off(Some(peer)),
-            Some(peer) => self.end(peer, fault, subscriber),
-            None => log!(Debug, "dropped a connection: {fault}"),
+        let Some(peer) = peer else {
+            self.crossed.retain(|_, (line, _)| *line != token);
+            return log!(Debug, "dropped a connection: {fault}");
+        };
+        if let Some(dial) = self.dialing(peer) {
+            let now = Instant::now();
+            dial.call_failed(token, fault, now);
+            self.dial(peer, now, subscriber);
+        } else if worth_redialing {
+            self.start_dialing(peer, Dial::later, subscriber);
+        } else {
+            self.end(peer, fault, subscriber);
         }
     }
 
     fn end(&mut self, peer: Rank, fault: Fault, subscriber: &impl Subscriber) {
-        let why = if let Fault::Connect(error) = fault { Some(error) } else { None };
-        self.contacts.insert(peer, Contact::Ended(why));
+        self.set_contact(peer, Contact::Ended(fault.as_our_error()));
+        if let Some((token, _)) = self.crossed.remove(&peer) {
+            self.turn_away(token, fault.as_our_error());
+        }
         subscriber.disconnected(peer, fault);
     }
 
-    fn put_off(&mut self, whom: Option<Rank>) {
-        self.contacts.extend(whom.map(|peer| (peer, Contact::Redialing)));
-        self.retries.push_back((Instant::now() + RETRY_AFTER, whom));
+    /// Closes the lines of the contact before, but for one that the new contact keeps.
+    fn set_contact(&mut self, peer: Rank, contact: Contact) {
+        let kept = if let Contact::Line(token) = contact { Some(token) } else { None };
+        let before = match self.contacts.insert(peer, contact) {
+            Some(Contact::Dialing(dial)) => dial.calls().collect(),
+            Some(Contact::Line(token)) => vec![token],
+            Some(Contact::Ended(_)) | None => Vec::new(),
+        };
+        self.reminders.remove(&Reminder::Dial(peer));
+        before.into_iter().filter(|&token| Some(token) != kept).for_each(|token| self.close(token));
     }
 
-    fn open(&mut self, line: Line, peer: Option<Rank>) -> Result<u64, OsError> {
+    fn remind(&mut self, reminder: Reminder, after: Duration) {
+        self.reminders.insert(reminder, Instant::now() + after);
+    }
+
+    fn open(&mut self, line: Line, peer: Option<Rank>) -> Result<u64, Fault> {
         self.last_token += 1;
         let added = self.poller.add(&line.socket, self.last_token).map_err(OsError::from);
-        added.inspect_err(|&error| line.decline(error))?;
+        added.inspect_err(|&error| line.decline(error)).map_err(Fault::Connect)?;
         self.lines.insert(self.last_token, (line, peer));
         Ok(self.last_token)
     }
 
     fn close(&mut self, token: u64) {
         self.strangers.remove(&token);
+        self.reminders.remove(&Reminder::Trial(token));
         if let Some((line, _)) = self.lines.remove(&token) {
             self.poller.remove(&line.socket);
         }

@@ -33,10 +33,12 @@ use rustix::io::Errno;
 pub use self::channel::Channel;
 use self::layout::{Board, Side};
 pub use self::link::ShmLink;
-use super::{AnyLink, Attention, HalfLink, Introduction, Transport};
+use super::{AnyLink, Attention, Device, HalfLink, Introduction, Transport};
 use crate::Rank;
+use crate::error::Fault;
 use crate::memory::{Exposure, Extent, Key, Registry};
 use crate::rank_set::LocalRanks;
+use crate::settings::TransportKind;
 use crate::sys::cross_memory;
 use crate::sys::fd::Fd;
 use crate::sys::lock::wait_until;
@@ -86,10 +88,18 @@ impl Shm {
 }
 
 impl Transport for Shm {
-    fn prepare(self: Arc<Self>, with: Introduction) -> io::Result<Box<dyn HalfLink>> {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Shm
+    }
+
+    fn device(&self) -> Device {
+        Device::local(self.kind().c_name())
+    }
+
+    fn prepare(self: Arc<Self>, with: Introduction) -> Result<Box<dyn HalfLink>, Fault> {
         let (side, file) = Shared::create(c"photon-ring")?;
         let shut_out = [with.process.is_some_and(cross_memory::is_refused).into()];
-        Ok(Box::new(Half { shm: self, with, side: Some(side), file, shut_out }))
+        Ok(Box::new(Half { shm: self, with, side: Some(side), file, shut_out, link: None }))
     }
 
     #[inline(always)]
@@ -156,6 +166,7 @@ struct Half {
     file: Fd,
     /// Whether the system keeps us out of the peer's memory, which the peer may be able to change.
     shut_out: [u8; 1],
+    link: Option<AnyLink>,
 }
 
 impl HalfLink for Half {
@@ -166,7 +177,18 @@ impl HalfLink for Half {
         )
     }
 
-    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<AnyLink> {
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> Result<(), Fault> {
+        self.link = Some(self.map(theirs, descriptors)?);
+        Ok(())
+    }
+
+    fn complete(&mut self) -> Result<Option<AnyLink>, Fault> {
+        Ok(self.link.take())
+    }
+}
+
+impl Half {
+    fn map(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<AnyLink> {
         let (shm, with) = (self.shm.clone(), self.with);
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next().ok_or(Errno::PROTO);

@@ -51,15 +51,16 @@ impl End {
             let arena = ARENAS.with(|arenas| arenas[rank]);
             arena.reset();
             let shm = Arc::new(Shm::new(rank as Rank, 2, arena.registry).unwrap());
-            arena.registry.attach(0, shm.clone());
+            arena.registry.attach(0, Some(shm.clone()));
             let process = visible[1 - rank].then(rustix::process::getpid);
-            let with = Introduction { peer: 1 - rank as Rank, process };
+            let with = Introduction { peer: 1 - rank as Rank, process, dialed: rank == 0 };
             (shm.clone().prepare(with).unwrap(), (arena, shm))
         });
         let join = |ours: &mut dyn HalfLink, theirs: &dyn HalfLink, (arena, shm)| {
             let (half, descriptors) = theirs.describe();
             let copy = |fd| Fd::open(|| rustix::io::fcntl_dupfd_cloexec(fd, 0)).unwrap();
-            let link = ours.join(half, descriptors.into_iter().map(copy).collect()).unwrap();
+            ours.join(half, descriptors.into_iter().map(copy).collect()).unwrap();
+            let link = ours.complete().unwrap().unwrap();
             Self { arena, shm, link, reports: Reports::default() }
         };
         let second = join(&mut *listener, &*dialer, second);
@@ -187,7 +188,7 @@ fn frames_that_meet_a_released_registration_fail_alone_and_change_nothing() {
     ] {
         assert_ne!(ends[0].link.submit(&operation), Ok(Admission::Full));
     }
-    theirs.registry.unregister(theirs.extent()).unwrap();
+    theirs.registry.unregister(theirs.extent(), true).unwrap();
     settle(&mut ends);
     assert_eq!(ends[0].reports.lost, [Refusal::StaleKey]);
     assert_eq!(ends[0].reports.finished, [Err(Refusal::StaleKey); 2]);
@@ -203,7 +204,7 @@ fn a_key_beyond_the_board_is_checked_by_the_target() {
     let byte = |offset: usize| Extent::new(theirs.extent().start + offset as u64, 1).unwrap();
     let (first, len) = (layout::PUBLISHED_SLOTS, 200_000);
     let last = Extent::new(byte(first).start, len as u64).unwrap();
-    theirs.registry.unregister(theirs.extent()).unwrap();
+    theirs.registry.unregister(theirs.extent(), true).unwrap();
     for extent in (0..first).map(byte).chain([last]) {
         // SAFETY: each is part of the arena.
         unsafe { theirs.registry.register(extent) }.unwrap();

@@ -1,0 +1,45 @@
+//! Pages that an adapter may use.
+
+use std::any::Any;
+
+use super::Extent;
+use crate::error::PinFailure;
+
+/// What an adapter may do to pinned pages, besides reading them for this rank.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Rights {
+    /// It may write to them.
+    pub write: bool,
+    /// It may act for peers.
+    pub remote: bool,
+}
+
+/// An adapter's hold on a range. Once it is dropped, the adapter no longer touches the range.
+pub struct Pin {
+    /// Names the range in this rank's own work.
+    pub local_key: u64,
+    /// Names it in a peer's.
+    pub remote_key: u64,
+    /// What it was pinned for.
+    pub rights: Rights,
+    /// Unpins when dropped.
+    pub region: Box<dyn Any + Send + Sync>,
+}
+
+/// A transport whose adapter must be told of memory before it can use it.
+pub trait Pinner: Send + Sync {
+    /// Pins `extent`, which is not empty. It may allocate.
+    fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure>;
+}
+
+/// Pins a registration, for reading alone if its pages allow no more.
+pub(super) fn for_peers(pinner: &dyn Pinner, extent: Extent) -> Result<Pin, PinFailure> {
+    pinner.pin(extent, Rights { write: true, remote: true }).or_else(|failure| {
+        match failure.cause.0 {
+            libc::EFAULT | libc::EACCES | libc::EPERM => {
+                pinner.pin(extent, Rights { write: false, remote: true })
+            }
+            _ => Err(failure),
+        }
+    })
+}

@@ -1,0 +1,30 @@
+//! What the program's config asks of the network.
+//!
+//! Programs hard-code these for a cluster of years ago, so they count only where they can be had.
+
+use super::TransportKind;
+use crate::sys::bytes::LazyText;
+
+/// The config's wishes. They are good only during `photon_init`.
+#[derive(Clone, Debug, Default)]
+pub struct Preferences {
+    /// For the peers that shared memory cannot reach.
+    pub backend: Option<TransportKind>,
+    /// For verbs.
+    pub verbs: VerbsPreferences,
+}
+
+/// The config's wishes for verbs.
+#[derive(Clone, Debug, Default)]
+pub struct VerbsPreferences {
+    /// Names joined by `+`, each with an optional `:port`.
+    pub devices: LazyText,
+    /// The network interface of the port.
+    pub interface: LazyText,
+    /// Whether to connect through rdma_cm.
+    pub use_manager: bool,
+    /// How many times the usual number of receive buffers to share.
+    pub receive_queues: usize,
+    /// How many completion queues to spread the peers over.
+    pub completion_queues: usize,
+}

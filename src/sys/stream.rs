@@ -1,0 +1,123 @@
+//! The TCP connections of a running job. No call blocks, and the child of a `fork` keeps none.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::time::Duration;
+
+use rustix::io::Errno;
+use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
+
+use super::fd::Fd;
+use super::tcp::{FLAGS, is_lost_connection, socket};
+
+/// A socket that others connect to.
+pub struct Listener(Fd);
+
+impl Listener {
+    /// Listens on a free port of `host`. The wildcard of IPv6 takes IPv4 too.
+    pub fn bind(host: IpAddr) -> io::Result<Self> {
+        let socket = Fd::open(|| socket(host))?;
+        if host == Ipv6Addr::UNSPECIFIED {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+        }
+        net::bind(&socket, &SocketAddr::new(host, 0))?;
+        net::listen(&socket, i32::MAX)?;
+        Ok(Self(socket))
+    }
+
+    /// Listens on a free port of every address, in each family that the host has.
+    pub fn bind_all() -> io::Result<Self> {
+        Self::bind(Ipv6Addr::UNSPECIFIED.into())
+            .or_else(|_| Self::bind(Ipv4Addr::UNSPECIFIED.into()))
+    }
+
+    /// The port that it has.
+    pub fn port(&self) -> io::Result<u16> {
+        Ok(SocketAddr::try_from(net::getsockname(&self.0)?)?.port())
+    }
+
+    /// The next connection, or `WouldBlock`.
+    pub fn accept(&self) -> io::Result<Stream> {
+        let lost_is_none = |error| if is_lost_connection(error) { Errno::AGAIN } else { error };
+        Fd::open(|| net::accept_with(&self.0, FLAGS).map_err(lost_is_none)).map(Stream::new)
+    }
+}
+
+/// One end of a connection.
+pub struct Stream(Fd);
+
+impl Stream {
+    fn new(socket: Fd) -> Self {
+        // Failure costs only speed, and a broken connection shows at its first use.
+        let _ = sockopt::set_tcp_nodelay(&socket, true);
+        Self(socket)
+    }
+
+    /// Starts connecting to `target`, from `source` if one is given. Once the socket is writable,
+    /// [`check_connected`](Self::check_connected) has the outcome.
+    pub fn dial(source: Option<IpAddr>, target: SocketAddr) -> io::Result<Self> {
+        let stream = Self::new(Fd::open(|| socket(target.ip()))?);
+        if let Some(source) = source {
+            net::bind(&stream, &SocketAddr::new(source, 0))?;
+        }
+        match net::connect(&stream, &target) {
+            Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(stream),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    /// The outcome of [`dial`](Self::dial).
+    pub fn check_connected(&self) -> io::Result<()> {
+        sockopt::socket_error(self)??;
+        // With nobody listening on a local port, TCP can connect a socket to itself.
+        if Some(net::getsockname(self)?) == net::getpeername(self)? {
+            return Err(Errno::CONNREFUSED.into());
+        }
+        Ok(())
+    }
+
+    /// Has the kernel end the connection once the other host has been silent for about `timeout`,
+    /// or for 2 s if that is longer. The connection must carry too little to fill its window.
+    pub fn watch_for_silence(&self, timeout: Duration) -> io::Result<()> {
+        const LONGEST_INTERVAL: u64 = i16::MAX as u64;
+        let interval = Duration::from_secs((timeout.as_secs() / 6).clamp(1, LONGEST_INTERVAL));
+        sockopt::set_tcp_keepidle(self, interval)?;
+        sockopt::set_tcp_keepintvl(self, interval)?;
+        // The kernel looks only when a probe is due, so it may be an interval late.
+        let patience = timeout.saturating_sub(interval).max(interval).as_millis();
+        sockopt::set_tcp_user_timeout(self, patience.min(i32::MAX as u128) as u32)?;
+        Ok(sockopt::set_socket_keepalive(self, true)?)
+    }
+
+    /// Sends as many of `bytes` as there is room for.
+    pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
+        Ok(net::send(self, bytes, SendFlags::NOSIGNAL)?)
+    }
+
+    /// Receives at least one byte. The end of the connection is `UnexpectedEof`.
+    pub fn receive(&self, buffer: &mut [u8]) -> io::Result<usize> {
+        match net::recv(self, buffer, RecvFlags::empty())? {
+            (0, _) => Err(io::ErrorKind::UnexpectedEof.into()),
+            (len, _) => Ok(len),
+        }
+    }
+
+    /// Ends the connection for both sides, whoever else holds this socket.
+    pub fn hang_up(&self) {
+        // It fails only if the connection has ended already.
+        let _ = net::shutdown(self, Shutdown::Both);
+    }
+}
+
+impl AsFd for Listener {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+impl AsFd for Stream {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}

@@ -1,0 +1,154 @@
+//! What a network library must do to carry links.
+
+use std::fmt::Display;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use crate::error::Fault;
+use crate::memory::Pinner;
+use crate::settings::TransportKind;
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::Device;
+use crate::{MOST_RANKS, Rank};
+
+/// The most work that a queue is ever given at once.
+pub const DEEPEST_QUEUE: usize = 128;
+
+/// Names one queue: its peer, and how many queues that peer had before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueId(pub u32);
+
+impl QueueId {
+    pub(super) fn new(peer: Rank, generation: u32) -> Self {
+        Self(generation.wrapping_mul(MOST_RANKS) | peer)
+    }
+
+    /// The rank that the queue leads to.
+    pub fn peer(self) -> Rank {
+        self.0 % MOST_RANKS
+    }
+}
+
+/// A place in a peer's pinned memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// In the peer's address space.
+    pub address: u64,
+    /// The [`remote_key`](crate::memory::Pin::remote_key) of the peer's pin.
+    pub key: u64,
+}
+
+/// What a piece of work does with its bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    /// Delivers them into one of the peer's receive buffers.
+    Send,
+    /// Copies them to the peer.
+    Write(Target),
+    /// Fills them from the peer.
+    Read(Target),
+}
+
+/// One request to a queue. Its bytes stay valid until it is reported, or the queue is dropped.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    /// Below [`DEEPEST_QUEUE`], and different for all the work that a queue has at one time.
+    pub slot: u8,
+    /// What it does.
+    pub action: Action,
+    /// Never empty.
+    pub bytes: Source<'static>,
+    /// The key of the pin around the bytes, or `None` if they are to go inline.
+    pub key: Option<u64>,
+    /// Whether its success must be reported. Failure always is.
+    pub signalled: bool,
+}
+
+/// A buffer for the next send of any peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Receive {
+    /// Comes back in [`Event::Received`].
+    pub index: u16,
+    /// It stays valid until then, or until the adapter is dropped.
+    pub bytes: Destination<'static>,
+    /// The key of the pin around it.
+    pub key: u64,
+}
+
+/// What an adapter reports.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// A receive buffer has come back with this many bytes, which are none if it failed.
+    Received {
+        /// As it was posted.
+        index: u16,
+        /// At most its length.
+        len: usize,
+    },
+    /// The work in this slot of a queue has succeeded.
+    Done(QueueId, u8),
+    /// A queue has failed.
+    Failed(QueueId, Fault),
+    /// Every queue has.
+    Broken(Fault),
+}
+
+/// What one queue can take.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// The most work that may be posted and not known to be done. From 1 to [`DEEPEST_QUEUE`].
+    pub depth: usize,
+    /// The longest send or write that needs no pin.
+    pub longest_inline: usize,
+    /// The longest write or read.
+    pub longest_transfer: usize,
+    /// A peer's key that is larger than this is wrong.
+    pub largest_key: u64,
+    /// Whether it behaves as a reliable queue pair: work takes effect and ends in order, except
+    /// that it may overtake a read; a failure stops all that follows; and a send is done only once
+    /// it is in the peer's buffer. Otherwise, a write or read is done only once it has landed, and
+    /// nothing else is assumed.
+    pub in_order: bool,
+}
+
+/// One rank's use of a device, for all its peers.
+pub trait Adapter: Pinner {
+    /// The transport that it makes.
+    fn kind(&self) -> TransportKind;
+
+    /// The device.
+    fn device(&self) -> Device;
+
+    /// Makes a queue, of which the end that `dialed` is the active one.
+    fn open_queue(self: Arc<Self>, id: QueueId, dialed: bool) -> Result<Box<dyn Queue>, Fault>;
+
+    /// Takes the first so many of at most [`RECEIVE_BATCH`](super::RECEIVE_BATCH) buffers.
+    fn post_receives(&self, receives: &[Receive]) -> usize;
+
+    /// Reports a batch of events, and says whether there may be more. One thread at a time polls.
+    fn poll(&self, report: &mut dyn FnMut(Event)) -> bool;
+
+    /// Has the next event make the alarm readable.
+    fn arm(&self);
+
+    /// Becomes readable as [`arm`](Self::arm) says, and when the device has something to say.
+    fn alarm(&self) -> BorrowedFd<'_>;
+
+    /// Makes the alarm quiet again, and reports what the device had to say.
+    fn silence_alarm(&self, report: &mut dyn FnMut(Event));
+}
+
+/// An adapter's connection to one peer. It displays as the path that it takes.
+pub trait Queue: Send + Display {
+    /// What the peer needs to know.
+    fn describe(&self) -> &[u8];
+
+    /// Starts connecting to the queue that the peer described.
+    fn join(&mut self, theirs: &[u8]) -> Result<(), Fault>;
+
+    /// Goes on connecting, and gives the capacity once work may be posted.
+    fn connect(&mut self) -> Result<Option<Capacity>, Fault>;
+
+    /// Takes the first so many of `batch`, with one doorbell.
+    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
+}

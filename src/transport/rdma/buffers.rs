@@ -1,0 +1,41 @@
+//! Pinned buffers of the library's own, one frame each.
+
+use super::frame::LONGEST_FRAME;
+use crate::error::{OsError, PinFailure};
+use crate::memory::{Extent, Pin, Pinner, Rights};
+use crate::sys::bytes::Destination;
+use crate::sys::pages::DeviceMemory;
+
+pub struct Buffers {
+    /// Declared first, so that it is dropped before its memory.
+    pin: Pin,
+    memory: DeviceMemory,
+}
+
+impl Buffers {
+    pub fn new(count: usize, pinner: &dyn Pinner) -> Result<Self, PinFailure> {
+        let len = (count * LONGEST_FRAME) as u64;
+        let memory = DeviceMemory::new(len as usize);
+        let memory = memory.ok_or(PinFailure { len, cause: OsError(libc::ENOMEM) })?;
+        let start = memory.bytes().as_source().address() as u64;
+        let rights = Rights { write: true, remote: false };
+        Ok(Self { pin: pinner.pin(Extent { start, end: start + len }, rights)?, memory })
+    }
+
+    pub fn key(&self) -> u64 {
+        self.pin.local_key
+    }
+
+    pub fn get(&self, index: usize) -> Destination<'_> {
+        self.memory.bytes().part(index * LONGEST_FRAME, LONGEST_FRAME)
+    }
+
+    /// A buffer to give to the adapter.
+    ///
+    /// # Safety
+    /// The adapter must have done with it before this is dropped.
+    pub unsafe fn lend(&self, index: usize) -> Destination<'static> {
+        // SAFETY: the caller's condition.
+        unsafe { Destination::new(self.get(index).as_source().address(), LONGEST_FRAME) }
+    }
+}

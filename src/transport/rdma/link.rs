@@ -1,0 +1,152 @@
+//! One end of a connection through an adapter.
+
+use std::ffi::CStr;
+use std::mem;
+use std::sync::Arc;
+
+use super::Lease;
+use super::frame::Frame;
+use super::incoming::Incoming;
+use super::mailbox::Ticket;
+use super::outgoing::Outgoing;
+use super::send_queue::SendQueue;
+use crate::error::{Fault, Refusal};
+use crate::sys::bytes::Source;
+use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink};
+
+pub struct RdmaLink {
+    outgoing: Outgoing,
+    incoming: Incoming,
+    lease: Lease,
+    /// The engine has polled it.
+    heard: bool,
+}
+
+/// The sink of a link on trial, which has nothing to report.
+struct Nobody;
+
+impl Sink for Nobody {
+    fn received(&mut self, _: &Record<'_>) -> Result<(), Fault> {
+        Err(Fault::Protocol("it sent a record before the link was made"))
+    }
+
+    fn finished(&mut self, _: Result<(), Refusal>) {}
+
+    fn lost(&mut self, _: Refusal) {}
+}
+
+impl RdmaLink {
+    /// `ticket` is what the peer gave us.
+    pub fn new(lease: Lease, queue: SendQueue, ticket: Ticket) -> Self {
+        let outgoing = Outgoing::new(queue, ticket);
+        Self { outgoing, incoming: Incoming::default(), lease, heard: false }
+    }
+
+    pub fn path(&self) -> String {
+        self.outgoing.queue.path()
+    }
+
+    /// Says whether the path is known to work. The end that `dialed` sends a frame to find out, and
+    /// the other takes that frame and none after it.
+    pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
+        self.lease.catch_up();
+        if dialed {
+            self.outgoing.flush();
+            self.take_mail(usize::MAX, &mut Nobody)?;
+            return Ok(self.outgoing.flush());
+        }
+        let greeted = !self.lease.mail.arrivals.is_empty();
+        self.take_mail(1, &mut Nobody).map(|_| greeted)
+    }
+
+    /// Stages and posts what may go now, and says whether that was anything. A failure waits in
+    /// the mail, behind what the peer had sent.
+    fn send(&mut self) -> bool {
+        if self.lease.mail.failure.is_some() {
+            return false;
+        }
+        self.outgoing.stage(&mut self.incoming.owed);
+        self.outgoing.queue.post().unwrap_or_else(|fault| {
+            self.lease.mail.fail(fault);
+            true
+        })
+    }
+
+    /// Acts on the collected mail, with at `most` so many frames. Says whether anything moved.
+    fn take_mail(&mut self, most: usize, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let done = mem::take(&mut self.lease.mail.done);
+        self.outgoing.queue.retire(done);
+        let count = self.lease.mail.arrivals.len().min(most);
+        let Self { outgoing, incoming, lease, .. } = self;
+        let taken = lease.frames().take(count).try_for_each(|bytes| {
+            let mut take = |incoming: &mut Incoming, frame: Frame<'_>| {
+                outgoing.hear(&frame.header, sink)?;
+                incoming.take(&frame, lease.hub.registry, sink)
+            };
+            let frame = Frame::parse(bytes)?;
+            if incoming.is_next(&frame, bytes)? {
+                take(incoming, frame)?;
+                while let Some(kept) = incoming.next_kept() {
+                    take(incoming, Frame::parse(Source::from(&kept[..]))?)?;
+                }
+            }
+            Ok::<_, Fault>(())
+        });
+        lease.give_back(count);
+        outgoing.report(sink);
+        taken?;
+        match self.lease.mail.failure {
+            Some(fault) => Err(fault),
+            None => Ok(self.send() || done != 0 || count > 0),
+        }
+    }
+}
+
+impl Link for RdmaLink {
+    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        let hub = &self.lease.hub;
+        let admission = self.outgoing.accept(operation, &|extent, write| hub.pin(extent, write))?;
+        if admission != Admission::Full {
+            self.send();
+        }
+        Ok(admission)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        if !mem::replace(&mut self.heard, true) {
+            self.lease.mark_heard();
+        }
+        self.lease.collect();
+        if self.lease.mail.failure.is_some() {
+            self.lease.catch_up();
+        }
+        self.take_mail(usize::MAX, sink)
+    }
+
+    fn apply_arrivals(&mut self) {
+        self.lease.collect();
+        self.incoming.copy_ahead(self.lease.frames(), self.lease.hub.registry);
+        self.lease.remind();
+    }
+
+    fn flush(&mut self) -> bool {
+        let flushed = self.outgoing.flush();
+        self.send();
+        flushed
+    }
+
+    fn is_busy(&self) -> bool {
+        let mail = &self.lease.mail;
+        self.outgoing.queue.has_staged() || mail.failure.is_some() || !mail.arrivals.is_empty()
+    }
+
+    fn set_watched(&mut self, _: bool) {}
+
+    fn tripwire(&self) -> Option<AnyTripwire> {
+        Some(AnyTripwire::Other(Arc::clone(&self.lease.mailbox) as _))
+    }
+
+    fn name(&self) -> &'static CStr {
+        self.lease.hub.adapter.kind().c_name()
+    }
+}

@@ -1,0 +1,233 @@
+//! Links through a network adapter, written once for every library that drives one.
+//!
+//! Puts and gets are the adapter's writes and reads, straight between the callers' pinned buffers.
+//! Records and packed puts are sends, into receive buffers that all peers share, and the target
+//! applies them. Whoever polls the adapter sorts its events into the links' mailboxes.
+
+mod adapter;
+mod buffers;
+mod frame;
+mod half;
+mod incoming;
+mod lease;
+mod link;
+mod mailbox;
+#[cfg(test)]
+mod mock;
+mod outgoing;
+mod send_queue;
+#[cfg(test)]
+mod tests;
+
+use std::os::fd::BorrowedFd;
+use std::sync::{Arc, OnceLock};
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+pub use self::adapter::{
+    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Target, Work,
+};
+use self::buffers::Buffers;
+use self::frame::Header;
+pub use self::frame::LONGEST_FRAME;
+use self::half::Half;
+use self::lease::Lease;
+use self::mailbox::{Arrival, Mail, Mailbox, Ticket};
+use super::{Attention, Device, HalfLink, Introduction, Transport, Tripwire};
+use crate::error::{Fault, PinFailure, Refusal};
+use crate::memory::{Extent, Pin, Registry, Rights};
+use crate::rank_set::{LocalRanks, NewsBoard};
+use crate::settings::TransportKind;
+use crate::sys::bytes::Source;
+use crate::sys::lock::Lock;
+use crate::{Rank, log};
+
+/// The receive buffers that a rank has unless the config or the device says otherwise.
+pub const USUAL_RECEIVES: usize = 512;
+
+/// Receive buffers go back to the adapter so many at a time.
+pub const RECEIVE_BATCH: usize = 16;
+
+/// An adapter that is ready for use.
+pub struct Opened {
+    /// The adapter.
+    pub adapter: Arc<dyn Adapter>,
+    /// How many receive buffers it takes.
+    pub receives: usize,
+    /// Anything about it that is not as the program wished.
+    pub caveat: Option<String>,
+}
+
+/// One rank's end of the transport.
+pub struct Rdma {
+    /// Declared first, so that it has stopped before its buffers go.
+    adapter: Arc<dyn Adapter>,
+    receives: Buffers,
+    receive_count: usize,
+    /// The receive buffers that neither the adapter nor a link has. There is room for all.
+    idle: Lock<Vec<u16>>,
+    registry: &'static Registry,
+    timeout: Duration,
+    polling: Lock<()>,
+    mailboxes: Box<[OnceLock<Arc<Mailbox>>]>,
+    news: NewsBoard,
+    /// The peers with a link that the engine has yet to poll.
+    unheard: LocalRanks,
+}
+
+impl Rdma {
+    /// The transport for a job of `size`, with so many `receives` posted. `registry` must pin with
+    /// the same adapter. A path gets `timeout` to show that it works.
+    pub fn new(
+        adapter: Arc<dyn Adapter>,
+        receives: usize,
+        (size, registry): (u32, &'static Registry),
+        timeout: Duration,
+    ) -> Result<Self, PinFailure> {
+        let transport = Self {
+            receives: Buffers::new(receives, &*adapter)?,
+            adapter,
+            receive_count: receives,
+            idle: Lock::new(Vec::with_capacity(receives)),
+            registry,
+            timeout,
+            polling: Lock::new(()),
+            mailboxes: (0..size).map(|_| OnceLock::new()).collect(),
+            news: NewsBoard::new(size),
+            unheard: LocalRanks::new(size),
+        };
+        transport.give_back(0..receives as u16);
+        Ok(transport)
+    }
+
+    /// A pin for our end of a transfer: that of a registration, or else one of its own.
+    fn pin(&self, extent: Extent, write: bool) -> Result<Arc<Pin>, Refusal> {
+        let own = || {
+            let pin = self.adapter.pin(extent, Rights { write, remote: false });
+            pin.inspect_err(|failure| log!(Info, "{failure}")).ok().map(Arc::new)
+        };
+        self.registry.pin_around(extent, write).or_else(own).ok_or(Refusal::Unpinnable)
+    }
+
+    fn frame(&self, Arrival { index, len }: Arrival) -> Source<'_> {
+        self.receives.get(index.into()).as_source().part(0, len.into())
+    }
+
+    fn give_back(&self, buffers: impl Iterator<Item = u16>) {
+        let mut idle = self.idle.lock();
+        idle.extend(buffers);
+        // With few buffers, none can be left waiting for a batch to fill.
+        while idle.len() > (self.receive_count / 8).min(RECEIVE_BATCH - 1) {
+            let receive = |&index: &u16| {
+                // SAFETY: the adapter is dropped first, and uses no buffer after that.
+                let bytes = unsafe { self.receives.lend(index.into()) };
+                Receive { index, bytes, key: self.receives.key() }
+            };
+            let batch = idle.iter().rev().take(RECEIVE_BATCH).map(receive);
+            let batch: ArrayVec<_, RECEIVE_BATCH> = batch.collect();
+            let (taken, before) = (self.adapter.post_receives(&batch), idle.len());
+            idle.truncate(before - taken);
+            if taken < batch.len() {
+                break;
+            }
+        }
+    }
+
+    /// Adds to the mail of `peer`'s link, if it `is_addressee`. Says whether it was.
+    fn deliver(
+        &self,
+        peer: Rank,
+        is_addressee: impl FnOnce(Ticket) -> bool,
+        write: impl FnOnce(&mut Mail),
+    ) -> bool {
+        let mailbox = self.mailboxes.get(peer as usize).and_then(OnceLock::get);
+        let delivered = mailbox.is_some_and(|mailbox| mailbox.deliver(is_addressee, write));
+        if delivered {
+            self.news.post(peer);
+        }
+        delivered
+    }
+
+    fn sort(&self, event: Event) {
+        let of_queue = |id: QueueId| move |ticket: Ticket| ticket.queue() == id;
+        match event {
+            Event::Received { index, len } => {
+                let arrival = Arrival { index, len: len.min(LONGEST_FRAME) as u16 };
+                let delivered =
+                    Header::split_off(self.frame(arrival)).is_some_and(|(header, _)| {
+                        let shown = Ticket(header.ticket.get());
+                        let write = |mail: &mut Mail| mail.arrivals.push_back(arrival);
+                        self.deliver(shown.queue().peer(), |ticket| ticket == shown, write)
+                    });
+                if !delivered {
+                    self.give_back([index].into_iter());
+                }
+            }
+            Event::Done(id, slot) => {
+                self.deliver(id.peer(), of_queue(id), |mail| mail.done |= 1 << slot);
+            }
+            Event::Failed(id, fault) => {
+                self.deliver(id.peer(), of_queue(id), |mail| mail.fail(fault));
+            }
+            Event::Broken(fault) => {
+                for peer in 0..self.mailboxes.len() as Rank {
+                    self.deliver(peer, |_| true, |mail| mail.fail(fault));
+                }
+            }
+        }
+    }
+
+    /// Sorts events until there are none, or as many as could have been waiting at the start.
+    fn sort_all(&self) {
+        let rounds = self.receive_count + DEEPEST_QUEUE;
+        (0..rounds).take_while(|_| self.adapter.poll(&mut |event| self.sort(event))).count();
+    }
+}
+
+impl Transport for Rdma {
+    fn kind(&self) -> TransportKind {
+        self.adapter.kind()
+    }
+
+    fn device(&self) -> Device {
+        self.adapter.device()
+    }
+
+    fn prepare(self: Arc<Self>, with: Introduction) -> Result<Box<dyn HalfLink>, Fault> {
+        Ok(Box::new(Half::new(self, with)?))
+    }
+
+    fn poll(&self, news: &mut dyn FnMut(Rank)) {
+        if let Some(_polling) = self.polling.try_lock() {
+            self.sort_all();
+        }
+        self.news.drain(news);
+    }
+
+    fn catch_up(&self) {
+        let _polling = self.polling.lock();
+        self.sort_all();
+    }
+
+    fn has_unheard_peer(&self) -> bool {
+        let mailbox = |peer: Rank| self.mailboxes[peer as usize].get();
+        self.unheard.iter().filter_map(mailbox).any(|mailbox| mailbox.is_tripped())
+    }
+
+    fn set_attention(&self, attention: Attention) {
+        if attention == Attention::Asleep {
+            self.adapter.arm();
+            // What came before that will raise no alarm.
+            self.catch_up();
+        }
+    }
+
+    fn alarm(&self) -> BorrowedFd<'_> {
+        self.adapter.alarm()
+    }
+
+    fn silence_alarm(&self) {
+        self.adapter.silence_alarm(&mut |event| self.sort(event));
+    }
+}

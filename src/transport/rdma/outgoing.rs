@@ -1,0 +1,333 @@
+//! The half of a link that turns our operations into work, as room and order allow.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::adapter::{Action, Target};
+use super::frame::{Flags, Header, LONGEST_PAYLOAD, WINDOW, widen};
+use super::incoming::Owed;
+use super::mailbox::Ticket;
+use super::send_queue::SendQueue;
+use crate::error::{Fault, Refusal};
+use crate::memory::{Extent, Pin, Remote};
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::{Admission, Local, Operation, Record, Sink};
+
+/// Gives a pin around a local range, which is to be written or not.
+pub type FindPin<'a> = &'a dyn Fn(Extent, bool) -> Result<Arc<Pin>, Refusal>;
+
+/// A put or get that is not all staged.
+struct Transfer {
+    local: Local,
+    target: Target,
+    /// None is needed for what goes inline.
+    pin: Option<Arc<Pin>>,
+    staged: usize,
+    /// It is to be cut, and must not start unless its end is within the peer's registration too.
+    needs_probe: bool,
+}
+
+/// A message that is not all staged. Its data and its record's body are in `Outgoing::payload`.
+struct Message {
+    to: Remote,
+    data_len: usize,
+    record: Option<(u8, u64)>,
+    staged: usize,
+}
+
+/// An operation that has started, and is all staged.
+enum Started {
+    /// It ends when the send queue reaches `mark`, and needs its pin until then.
+    Transfer { mark: u64, _pin: Option<Arc<Pin>> },
+    /// It ends when its last frame is acknowledged.
+    Packed { last_frame: u64, verdict: Result<(), Refusal> },
+}
+
+/// Counts of frames, or marks in the send queue, that later work may have to wait for.
+#[derive(Default)]
+struct Marks {
+    /// Frames up to the latest that writes to the peer's memory.
+    packed: u64,
+    /// Frames up to the latest that asks to be acknowledged.
+    prompted: u64,
+    write: u64,
+    read: u64,
+    /// The frame that ended the latest flush: its count, and its mark in the send queue.
+    flush: (u64, u64),
+}
+
+pub struct Outgoing {
+    /// Declared first, so that it has stopped before the transfers' pins go.
+    pub queue: SendQueue,
+    ticket: Ticket,
+    /// One operation is staged at a time, which keeps the order. Its transfer goes first.
+    transfer: Option<Transfer>,
+    message: Option<Message>,
+    payload: Vec<u8>,
+    started: VecDeque<Started>,
+    sent: u64,
+    acknowledged: u64,
+    marks: Marks,
+    /// There has been a message since the last flush.
+    unflushed: bool,
+    wants_flush: bool,
+}
+
+impl Outgoing {
+    /// A new link counts as unflushed, so that its first flush tries the path.
+    pub fn new(queue: SendQueue, ticket: Ticket) -> Self {
+        Self {
+            queue,
+            ticket,
+            transfer: None,
+            message: None,
+            payload: Vec::new(),
+            started: VecDeque::new(),
+            sent: 0,
+            acknowledged: 0,
+            marks: Marks::default(),
+            unflushed: true,
+            wants_flush: false,
+        }
+    }
+
+    /// Takes an operation on. [`stage`](Self::stage) does the rest.
+    pub fn accept(
+        &mut self,
+        operation: &Operation<'_>,
+        find_pin: FindPin<'_>,
+    ) -> Result<Admission, Refusal> {
+        if self.transfer.is_some() || self.message.is_some() {
+            return Ok(Admission::Full);
+        }
+        match *operation {
+            Operation::Send(record) => {
+                self.keep_message(Source::EMPTY, Remote::NOWHERE, Some(record))
+            }
+            Operation::Packed { data, to, record } => self.keep_message(data, to, record),
+            Operation::Transfer { local, remote, record } => {
+                self.transfer = Some(self.plan(local, remote, find_pin)?);
+                if record.is_some() {
+                    self.keep_message(Source::EMPTY, Remote::NOWHERE, record);
+                }
+            }
+        }
+        Ok(match operation {
+            Operation::Send(_) | Operation::Packed { record: Some(_), .. } => Admission::Finished,
+            _ => Admission::Started,
+        })
+    }
+
+    fn keep_message(&mut self, data: Source<'_>, to: Remote, record: Option<Record<'_>>) {
+        let body = record.map_or(Source::EMPTY, |record| record.body);
+        self.payload.resize(data.len() + body.len(), 0);
+        let (front, back) = self.payload.split_at_mut(data.len());
+        Destination::from(front).copy_from(data);
+        Destination::from(back).copy_from(body);
+        let record = record.map(|record| (record.kind, record.word));
+        self.message = Some(Message { to, data_len: data.len(), record, staged: 0 });
+        self.unflushed = true;
+    }
+
+    fn plan(
+        &self,
+        local: Local,
+        remote: Remote,
+        find_pin: FindPin<'_>,
+    ) -> Result<Transfer, Refusal> {
+        let (bytes, capacity) = (local.bytes(), &self.queue.capacity);
+        let target = Target { address: remote.address, key: remote.key.adapter_key() };
+        if target.key > capacity.largest_key {
+            return Err(Refusal::StaleKey);
+        }
+        Extent::new(remote.address, bytes.len() as u64).map_err(|_| Refusal::OutOfRange)?;
+        let extent = Extent::new(bytes.address() as u64, bytes.len() as u64);
+        let is_get = matches!(local, Local::Get(_));
+        let pin = match is_get || bytes.len() > capacity.longest_inline {
+            true => Some(find_pin(extent.map_err(|_| Refusal::Unpinnable)?, is_get)?),
+            false => None,
+        };
+        let needs_probe = !is_get && bytes.len() > capacity.longest_transfer;
+        Ok(Transfer { local, target, pin, staged: 0, needs_probe })
+    }
+
+    /// Stages all that may go now: the current operation, and what is `owed` to the peer.
+    pub fn stage(&mut self, owed: &mut Owed) {
+        let staged_transfer = self.stage_transfer(owed);
+        if self.transfer.is_none() {
+            self.stage_message(owed);
+        }
+        if staged_transfer {
+            self.queue.signal();
+        }
+        while owed.is_pressing() && self.queue.has_room() {
+            let verdict = owed.take_verdict().map(|(number, refusal)| Header {
+                flags: Flags::VERDICT.bits(),
+                kind: refusal as u8,
+                word: number.into(),
+                ..Header::default()
+            });
+            self.stage_frame(verdict.unwrap_or_default(), 0..0, owed);
+        }
+        if self.wants_flush && self.message.is_none() && self.queue.has_room() {
+            let flags = if self.queue.capacity.in_order { Flags::empty() } else { Flags::PROMPT };
+            let mark =
+                self.stage_frame(Header { flags: flags.bits(), ..Header::default() }, 0..0, owed);
+            self.queue.signal();
+            (self.marks.flush, self.unflushed, self.wants_flush) =
+                ((self.sent, mark), false, false);
+        }
+    }
+
+    /// Whether work that follows would not overtake an earlier transfer.
+    fn may_follow_transfers(&self, is_read: bool) -> bool {
+        (is_read || self.queue.has_reached(self.marks.read))
+            && (self.queue.capacity.in_order || self.queue.has_reached(self.marks.write))
+    }
+
+    /// Says whether it staged any part.
+    fn stage_transfer(&mut self, owed: &mut Owed) -> bool {
+        let Some(mut transfer) = self.transfer.take() else { return false };
+        let (total, is_get) =
+            (transfer.local.bytes().len(), matches!(transfer.local, Local::Get(_)));
+        let mut any = false;
+        while self.queue.has_room()
+            && self.is_packed_applied(owed)
+            && self.may_follow_transfers(is_get)
+        {
+            any = true;
+            let at = |offset| Target {
+                address: transfer.target.address + offset as u64,
+                ..transfer.target
+            };
+            if std::mem::take(&mut transfer.needs_probe) {
+                self.marks.read = self.queue.stage_probe(at(total - 1));
+                continue;
+            }
+            let len = (total - transfer.staged).min(self.queue.capacity.longest_transfer);
+            let (action, latest) = match is_get {
+                true => (Action::Read(at(transfer.staged)), &mut self.marks.read),
+                false => (Action::Write(at(transfer.staged)), &mut self.marks.write),
+            };
+            let key = transfer.pin.as_ref().map(|pin| pin.local_key);
+            *latest =
+                self.queue.stage(action, transfer.local.bytes().part(transfer.staged, len), key);
+            transfer.staged += len;
+            if transfer.staged == total {
+                self.started.push_back(Started::Transfer { mark: *latest, _pin: transfer.pin });
+                return true;
+            }
+        }
+        self.transfer = Some(transfer);
+        any
+    }
+
+    /// The peer's processor applies a packed put, so the adapter could overtake it. If one may be
+    /// unapplied, this makes sure that we will hear when it is not. There must be room.
+    fn is_packed_applied(&mut self, owed: &mut Owed) -> bool {
+        let applied = self.acknowledged >= self.marks.packed;
+        if !applied && self.marks.prompted < self.marks.packed {
+            self.stage_frame(
+                Header { flags: Flags::PROMPT.bits(), ..Header::default() },
+                0..0,
+                owed,
+            );
+        }
+        applied
+    }
+
+    fn stage_message(&mut self, owed: &mut Owed) {
+        while self.queue.has_room()
+            && self.sent - self.acknowledged < WINDOW
+            && self.may_follow_transfers(false)
+            && let Some(message) = &mut self.message
+        {
+            let part = message.staged..self.payload.len().min(message.staged + LONGEST_PAYLOAD);
+            let data_left = message.data_len.saturating_sub(part.start);
+            let is_last = part.end == self.payload.len();
+            let (flags, (kind, word)) = match message.record {
+                _ if !is_last => (Flags::MORE, (0, data_left as u64)),
+                Some(record) => (Flags::RECORD, record),
+                None => (Flags::PROMPT, (0, 0)),
+            };
+            let header = Header {
+                data_len: (data_left.min(part.len()) as u16).into(),
+                flags: flags.bits(),
+                kind,
+                word: word.into(),
+                address: message.to.address.wrapping_add(part.start as u64).into(),
+                key: [message.to.key.id.into(), message.to.key.token.into()],
+                ..Header::default()
+            };
+            message.staged = part.end;
+            if flags == Flags::PROMPT {
+                self.started.push_back(Started::Packed { last_frame: self.sent, verdict: Ok(()) });
+            }
+            self.stage_frame(header, part, owed);
+            self.message.take_if(|_| is_last);
+        }
+    }
+
+    fn stage_frame(&mut self, header: Header, part: Range<usize>, owed: &mut Owed) -> u64 {
+        let header = Header {
+            ticket: self.ticket.0.into(),
+            number: (self.sent as u16).into(),
+            acknowledged: (owed.tell() as u16).into(),
+            ..header
+        };
+        self.sent += 1;
+        if header.data_len > 0 {
+            self.marks.packed = self.sent;
+        }
+        if header.has(Flags::PROMPT) {
+            self.marks.prompted = self.sent;
+        }
+        self.queue.stage_frame(&header, &self.payload[part])
+    }
+
+    /// Acts on what the header of the peer's next frame says of ours.
+    pub fn hear(&mut self, header: &Header, sink: &mut dyn Sink) -> Result<(), Fault> {
+        let nonsense = Fault::Protocol("it answers a frame that was never sent");
+        if header.has(Flags::VERDICT) {
+            let refusal = Refusal::from_code(header.kind).ok_or(nonsense)?;
+            let awaited = self.started.iter_mut().find_map(|started| match started {
+                Started::Packed { last_frame, verdict } if header.word == *last_frame => {
+                    Some(verdict)
+                }
+                _ => None,
+            });
+            awaited.map_or_else(|| sink.lost(refusal), |verdict| *verdict = Err(refusal));
+        }
+        self.acknowledged = widen(header.acknowledged, self.acknowledged);
+        if self.acknowledged > self.sent {
+            self.acknowledged = self.sent;
+            return Err(nonsense);
+        }
+        Ok(())
+    }
+
+    /// Reports the operations that have ended.
+    pub fn report(&mut self, sink: &mut dyn Sink) {
+        while let Some(oldest) = self.started.front() {
+            let outcome = match *oldest {
+                Started::Transfer { mark, .. } if self.queue.has_reached(mark) => Ok(()),
+                Started::Packed { last_frame, verdict } if self.acknowledged > last_frame => {
+                    verdict
+                }
+                _ => return,
+            };
+            self.started.pop_front();
+            sink.finished(outcome);
+        }
+    }
+
+    /// Says whether every message is at the peer, and if not has the next staging find out.
+    pub fn flush(&mut self) -> bool {
+        self.wants_flush = self.unflushed;
+        let (frames, mark) = self.marks.flush;
+        let arrived = self.acknowledged >= frames
+            || (self.queue.capacity.in_order && self.queue.has_reached(mark));
+        arrived && !self.unflushed
+    }
+}

@@ -1,0 +1,122 @@
+//! The work that a queue has, which is never more than it can hold.
+
+use zerocopy::IntoBytes;
+
+use super::adapter::{Action, Capacity, Queue, Target, Work};
+use super::buffers::Buffers;
+use super::frame::Header;
+use crate::error::Fault;
+use crate::sys::bytes::{Destination, Source};
+
+/// Where a completion speaks for the work before it, one in this many is asked for.
+const SIGNAL_EVERY: usize = 32;
+
+/// Work is numbered from 0. It is *staged* until [`post`](Self::post), and *retired* once it and
+/// all before it are known to be done. Each slot has a buffer for a frame.
+pub struct SendQueue {
+    /// Declared first, so that it has stopped before its buffers go.
+    queue: Box<dyn Queue>,
+    buffers: Buffers,
+    pub capacity: Capacity,
+    staged: Vec<Work>,
+    next: u64,
+    retired: u64,
+    /// The slots that are done and not yet retired.
+    done: u128,
+    unsignalled: usize,
+}
+
+impl SendQueue {
+    /// There must be a buffer for each slot.
+    pub fn new(queue: Box<dyn Queue>, buffers: Buffers, capacity: Capacity) -> Self {
+        let staged = Vec::with_capacity(capacity.depth);
+        Self { queue, buffers, capacity, staged, next: 0, retired: 0, done: 0, unsignalled: 0 }
+    }
+
+    pub fn path(&self) -> String {
+        self.queue.to_string()
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.next - self.retired < self.capacity.depth as u64
+    }
+
+    pub fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    /// Whether all the work before a `mark` that staging gave is retired.
+    pub fn has_reached(&self, mark: u64) -> bool {
+        self.retired >= mark
+    }
+
+    fn slot_of(&self, number: u64) -> u8 {
+        (number % self.capacity.depth as u64) as u8
+    }
+
+    fn next_buffer(&self) -> Destination<'static> {
+        // SAFETY: the queue is dropped first, and uses no buffer after that.
+        unsafe { self.buffers.lend(self.slot_of(self.next).into()) }
+    }
+
+    /// Stages work, for which there must be room, and gives the mark just after it.
+    pub fn stage(&mut self, action: Action, bytes: Source<'static>, key: Option<u64>) -> u64 {
+        assert!(self.has_room());
+        self.staged.push(Work {
+            slot: self.slot_of(self.next),
+            action,
+            bytes,
+            key,
+            signalled: false,
+        });
+        self.next += 1;
+        self.unsignalled += 1;
+        // A full queue must always have a completion to come.
+        let period = SIGNAL_EVERY.min(self.capacity.depth / 2);
+        if !self.capacity.in_order || self.unsignalled >= period {
+            self.signal();
+        }
+        self.next
+    }
+
+    pub fn stage_frame(&mut self, header: &Header, payload: &[u8]) -> u64 {
+        let frame = self.next_buffer().part(0, size_of::<Header>() + payload.len());
+        frame.part(0, size_of::<Header>()).copy_from(header.as_bytes().into());
+        frame.part(size_of::<Header>(), payload.len()).copy_from(payload.into());
+        let key = (frame.len() > self.capacity.longest_inline).then(|| self.buffers.key());
+        self.stage(Action::Send, frame.as_source(), key)
+    }
+
+    /// Stages a read of one byte, which nobody looks at.
+    pub fn stage_probe(&mut self, target: Target) -> u64 {
+        let byte = self.next_buffer().part(0, 1).as_source();
+        self.stage(Action::Read(target), byte, Some(self.buffers.key()))
+    }
+
+    /// Asks for the completion of the work that was staged last.
+    pub fn signal(&mut self) {
+        if let Some(last) = self.staged.last_mut() {
+            (last.signalled, self.unsignalled) = (true, 0);
+        }
+    }
+
+    /// Rings the doorbell for what is staged, and says whether the queue took any.
+    pub fn post(&mut self) -> Result<bool, Fault> {
+        let taken = if self.has_staged() { self.queue.post(&self.staged)? } else { 0 };
+        self.staged.drain(..taken);
+        Ok(taken > 0)
+    }
+
+    /// The work in these slots is `done`.
+    pub fn retire(&mut self, done: u128) {
+        self.done |= done;
+        while self.done != 0 && self.retired < self.next {
+            let oldest = 1 << self.slot_of(self.retired);
+            if self.done & oldest == 0 && !self.capacity.in_order {
+                break;
+            }
+            self.done &= !oldest;
+            self.retired += 1;
+        }
+    }
+}

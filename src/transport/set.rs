@@ -1,0 +1,78 @@
+//! The transports that one rank has opened.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+
+use super::shm::Shm;
+use super::{Attention, HalfLink, Introduction, Transport};
+use crate::Rank;
+use crate::error::Fault;
+use crate::settings::TransportKind;
+
+/// A rank's transports, best first.
+#[derive(Default)]
+pub struct Transports {
+    all: Vec<Arc<dyn Transport>>,
+    /// Known by name, because every probe polls it.
+    shm: Option<Arc<Shm>>,
+    /// Some other transport has had a link, and so is worth polling.
+    others_used: AtomicBool,
+}
+
+impl Transports {
+    /// Adds shared memory as the next best.
+    pub fn add_shm(&mut self, shm: Arc<Shm>) {
+        self.shm = Some(shm.clone());
+        self.add(shm);
+    }
+
+    /// Adds any other transport as the next best.
+    pub fn add(&mut self, transport: Arc<dyn Transport>) {
+        self.all.push(transport);
+    }
+
+    /// Shared memory, if it is among them.
+    pub fn shm(&self) -> Option<&Arc<Shm>> {
+        self.shm.as_ref()
+    }
+
+    /// Each of them, best first.
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<dyn Transport>> {
+        self.all.iter()
+    }
+
+    /// Makes our half of a link by the transport of that `kind`.
+    pub fn prepare(
+        &self,
+        kind: TransportKind,
+        with: Introduction,
+    ) -> Result<Box<dyn HalfLink>, Fault> {
+        let transport = self.iter().find(|each| each.kind() == kind).ok_or(Fault::NoPath)?;
+        self.others_used.fetch_or(kind != TransportKind::Shm, SeqCst);
+        transport.clone().prepare(with)
+    }
+
+    /// See [`Transport::poll`].
+    #[inline(always)]
+    pub fn poll(&self, news: &mut dyn FnMut(Rank)) {
+        if let Some(shm) = &self.shm {
+            shm.poll(news);
+        }
+        if self.others_used.load(Relaxed) {
+            self.poll_others(news);
+        }
+    }
+
+    #[inline(never)]
+    fn poll_others(&self, news: &mut dyn FnMut(Rank)) {
+        self.iter()
+            .filter(|each| each.kind() != TransportKind::Shm)
+            .for_each(|each| each.poll(news));
+    }
+
+    /// See [`Transport::set_attention`].
+    pub fn set_attention(&self, attention: Attention) {
+        self.iter().for_each(|each| each.set_attention(attention));
+    }
+}

@@ -1,0 +1,161 @@
+//! What two ranks tell each other to connect their queue pairs.
+
+use std::fmt::{self, Display};
+use std::net::{Ipv6Addr, SocketAddr};
+use std::sync::Arc;
+
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::VerbsAdapter;
+use super::choice::{self, Endpoint, Medium};
+use super::manager::Call;
+use super::queue_pair::{Path, QueuePair, Terms};
+use crate::error::{Fault, OsError};
+use crate::secret::Nonce;
+use crate::sys::{interfaces, random};
+use crate::transport::rdma::{Capacity, Queue, QueueId, Work};
+
+/// A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Description {
+    queue_pair: U32,
+    first_packet: U32,
+    longest_message: U32,
+    gid: [u8; 16],
+    lid: U16,
+    is_ethernet: u8,
+    needs_route_header: u8,
+    mtu: u8,
+    reads_in: u8,
+    reads_out: u8,
+    /// Whether it would connect through the manager, which both ends must for that to happen.
+    is_managed: u8,
+    /// Where the listening end takes the manager's call, and what that must show.
+    host: [u8; 16],
+    port: U16,
+    password: Nonce,
+}
+
+impl Description {
+    fn endpoint(&self) -> Endpoint {
+        Endpoint {
+            medium: if self.is_ethernet != 0 { Medium::Ethernet } else { Medium::InfiniBand },
+            lid: self.lid.get(),
+            gid: self.gid.into(),
+            needs_route_header: self.needs_route_header != 0,
+        }
+    }
+}
+
+pub struct Connection {
+    queue: QueuePair,
+    call: Option<Call>,
+    dialed: bool,
+    depth: usize,
+    ours: Description,
+    theirs: Option<Description>,
+}
+
+impl Connection {
+    pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId, dialed: bool) -> Result<Self, OsError> {
+        const PACKET_NUMBERS: u32 = 1 << 24;
+        let (port, limits) = (&adapter.port, adapter.domain.context.limits);
+        let bind = |(manager, host)| Call::bind(manager, host, adapter.timeout);
+        let call = adapter.managed.map(bind).transpose()?;
+        let listening = call.as_ref().filter(|_| !dialed).map(Call::listen).transpose()?;
+        let queue = QueuePair::new(adapter.clone(), id)?;
+        let host =
+            adapter.managed.map_or(Ipv6Addr::UNSPECIFIED, |(_, host)| interfaces::as_ipv6(host));
+        let ours = Description {
+            queue_pair: queue.number().into(),
+            first_packet: (u32::from_ne_bytes(random::bytes()?) % PACKET_NUMBERS).into(),
+            longest_message: port.longest_message.into(),
+            gid: adapter.gid.address.octets(),
+            lid: port.lid.into(),
+            is_ethernet: (port.medium == Medium::Ethernet).into(),
+            needs_route_header: port.needs_route_header.into(),
+            mtu: port.mtu,
+            reads_in: limits.reads_in,
+            reads_out: limits.reads_out,
+            is_managed: call.is_some().into(),
+            host: host.octets(),
+            port: listening.unwrap_or(0).into(),
+            password: random::bytes()?,
+        };
+        Ok(Self { queue, call, dialed, depth: adapter.depth, ours, theirs: None })
+    }
+
+    fn terms(&self, theirs: &Description) -> Terms {
+        Terms {
+            reads_out: self.ours.reads_out.min(theirs.reads_in),
+            reads_in: self.ours.reads_in.min(theirs.reads_out),
+        }
+    }
+}
+
+impl Queue for Connection {
+    fn describe(&self) -> &[u8] {
+        self.ours.as_bytes()
+    }
+
+    fn join(&mut self, theirs: &[u8]) -> Result<(), Fault> {
+        let theirs = Description::read_from_bytes(theirs).ok().filter(|it| it.longest_message > 0);
+        let theirs =
+            *self.theirs.insert(theirs.ok_or(Fault::Protocol("its queue pair is malformed"))?);
+        self.call.take_if(|_| theirs.is_managed == 0);
+        let joined = match &self.call {
+            Some(call) if self.dialed => call.dial(SocketAddr::new(
+                Ipv6Addr::from(theirs.host).to_canonical(),
+                theirs.port.get(),
+            )),
+            Some(_) => Ok(()),
+            None => {
+                let path = Path {
+                    addressing: choice::address(&self.ours.endpoint(), &theirs.endpoint())
+                        .map_err(Fault::Adapter)?,
+                    mtu: self.ours.mtu.min(theirs.mtu),
+                    their_number: theirs.queue_pair.get(),
+                    their_first_packet: theirs.first_packet.get(),
+                    our_first_packet: self.ours.first_packet.get(),
+                };
+                self.queue.connect_along(&path, self.terms(&theirs))
+            }
+        };
+        joined.map_err(Fault::Connect)
+    }
+
+    fn connect(&mut self) -> Result<Option<Capacity>, Fault> {
+        let Some(theirs) = self.theirs else { return Ok(None) };
+        let (terms, listener) = (self.terms(&theirs), if self.dialed { theirs } else { self.ours });
+        if let Some(call) = &mut self.call
+            && !call.advance(&self.queue, terms, &listener.password)?
+        {
+            return Ok(None);
+        }
+        let longest_transfer =
+            self.ours.longest_message.get().min(theirs.longest_message.get()) as usize;
+        Ok(Some(Capacity {
+            depth: self.depth,
+            longest_inline: self.queue.longest_inline,
+            // Some devices take a length of 2 GiB for none.
+            longest_transfer: longest_transfer.min(1 << 30),
+            largest_key: u32::MAX.into(),
+            in_order: true,
+        }))
+    }
+
+    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
+        let refused = |_| Fault::Adapter("the queue pair takes no more work");
+        self.queue.post(batch).map(|()| batch.len()).map_err(refused)
+    }
+}
+
+impl Display for Connection {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "from {}", self.ours.endpoint())?;
+        self.theirs.iter().try_for_each(|theirs| write!(out, " to {}", theirs.endpoint()))?;
+        self.call.iter().try_for_each(|_| out.write_str(" through rdma_cm"))
+    }
+}

@@ -1,0 +1,206 @@
+//! Opening the host's devices, and reading what they say of themselves.
+
+use std::ffi::{CStr, c_int};
+use std::net::Ipv6Addr;
+use std::{fs, slice};
+
+use rdma_sys::*;
+
+use super::choice::{Gid, Medium, Port};
+use super::library::{Blank, GidEntry, Owned, RecentVerbs, Verbs, check, last_error};
+use crate::error::OsError;
+
+// Constants of `verbs.h` that the bindings lack.
+const LINK_LAYER_ETHERNET: u8 = 2;
+const GID_TYPE_ROCE_V2: u32 = 2;
+const PORT_NEEDS_ROUTE_HEADER: u8 = 1;
+
+/// What a device can hold.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    pub send_queue: usize,
+    pub completion_queue: usize,
+    pub shared_receive_queue: usize,
+    /// Reads that one queue pair may have started.
+    pub reads_out: u8,
+    /// Reads that one may be answering.
+    pub reads_in: u8,
+}
+
+/// An open device.
+pub struct Context {
+    pub verbs: &'static Verbs,
+    pub name: String,
+    pub limits: Limits,
+    raw: Owned<ibv_context>,
+}
+
+/// The host's devices, and all their ports. A device that cannot be opened has one unusable port.
+pub fn survey(verbs: &'static Verbs) -> Result<(Vec<Context>, Vec<Port>), String> {
+    let mut count = 0;
+    // SAFETY: the list is null or has `count` devices, which are valid until it is freed. Those
+    // that are open then stay so.
+    unsafe {
+        let list =
+            match Owned::new((verbs.ibv_get_device_list)(&mut count), verbs.ibv_free_device_list) {
+                Ok(list) => list,
+                // The kernel has no RDMA support loaded.
+                Err(OsError(libc::ENOSYS)) => return Ok(Default::default()),
+                Err(error) => return Err(format!("cannot list the RDMA devices: {error}")),
+            };
+        let (mut contexts, mut ports) = (Vec::new(), Vec::new());
+        for &device in slice::from_raw_parts(list.as_ptr(), count as usize) {
+            let name = name_of(device);
+            match Context::open(verbs, device, name.clone()) {
+                Ok((context, attributes)) => {
+                    ports.extend(context.ports(&attributes));
+                    contexts.push(context);
+                }
+                Err(obstacle) => ports.push(unusable(name, 1, obstacle)),
+            }
+        }
+        Ok((contexts, ports))
+    }
+}
+
+/// # Safety
+/// `device` must be valid.
+pub unsafe fn name_of(device: *const ibv_device) -> String {
+    // SAFETY: the caller's condition; a device's name is a C string.
+    unsafe { CStr::from_ptr((*device).name.as_ptr()) }.to_string_lossy().into_owned()
+}
+
+fn unusable(device: String, number: u8, obstacle: String) -> Port {
+    Port {
+        device,
+        number,
+        obstacle: Some(obstacle),
+        medium: Medium::InfiniBand,
+        lid: 0,
+        needs_route_header: false,
+        mtu: 0,
+        longest_message: 0,
+        speed: 0,
+        gids: Vec::new(),
+    }
+}
+
+impl Context {
+    /// # Safety
+    /// `device` must be valid.
+    unsafe fn open(
+        verbs: &'static Verbs,
+        device: *mut ibv_device,
+        name: String,
+    ) -> Result<(Self, ibv_device_attr), String> {
+        let mut attributes = ibv_device_attr::blank();
+        // SAFETY: the caller's condition, and the attributes are writable.
+        let raw = unsafe {
+            if (*device).transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
+                return Err("is neither InfiniBand nor RoCE".into());
+            }
+            Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device).and_then(|raw| {
+                check((verbs.ibv_query_device)(raw.as_ptr(), &mut attributes)).map(|()| raw)
+            })
+        };
+        let raw = raw.map_err(|error| format!("cannot be opened: {error}"))?;
+        let count = |limit: c_int| usize::try_from(limit).unwrap_or(0);
+        let reads = |limit: c_int| limit.clamp(0, u8::MAX.into()) as u8;
+        let limits = Limits {
+            send_queue: count(attributes.max_qp_wr),
+            completion_queue: count(attributes.max_cqe),
+            shared_receive_queue: count(attributes.max_srq_wr),
+            reads_out: reads(attributes.max_qp_init_rd_atom),
+            reads_in: reads(attributes.max_qp_rd_atom),
+        };
+        if attributes.max_srq <= 0 || limits.shared_receive_queue == 0 {
+            return Err("has no shared receive queue".into());
+        }
+        if limits.reads_out == 0 || limits.reads_in == 0 {
+            return Err("cannot do RDMA reads".into());
+        }
+        Ok((Self { verbs, name, limits, raw }, attributes))
+    }
+
+    pub fn as_ptr(&self) -> *mut ibv_context {
+        self.raw.as_ptr()
+    }
+
+    fn ports(&self, device: &ibv_device_attr) -> Vec<Port> {
+        let query = |number| {
+            let mut port = ibv_port_attr::blank();
+            // SAFETY: the device is open, and the attributes are writable.
+            let result = unsafe { (self.verbs.ibv_query_port)(self.as_ptr(), number, &mut port) };
+            (number, check(result).map(|()| port))
+        };
+        let ports = Vec::from_iter((1..=device.phys_port_cnt).map(query));
+        let room =
+            ports.iter().flat_map(|(_, port)| port).map(|port| port.gid_tbl_len as usize).sum();
+        let table = self.gid_table(room);
+        let describe = |(number, port): (u8, Result<ibv_port_attr, OsError>)| match port {
+            Ok(port) if port.state == ibv_port_state::IBV_PORT_ACTIVE => {
+                self.describe(number, &port, table.as_deref().ok())
+            }
+            Ok(_) => unusable(self.name.clone(), number, "is not active (see ibv_devinfo)".into()),
+            Err(error) => {
+                unusable(self.name.clone(), number, format!("cannot be queried: {error}"))
+            }
+        };
+        ports.into_iter().map(describe).collect()
+    }
+
+    fn describe(&self, number: u8, port: &ibv_port_attr, table: Option<&[GidEntry]>) -> Port {
+        let listed = |entry: &GidEntry| {
+            let (address, is_roce_v2) = (entry.gid.into(), entry.kind == GID_TYPE_ROCE_V2);
+            let index = entry.index.try_into().ok().filter(|_| entry.port == u32::from(number))?;
+            Some(Gid { index, address, is_roce_v2 })
+        };
+        let gids = match table {
+            Some(table) => table.iter().filter_map(listed).collect(),
+            None => {
+                let indexes = (0..=u8::MAX).take(port.gid_tbl_len as usize);
+                indexes.filter_map(|index| self.gid(number, index)).collect()
+            }
+        };
+        // The width's bits stand for these numbers of lanes, and each of the speed's for more.
+        let lanes = [1, 4, 8, 12, 2].get(port.active_width.trailing_zeros() as usize).unwrap_or(&1);
+        let is_ethernet = port.link_layer == LINK_LAYER_ETHERNET;
+        Port {
+            device: self.name.clone(),
+            number,
+            obstacle: None,
+            medium: if is_ethernet { Medium::Ethernet } else { Medium::InfiniBand },
+            lid: port.lid,
+            needs_route_header: port.flags & PORT_NEEDS_ROUTE_HEADER != 0,
+            mtu: port.active_mtu as u8,
+            longest_message: port.max_msg_sz,
+            speed: lanes * u32::from(port.active_speed),
+            gids,
+        }
+    }
+
+    /// The entries in use on all ports, which have `room` for so many.
+    fn gid_table(&self, room: usize) -> Result<Vec<GidEntry>, OsError> {
+        let query = RecentVerbs::load().ok_or(OsError(libc::ENOSYS))?._ibv_query_gid_table;
+        let mut table = vec![GidEntry::default(); room];
+        // SAFETY: the device is open, and the table is as large as the call is told.
+        let count =
+            unsafe { query(self.as_ptr(), table.as_mut_ptr(), room, 0, size_of::<GidEntry>()) };
+        table.truncate(count.try_into().map_err(|_| last_error())?);
+        Ok(table)
+    }
+
+    /// One entry, where the library cannot give them all.
+    fn gid(&self, port: u8, index: u8) -> Option<Gid> {
+        let mut gid = ibv_gid::blank();
+        // SAFETY: the device is open, the GID is writable, and any bytes are a valid address.
+        let address = unsafe {
+            check((self.verbs.ibv_query_gid)(self.as_ptr(), port, index.into(), &mut gid)).ok()?;
+            Some(Ipv6Addr::from(gid.raw)).filter(|address| address.to_bits() as u64 != 0)?
+        };
+        let kind =
+            format!("/sys/class/infiniband/{}/ports/{port}/gid_attrs/types/{index}", self.name);
+        let is_roce_v2 = fs::read_to_string(kind).is_ok_and(|kind| kind.contains("v2"));
+        Some(Gid { index, address, is_roce_v2 })
+    }
+}

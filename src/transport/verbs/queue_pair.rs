@@ -1,0 +1,227 @@
+//! A reliable queue pair: its states, and posting to it.
+
+use std::ffi::c_int;
+use std::mem::ManuallyDrop;
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_sys::ibv_qp_attr_mask as Mask;
+use rdma_sys::ibv_qp_state::*;
+use rdma_sys::*;
+
+use super::VerbsAdapter;
+use super::choice::Addressing;
+use super::completions::work_id;
+use super::library::{Blank, Owned, check};
+use crate::error::OsError;
+use crate::transport::rdma::{Action, QueueId, Work};
+
+/// The room asked for inline data, until the device agrees. The first holds the usual packed put.
+const INLINE_SIZES: [u32; 4] = [188, 124, 60, 0];
+
+/// A sender that finds no receive buffer tries again after 0.64 ms, for ever: its peer is only slow.
+const NOT_READY_DELAY: u8 = 12;
+pub const RETRIES: u8 = 7;
+
+/// What two ends have agreed on, besides their path.
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub reads_out: u8,
+    pub reads_in: u8,
+}
+
+/// A path that is made without the connection manager.
+pub struct Path {
+    pub addressing: Addressing,
+    pub mtu: u8,
+    pub their_number: u32,
+    pub their_first_packet: u32,
+    pub our_first_packet: u32,
+}
+
+/// The descriptions that the library is given, kept so that posting needs little stack.
+#[derive(Default)]
+struct Requests(Vec<(ibv_send_wr, ibv_sge)>);
+
+// SAFETY: its pointers are used only during one call of `post`.
+unsafe impl Send for Requests {}
+
+pub struct QueuePair {
+    raw: ManuallyDrop<Owned<ibv_qp>>,
+    adapter: Arc<VerbsAdapter>,
+    id: QueueId,
+    pub longest_inline: usize,
+    requests: Requests,
+}
+
+impl QueuePair {
+    pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId) -> Result<Self, OsError> {
+        let verbs = adapter.domain.context.verbs;
+        let send_cq = adapter.completions.take_seat()?;
+        let create = |max_inline_data| {
+            let mut wanted = ibv_qp_init_attr {
+                qp_context: ptr::without_provenance_mut(id.0 as usize),
+                send_cq,
+                recv_cq: adapter.completions.for_receives(),
+                srq: adapter.receives.as_ptr(),
+                qp_type: ibv_qp_type::IBV_QPT_RC,
+                ..Blank::blank()
+            };
+            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (adapter.depth as u32, 1);
+            wanted.cap.max_inline_data = max_inline_data;
+            // SAFETY: the adapter keeps the domain and the queues until it has destroyed this.
+            let raw = unsafe {
+                Owned::new(
+                    (verbs.ibv_create_qp)(adapter.domain.as_ptr(), &mut wanted),
+                    verbs.ibv_destroy_qp,
+                )
+            };
+            raw.map(|raw| (raw, wanted.cap.max_inline_data as usize))
+        };
+        // No query gives the limit, and devices differ in the error that they refuse with.
+        let unmade = Err(OsError(libc::EINVAL));
+        let (raw, longest_inline) =
+            INLINE_SIZES.iter().fold(unmade, |made, &size| made.or_else(|_| create(size)))?;
+        Ok(Self {
+            raw: ManuallyDrop::new(raw),
+            adapter,
+            id,
+            longest_inline,
+            requests: Requests::default(),
+        })
+    }
+
+    pub fn number(&self) -> u32 {
+        // SAFETY: the queue pair is live.
+        unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    /// Takes the queue pair through its states along `path`.
+    pub fn connect_along(&self, path: &Path, terms: Terms) -> Result<(), OsError> {
+        let port_num = self.adapter.port.number;
+        self.connect(terms, |attributes| {
+            let mask = match attributes.qp_state {
+                IBV_QPS_INIT => {
+                    attributes.port_num = port_num;
+                    Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT
+                }
+                IBV_QPS_RTR => {
+                    (attributes.ah_attr.dlid, attributes.ah_attr.port_num) =
+                        (path.addressing.lid, port_num);
+                    if let Some(gid) = path.addressing.gid {
+                        let header = &mut attributes.ah_attr.grh;
+                        (header.dgid.raw, header.hop_limit) = (gid.octets(), u8::MAX);
+                        (header.sgid_index, attributes.ah_attr.is_global) =
+                            (self.adapter.gid.index, 1);
+                    }
+                    attributes.path_mtu = path.mtu.into();
+                    (attributes.dest_qp_num, attributes.rq_psn) =
+                        (path.their_number, path.their_first_packet);
+                    Mask::IBV_QP_AV
+                        | Mask::IBV_QP_PATH_MTU
+                        | Mask::IBV_QP_DEST_QPN
+                        | Mask::IBV_QP_RQ_PSN
+                }
+                _ => {
+                    attributes.sq_psn = path.our_first_packet;
+                    Mask::IBV_QP_SQ_PSN
+                }
+            };
+            Ok(mask.0 as c_int)
+        })
+    }
+
+    /// Takes the queue pair through its states. For each, `route` fills in the attributes that
+    /// depend on the path, and gives their mask.
+    pub fn connect(
+        &self,
+        terms: Terms,
+        route: impl Fn(&mut ibv_qp_attr) -> Result<c_int, OsError>,
+    ) -> Result<(), OsError> {
+        let steps = [
+            (IBV_QPS_INIT, Mask::IBV_QP_ACCESS_FLAGS),
+            (IBV_QPS_RTR, Mask::IBV_QP_MAX_DEST_RD_ATOMIC | Mask::IBV_QP_MIN_RNR_TIMER),
+            (
+                IBV_QPS_RTS,
+                Mask::IBV_QP_MAX_QP_RD_ATOMIC
+                    | Mask::IBV_QP_TIMEOUT
+                    | Mask::IBV_QP_RETRY_CNT
+                    | Mask::IBV_QP_RNR_RETRY,
+            ),
+        ];
+        steps.into_iter().try_for_each(|(qp_state, own_mask)| {
+            let mut routed = ibv_qp_attr { qp_state, ..Blank::blank() };
+            let mask = route(&mut routed)? | own_mask.0 as c_int;
+            let access = ibv_access_flags::IBV_ACCESS_REMOTE_READ
+                | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
+            let attributes = ibv_qp_attr {
+                qp_state,
+                qp_access_flags: access.0,
+                max_dest_rd_atomic: terms.reads_in,
+                max_rd_atomic: terms.reads_out,
+                min_rnr_timer: NOT_READY_DELAY,
+                timeout: self.adapter.ack_timeout,
+                retry_cnt: RETRIES,
+                rnr_retry: RETRIES,
+                ..routed
+            };
+            self.modify(attributes, mask)
+        })
+    }
+
+    fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<(), OsError> {
+        let (verbs, mask) =
+            (self.adapter.domain.context.verbs, mask | Mask::IBV_QP_STATE.0 as c_int);
+        // SAFETY: the queue pair is live, and the attributes hold no pointer.
+        check(unsafe { (verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+    }
+
+    /// Posts all of `batch`, which is not empty, as one chain.
+    pub fn post(&mut self, batch: &[Work]) -> Result<(), OsError> {
+        let requests = &mut self.requests.0;
+        requests.clear();
+        requests.extend(batch.iter().map(|work| describe(self.id, work)));
+        let mut first = ptr::null_mut();
+        for (request, part) in requests.iter_mut().rev() {
+            (request.sg_list, request.next) = (part, first);
+            first = request;
+        }
+        // SAFETY: the chain is valid during the call, and its bytes for as long as `Work` says.
+        check(unsafe { ibv_post_send(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
+    }
+}
+
+fn describe(queue: QueueId, work: &Work) -> (ibv_send_wr, ibv_sge) {
+    let when = |wanted: bool, flag: ibv_send_flags| if wanted { flag.0 } else { 0 };
+    let (opcode, target) = match work.action {
+        Action::Send => (ibv_wr_opcode::IBV_WR_SEND, None),
+        Action::Write(target) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, Some(target)),
+        Action::Read(target) => (ibv_wr_opcode::IBV_WR_RDMA_READ, Some(target)),
+    };
+    let mut request = ibv_send_wr {
+        wr_id: work_id(queue, work.slot),
+        num_sge: 1,
+        opcode,
+        send_flags: when(work.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
+            | when(work.key.is_none(), ibv_send_flags::IBV_SEND_INLINE),
+        ..Blank::blank()
+    };
+    if let Some(target) = target {
+        request.wr.rdma = rdma_t { remote_addr: target.address, rkey: target.key as u32 };
+    }
+    let (addr, length) = (work.bytes.address() as u64, work.bytes.len() as u32);
+    (request, ibv_sge { addr, length, lkey: work.key.unwrap_or(0) as u32 })
+}
+
+/// Destroying a queue pair discards its completions, and with them the shared receive buffers that
+/// it had taken. So it is only stopped here, and destroyed with the adapter.
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        let stopped = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, 0);
+        // SAFETY: it is not used again.
+        let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
+        if stopped.is_ok() {
+            self.adapter.stopped.lock().push(raw);
+        }
+    }
+}
