@@ -41,6 +41,9 @@ TAKES(photon_wait_any, int *, photon_rid *);
 TAKES(photon_wait_any_ledger, int *, photon_rid *);
 TAKES(photon_probe_ledger, int, int *, int, photonStatus);
 
+TAKES(photon_get_dev_name, char **);
+TAKES(photon_get_dev_addr, int, photonAddr);
+
 TAKES(photon_io_init, char *, int, void *, int);
 TAKES(photon_io_finalize, void);
 RETURNS(void, photon_io_print_info, void *);

@@ -13,6 +13,7 @@ static void check_calls_need_init(void) {
     struct photon_status_t status;
     photon_cid event;
     const char *name;
+    char *device;
     int flag, peer;
 
     CHECK_EQ(photon_initialized(), 0);
@@ -38,6 +39,8 @@ static void check_calls_need_init(void) {
     NEEDS_INIT(photon_probe_ledger(0, &flag, PHOTON_SEND_LEDGER, &status));
     NEEDS_INIT(photon_peer_transport(0, &name));
     NEEDS_INIT(photon_peer_status(0));
+    NEEDS_INIT(photon_get_dev_name(&device));
+    NEEDS_INIT(photon_get_dev_addr(0, &status.src_addr));
     NEEDS_INIT(photon_wait_completion(0, &flag, NULL, &event, &peer, NULL, EVQ, 0));
 
     struct outcome outcome = try_test(1);

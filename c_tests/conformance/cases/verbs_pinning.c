@@ -33,14 +33,19 @@ static void limit_locked_memory(size_t bytes) {
     CHECK_EQ(setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){bytes, bytes}), 0);
 }
 
+static void check_error_names_the_limit(size_t limit) {
+    char words[64];
+    snprintf(words, sizeof words, "locked-memory limit of %zu bytes", limit);
+    check_contains(photon_last_error(), words);
+}
+
 CASE(refused_registration_names_the_limit_and_the_amount, OVER_VERBS, .may_print = true) {
     limit_locked_memory(24 * MIB);
     start();
     buffer too_much = new_pages(40 * MIB);
     FAILS(photon_register_buffer(bytes_of(too_much), too_much.size));
-    check_contains(photon_last_error(), "locked-memory limit");
-    check_contains(photon_last_error(), "24");
-    check_contains(photon_last_error(), "40");
+    check_error_names_the_limit(24 * MIB);
+    check_contains(photon_last_error(), "41943040 bytes");
     CHECK(!is_registered(too_much));
     check_traffic();
 }
@@ -50,8 +55,7 @@ CASE(refused_init_names_the_limit_on_every_rank, OVER_VERBS, .may_print = true) 
         limit_locked_memory(12 * KIB);
     struct photon_config_t config = default_config();
     FAILS(try_start(&config));
-    check_contains(photon_last_error(), "locked-memory limit");
-    check_contains(photon_last_error(), "12");
+    check_error_names_the_limit(12 * KIB);
 }
 
 /* It belongs with the verbs cases because it proves something only where there is a device. */
