@@ -50,8 +50,8 @@ CASE(failed_work_request, WITH_A_FAULT) {
         shim_spoil_next_transfer();
         PUT(VICTIM, ring.source, ring.next_target, 1, 2, 0);
         expect_failed_operation(PHOTON_OK, 1, VICTIM);
-        check_contains(photon_last_error(), "local protection error");
-        check_later_operations_fail(ring, "local protection error");
+        check_contains(photon_last_error(), shim_first_failure());
+        check_later_operations_fail(ring, shim_first_failure());
     }
     check_the_rest_carry_on(ring);
 }

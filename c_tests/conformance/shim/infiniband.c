@@ -4,7 +4,6 @@
 #include "harness/board.h"
 
 #include <endian.h>
-#include <errno.h>
 #include <netinet/in.h>
 #include <stdlib.h>
 
@@ -24,14 +23,14 @@ void present_as_infiniband(struct ibv_port_attr *port) {
     port->flags &= ~IBV_QPF_GRH_REQUIRED;
 }
 
-int _ibv_query_gid_ex(struct ibv_context *context, uint32_t port, uint32_t index,
-                      struct ibv_gid_entry *entry, uint32_t flags, size_t size) {
+ssize_t _ibv_query_gid_table(struct ibv_context *context, struct ibv_gid_entry *table, size_t room,
+                             uint32_t flags, size_t size) {
     if (!model->infiniband)
-        return REAL(_ibv_query_gid_ex)(context, port, index, entry, flags, size);
-    if (index > 0)
-        return EINVAL;
-    *entry = (struct ibv_gid_entry){own_gid(), .port_num = port, .gid_type = IBV_GID_TYPE_IB};
-    return 0;
+        return REAL(_ibv_query_gid_table)(context, table, room, flags, size);
+    /* Each port has room for one. */
+    for (size_t i = 0; i < room; i++)
+        table[i] = (struct ibv_gid_entry){own_gid(), .port_num = i + 1, .gid_type = IBV_GID_TYPE_IB};
+    return room;
 }
 
 int ibv_query_gid(struct ibv_context *context, uint8_t port, int index, union ibv_gid *gid) {

@@ -26,8 +26,9 @@ static struct ibv_context_ops real_ops;
 static struct shim_counts counts;
 static struct pair pairs[MAX_PAIRS];
 static struct ibv_qp *newest;
+static _Atomic enum ibv_wc_status first_failure;
 
-/* Photon has one shared receive queue. */
+/* Photon has one shared receive queue, unless its config asks for more. */
 static uint32_t receive_room, receives_posted;
 
 static void unlock(int *unused) {
@@ -40,6 +41,11 @@ static void unlock(int *unused) {
 struct shim_counts shim_counts(void) {
     LOCK_UNTIL_RETURN;
     return counts;
+}
+
+const char *shim_first_failure(void) {
+    REQUIRE(first_failure != IBV_WC_SUCCESS, "no completion has failed");
+    return REAL(ibv_wc_status_str)(first_failure);
 }
 
 void count_cm_connection(void) {
@@ -59,7 +65,7 @@ static struct pair *find_pair(uint32_t number) {
     return NULL;
 }
 
-/* Devices round sizes up. These three give just what was asked for, which leaves no slack. */
+/* Devices round sizes up. These give just what was asked for, which leaves no slack. */
 
 struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *owner,
                              struct ibv_comp_channel *channel, int vector) {
@@ -68,6 +74,15 @@ struct ibv_cq *ibv_create_cq(struct ibv_context *context, int size, void *owner,
     if (queue)
         queue->cqe = size;
     return queue;
+}
+
+int ibv_resize_cq(struct ibv_cq *queue, int size) {
+    REQUIRE(size <= model->completion_depth, "a completion queue of %d is too deep", size);
+    LOCK_UNTIL_RETURN;
+    int error = REAL(ibv_resize_cq)(queue, size);
+    if (!error)
+        queue->cqe = size;
+    return error;
 }
 
 struct ibv_srq *ibv_create_srq(struct ibv_pd *domain, struct ibv_srq_init_attr *wanted) {
@@ -179,6 +194,8 @@ static int post_receives(struct ibv_srq *queue, struct ibv_recv_wr *first,
 static void retire(const struct ibv_wc *completion) {
     struct pair *pair = find_pair(completion->qp_num);
     if (completion->status != IBV_WC_SUCCESS) {
+        if (first_failure == IBV_WC_SUCCESS)
+            first_failure = completion->status;
         /* A failure does not say which queue it came from, so it may have been a receive. */
         receives_posted -= MIN(receives_posted, 1);
         if (pair)

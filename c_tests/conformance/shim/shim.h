@@ -35,6 +35,7 @@ struct shim_address {
 #pragma weak shim_counts
 #pragma weak shim_last_address
 #pragma weak shim_spoil_next_transfer
+#pragma weak shim_first_failure
 #pragma weak shim_break_newest_queue_pair
 
 struct shim_counts shim_counts(void);
@@ -42,6 +43,9 @@ struct shim_address shim_last_address(void);
 
 /* The next RDMA request that is not inline gets a bad local key, so the device fails it. */
 void shim_spoil_next_transfer(void);
+
+/* The status of the first completion that failed, in the words of libibverbs. Devices differ. */
+const char *shim_first_failure(void);
 
 /* Raises IBV_EVENT_QP_FATAL on it. It must be idle. Only Soft-RoCE is known to allow this. */
 void shim_break_newest_queue_pair(void);
