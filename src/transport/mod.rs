@@ -5,6 +5,8 @@
 //! Everything that has a meaning to the application is built on that, once, in the protocol layer.
 
 mod any;
+#[cfg(test)]
+mod bench;
 pub mod control;
 pub mod loopback;
 pub mod rdma;

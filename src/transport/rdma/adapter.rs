@@ -69,7 +69,7 @@ pub struct Work {
 pub struct Receive {
     /// Comes back in [`Event::Received`].
     pub index: u16,
-    /// It stays valid until then, or until the adapter is dropped.
+    /// It stays valid until then, or until its pin is dropped.
     pub bytes: Destination<'static>,
     /// The key of the pin around it.
     pub key: u64,

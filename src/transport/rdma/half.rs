@@ -13,7 +13,7 @@ use super::{Lease, Rdma};
 use crate::error::{Fault, OsError};
 use crate::log;
 use crate::sys::unix::Descriptors;
-use crate::transport::{AnyLink, HalfLink, Introduction};
+use crate::transport::{AnyLink, HalfLink, Introduction, Link};
 
 enum Stage {
     Connecting(Box<dyn Queue>, Lease),
@@ -51,7 +51,12 @@ impl Half {
                 Some(Stage::Trying(Box::new(RdmaLink::new(lease, queue, self.their_ticket))));
         }
         match &mut self.stage {
-            Some(Stage::Trying(link)) => link.try_path(self.with.dialed),
+            Some(Stage::Trying(link)) => {
+                let works = link.try_path(self.with.dialed)?;
+                // A peer whose adapter has our frame is only slow.
+                self.deadline.take_if(|_| link.flush());
+                Ok(works)
+            }
             _ => Ok(false),
         }
     }
@@ -85,9 +90,11 @@ impl HalfLink for Half {
     }
 
     fn complete(&mut self) -> Result<Option<AnyLink>, Fault> {
-        let is_late = self.deadline.is_some_and(|deadline| Instant::now() > deadline);
+        let now = Instant::now();
         let works = match self.advance() {
-            Ok(false) if is_late => Err(Fault::Connect(OsError(libc::ETIMEDOUT))),
+            Ok(false) if self.deadline.is_some_and(|deadline| now > deadline) => {
+                Err(Fault::Connect(OsError(libc::ETIMEDOUT)))
+            }
             works => works,
         };
         let works = works.inspect_err(|&fault| self.warn(fault))?;

@@ -56,6 +56,10 @@ pub struct Incoming {
 }
 
 impl Incoming {
+    pub fn has_begun(&self) -> bool {
+        self.owed.applied > 0
+    }
+
     /// Whether `frame` is the next in order. If not, it is kept for [`next_kept`](Self::next_kept).
     pub fn is_next(&mut self, frame: &Frame<'_>, bytes: Source<'_>) -> Result<bool, Fault> {
         let number = widen(frame.header.number, self.owed.applied);

@@ -47,16 +47,16 @@ impl RdmaLink {
     }
 
     /// Says whether the path is known to work. The end that `dialed` sends a frame to find out, and
-    /// the other takes that frame and none after it.
+    /// the other answers that frame and takes none after it.
     pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
         self.lease.catch_up();
         if dialed {
             self.outgoing.flush();
             self.take_mail(usize::MAX, &mut Nobody)?;
-            return Ok(self.outgoing.flush());
+            return Ok(self.outgoing.was_answered());
         }
-        let greeted = !self.lease.mail.arrivals.is_empty();
-        self.take_mail(1, &mut Nobody).map(|_| greeted)
+        self.take_mail(usize::from(!self.incoming.has_begun()), &mut Nobody)?;
+        Ok(self.incoming.has_begun() && !self.outgoing.queue.has_staged())
     }
 
     /// Stages and posts what may go now, and says whether that was anything. A failure waits in

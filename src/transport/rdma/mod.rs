@@ -13,7 +13,7 @@ mod lease;
 mod link;
 mod mailbox;
 #[cfg(test)]
-mod mock;
+pub(super) mod mock;
 mod outgoing;
 mod send_queue;
 #[cfg(test)]
@@ -61,7 +61,6 @@ pub struct Opened {
 
 /// One rank's end of the transport.
 pub struct Rdma {
-    /// Declared first, so that it has stopped before its buffers go.
     adapter: Arc<dyn Adapter>,
     receives: Buffers,
     receive_count: usize,
@@ -120,7 +119,7 @@ impl Rdma {
         // With few buffers, none can be left waiting for a batch to fill.
         while idle.len() > (self.receive_count / 8).min(RECEIVE_BATCH - 1) {
             let receive = |&index: &u16| {
-                // SAFETY: the adapter is dropped first, and uses no buffer after that.
+                // SAFETY: the adapter uses no receive buffer once its pin is dropped.
                 let bytes = unsafe { self.receives.lend(index.into()) };
                 Receive { index, bytes, key: self.receives.key() }
             };

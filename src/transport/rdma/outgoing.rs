@@ -171,7 +171,9 @@ impl Outgoing {
             self.stage_frame(verdict.unwrap_or_default(), 0..0, owed);
         }
         if self.wants_flush && self.message.is_none() && self.queue.has_room() {
-            let flags = if self.queue.capacity.in_order { Flags::empty() } else { Flags::PROMPT };
+            // The first frame is the trial of the path, which needs the peer to have its link.
+            let needs_answer = self.sent == 0 || !self.queue.capacity.in_order;
+            let flags = if needs_answer { Flags::PROMPT } else { Flags::empty() };
             let mark =
                 self.stage_frame(Header { flags: flags.bits(), ..Header::default() }, 0..0, owed);
             self.queue.signal();
@@ -320,6 +322,10 @@ impl Outgoing {
             self.started.pop_front();
             sink.finished(outcome);
         }
+    }
+
+    pub fn was_answered(&self) -> bool {
+        self.acknowledged > 0
     }
 
     /// Says whether every message is at the peer, and if not has the next staging find out.
