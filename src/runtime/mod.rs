@@ -6,6 +6,7 @@ mod driver;
 mod selection;
 mod startup;
 mod station;
+mod survey;
 mod waiting;
 
 use std::sync::Arc;
@@ -17,6 +18,7 @@ use parking_lot::Mutex;
 pub use self::driver::is_progress_thread;
 pub use self::startup::{Wishes, start};
 pub use self::station::Station;
+pub use self::survey::survey;
 use crate::log;
 use crate::memory::Registry;
 use crate::protocol::Engine;

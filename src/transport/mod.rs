@@ -8,6 +8,7 @@ mod any;
 #[cfg(test)]
 mod bench;
 pub mod control;
+mod finding;
 pub mod loopback;
 pub mod rdma;
 mod set;
@@ -25,6 +26,7 @@ use std::sync::Arc;
 use rustix::process::Pid;
 
 pub use self::any::{AnyLink, AnyTripwire};
+pub use self::finding::{Finding, Obstacle};
 pub use self::set::Transports;
 use crate::Rank;
 use crate::error::{Fault, Refusal};

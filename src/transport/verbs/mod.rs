@@ -9,6 +9,7 @@ mod library;
 mod manager;
 mod queue_pair;
 mod setup;
+mod survey;
 
 use std::ffi::CString;
 use std::net::IpAddr;
@@ -27,6 +28,7 @@ use self::connection::Connection;
 use self::domain::Domain;
 use self::library::{Blank, Manager, Owned};
 pub use self::setup::open;
+pub use self::survey::survey;
 use super::Device;
 use super::rdma::{Adapter, Event, Queue, QueueId, RECEIVE_BATCH, Receive};
 use crate::error::{Fault, PinFailure};
