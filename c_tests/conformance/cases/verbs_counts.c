@@ -93,6 +93,7 @@ CASE(stream_of_small_puts_has_at_most_one_send_completion_in_sixteen, COUNTED) {
     CHECK_AT_MOST(cost.doorbells, cost.requests);
 }
 
+/* Both ends start at once, so one of them may make a second queue pair and discard it. */
 CASE(only_peers_in_use_cost_a_queue_pair, .min_ranks = 3, .transports = "verbs",
      .adapter = "plain") {
     start();

@@ -122,6 +122,7 @@ struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wan
 int ibv_destroy_qp(struct ibv_qp *real) {
     pthread_mutex_lock(&lock);
     struct pair *pair = find_pair(real->qp_num);
+    counts.queue_pairs--;
     free(pair->signalled);
     *pair = (struct pair){0};
     pthread_mutex_unlock(&lock);

@@ -20,7 +20,7 @@ struct shim_counts {
     long requests, inline_requests;
     long writes, reads; /* the requests that are RDMA */
     long send_completions;
-    long queue_pairs;
+    long queue_pairs;    /* that exist now */
     long cm_connections; /* calls of rdma_connect and rdma_accept */
 };
 
