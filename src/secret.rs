@@ -1,5 +1,6 @@
 //! Proving that one knows a secret without sending it.
 
+use hmac::digest::CtOutput;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
@@ -8,6 +9,11 @@ pub type Nonce = [u8; 16];
 
 /// An HMAC-SHA-256 of a statement under a secret.
 pub type Proof = [u8; 32];
+
+/// Compares two proofs in constant time.
+pub fn are_equal(one: &Proof, other: &Proof) -> bool {
+    CtOutput::<Hmac<Sha256>>::new((*one).into()) == CtOutput::new((*other).into())
+}
 
 /// What the ranks of one job know and nobody else does.
 #[derive(Clone)]

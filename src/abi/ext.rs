@@ -18,7 +18,8 @@ pub extern "C" fn photon_last_error() -> *const c_char {
     boundary::last_error()
 }
 
-/// Points `*name` at the name of the transport to rank `proc`: "self", "shm" or "verbs".
+/// Points `*name` at the name of the transport to rank `proc`: "self", "shm", "verbs",
+/// "fabric" or "tcp".
 ///
 /// It connects to that rank if need be.
 #[unsafe(no_mangle)]

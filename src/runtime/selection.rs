@@ -6,9 +6,9 @@ use crate::error::{OsError, SetupError};
 use crate::memory::{Pinner, Registry};
 use crate::settings::TransportKind::{Fabric, Shm, Tcp, Verbs};
 use crate::settings::{Preferences, Settings, TransportKind};
-use crate::transport::control::Callers;
+use crate::transport::control::{Callers, Network};
 use crate::transport::rdma::{Opened, Rdma};
-use crate::transport::{Transports, shm};
+use crate::transport::{Transports, shm, tcp};
 use crate::{Rank, log};
 
 /// What the choice depends on.
@@ -19,6 +19,7 @@ pub struct Situation<'a> {
     pub is_spread: bool,
     pub settings: &'a Settings,
     pub preferences: &'a Preferences,
+    pub network: &'a Network,
     pub registry: &'static Registry,
 }
 
@@ -104,7 +105,15 @@ impl Situation<'_> {
             Verbs => crate::transport::verbs::open(self.settings, self.preferences)?,
             #[cfg(not(feature = "verbs"))]
             Verbs => return Err(SetupError::new("the library was built without it (VERBS=no)")),
-            Fabric | Tcp => Err(SetupError::new("the library does not have it"))?,
+            Tcp => {
+                let job = (self.size, self.registry);
+                let tcp = tcp::Tcp::new(job, self.network, self.is_spread, self.settings.timeout);
+                selection
+                    .transports
+                    .add(Arc::new(tcp.map_err(|error| SetupError::new(OsError::from(error)))?));
+                return Ok(None);
+            }
+            Fabric => Err(SetupError::new("the library does not have it"))?,
         };
         let job = (self.size, self.registry);
         let transport =
@@ -121,7 +130,6 @@ impl Situation<'_> {
             1 => Callers::None,
             _ if self.is_spread && has(|kind| kind != Shm) => Callers::Anywhere,
             _ if selection.kinds().next() == Some(Tcp) => Callers::Local,
-            _ if has(|kind| kind == Tcp) => Callers::Perhaps,
             _ => Callers::None,
         }
     }

@@ -65,7 +65,6 @@ pub struct Wishes {
 /// What a rank has once it can be called.
 struct Opened {
     selection: Selection,
-    network: Network,
     porch: Porch,
 }
 
@@ -80,16 +79,26 @@ pub fn start(
     log::set_rank(rank);
     check_versions(exchange)?;
     let prepared = wishes.and_then(|wishes| match size {
-        ..=MOST_RANKS => Ok((Card::new(&wishes.limits).cannot("get random bytes")?, wishes)),
+        ..=MOST_RANKS => {
+            let network = Network::of_this_host(&settings.tcp_interfaces)?;
+            Ok((Card::new(&wishes.limits).cannot("get random bytes")?, network, wishes))
+        }
         _ => Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}"))),
     });
-    let (card, Wishes { limits, preferences }) = agree(exchange, prepared)?;
+    let (card, network, Wishes { limits, preferences }) = agree(exchange, prepared)?;
     let cards: Box<[Card]> = gather(exchange, &card)?;
 
     let is_spread =
         size > 1 && cards.iter().any(|each| !each.is_placed() || !each.is_beside(&card));
-    let situation =
-        Situation { rank, size, is_spread, settings, preferences: &preferences, registry };
+    let situation = Situation {
+        rank,
+        size,
+        is_spread,
+        settings,
+        preferences: &preferences,
+        network: &network,
+        registry,
+    };
     let opened = agree(exchange, open(&situation))?;
     let addresses = gather(exchange, &opened.porch.address)?;
 
@@ -132,10 +141,9 @@ fn check_versions(exchange: &mut dyn Exchange) -> Result<(), SetupError> {
 }
 
 fn open(situation: &Situation<'_>) -> Result<Opened, SetupError> {
-    let network = Network::of_this_host(&situation.settings.tcp_interfaces)?;
     let selection = situation.select()?;
-    let porch = Porch::open(&network, situation.callers(&selection), selection.kinds())?;
-    Ok(Opened { selection, network, porch })
+    let porch = Porch::open(situation.network, situation.callers(&selection), selection.kinds())?;
+    Ok(Opened { selection, porch })
 }
 
 /// Fails if it is known already that some rank will be out of reach.
@@ -169,9 +177,9 @@ fn check_reach(
 }
 
 fn launch(
-    &Situation { rank, settings, registry, .. }: &Situation<'_>,
+    &Situation { rank, settings, network, registry, .. }: &Situation<'_>,
     limits: Limits,
-    Opened { selection, network, porch }: Opened,
+    Opened { selection, porch }: Opened,
     cards: &[Card],
     addresses: Box<[Address]>,
     secret: Secret,
@@ -181,7 +189,14 @@ fn launch(
     registry.attach(u64::from_ne_bytes(random::bytes()?), exposure);
 
     let (poller, timeout) = (Arc::new(Poller::new()?), settings.timeout);
-    let me = Identity { rank, secret, addresses, network, timeout, transports: transports.clone() };
+    let me = Identity {
+        rank,
+        secret,
+        addresses,
+        network: network.clone(),
+        timeout,
+        transports: transports.clone(),
+    };
     let switchboard = Switchboard::new(me, porch, poller.clone())?;
 
     let ours = &cards[rank as usize];

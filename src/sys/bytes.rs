@@ -67,9 +67,21 @@ impl<'a> Source<'a> {
 
     /// A private copy.
     pub fn to_vec(self) -> Vec<u8> {
-        let mut copy = vec![0; self.len];
-        Destination::from(&mut copy[..]).copy_from(self);
+        let mut copy = Vec::with_capacity(self.len);
+        self.append_to(&mut copy);
         copy
+    }
+
+    /// Adds a copy to the end of `bytes`.
+    #[inline]
+    pub fn append_to(self, bytes: &mut Vec<u8>) {
+        bytes.reserve(self.len);
+        let end = bytes.spare_capacity_mut().as_mut_ptr().expose_provenance();
+        // SAFETY: the vector has that much room, and the copy fills it.
+        unsafe {
+            Destination::new(end, self.len).copy_from(self);
+            bytes.set_len(bytes.len() + self.len);
+        }
     }
 }
 

@@ -31,6 +31,11 @@ impl Poller {
         Ok(epoll::modify(&self.0, source, EventData::new_u64(token), events)?)
     }
 
+    /// Reports nothing of `source` until the next [`want_writable`](Self::want_writable).
+    pub fn mute(&self, source: impl AsFd, token: u64) -> io::Result<()> {
+        Ok(epoll::modify(&self.0, source, EventData::new_u64(token), EventFlags::empty())?)
+    }
+
     /// Stops reporting `source`.
     pub fn remove(&self, source: impl AsFd) {
         // It fails only for a descriptor that is not in the set.

@@ -1,15 +1,21 @@
 //! The TCP connections of a running job. No call blocks, and the child of a `fork` keeps none.
 
-use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, BorrowedFd};
-use std::time::Duration;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::time::{Duration, Instant};
+use std::{io, mem, ptr};
 
+use arrayvec::ArrayVec;
+use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
 
+use super::bytes::{Destination, Source};
 use super::fd::Fd;
-use super::tcp::{FLAGS, is_lost_connection, socket};
+use super::tcp::{FLAGS, is_lost_connection, socket, wait_for_any};
+
+/// The most ranges that one call sends.
+pub const MOST_PARTS: usize = 64;
 
 /// A socket that others connect to.
 pub struct Listener(Fd);
@@ -77,6 +83,18 @@ impl Stream {
         Ok(())
     }
 
+    /// [`check_connected`](Self::check_connected) for a socket that may not be writable yet.
+    pub fn has_connected(&self) -> io::Result<bool> {
+        let is_ready = wait_for_any(&mut [PollFd::new(self, PollFlags::OUT)], Instant::now())?;
+        if is_ready { self.check_connected().map(|()| true) } else { Ok(false) }
+    }
+
+    /// The addresses of this end and of the other.
+    pub fn hosts(&self) -> io::Result<(IpAddr, IpAddr)> {
+        let host = |address| SocketAddr::try_from(address).map(|it| it.ip().to_canonical());
+        Ok((host(net::getsockname(self)?)?, host(net::getpeername(self)?.ok_or(Errno::NOTCONN)?)?))
+    }
+
     /// Has the kernel end the connection once the other host has been silent for about `timeout`,
     /// or for 2 s if that is longer. The connection must carry too little to fill its window.
     pub fn watch_for_silence(&self, timeout: Duration) -> io::Result<()> {
@@ -103,11 +121,69 @@ impl Stream {
         }
     }
 
+    /// [`send`](Self::send) for up to [`MOST_PARTS`] ranges, in one call.
+    pub fn send_parts(&self, parts: &[Source<'_>]) -> io::Result<usize> {
+        let mut vectors: ArrayVec<_, MOST_PARTS> = parts.iter().copied().map(vector).collect();
+        let (socket, flags) = (self.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL);
+        // SAFETY: the kernel only reads the ranges, and checks that it can.
+        count(unsafe {
+            match vectors[..] {
+                [only] => libc::send(socket, only.iov_base, only.iov_len, flags),
+                _ => libc::sendmsg(socket, &message(&mut vectors), flags),
+            }
+        })
+    }
+
+    /// [`receive`](Self::receive) into two ranges.
+    pub fn receive_parts(&self, parts: &[Destination<'_>; 2]) -> io::Result<usize> {
+        let mut vectors = parts.map(|part| vector(part.as_source()));
+        // SAFETY: the ranges may be written, and the kernel checks that it can.
+        match count(unsafe {
+            libc::recvmsg(self.as_fd().as_raw_fd(), &mut message(&mut vectors), 0)
+        })? {
+            0 => Err(io::ErrorKind::UnexpectedEof.into()),
+            len => Ok(len),
+        }
+    }
+
+    /// How many of the bytes sent the other host has yet to acknowledge.
+    pub fn unacknowledged(&self) -> io::Result<u64> {
+        let mut bytes: libc::c_int = 0;
+        // SAFETY: the request stores one `int`.
+        let result = unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
+        count(result as isize)?;
+        Ok(bytes as u64)
+    }
+
+    /// Sends the acknowledgement that the kernel may be holding back.
+    pub fn acknowledge_now(&self) {
+        // Failure costs only time.
+        let _ = sockopt::set_tcp_quickack(self, true);
+    }
+
     /// Ends the connection for both sides, whoever else holds this socket.
     pub fn hang_up(&self) {
         // It fails only if the connection has ended already.
         let _ = net::shutdown(self, Shutdown::Both);
     }
+}
+
+fn vector(bytes: Source<'_>) -> libc::iovec {
+    libc::iovec {
+        iov_base: ptr::with_exposed_provenance_mut(bytes.address()),
+        iov_len: bytes.len(),
+    }
+}
+
+fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
+    // SAFETY: all zeroes is a message with no address and no control data.
+    let mut message: libc::msghdr = unsafe { mem::zeroed() };
+    (message.msg_iov, message.msg_iovlen) = (vectors.as_mut_ptr(), vectors.len() as _);
+    message
+}
+
+fn count(result: isize) -> io::Result<usize> {
+    result.try_into().map_err(|_| io::Error::last_os_error())
 }
 
 impl AsFd for Listener {

@@ -77,6 +77,8 @@ pub fn connect(
             peer: 1 - rank as u32,
             process,
             dialed: rank == 0,
+            hosts: None,
+            proofs: [[1; 32], [2; 32]],
         })
     };
     let join = |ours: &mut dyn HalfLink, theirs: &dyn HalfLink| {

@@ -15,11 +15,12 @@ mod set;
 pub mod shm;
 #[cfg(test)]
 pub(crate) mod simulated;
+pub mod tcp;
 #[cfg(feature = "verbs")]
 pub mod verbs;
 
 use std::ffi::{CStr, CString};
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -31,6 +32,7 @@ pub use self::set::Transports;
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::memory::Remote;
+use crate::secret::Proof;
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::unix::Descriptors;
@@ -255,6 +257,10 @@ pub struct Introduction {
     pub process: Option<Pid>,
     /// Whether this end opened the control socket.
     pub dialed: bool,
+    /// The addresses of our end of that socket and of the peer's, if it is TCP.
+    pub hosts: Option<(IpAddr, IpAddr)>,
+    /// By which the dialer and the listener can prove the secret again, on a second connection.
+    pub proofs: [Proof; 2],
 }
 
 /// What `photon_get_dev_name` and `photon_get_dev_addr` say of a transport.

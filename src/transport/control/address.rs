@@ -127,7 +127,8 @@ impl Network {
             let source = neighbour(target.ip()).or_else(|| self.allowed.iter().find(can_reach))?;
             Some(Route::Tcp { source: Some(source.net.addr()), target })
         };
-        [Route::Unix].into_iter().chain(targets.into_iter().filter_map(route)).collect()
+        let unix = (peer.has(TransportKind::Shm) || targets.is_empty()).then_some(Route::Unix);
+        unix.into_iter().chain(targets.into_iter().filter_map(route)).collect()
     }
 }
 
@@ -136,8 +137,6 @@ impl Network {
 pub enum Callers {
     /// Nobody.
     None,
-    /// Ranks on its host, and only if shared memory fails them.
-    Perhaps,
     /// Ranks on its host.
     Local,
     /// Ranks anywhere.
@@ -163,11 +162,8 @@ impl Porch {
         porch.address.transports = kinds.fold(0, |all, kind| all | 1 << kind as u8);
         let hosts = network.choose(callers != Callers::Anywhere);
         let hosts = Vec::from_iter(hosts.into_iter().map(|each| each.net.addr()));
-        let is_private = hosts.iter().all(IpAddr::is_loopback);
         match callers {
             Callers::None => {}
-            Callers::Perhaps if is_private => _ = porch.listen(&hosts, false),
-            Callers::Perhaps => {}
             Callers::Local | Callers::Anywhere => {
                 let everywhere = callers == Callers::Anywhere && !network.restricted;
                 let hosts = if hosts.is_empty() { vec![Ipv4Addr::LOCALHOST.into()] } else { hosts };
@@ -234,13 +230,12 @@ mod tests {
     fn tcp_routes(network: &Network, doors: &[&str]) -> Vec<String> {
         let doors = Vec::from_iter(doors.iter().map(|ip| SocketAddr::new(ip.parse().unwrap(), 1)));
         let routes = network.routes(&Address::new_zeroed().behind(&doors));
-        assert_eq!(routes[0], Route::Unix);
         let words = |route: &Route| match route {
             Route::Tcp { source: Some(source), target } => format!("{source} to {}", target.ip()),
             Route::Tcp { source: None, target } => target.ip().to_string(),
             Route::Unix => unreachable!(),
         };
-        routes[1..].iter().map(words).collect()
+        routes.iter().map(words).collect()
     }
 
     #[test]

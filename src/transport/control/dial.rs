@@ -105,7 +105,11 @@ impl Dial {
             *self = Self { hang_ups: self.hang_ups, ..Self::later(routes, self.timeout, now) };
             return Step::Wait(Some(self.next_call));
         }
-        Step::GiveUp(self.fault.unwrap_or(Fault::Absent))
+        Step::GiveUp(self.fault.unwrap_or(if self.routes.is_empty() {
+            Fault::NoPath
+        } else {
+            Fault::Absent
+        }))
     }
 
     /// A call by `route` is under way on the line `token`.

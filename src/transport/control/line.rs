@@ -45,6 +45,7 @@ struct Transcript {
 impl Transcript {
     const DIALER: &[u8] = b"control dialer";
     const LISTENER: &[u8] = b"control listener";
+    const DATA: [&[u8]; 2] = [b"data dialer", b"data listener"];
 
     fn bytes(&self) -> Vec<u8> {
         let end = |(rank, nonce): (Rank, Nonce)| [&rank.to_le_bytes()[..], &nonce].concat();
@@ -263,7 +264,7 @@ impl Line {
                 && (kind != TransportKind::Shm || self.socket.is_unix())
         };
         for kind in me.transports.iter().skip(first).map(|each| each.kind()).filter(is_possible) {
-            match me.transports.prepare(kind, self.introduce(peer, true)) {
+            match me.transports.prepare(kind, self.introduce(me, peer, true)) {
                 Ok(ours) => {
                     let (half, descriptors) = ours.describe();
                     let proof = self.transcript.prove(Transcript::DIALER, me);
@@ -294,7 +295,7 @@ impl Line {
     /// Accepts an offer that came on this line, or asks for another.
     pub fn answer(&mut self, me: &Identity, offer: Offer) -> Result<Progress, Fault> {
         let Offer { peer, kind, half, descriptors } = offer;
-        let prepared = me.transports.prepare(kind, self.introduce(peer, false));
+        let prepared = me.transports.prepare(kind, self.introduce(me, peer, false));
         match prepared.and_then(|mut ours| ours.join(&half, descriptors).map(|()| ours)) {
             Ok(ours) => {
                 let (half, descriptors) = ours.describe();
@@ -330,8 +331,15 @@ impl Line {
         self.send(&Message::Pass { kind, error }, &[]).map(|()| Progress::Continuing)
     }
 
-    fn introduce(&self, peer: Rank, dialed: bool) -> Introduction {
-        Introduction { peer, process: self.socket.peer_process(), dialed }
+    fn introduce(&self, me: &Identity, peer: Rank, dialed: bool) -> Introduction {
+        let proofs = Transcript::DATA.map(|speaker| self.transcript.prove(speaker, me));
+        Introduction {
+            peer,
+            process: self.socket.peer_process(),
+            dialed,
+            hosts: self.socket.hosts(),
+            proofs,
+        }
     }
 }
 

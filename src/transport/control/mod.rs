@@ -21,6 +21,7 @@ pub use self::address::{Address, Callers, Network, Porch};
 use self::dial::{Dial, Step};
 pub use self::line::Identity;
 use self::line::{Line, Offer, Progress};
+pub use self::socket::stream_fault;
 use self::socket::{Listener, Socket};
 use super::AnyLink;
 use crate::error::{Fault, OsError};

@@ -1,6 +1,7 @@
 //! A control socket of either family, which carries whole messages.
 
 use std::io;
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use rustix::process::Pid;
@@ -96,6 +97,13 @@ impl Socket {
         match self {
             Self::Unix(socket) => socket.peer_process(),
             Self::Tcp(..) => None,
+        }
+    }
+
+    pub fn hosts(&self) -> Option<(IpAddr, IpAddr)> {
+        match self {
+            Self::Unix(_) => None,
+            Self::Tcp(stream, _) => stream.hosts().ok(),
         }
     }
 

@@ -1,0 +1,132 @@
+//! One end of a connection over TCP.
+
+use std::ffi::CStr;
+use std::io;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::incoming::{Incoming, Surroundings};
+use super::outgoing::Outgoing;
+use super::{NOBODY, Tcp};
+use crate::Rank;
+use crate::error::{Fault, Refusal};
+use crate::settings::TransportKind;
+use crate::sys::stream::Stream;
+use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink, Tripwire};
+
+pub struct TcpLink {
+    hub: Arc<Tcp>,
+    peer: Rank,
+    socket: Stream,
+    outgoing: Outgoing,
+    incoming: Incoming,
+    watched: bool,
+    /// The transport's poller reports when the socket has room.
+    awaits_room: bool,
+}
+
+/// Always tripped while its link is the favourite, whose socket is tried without asking `epoll`.
+struct Favour(Arc<Tcp>, Rank);
+
+impl Tripwire for Favour {
+    fn is_tripped(&self) -> bool {
+        self.0.favourite.load(Relaxed) == self.1
+    }
+}
+
+impl TcpLink {
+    pub fn new(hub: Arc<Tcp>, peer: Rank, socket: Stream) -> io::Result<Self> {
+        hub.sockets.add(&socket, peer.into())?;
+        hub.links.fetch_add(1, Relaxed);
+        let (outgoing, incoming) = (Outgoing::new(hub.clone()), Incoming::new());
+        Ok(Self { hub, peer, socket, outgoing, incoming, watched: false, awaits_room: false })
+    }
+
+    /// A watched link that is blocked is polled anyway.
+    #[inline]
+    fn update_interest(&mut self) {
+        let wanted = self.outgoing.has_frames() && !self.watched;
+        if wanted != self.awaits_room && (self.outgoing.blocked || !wanted) {
+            self.awaits_room = wanted;
+            let updated = self.hub.sockets.want_writable(&self.socket, self.peer.into(), wanted);
+            self.outgoing.failure = self.outgoing.failure.or(updated.err().map(Fault::from));
+        }
+    }
+
+    fn lose_favour(&self) {
+        let _ = self.hub.favourite.compare_exchange(self.peer, NOBODY, Relaxed, Relaxed);
+    }
+}
+
+impl Link for TcpLink {
+    fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        let admission = self.outgoing.submit(operation, &self.socket);
+        self.update_interest();
+        Ok(admission)
+    }
+
+    fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
+        let Self { hub, socket, outgoing, .. } = self;
+        let sent = outgoing.send(socket);
+        let mut around =
+            Surroundings { socket, registry: hub.registry, outgoing, sink, delivered: false };
+        let received = self.incoming.poll(&mut around);
+        let delivered = around.delivered;
+        // What the peer had sent is taken before a failure to send is reported.
+        let received = match (received, outgoing.failure) {
+            (Ok(false) | Err(_), Some(failure)) => return Err(failure),
+            (received, _) => received?,
+        };
+        // The application is likely to answer a record, and the verdict then goes with its answer.
+        if received && !outgoing.blocked && (!delivered || outgoing.has_frames()) {
+            outgoing.send(socket);
+        }
+        if received && self.watched && hub.favourite.load(Relaxed) != self.peer {
+            hub.favourite.store(self.peer, Relaxed);
+        }
+        self.update_interest();
+        Ok(sent || received)
+    }
+
+    fn apply_arrivals(&mut self) {
+        self.incoming.copy_ahead(&self.socket, self.hub.registry);
+        if self.incoming.has_buffered() {
+            self.hub.remind(self.peer);
+        }
+    }
+
+    fn flush(&mut self) -> bool {
+        self.outgoing.flush(&self.socket)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.outgoing.is_busy()
+    }
+
+    fn set_watched(&mut self, watched: bool) {
+        self.watched = watched;
+        if !watched {
+            self.lose_favour();
+            self.outgoing.rest();
+        }
+        self.update_interest();
+    }
+
+    fn tripwire(&self) -> Option<AnyTripwire> {
+        Some(AnyTripwire::Other(Arc::new(Favour(self.hub.clone(), self.peer))))
+    }
+
+    fn name(&self) -> &'static CStr {
+        TransportKind::Tcp.c_name()
+    }
+}
+
+impl Drop for TcpLink {
+    fn drop(&mut self) {
+        self.lose_favour();
+        self.hub.links.fetch_sub(1, Relaxed);
+        self.hub.sockets.remove(&self.socket);
+        // A child that is about to `exec` may hold the socket for a while yet.
+        self.socket.hang_up();
+    }
+}

@@ -1,0 +1,163 @@
+//! The transport that needs nothing but sockets.
+//!
+//! Each pair in use has a data socket beside its control socket: a stopped peer fills the one's
+//! window, while the other's keep-alives still tell it from a silent host. The target applies every
+//! operation. A long payload is sent from where it lies and received in place.
+
+mod frame;
+mod half;
+mod incoming;
+mod link;
+mod outbox;
+mod outgoing;
+mod pool;
+#[cfg(test)]
+mod tests;
+
+use std::ffi::CString;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use self::half::Half;
+use self::pool::Pool;
+use super::control::{Network, stream_fault};
+use super::{Attention, Device, HalfLink, Introduction, Transport};
+use crate::Rank;
+use crate::error::{Fault, Refusal};
+use crate::memory::Registry;
+use crate::rank_set::NewsBoard;
+use crate::settings::TransportKind;
+use crate::sys::interfaces;
+use crate::sys::lock::Lock;
+use crate::sys::poller::{Bell, Poller};
+
+const NOBODY: Rank = Rank::MAX;
+
+/// One rank's end of the transport.
+pub struct Tcp {
+    registry: &'static Registry,
+    timeout: Duration,
+    device: Device,
+    /// The address for peers on this host.
+    local_host: IpAddr,
+    pool: Pool,
+    /// The links' sockets, by rank.
+    sockets: Poller,
+    links: AtomicU32,
+    /// The peer that last sent something, while its link is watched.
+    favourite: AtomicU32,
+    /// The peers whose frames were read and not yet taken.
+    reminders: NewsBoard,
+    bell: Bell,
+    /// Watches the bell, and the sockets only while the progress thread sleeps: a message should
+    /// not wake that thread when the application is about to read it.
+    alarm: Poller,
+    armed: AtomicBool,
+    arming: Lock<()>,
+}
+
+impl Tcp {
+    /// The transport for a job of `size`, which `is_spread` over hosts or not.
+    pub fn new(
+        (size, registry): (u32, &'static Registry),
+        network: &Network,
+        is_spread: bool,
+        timeout: Duration,
+    ) -> io::Result<Self> {
+        let outward =
+            network.choose(!is_spread).first().map(|each| (each.name.clone(), each.net.addr()));
+        let (name, address) = outward.unwrap_or(("lo".into(), Ipv4Addr::LOCALHOST.into()));
+        let gid = interfaces::as_ipv6(address);
+        let (alarm, bell, sockets) = (Poller::new()?, Bell::new()?, Poller::new()?);
+        alarm.add(&bell, 0)?;
+        alarm.add(&sockets, 0)?;
+        alarm.mute(&sockets, 0)?;
+        Ok(Self {
+            registry,
+            timeout,
+            device: Device {
+                name: CString::new(name).unwrap_or_default(),
+                ipv4: gid.to_ipv4_mapped(),
+                gid,
+            },
+            local_host: network.choose(true).first().map_or(address, |each| each.net.addr()),
+            pool: Pool::new(),
+            sockets,
+            links: AtomicU32::new(0),
+            favourite: AtomicU32::new(NOBODY),
+            reminders: NewsBoard::new(size),
+            bell,
+            alarm,
+            armed: AtomicBool::new(false),
+            arming: Lock::new(()),
+        })
+    }
+
+    /// Makes sure that the link to `peer` is polled, though its socket may have nothing more.
+    fn remind(&self, peer: Rank) {
+        self.reminders.post(peer);
+        self.bell.ring();
+    }
+}
+
+/// What an error of a data socket means for its link.
+fn fault_of(error: io::Error) -> Fault {
+    match error.raw_os_error() {
+        Some(libc::EFAULT) => Refusal::Protected.into(),
+        _ => stream_fault(error),
+    }
+}
+
+impl Transport for Tcp {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Tcp
+    }
+
+    fn device(&self) -> Device {
+        self.device.clone()
+    }
+
+    fn prepare(self: Arc<Self>, with: Introduction) -> Result<Box<dyn HalfLink>, Fault> {
+        Ok(Box::new(Half::new(self, with)?))
+    }
+
+    fn poll(&self, news: &mut dyn FnMut(Rank)) {
+        self.reminders.drain(&mut *news);
+        let favourite = self.favourite.load(Relaxed);
+        if self.links.load(Relaxed) > u32::from(favourite != NOBODY) {
+            // It fails only for a defect, and the alarm then keeps the progress thread trying.
+            let _ = self.sockets.wait(Some(Duration::ZERO), |peer| news(peer as Rank));
+        }
+    }
+
+    fn has_unheard_peer(&self) -> bool {
+        false
+    }
+
+    fn set_attention(&self, attention: Attention) {
+        let wanted = attention == Attention::Asleep;
+        if self.armed.load(Relaxed) != wanted || wanted {
+            let _arming = self.arming.lock();
+            if self.armed.swap(wanted, Relaxed) != wanted {
+                // Neither can fail for a descriptor that is in the set.
+                let _ = match wanted {
+                    true => self.alarm.want_writable(&self.sockets, 0, false),
+                    false => self.alarm.mute(&self.sockets, 0),
+                };
+            }
+        }
+    }
+
+    fn alarm(&self) -> BorrowedFd<'_> {
+        self.alarm.as_fd()
+    }
+
+    fn silence_alarm(&self) {
+        self.bell.silence();
+    }
+}
