@@ -7,7 +7,7 @@ use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zerocopy::FromZeros;
 
@@ -166,9 +166,11 @@ impl Registry {
     /// Undoes one registration around `extent`. If that is the last under its key, no peer
     /// touches the range once this returns.
     ///
-    /// A pin that this rank's own transfers are using lets peers in too. A caller that would keep
-    /// those from ending must not be `patient`, and leaves the unpinning to the last of them.
+    /// A pin that this rank's own transfers are using lets peers in too, so a `patient` caller
+    /// waits a while for those to end. It may be an allocator's hook that keeps them from ending,
+    /// and the unpinning is then left to the last of them.
     pub fn unregister(&self, extent: Extent, patient: bool) -> Result<(), Error> {
+        const PATIENCE: Duration = Duration::from_secs(1);
         let mut book = self.book.lock();
         let removed = book.index.remove(extent).ok_or_else(|| unregistered(extent))?;
         if let Removed::Released(number) = removed {
@@ -181,7 +183,8 @@ impl Registry {
                 exposure.drain(Some(key), None);
             }
             if let Some(pin) = pin.filter(|_| patient) {
-                wait_until(|| Arc::strong_count(&pin) == 1);
+                let deadline = Instant::now() + PATIENCE;
+                wait_until(|| Arc::strong_count(&pin) == 1 || Instant::now() > deadline);
             }
         }
         Ok(())

@@ -153,7 +153,7 @@ fn check_reach(
     cards: &[Card],
     addresses: &[Address],
 ) -> Result<(), SetupError> {
-    let ours = &cards[situation.rank as usize];
+    let (ours, mut warned) = (&cards[situation.rank as usize], false);
     let others = (0..).zip(cards.iter().zip(addresses)).filter(|&(rank, _)| rank != situation.rank);
     for (rank, (card, address)) in others {
         let is_afar = card.is_placed() && ours.is_placed() && !card.is_beside(ours);
@@ -166,11 +166,18 @@ fn check_reach(
             };
             return Err(selection.explain(&format!("no transport reaches rank {rank}{place}")));
         }
-        if is_afar && card.network_namespace != ours.network_namespace && !address.is_public() {
-            return Err(SetupError(format!(
-                "rank {rank} is on another host or in another network namespace, and has no address \
-                 but loopback: see its interfaces and PHOTON_TCP_INTERFACE"
-            )));
+        let problem = "has no address but loopback: see its interfaces and PHOTON_TCP_INTERFACE";
+        match is_afar && !address.is_public() {
+            true if card.network_namespace != ours.network_namespace => {
+                return Err(SetupError(format!(
+                    "rank {rank} is in another network namespace, and {problem}"
+                )));
+            }
+            // A container may show a boot id of its own.
+            true if situation.rank == 0 && !std::mem::replace(&mut warned, true) => {
+                log!(Warn, "rank {rank} seems to be on another host, and {problem}");
+            }
+            _ => {}
         }
     }
     Ok(())

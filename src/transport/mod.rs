@@ -299,7 +299,8 @@ pub trait Transport: Send + Sync {
     /// Makes all that has arrived visible to its links, whatever other threads are doing.
     fn catch_up(&self) {}
 
-    /// Whether a peer has used a link that this end has yet to poll for the first time.
+    /// Whether something may have arrived that the engine cannot get at yet, as when a peer has
+    /// used a link before this end has it. It never waits.
     fn has_unheard_peer(&self) -> bool;
 
     /// Tells peers and devices who is looking. Going to sleep includes a full fence, and the

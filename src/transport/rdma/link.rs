@@ -56,7 +56,7 @@ impl RdmaLink {
             return Ok(self.outgoing.was_answered());
         }
         self.take_mail(usize::from(!self.incoming.has_begun()), &mut Nobody)?;
-        Ok(self.incoming.has_begun() && !self.outgoing.queue.has_staged())
+        Ok(self.incoming.has_begun() && self.outgoing.queue.has_reached(1))
     }
 
     /// Stages and posts what may go now, and says whether that was anything. A failure waits in

@@ -104,7 +104,7 @@ impl Rdma {
     fn pin(&self, extent: Extent, write: bool) -> Result<Arc<Pin>, Refusal> {
         let own = || {
             let pin = self.adapter.pin(extent, Rights { write, remote: false });
-            pin.inspect_err(|failure| log!(Info, "{failure}")).ok().map(Arc::new)
+            pin.inspect_err(|failure| log!(Warn, "{failure}")).ok().map(Arc::new)
         };
         self.registry.pin_around(extent, write).or_else(own).ok_or(Refusal::Unpinnable)
     }
@@ -211,7 +211,8 @@ impl Transport for Rdma {
 
     fn has_unheard_peer(&self) -> bool {
         let mailbox = |peer: Rank| self.mailboxes[peer as usize].get();
-        self.unheard.iter().filter_map(mailbox).any(|mailbox| mailbox.is_tripped())
+        let is_sorted = self.polling.try_lock().map(|_polling| self.sort_all()).is_some();
+        !is_sorted || self.unheard.iter().filter_map(mailbox).any(|mailbox| mailbox.is_tripped())
     }
 
     fn set_attention(&self, attention: Attention) {

@@ -98,7 +98,10 @@ impl Outgoing {
         operation: &Operation<'_>,
         find_pin: FindPin<'_>,
     ) -> Result<Admission, Refusal> {
-        if self.transfer.is_some() || self.message.is_some() {
+        // Whoever hears that a put is finished may tell the target so, so it must be on its way.
+        let would_linger =
+            matches!(operation, Operation::Packed { .. }) && !self.may_stage_message();
+        if self.transfer.is_some() || self.message.is_some() || would_linger {
             return Ok(Admission::Full);
         }
         match *operation {
@@ -239,10 +242,14 @@ impl Outgoing {
         applied
     }
 
-    fn stage_message(&mut self, owed: &mut Owed) {
-        while self.queue.has_room()
+    fn may_stage_message(&self) -> bool {
+        self.queue.has_room()
             && self.sent - self.acknowledged < WINDOW
             && self.may_follow_transfers(false)
+    }
+
+    fn stage_message(&mut self, owed: &mut Owed) {
+        while self.may_stage_message()
             && let Some(message) = &mut self.message
         {
             let part = message.staged..self.payload.len().min(message.staged + LONGEST_PAYLOAD);

@@ -71,9 +71,9 @@ impl SendQueue {
         });
         self.next += 1;
         self.unsignalled += 1;
-        // A full queue must always have a completion to come.
+        // A full queue must always have a completion to come, and the first work tries the path.
         let period = SIGNAL_EVERY.min(self.capacity.depth / 2);
-        if !self.capacity.in_order || self.unsignalled >= period {
+        if !self.capacity.in_order || self.unsignalled >= period || self.next == 1 {
             self.signal();
         }
         self.next

@@ -13,7 +13,7 @@ use rdma_sys::ibv_event_type::*;
 use rdma_sys::*;
 
 use super::domain::Domain;
-use super::library::{AsyncEvent, Blank, Owned, check, words};
+use super::library::{AsyncEvent, Blank, Owned, check, last_error, words};
 use crate::error::{Fault, OsError};
 use crate::log;
 use crate::sys::poller::Poller;
@@ -162,6 +162,13 @@ impl Completions {
             while (verbs.ibv_get_async_event)(context, &mut event) == 0 {
                 self.interpret(&event).into_iter().for_each(&mut *report);
                 (verbs.ibv_ack_async_event)(&mut event);
+            }
+            // The descriptors of a device that has been removed stay readable for ever.
+            if !matches!(last_error().0, libc::EAGAIN | libc::EINTR) {
+                for descriptor in [(*self.channel.as_ptr()).fd, (*context).async_fd] {
+                    self.alarm.remove(BorrowedFd::borrow_raw(descriptor));
+                }
+                report(Event::Broken(Fault::Adapter("the device has gone")));
             }
         }
     }

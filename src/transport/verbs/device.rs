@@ -162,8 +162,10 @@ impl Context {
                 indexes.filter_map(|index| self.gid(number, index)).collect()
             }
         };
-        // The width's bits stand for these numbers of lanes, and each of the speed's for more.
-        let lanes = [1, 4, 8, 12, 2].get(port.active_width.trailing_zeros() as usize).unwrap_or(&1);
+        // What the bits of the width and the speed stand for: lanes, and each one's 100 Mb/s.
+        let decode = |bits: u8, values: [u32; 8]| values[bits.trailing_zeros() as usize % 8];
+        let lanes = decode(port.active_width, [1, 4, 8, 12, 2, 1, 1, 1]);
+        let rate = decode(port.active_speed, [25, 50, 100, 100, 140, 250, 500, 1000]);
         let is_ethernet = port.link_layer == LINK_LAYER_ETHERNET;
         Port {
             device: self.name.clone(),
@@ -174,7 +176,7 @@ impl Context {
             needs_route_header: port.flags & PORT_NEEDS_ROUTE_HEADER != 0,
             mtu: port.active_mtu as u8,
             longest_message: port.max_msg_sz,
-            speed: lanes * u32::from(port.active_speed),
+            speed: lanes * rate,
             gids,
         }
     }

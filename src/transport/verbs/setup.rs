@@ -46,7 +46,8 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
     let choose_gid =
         |port| choice::choose_gid(port, settings.verbs_gid_index, &named).map_err(SetupError);
     let (mut port, mut managed, mut caveat) = (best, None, None);
-    if wishes.use_manager {
+    // The manager chooses the GID itself.
+    if wishes.use_manager && settings.verbs_gid_index.is_none() {
         let own = choose_gid(best).map(|gid| gid.address.to_canonical());
         let others = Vec::from_iter(own.into_iter().chain(host.iter().map(|each| each.net.addr())));
         match find_managed_port(&ports, &named, &others) {
