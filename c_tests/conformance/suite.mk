@@ -25,6 +25,9 @@ CONFORMANCE := $(BUILD)/conformance --jobs 2 $(CONFORMANCE_FLAGS)
 test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm --ranks 2,3 --deny-cross-memory
+	$(CONFORMANCE) --transport tcp --ranks 1,2,3,8
+	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --scale 4
+	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --jobs 1 networks/
 
 test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
 	$(CONFORMANCE_DIR)/over-verbs $(BUILD) $(CONFORMANCE_FLAGS)

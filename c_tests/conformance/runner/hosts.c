@@ -63,7 +63,8 @@ void make_hosts(int count) {
 
     for (int host = 0; host < count; host++) {
         hosts[host] = enter_new_network();
-        run_ip("link add name eth0 type veth peer name host%d netns /proc/%d/fd/%d\n"
+        /* The index leaves room for interfaces that a case puts ahead of this one. */
+        run_ip("link add name eth0 index 50 type veth peer name host%d netns /proc/%d/fd/%d\n"
                "address add " SUBNET "%d/24 dev eth0\n"
                "link set dev eth0 up\n"
                "link set dev lo up\n",
