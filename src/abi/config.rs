@@ -7,7 +7,7 @@ use crate::bootstrap::{Method, Place, external};
 use crate::error::SetupError;
 use crate::protocol::Limits;
 use crate::runtime::Wishes;
-use crate::settings::{Preferences, TransportKind, VerbsPreferences};
+use crate::settings::{FabricPreferences, Preferences, TransportKind, VerbsPreferences};
 use crate::sys::bytes::LazyText;
 use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
 
@@ -47,7 +47,20 @@ impl Config {
         let (devices, interface) = (member!(ibv.ib_dev), member!(ibv.eth_dev));
         // SAFETY: the caller's condition.
         let (devices, interface) = unsafe { (LazyText::new(devices), LazyText::new(interface)) };
+        let fabric = if member!(backend) == PHOTON_BACKEND_FI {
+            let (provider, interface) = (member!(fi.provider), member!(fi.eth_dev));
+            // SAFETY: the caller's condition.
+            unsafe {
+                FabricPreferences {
+                    provider: LazyText::new(provider),
+                    interface: LazyText::new(interface),
+                }
+            }
+        } else {
+            FabricPreferences::default()
+        };
         let preferences = Preferences {
+            fabric,
             backend: match member!(backend) {
                 PHOTON_BACKEND_VERBS => Some(TransportKind::Verbs),
                 PHOTON_BACKEND_FI => Some(TransportKind::Fabric),

@@ -36,7 +36,7 @@ extern "C" fn at_load() {
 extern "C" fn at_exit() {
     // A signal handler that exits from inside a call may have interrupted a lock's holder.
     if !gate::is_inside() {
-        let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.take_leave()));
+        let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.exit()));
     }
 }
 

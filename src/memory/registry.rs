@@ -285,10 +285,15 @@ impl Registry {
             Self::revoke(self.slot(number), old.exposure.as_deref());
         }
         drop(book);
+        // A copy that we make for a peer may need that peer's help.
+        let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
+        let mut are_all_out = true;
         for (number, _) in old.index.owners() {
-            wait_until(|| self.slot(number).users.load(SeqCst) == 0);
+            let is_unused = || self.slot(number).users.load(SeqCst) == 0;
+            wait_until(|| is_unused() || is_late());
+            are_all_out &= !is_late() || is_unused();
         }
-        old.exposure.is_none_or(|exposure| exposure.drain(None, deadline))
+        old.exposure.is_none_or(|exposure| exposure.drain(None, deadline)) && are_all_out
     }
 
     /// Leaves the child of a `fork` with no job, and so with none of a job's registrations.

@@ -73,7 +73,7 @@ impl Runtime {
     }
 
     /// Sends what was accepted, for as long as the time-out allows, and says goodbye.
-    pub fn take_leave(&self) {
+    fn take_leave(&self) {
         /// Nothing depends on a farewell but the words of a peer's errors.
         const FOR_FAREWELLS: Duration = Duration::from_secs(1);
         let deadline = Instant::now() + self.timeout;
@@ -84,6 +84,12 @@ impl Runtime {
         }
         self.engine.say_farewell();
         self.wait_until_flushed(deadline.min(Instant::now() + FOR_FAREWELLS));
+    }
+
+    /// Leaves the job as the process exits. Other threads may still be in calls.
+    pub fn exit(&self) {
+        self.take_leave();
+        self.engine.host().transports.iter().for_each(|transport| transport.halt());
     }
 
     /// Leaves the job. No other call may be under way.

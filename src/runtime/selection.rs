@@ -51,7 +51,11 @@ impl Situation<'_> {
     /// Whether the environment leaves no doubt that `kind` is to be used.
     fn insists_on(&self, kind: TransportKind) -> bool {
         let settings = self.settings;
-        kind == Verbs && (settings.verbs_device.is_some() || settings.verbs_gid_index.is_some())
+        match kind {
+            Verbs => settings.verbs_device.is_some() || settings.verbs_gid_index.is_some(),
+            Fabric => settings.fabric_provider.is_some() || settings.fabric_library.is_some(),
+            Shm | Tcp => false,
+        }
     }
 
     /// Opens what may be needed. It fails if that is nothing, or not what the environment demands.
@@ -113,13 +117,16 @@ impl Situation<'_> {
                     .add(Arc::new(tcp.map_err(|error| SetupError::new(OsError::from(error)))?));
                 return Ok(None);
             }
-            Fabric => Err(SetupError::new("the library does not have it"))?,
+            Fabric => crate::transport::fabric::open(
+                self.settings,
+                self.preferences,
+                (self.size, self.is_spread),
+            )?,
         };
         let job = (self.size, self.registry);
-        let transport =
-            Rdma::new(opened.adapter.clone(), opened.receives, job, self.settings.timeout);
+        let transport = Rdma::new(opened.clone(), job, self.settings.timeout);
         selection.transports.add(Arc::new(transport.map_err(SetupError::new)?));
-        selection.pinner = Some(opened.adapter);
+        selection.pinner = opened.pins.then_some(opened.adapter as _);
         Ok(opened.caveat)
     }
 

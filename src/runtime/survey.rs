@@ -21,7 +21,7 @@ pub fn survey(settings: &Settings) -> Vec<Finding> {
                     .but("the library was built without it", "build without VERBS=no"),
             ]
         }
-        TransportKind::Fabric => Vec::new(),
+        TransportKind::Fabric => crate::transport::fabric::survey(settings),
         TransportKind::Tcp => network_interfaces(settings),
     });
     let restrict = |finding: Finding| match finding.obstacle {

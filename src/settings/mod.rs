@@ -12,7 +12,7 @@ use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
 use std::time::Duration;
 
-pub use preferences::{Preferences, VerbsPreferences};
+pub use preferences::{FabricPreferences, Preferences, VerbsPreferences};
 pub use table::{VARIABLES, Variable};
 
 use crate::error::SetupError;

@@ -12,6 +12,17 @@ pub struct Preferences {
     pub backend: Option<TransportKind>,
     /// For verbs.
     pub verbs: VerbsPreferences,
+    /// For fabric, and only if that is the backend.
+    pub fabric: FabricPreferences,
+}
+
+/// The config's wishes for fabric.
+#[derive(Clone, Debug, Default)]
+pub struct FabricPreferences {
+    /// The provider's name.
+    pub provider: LazyText,
+    /// The network interface.
+    pub interface: LazyText,
 }
 
 /// The config's wishes for verbs.

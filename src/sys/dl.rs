@@ -56,6 +56,7 @@ impl Drop for Scope {
 pub struct Library {
     name: String,
     own: ManuallyDrop<Scope>,
+    may_be_preempted: bool,
 }
 
 impl Library {
@@ -71,7 +72,13 @@ impl Library {
         Ok(Self {
             name: name.to_string_lossy().into_owned(),
             own: ManuallyDrop::new(Scope(handle)),
+            may_be_preempted: true,
         })
+    }
+
+    /// The same, but its own functions are used even if the process has others of their names.
+    pub fn exclusive(self) -> Self {
+        Self { may_be_preempted: false, ..self }
     }
 
     /// The function `name`. As in linking, one that is preloaded takes its place, which tracing
@@ -85,13 +92,16 @@ impl Library {
         let find = |scope: &Scope| unsafe { scope.function(name) };
         let missing = || format!("{} has no function {}", self.name, name.to_string_lossy());
         let own = find(&self.own).ok_or_else(missing)?;
-        Ok(Scope::of_loaded(None).as_ref().and_then(find).unwrap_or(own))
+        Ok(Scope::of_loaded(None)
+            .filter(|_| self.may_be_preempted)
+            .as_ref()
+            .and_then(find)
+            .unwrap_or(own))
     }
 }
 
 /// Declares a struct of C functions, each with the name of its symbol, and `find`, which fills it
 /// from a [`Library`].
-#[cfg_attr(not(feature = "verbs"), expect(unused_macros))]
 macro_rules! functions {
     ($(#[$doc:meta])* struct $table:ident { $(fn $name:ident($($argument:ty),*) $(-> $result:ty)?;)* }) => {
         $(#[$doc])*
@@ -110,7 +120,6 @@ macro_rules! functions {
         }
     };
 }
-#[cfg(feature = "verbs")]
 pub(crate) use functions;
 
 /// Interprets a result of the loader, leaving no error for the application's `dlerror` to find.

@@ -8,6 +8,7 @@ mod any;
 #[cfg(test)]
 mod bench;
 pub mod control;
+pub mod fabric;
 mod finding;
 pub mod loopback;
 pub mod rdma;
@@ -312,6 +313,10 @@ pub trait Transport: Send + Sync {
 
     /// Makes the alarm quiet again.
     fn silence_alarm(&self);
+
+    /// The process is exiting, and the libraries that it uses are about to take themselves apart.
+    /// Other threads may still call it.
+    fn halt(&self) {}
 }
 
 /// A link that still lacks the peer's half. The halves are swapped over the control socket.

@@ -12,8 +12,8 @@ use crate::settings::TransportKind;
 use crate::sys::interfaces::Filter;
 use crate::testing::Arena;
 use crate::transport::Transports;
-use crate::transport::rdma::Rdma;
 use crate::transport::rdma::mock::{Mock, USUAL};
+use crate::transport::rdma::{Opened, Rdma};
 use crate::transport::shm::Shm;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
@@ -82,9 +82,11 @@ impl Office {
                     TransportKind::Shm => {
                         transports.add_shm(Arc::new(Shm::new(rank, 2, registry).unwrap()))
                     }
-                    _ => transports.add(Arc::new(
-                        Rdma::new(Arc::new(adapter.clone()), 4, (2, registry), TIMEOUT).unwrap(),
-                    )),
+                    _ => {
+                        let adapter = Arc::new(adapter.clone());
+                        let opened = Opened { adapter, receives: 4, pins: true, caveat: None };
+                        transports.add(Arc::new(Rdma::new(opened, (2, registry), TIMEOUT).unwrap()))
+                    }
                 }
             }
             let me = Identity {

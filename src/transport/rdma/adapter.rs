@@ -1,5 +1,6 @@
 //! What a network library must do to carry links.
 
+use std::any::Any;
 use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
@@ -32,7 +33,7 @@ impl QueueId {
 /// A place in a peer's pinned memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
-    /// In the peer's address space.
+    /// As the peer's adapter counts: see [`Addressing`].
     pub address: u64,
     /// The [`remote_key`](crate::memory::Pin::remote_key) of the peer's pin.
     pub key: u64,
@@ -60,7 +61,8 @@ pub struct Work {
     pub bytes: Source<'static>,
     /// The key of the pin around the bytes, or `None` if they are to go inline.
     pub key: Option<u64>,
-    /// Whether its success must be reported. Failure always is.
+    /// Whether its success must be reported. Failure always is. Where work is not
+    /// [in order](Capacity::in_order), all is signalled but inline sends, which are done once taken.
     pub signalled: bool,
 }
 
@@ -109,6 +111,20 @@ pub struct Capacity {
     /// it is in the peer's buffer. Otherwise, a write or read is done only once it has landed, and
     /// nothing else is assumed.
     pub in_order: bool,
+    /// Even so, a write or read does not overtake a write if neither is longer than this.
+    pub longest_ordered: usize,
+    /// If there is one, registrations' keys mean nothing to the adapters, and each transfer is
+    /// carried out by its target.
+    pub relay: Option<Addressing>,
+}
+
+/// How peers name a place in one of this adapter's pins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Addressing {
+    /// By its address.
+    Virtual,
+    /// By its distance from the start of the pin.
+    Offset,
 }
 
 /// One rank's use of a device, for all its peers.
@@ -136,6 +152,9 @@ pub trait Adapter: Pinner {
 
     /// Makes the alarm quiet again, and reports what the device had to say.
     fn silence_alarm(&self, report: &mut dyn FnMut(Event));
+
+    /// Ends its use of all buffers, if dropping their pins would not. It is of no more use.
+    fn stop(&self) {}
 }
 
 /// An adapter's connection to one peer. It displays as the path that it takes.
@@ -151,4 +170,12 @@ pub trait Queue: Send + Display {
 
     /// Takes the first so many of `batch`, with one doorbell.
     fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
+
+    /// Shares the link's own `buffers`, for a queue whose work may outlive it.
+    fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {
+        let _ = buffers;
+    }
+
+    /// The path has carried a frame each way.
+    fn proven(&mut self) {}
 }

@@ -99,7 +99,10 @@ impl HalfLink for Half {
         };
         let works = works.inspect_err(|&fault| self.warn(fault))?;
         Ok(match self.stage.take_if(|_| works) {
-            Some(Stage::Trying(link)) => Some(AnyLink::Other(link)),
+            Some(Stage::Trying(mut link)) => {
+                link.mark_proven();
+                Some(AnyLink::Other(link))
+            }
             _ => None,
         })
     }

@@ -64,7 +64,7 @@ impl Incoming {
     pub fn is_next(&mut self, frame: &Frame<'_>, bytes: Source<'_>) -> Result<bool, Fault> {
         let number = widen(frame.header.number, self.owed.applied);
         match number - self.owed.applied {
-            0 => Ok(true),
+            0 if !self.early.contains_key(&number) => Ok(true),
             1..MOST_EARLY if self.early.insert(number, bytes.to_vec()).is_none() => Ok(false),
             _ => Err(Fault::Protocol("a frame is far out of order")),
         }
@@ -72,6 +72,17 @@ impl Incoming {
 
     pub fn next_kept(&mut self) -> Option<Vec<u8>> {
         self.early.remove(&self.owed.applied)
+    }
+
+    /// Keeps the next frame, which cannot be taken yet. Those after it then count as early.
+    pub fn put_off(&mut self, frame: Vec<u8>) {
+        self.early.insert(self.owed.applied, frame);
+    }
+
+    /// Notes the outcome of the order in the next frame.
+    pub fn note(&mut self, outcome: Result<(), Refusal>) {
+        self.spoiled = outcome.err();
+        self.copied_ahead = self.owed.applied + 1;
     }
 
     /// Acts on the next frame.
@@ -110,8 +121,8 @@ impl Incoming {
         Ok(())
     }
 
-    /// Does the copying of these frames, up to any that is refused, malformed or out of order, and
-    /// takes none of them.
+    /// Does the copying of these frames, up to any that is refused, malformed, out of turn or an
+    /// order, and takes none of them.
     pub fn copy_ahead<'a>(
         &mut self,
         frames: impl Iterator<Item = Source<'a>>,
@@ -119,7 +130,8 @@ impl Incoming {
     ) {
         for (number, bytes) in (self.owed.applied..).zip(frames) {
             let Ok(frame) = Frame::parse(bytes) else { return };
-            if self.spoiled.is_some() || frame.header.number != number as u16 {
+            let is_order = frame.header.has(Flags::ORDER);
+            if self.spoiled.is_some() || is_order || frame.header.number != number as u16 {
                 return;
             }
             if number >= self.copied_ahead {

@@ -4,12 +4,13 @@ use std::ffi::CStr;
 use std::mem;
 use std::sync::Arc;
 
-use super::Lease;
-use super::frame::Frame;
+use super::frame::{Flags, Frame};
 use super::incoming::Incoming;
 use super::mailbox::Ticket;
 use super::outgoing::Outgoing;
+use super::relay::Relay;
 use super::send_queue::SendQueue;
+use super::{Lease, Rdma};
 use crate::error::{Fault, Refusal};
 use crate::sys::bytes::Source;
 use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink};
@@ -17,6 +18,8 @@ use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink};
 pub struct RdmaLink {
     outgoing: Outgoing,
     incoming: Incoming,
+    /// Declared after the queue, which must stop before a registration is let go.
+    relay: Relay,
     lease: Lease,
     /// The engine has polled it.
     heard: bool,
@@ -35,15 +38,68 @@ impl Sink for Nobody {
     fn lost(&mut self, _: Refusal) {}
 }
 
+/// The parts of a link that the peer's frames act on.
+struct Reader<'a> {
+    outgoing: &'a mut Outgoing,
+    incoming: &'a mut Incoming,
+    relay: &'a mut Relay,
+    hub: &'a Rdma,
+    sink: &'a mut dyn Sink,
+}
+
+impl Reader<'_> {
+    /// Takes the next frame, unless it has an order that is still under way. Says whether it did.
+    fn take(&mut self, frame: &Frame<'_>) -> Result<bool, Fault> {
+        if frame.header.has(Flags::ORDER) {
+            let outcome = self.relay.carry_out(frame, self.hub, &mut self.outgoing.queue)?;
+            let Some(outcome) = outcome else { return Ok(false) };
+            self.incoming.note(outcome);
+        }
+        self.outgoing.hear(&frame.header, self.sink)?;
+        self.incoming.take(frame, self.hub.registry, self.sink).map(|()| true)
+    }
+
+    fn take_new(&mut self, bytes: Source<'_>) -> Result<(), Fault> {
+        let frame = Frame::parse(bytes)?;
+        if self.incoming.is_next(&frame, bytes)? {
+            match self.take(&frame)? {
+                true => self.take_kept()?,
+                false => self.incoming.put_off(bytes.to_vec()),
+            }
+        }
+        Ok(())
+    }
+
+    fn take_kept(&mut self) -> Result<(), Fault> {
+        while let Some(kept) = self.incoming.next_kept() {
+            if !self.take(&Frame::parse(Source::from(&kept[..]))?)? {
+                self.incoming.put_off(kept);
+                break;
+            }
+        }
+        Ok(())
+    }
+}
+
 impl RdmaLink {
     /// `ticket` is what the peer gave us.
     pub fn new(lease: Lease, queue: SendQueue, ticket: Ticket) -> Self {
         let outgoing = Outgoing::new(queue, ticket);
-        Self { outgoing, incoming: Incoming::default(), lease, heard: false }
+        Self {
+            outgoing,
+            incoming: Incoming::default(),
+            relay: Relay::default(),
+            lease,
+            heard: false,
+        }
     }
 
     pub fn path(&self) -> String {
         self.outgoing.queue.path()
+    }
+
+    pub fn mark_proven(&mut self) {
+        self.outgoing.queue.mark_proven();
     }
 
     /// Says whether the path is known to work. The end that `dialed` sends a frame to find out, and
@@ -65,11 +121,20 @@ impl RdmaLink {
         if self.lease.mail.failure.is_some() {
             return false;
         }
-        self.outgoing.stage(&mut self.incoming.owed);
-        self.outgoing.queue.post().unwrap_or_else(|fault| {
-            self.lease.mail.fail(fault);
-            true
-        })
+        let mut moved = false;
+        loop {
+            self.outgoing.stage(&mut self.incoming.owed);
+            let was_full = !self.outgoing.queue.has_room();
+            match self.outgoing.queue.post() {
+                // Work that is done once taken makes room, and no event will say so.
+                Ok(true) if was_full && self.outgoing.queue.has_room() => moved = true,
+                Ok(took) => return moved || took,
+                Err(fault) => {
+                    self.lease.mail.fail(fault);
+                    return true;
+                }
+            }
+        }
     }
 
     /// Acts on the collected mail, with at `most` so many frames. Says whether anything moved.
@@ -77,21 +142,11 @@ impl RdmaLink {
         let done = mem::take(&mut self.lease.mail.done);
         self.outgoing.queue.retire(done);
         let count = self.lease.mail.arrivals.len().min(most);
-        let Self { outgoing, incoming, lease, .. } = self;
-        let taken = lease.frames().take(count).try_for_each(|bytes| {
-            let mut take = |incoming: &mut Incoming, frame: Frame<'_>| {
-                outgoing.hear(&frame.header, sink)?;
-                incoming.take(&frame, lease.hub.registry, sink)
-            };
-            let frame = Frame::parse(bytes)?;
-            if incoming.is_next(&frame, bytes)? {
-                take(incoming, frame)?;
-                while let Some(kept) = incoming.next_kept() {
-                    take(incoming, Frame::parse(Source::from(&kept[..]))?)?;
-                }
-            }
-            Ok::<_, Fault>(())
-        });
+        let Self { outgoing, incoming, relay, lease, .. } = self;
+        let mut reader = Reader { outgoing, incoming, relay, hub: &lease.hub, sink };
+        let taken = reader
+            .take_kept()
+            .and_then(|()| lease.frames().take(count).try_for_each(|bytes| reader.take_new(bytes)));
         lease.give_back(count);
         outgoing.report(sink);
         taken?;
@@ -104,8 +159,7 @@ impl RdmaLink {
 
 impl Link for RdmaLink {
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
-        let hub = &self.lease.hub;
-        let admission = self.outgoing.accept(operation, &|extent, write| hub.pin(extent, write))?;
+        let admission = self.outgoing.accept(operation, &self.lease.hub)?;
         if admission != Admission::Full {
             self.send();
         }
@@ -137,7 +191,10 @@ impl Link for RdmaLink {
 
     fn is_busy(&self) -> bool {
         let mail = &self.lease.mail;
-        self.outgoing.queue.has_staged() || mail.failure.is_some() || !mail.arrivals.is_empty()
+        self.outgoing.queue.has_staged()
+            || mail.failure.is_some()
+            || !mail.arrivals.is_empty()
+            || self.relay.awaits_room(&self.outgoing.queue)
     }
 
     fn set_watched(&mut self, _: bool) {}

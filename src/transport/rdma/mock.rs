@@ -10,7 +10,9 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 
-use super::{Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Work};
+use super::{
+    Action, Adapter, Addressing, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Work,
+};
 use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
@@ -26,6 +28,8 @@ pub const USUAL: Capacity = Capacity {
     longest_transfer: 1 << 30,
     largest_key: u32::MAX as u64,
     in_order: true,
+    longest_ordered: 0,
+    relay: None,
 };
 
 /// What one adapter was asked to do.
@@ -95,6 +99,14 @@ impl Network {
             assert!(is_read(&&ours.flights[position]), "work was posted that may overtake a read");
             return;
         }
+        let is_short = |work: &Work| work.bytes.len() <= self.capacity.longest_ordered;
+        let is_short_write = |earlier: &Flight| {
+            matches!(earlier.work.action, Action::Write(_)) && is_short(&earlier.work)
+        };
+        let is_ordered = !matches!(work.action, Action::Send) && is_short(work);
+        if is_ordered && ours.flights.iter().take(position).any(is_short_write) {
+            return;
+        }
         let (local, len) = (work.bytes.address(), work.bytes.len());
         let write = matches!(work.action, Action::Read(_));
         let is_pinned = |key| ours.allows(key, local as u64, len, Rights { write, remote: false });
@@ -111,7 +123,11 @@ impl Network {
                     theirs.events.push_back((Event::Received { index, len }, 0));
                     true
                 }
-                Action::Write(at) | Action::Read(at) => {
+                Action::Write(mut at) | Action::Read(mut at) => {
+                    if self.capacity.relay == Some(Addressing::Offset) {
+                        at.address +=
+                            theirs.pins.get(&at.key).map_or(0, |(extent, _)| extent.start);
+                    }
                     let allowed = theirs.allows(
                         at.key,
                         at.address,
@@ -277,6 +293,7 @@ impl Queue for MockQueue {
                 side.counts.requests - side.known_done <= capacity.depth,
                 "the queue overflows"
             );
+            side.known_done += usize::from(!capacity.in_order && !work.signalled);
             let longest = match (work.key, work.action) {
                 (None, Action::Read(_)) => 0,
                 (None, _) => capacity.longest_inline,

@@ -2,7 +2,8 @@
 //!
 //! Puts and gets are the adapter's writes and reads, straight between the callers' pinned buffers.
 //! Records and packed puts are sends, into receive buffers that all peers share, and the target
-//! applies them. Whoever polls the adapter sorts its events into the links' mailboxes.
+//! applies them. Where the adapter cannot be trusted with keys, the target does the reads and writes
+//! too. Whoever polls the adapter sorts its events into the links' mailboxes.
 
 mod adapter;
 mod buffers;
@@ -15,6 +16,7 @@ mod mailbox;
 #[cfg(test)]
 pub(super) mod mock;
 mod outgoing;
+mod relay;
 mod send_queue;
 #[cfg(test)]
 mod tests;
@@ -26,7 +28,8 @@ use std::time::Duration;
 use arrayvec::ArrayVec;
 
 pub use self::adapter::{
-    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Target, Work,
+    Action, Adapter, Addressing, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Target,
+    Work,
 };
 use self::buffers::Buffers;
 use self::frame::Header;
@@ -50,11 +53,14 @@ pub const USUAL_RECEIVES: usize = 512;
 pub const RECEIVE_BATCH: usize = 16;
 
 /// An adapter that is ready for use.
+#[derive(Clone)]
 pub struct Opened {
     /// The adapter.
     pub adapter: Arc<dyn Adapter>,
     /// How many receive buffers it takes.
     pub receives: usize,
+    /// Whether registrations are to be pinned with it.
+    pub pins: bool,
     /// Anything about it that is not as the program wished.
     pub caveat: Option<String>,
 }
@@ -67,6 +73,8 @@ pub struct Rdma {
     /// The receive buffers that neither the adapter nor a link has. There is room for all.
     idle: Lock<Vec<u16>>,
     registry: &'static Registry,
+    /// The registry's pins are this adapter's.
+    pins: bool,
     timeout: Duration,
     polling: Lock<()>,
     mailboxes: Box<[OnceLock<Arc<Mailbox>>]>,
@@ -76,11 +84,9 @@ pub struct Rdma {
 }
 
 impl Rdma {
-    /// The transport for a job of `size`, with so many `receives` posted. `registry` must pin with
-    /// the same adapter. A path gets `timeout` to show that it works.
+    /// The transport for a job of `size`. A path gets `timeout` to show that it works.
     pub fn new(
-        adapter: Arc<dyn Adapter>,
-        receives: usize,
+        Opened { adapter, receives, pins, .. }: Opened,
         (size, registry): (u32, &'static Registry),
         timeout: Duration,
     ) -> Result<Self, PinFailure> {
@@ -90,6 +96,7 @@ impl Rdma {
             receive_count: receives,
             idle: Lock::new(Vec::with_capacity(receives)),
             registry,
+            pins,
             timeout,
             polling: Lock::new(()),
             mailboxes: (0..size).map(|_| OnceLock::new()).collect(),
@@ -100,13 +107,18 @@ impl Rdma {
         Ok(transport)
     }
 
-    /// A pin for our end of a transfer: that of a registration, or else one of its own.
-    fn pin(&self, extent: Extent, write: bool) -> Result<Arc<Pin>, Refusal> {
+    /// A pin for our end of a transfer: that of a registration, or else one of its own. One that
+    /// the peer is to use is always its own, and so covers just these `bytes`.
+    fn pin(&self, bytes: Source<'_>, rights: Rights) -> Result<Arc<Pin>, Refusal> {
+        let extent = Extent::new(bytes.address() as u64, bytes.len() as u64);
+        let extent = extent.map_err(|_| Refusal::Unpinnable)?;
         let own = || {
-            let pin = self.adapter.pin(extent, Rights { write, remote: false });
+            let pin = self.adapter.pin(extent, rights);
             pin.inspect_err(|failure| log!(Warn, "{failure}")).ok().map(Arc::new)
         };
-        self.registry.pin_around(extent, write).or_else(own).ok_or(Refusal::Unpinnable)
+        let may_borrow = self.pins && !rights.remote;
+        let borrowed = may_borrow.then(|| self.registry.pin_around(extent, rights.write));
+        borrowed.flatten().or_else(own).ok_or(Refusal::Unpinnable)
     }
 
     fn frame(&self, Arrival { index, len }: Arrival) -> Source<'_> {
@@ -119,7 +131,7 @@ impl Rdma {
         // With few buffers, none can be left waiting for a batch to fill.
         while idle.len() > (self.receive_count / 8).min(RECEIVE_BATCH - 1) {
             let receive = |&index: &u16| {
-                // SAFETY: the adapter uses no receive buffer once its pin is dropped.
+                // SAFETY: the adapter uses no receive buffer once it is stopped and the pin dropped.
                 let bytes = unsafe { self.receives.lend(index.into()) };
                 Receive { index, bytes, key: self.receives.key() }
             };
@@ -229,5 +241,15 @@ impl Transport for Rdma {
 
     fn silence_alarm(&self) {
         self.adapter.silence_alarm(&mut |event| self.sort(event));
+    }
+
+    fn halt(&self) {
+        self.adapter.stop();
+    }
+}
+
+impl Drop for Rdma {
+    fn drop(&mut self) {
+        self.adapter.stop();
     }
 }

@@ -4,18 +4,22 @@ use std::collections::VecDeque;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::adapter::{Action, Target};
+use zerocopy::IntoBytes;
+
+use super::Rdma;
+use super::adapter::{Action, Addressing, Target};
 use super::frame::{Flags, Header, LONGEST_PAYLOAD, WINDOW, widen};
 use super::incoming::Owed;
 use super::mailbox::Ticket;
+use super::relay::Order;
 use super::send_queue::SendQueue;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Extent, Pin, Remote};
+use crate::memory::{Extent, Key, Pin, Remote, Rights};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Admission, Local, Operation, Record, Sink};
 
-/// Gives a pin around a local range, which is to be written or not.
-pub type FindPin<'a> = &'a dyn Fn(Extent, bool) -> Result<Arc<Pin>, Refusal>;
+/// Where transfers are relayed, a put that is no longer than this is quicker in frames.
+const LONGEST_FRAMED: usize = 2 * LONGEST_PAYLOAD;
 
 /// A put or get that is not all staged.
 struct Transfer {
@@ -34,6 +38,11 @@ struct Message {
     data_len: usize,
     record: Option<(u8, u64)>,
     staged: usize,
+    /// It is not finished until it is acknowledged.
+    is_awaited: bool,
+    /// If its data is an order: of which kind, and the pin that it names.
+    order: Flags,
+    pin: Option<Arc<Pin>>,
 }
 
 /// An operation that has started, and is all staged.
@@ -41,7 +50,7 @@ enum Started {
     /// It ends when the send queue reaches `mark`, and needs its pin until then.
     Transfer { mark: u64, _pin: Option<Arc<Pin>> },
     /// It ends when its last frame is acknowledged.
-    Packed { last_frame: u64, verdict: Result<(), Refusal> },
+    Message { last_frame: u64, verdict: Result<(), Refusal>, _pin: Option<Arc<Pin>> },
 }
 
 /// Counts of frames, or marks in the send queue, that later work may have to wait for.
@@ -51,7 +60,11 @@ struct Marks {
     packed: u64,
     /// Frames up to the latest that asks to be acknowledged.
     prompted: u64,
+    /// Frames up to the latest that orders a get.
+    get: u64,
     write: u64,
+    /// The latest write that is too long for the adapter to keep in order.
+    long_write: u64,
     read: u64,
     /// The frame that ended the latest flush: its count, and its mark in the send queue.
     flush: (u64, u64),
@@ -93,11 +106,7 @@ impl Outgoing {
     }
 
     /// Takes an operation on. [`stage`](Self::stage) does the rest.
-    pub fn accept(
-        &mut self,
-        operation: &Operation<'_>,
-        find_pin: FindPin<'_>,
-    ) -> Result<Admission, Refusal> {
+    pub fn accept(&mut self, operation: &Operation<'_>, hub: &Rdma) -> Result<Admission, Refusal> {
         // Whoever hears that a put is finished may tell the target so, so it must be on its way.
         let would_linger =
             matches!(operation, Operation::Packed { .. }) && !self.may_stage_message();
@@ -106,15 +115,20 @@ impl Outgoing {
         }
         match *operation {
             Operation::Send(record) => {
-                self.keep_message(Source::EMPTY, Remote::NOWHERE, Some(record))
+                self.keep_message(Source::EMPTY, Remote::NOWHERE, Some(record));
             }
-            Operation::Packed { data, to, record } => self.keep_message(data, to, record),
-            Operation::Transfer { local, remote, record } => {
-                self.transfer = Some(self.plan(local, remote, find_pin)?);
-                if record.is_some() {
-                    self.keep_message(Source::EMPTY, Remote::NOWHERE, record);
+            Operation::Packed { data, to, record } => {
+                self.keep_message(data, to, record).is_awaited = record.is_none();
+            }
+            Operation::Transfer { local, remote, record } => match self.queue.capacity.relay {
+                Some(addressing) => self.relay(local, remote, record, (hub, addressing))?,
+                None => {
+                    self.transfer = Some(self.plan(local, remote, hub)?);
+                    if record.is_some() {
+                        self.keep_message(Source::EMPTY, Remote::NOWHERE, record);
+                    }
                 }
-            }
+            },
         }
         Ok(match operation {
             Operation::Send(_) | Operation::Packed { record: Some(_), .. } => Admission::Finished,
@@ -122,35 +136,72 @@ impl Outgoing {
         })
     }
 
-    fn keep_message(&mut self, data: Source<'_>, to: Remote, record: Option<Record<'_>>) {
+    fn keep_message(
+        &mut self,
+        data: Source<'_>,
+        to: Remote,
+        record: Option<Record<'_>>,
+    ) -> &mut Message {
         let body = record.map_or(Source::EMPTY, |record| record.body);
         self.payload.resize(data.len() + body.len(), 0);
         let (front, back) = self.payload.split_at_mut(data.len());
         Destination::from(front).copy_from(data);
         Destination::from(back).copy_from(body);
         let record = record.map(|record| (record.kind, record.word));
-        self.message = Some(Message { to, data_len: data.len(), record, staged: 0 });
         self.unflushed = true;
+        self.message.insert(Message {
+            to,
+            data_len: data.len(),
+            record,
+            staged: 0,
+            is_awaited: false,
+            order: Flags::empty(),
+            pin: None,
+        })
     }
 
-    fn plan(
-        &self,
+    /// Makes a transfer into a message for its target to act on.
+    fn relay(
+        &mut self,
         local: Local,
-        remote: Remote,
-        find_pin: FindPin<'_>,
-    ) -> Result<Transfer, Refusal> {
+        to: Remote,
+        record: Option<Record<'_>>,
+        (hub, addressing): (&Rdma, Addressing),
+    ) -> Result<(), Refusal> {
+        // The target would take that for a packed put, and check it by address.
+        if to.key == Key::NONE {
+            return Err(Refusal::StaleKey);
+        }
+        let (bytes, is_get) = (local.bytes(), matches!(local, Local::Get(_)));
+        // An earlier get may have yet to fill the source.
+        if !is_get && bytes.len() <= LONGEST_FRAMED && self.acknowledged >= self.marks.get {
+            self.keep_message(bytes, to, record).is_awaited = true;
+            return Ok(());
+        }
+        let pin = hub.pin(bytes, Rights { write: is_get, remote: true })?;
+        let address = if addressing == Addressing::Virtual { bytes.address() as u64 } else { 0 };
+        let order = Order {
+            address: address.into(),
+            key: pin.remote_key.into(),
+            len: (bytes.len() as u64).into(),
+        };
+        let message = self.keep_message(order.as_bytes().into(), to, record);
+        message.order = if is_get { Flags::GET } else { Flags::PUT };
+        (message.is_awaited, message.pin) = (true, Some(pin));
+        Ok(())
+    }
+
+    fn plan(&self, local: Local, remote: Remote, hub: &Rdma) -> Result<Transfer, Refusal> {
         let (bytes, capacity) = (local.bytes(), &self.queue.capacity);
         let target = Target { address: remote.address, key: remote.key.adapter_key() };
         if target.key > capacity.largest_key {
             return Err(Refusal::StaleKey);
         }
         Extent::new(remote.address, bytes.len() as u64).map_err(|_| Refusal::OutOfRange)?;
-        let extent = Extent::new(bytes.address() as u64, bytes.len() as u64);
         let is_get = matches!(local, Local::Get(_));
-        let pin = match is_get || bytes.len() > capacity.longest_inline {
-            true => Some(find_pin(extent.map_err(|_| Refusal::Unpinnable)?, is_get)?),
-            false => None,
-        };
+        let is_inline = !is_get && capacity.in_order && bytes.len() <= capacity.longest_inline;
+        let rights = Rights { write: is_get, remote: false };
+        let pin = (!is_inline).then(|| hub.pin(bytes, rights)).transpose()?;
         let needs_probe = !is_get && bytes.len() > capacity.longest_transfer;
         Ok(Transfer { local, target, pin, staged: 0, needs_probe })
     }
@@ -185,10 +236,12 @@ impl Outgoing {
         }
     }
 
-    /// Whether work that follows would not overtake an earlier transfer.
-    fn may_follow_transfers(&self, is_read: bool) -> bool {
+    /// Whether work that follows would not overtake an earlier transfer. A message never counts as
+    /// `is_ordered`, since it might then arrive after a write that had failed.
+    fn may_follow_transfers(&self, is_read: bool, is_ordered: bool) -> bool {
+        let write = if is_ordered { self.marks.long_write } else { self.marks.write };
         (is_read || self.queue.has_reached(self.marks.read))
-            && (self.queue.capacity.in_order || self.queue.has_reached(self.marks.write))
+            && (self.queue.capacity.in_order || self.queue.has_reached(write))
     }
 
     /// Says whether it staged any part.
@@ -196,10 +249,12 @@ impl Outgoing {
         let Some(mut transfer) = self.transfer.take() else { return false };
         let (total, is_get) =
             (transfer.local.bytes().len(), matches!(transfer.local, Local::Get(_)));
+        let capacity = self.queue.capacity;
+        let is_ordered = total.min(capacity.longest_transfer) <= capacity.longest_ordered;
         let mut any = false;
         while self.queue.has_room()
             && self.is_packed_applied(owed)
-            && self.may_follow_transfers(is_get)
+            && self.may_follow_transfers(is_get, is_ordered)
         {
             any = true;
             let at = |offset| Target {
@@ -210,7 +265,7 @@ impl Outgoing {
                 self.marks.read = self.queue.stage_probe(at(total - 1));
                 continue;
             }
-            let len = (total - transfer.staged).min(self.queue.capacity.longest_transfer);
+            let len = (total - transfer.staged).min(capacity.longest_transfer);
             let (action, latest) = match is_get {
                 true => (Action::Read(at(transfer.staged)), &mut self.marks.read),
                 false => (Action::Write(at(transfer.staged)), &mut self.marks.write),
@@ -218,9 +273,13 @@ impl Outgoing {
             let key = transfer.pin.as_ref().map(|pin| pin.local_key);
             *latest =
                 self.queue.stage(action, transfer.local.bytes().part(transfer.staged, len), key);
+            let mark = *latest;
+            if !is_get && !is_ordered {
+                self.marks.long_write = mark;
+            }
             transfer.staged += len;
             if transfer.staged == total {
-                self.started.push_back(Started::Transfer { mark: *latest, _pin: transfer.pin });
+                self.started.push_back(Started::Transfer { mark, _pin: transfer.pin });
                 return true;
             }
         }
@@ -245,7 +304,7 @@ impl Outgoing {
     fn may_stage_message(&self) -> bool {
         self.queue.has_room()
             && self.sent - self.acknowledged < WINDOW
-            && self.may_follow_transfers(false)
+            && self.may_follow_transfers(false, false)
     }
 
     fn stage_message(&mut self, owed: &mut Owed) {
@@ -255,11 +314,13 @@ impl Outgoing {
             let part = message.staged..self.payload.len().min(message.staged + LONGEST_PAYLOAD);
             let data_left = message.data_len.saturating_sub(part.start);
             let is_last = part.end == self.payload.len();
-            let (flags, (kind, word)) = match message.record {
+            let (mut flags, (kind, word)) = match message.record {
                 _ if !is_last => (Flags::MORE, (0, data_left as u64)),
                 Some(record) => (Flags::RECORD, record),
-                None => (Flags::PROMPT, (0, 0)),
+                None => (Flags::empty(), (0, 0)),
             };
+            flags.set(Flags::PROMPT, is_last && message.is_awaited);
+            flags |= std::mem::take(&mut message.order);
             let header = Header {
                 data_len: (data_left.min(part.len()) as u16).into(),
                 flags: flags.bits(),
@@ -270,8 +331,9 @@ impl Outgoing {
                 ..Header::default()
             };
             message.staged = part.end;
-            if flags == Flags::PROMPT {
-                self.started.push_back(Started::Packed { last_frame: self.sent, verdict: Ok(()) });
+            if flags.contains(Flags::PROMPT) {
+                let (last_frame, _pin) = (self.sent, message.pin.take());
+                self.started.push_back(Started::Message { last_frame, verdict: Ok(()), _pin });
             }
             self.stage_frame(header, part, owed);
             self.message.take_if(|_| is_last);
@@ -289,6 +351,9 @@ impl Outgoing {
         if header.data_len > 0 {
             self.marks.packed = self.sent;
         }
+        if header.has(Flags::GET) {
+            self.marks.get = self.sent;
+        }
         if header.has(Flags::PROMPT) {
             self.marks.prompted = self.sent;
         }
@@ -301,7 +366,7 @@ impl Outgoing {
         if header.has(Flags::VERDICT) {
             let refusal = Refusal::from_code(header.kind).ok_or(nonsense)?;
             let awaited = self.started.iter_mut().find_map(|started| match started {
-                Started::Packed { last_frame, verdict } if header.word == *last_frame => {
+                Started::Message { last_frame, verdict, .. } if header.word == *last_frame => {
                     Some(verdict)
                 }
                 _ => None,
@@ -321,7 +386,7 @@ impl Outgoing {
         while let Some(oldest) = self.started.front() {
             let outcome = match *oldest {
                 Started::Transfer { mark, .. } if self.queue.has_reached(mark) => Ok(()),
-                Started::Packed { last_frame, verdict } if self.acknowledged > last_frame => {
+                Started::Message { last_frame, verdict, .. } if self.acknowledged > last_frame => {
                     verdict
                 }
                 _ => return,

@@ -1,5 +1,7 @@
 //! The work that a queue has, which is never more than it can hold.
 
+use std::sync::Arc;
+
 use zerocopy::IntoBytes;
 
 use super::adapter::{Action, Capacity, Queue, Target, Work};
@@ -11,12 +13,16 @@ use crate::sys::bytes::{Destination, Source};
 /// Where a completion speaks for the work before it, one in this many is asked for.
 const SIGNAL_EVERY: usize = 32;
 
+fn is_inline_send(work: &Work) -> bool {
+    matches!(work, Work { action: Action::Send, key: None, .. })
+}
+
 /// Work is numbered from 0. It is *staged* until [`post`](Self::post), and *retired* once it and
 /// all before it are known to be done. Each slot has a buffer for a frame.
 pub struct SendQueue {
     /// Declared first, so that it has stopped before its buffers go.
     queue: Box<dyn Queue>,
-    buffers: Buffers,
+    buffers: Arc<Buffers>,
     pub capacity: Capacity,
     staged: Vec<Work>,
     next: u64,
@@ -28,13 +34,19 @@ pub struct SendQueue {
 
 impl SendQueue {
     /// There must be a buffer for each slot.
-    pub fn new(queue: Box<dyn Queue>, buffers: Buffers, capacity: Capacity) -> Self {
+    pub fn new(mut queue: Box<dyn Queue>, buffers: Buffers, capacity: Capacity) -> Self {
+        let buffers = Arc::new(buffers);
+        queue.hold(buffers.clone());
         let staged = Vec::with_capacity(capacity.depth);
         Self { queue, buffers, capacity, staged, next: 0, retired: 0, done: 0, unsignalled: 0 }
     }
 
     pub fn path(&self) -> String {
         self.queue.to_string()
+    }
+
+    pub fn mark_proven(&mut self) {
+        self.queue.proven();
     }
 
     pub fn has_room(&self) -> bool {
@@ -55,7 +67,7 @@ impl SendQueue {
     }
 
     fn next_buffer(&self) -> Destination<'static> {
-        // SAFETY: the queue is dropped first, and uses no buffer after that.
+        // SAFETY: the queue is dropped first, and has a share in any buffer that it uses after that.
         unsafe { self.buffers.lend(self.slot_of(self.next).into()) }
     }
 
@@ -95,7 +107,9 @@ impl SendQueue {
 
     /// Asks for the completion of the work that was staged last.
     pub fn signal(&mut self) {
-        if let Some(last) = self.staged.last_mut() {
+        let in_order = self.capacity.in_order;
+        if let Some(last) = self.staged.last_mut().filter(|last| in_order || !is_inline_send(last))
+        {
             (last.signalled, self.unsignalled) = (true, 0);
         }
     }
@@ -103,7 +117,10 @@ impl SendQueue {
     /// Rings the doorbell for what is staged, and says whether the queue took any.
     pub fn post(&mut self) -> Result<bool, Fault> {
         let taken = if self.has_staged() { self.queue.post(&self.staged)? } else { 0 };
-        self.staged.drain(..taken);
+        let unreported = |work: &Work| !self.capacity.in_order && !work.signalled;
+        let done =
+            self.staged.drain(..taken).filter(unreported).fold(0, |all, work| all | 1 << work.slot);
+        self.retire(done);
         Ok(taken > 0)
     }
 

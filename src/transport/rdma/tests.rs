@@ -13,8 +13,12 @@ fn pair(capacity: Capacity, receives: usize, seed: u64) -> ([End; 2], [Mock; 2])
     let (arenas, mocks) = (bench::arenas(), Mock::pair(capacity, seed));
     let rank = |rank: usize| {
         let (arena, adapter) = (arenas[rank], Arc::new(mocks[rank].clone()));
-        arena.registry.pin_with(adapter.clone()).unwrap();
-        let transport = Rdma::new(adapter, receives, (2, arena.registry), Duration::from_secs(5));
+        let pins = capacity.relay.is_none();
+        if pins {
+            arena.registry.pin_with(adapter.clone()).unwrap();
+        }
+        let opened = Opened { adapter, receives, pins, caveat: None };
+        let transport = Rdma::new(opened, (2, arena.registry), Duration::from_secs(5));
         (arena, Arc::new(transport.unwrap()) as _)
     };
     (bench::connect([0, 1].map(rank), [false; 2]).unwrap(), mocks)
@@ -27,14 +31,24 @@ fn capacities() -> impl Strategy<Value = Capacity> {
         one_of(&[0, 60, 188]),
         one_of(&[4096, 100_000, 1 << 30]),
         any::<bool>(),
+        one_of(&[0, 4096, usize::MAX]),
+        prop::sample::select(
+            &[None, None, Some(Addressing::Virtual), Some(Addressing::Offset)][..],
+        ),
     )
-        .prop_map(|(depth, longest_inline, longest_transfer, in_order)| Capacity {
-            depth,
-            longest_inline,
-            longest_transfer,
-            in_order,
-            ..USUAL
-        })
+        .prop_map(
+            |(depth, longest_inline, longest_transfer, in_order, longest_ordered, relay)| {
+                Capacity {
+                    depth,
+                    longest_inline,
+                    longest_transfer,
+                    in_order: in_order && relay.is_none(),
+                    longest_ordered,
+                    relay,
+                    ..USUAL
+                }
+            },
+        )
 }
 
 fn put(ends: &[End; 2], len: usize, remote: Remote) -> Operation<'static> {
@@ -48,7 +62,7 @@ fn short_put(ends: &[End; 2]) -> Operation<'static> {
 }
 
 proptest! {
-    #![proptest_config(seeded(160))]
+    #![proptest_config(seeded(240))]
 
     #[test]
     fn operations_take_effect_in_order_within_any_limits(
@@ -172,4 +186,53 @@ fn a_link_is_flushed_only_once_its_messages_are_at_the_peer() {
         theirs.poll();
         assert!(theirs.reports.records == [(2, body)], "seed {seed}");
     }
+}
+
+const UNORDERED: Capacity = Capacity { in_order: false, ..USUAL };
+const RELAYED: Capacity = Capacity { relay: Some(Addressing::Offset), ..UNORDERED };
+
+#[test]
+fn writes_are_pipelined_as_far_as_the_adapter_orders_them_and_records_never() {
+    for (len, record, at_once) in [(4096, None, 3), (4097, None, 1), (9, Some(Record::quick(7)), 1)]
+    {
+        let (mut ends, [mock, _]) = pair(Capacity { longest_ordered: 4096, ..UNORDERED }, 8, 1);
+        let local = Local::Put(ends[0].arena.part(0, len).as_source());
+        let operation = Operation::Transfer { local, remote: ends[1].arena.remote(0), record };
+        let before = mock.counts().requests;
+        (0..3).for_each(|_| _ = ends[0].link.submit(&operation));
+        // Flushing posts what the queue had no room for, and does not poll.
+        (0..100).for_each(|_| _ = ends[0].link.flush());
+        assert_eq!(mock.counts().requests - before, at_once, "{len}");
+    }
+}
+
+#[test]
+fn a_relayed_transfer_that_is_refused_fails_alone() {
+    let (mut ends, [mock, _]) = pair(RELAYED, 8, 1);
+    let (data, pins) = (pattern(1, 10_000), mock.pins());
+    ends[0].arena.write(0, &data);
+    for at in [ARENA - 9999, 0] {
+        let operation = put(&ends, 10_000, ends[1].arena.remote(at));
+        assert_eq!(ends[0].link.submit(&operation), Ok(Admission::Started));
+    }
+    settle(&mut ends, |ends| ends[0].reports.finished.len() == 2);
+    assert_eq!(ends[0].reports.finished, [Err(Refusal::OutOfRange), Ok(())]);
+    assert_eq!((ends[1].reports.records.len(), mock.pins()), (1, pins));
+    assert!(
+        ends[1].arena.read(ARENA - 9999, 9999) == [0; 9999]
+            && ends[1].arena.read(0, 10_000) == data
+    );
+}
+
+#[test]
+fn a_short_relayed_put_sends_what_an_earlier_get_fetched() {
+    let (mut ends, _) = pair(RELAYED, 8, 1);
+    ends[1].arena.write(0, &pattern(1, 100));
+    let local = Local::Get(ends[0].arena.part(0, 100));
+    let get = Operation::Transfer { local, remote: ends[1].arena.remote(0), record: None };
+    for operation in [get, put(&ends, 100, ends[1].arena.remote(100))] {
+        assert_eq!(ends[0].link.submit(&operation), Ok(Admission::Started));
+    }
+    settle(&mut ends, |ends| ends[0].reports.finished.len() == 2);
+    assert_eq!(ends[1].arena.read(100, 100), pattern(1, 100));
 }

@@ -143,6 +143,8 @@ impl Queue for Connection {
             longest_transfer: longest_transfer.min(1 << 30),
             largest_key: u32::MAX.into(),
             in_order: true,
+            longest_ordered: 0,
+            relay: None,
         }))
     }
 

@@ -90,7 +90,7 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
             Some(failure) => SetupError::new(failure),
             None => SetupError(format!("cannot make the queues of {port}: {cause}")),
         })?;
-    Ok(Opened { adapter: Arc::new(adapter), receives, caveat })
+    Ok(Opened { adapter: Arc::new(adapter), receives, pins: true, caveat })
 }
 
 /// Queues are pinned too, and the limit on that shows only as a lack of memory.

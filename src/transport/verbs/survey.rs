@@ -48,7 +48,7 @@ fn examine(port: &Port, settings: &Settings) -> Finding {
     }
 }
 
-fn pin_buffers(Opened { adapter, receives, .. }: Opened) -> Result<(), SetupError> {
+fn pin_buffers(opened: Opened) -> Result<(), SetupError> {
     static UNUSED: Registry = Registry::empty();
-    Rdma::new(adapter, receives, (1, &UNUSED), Duration::ZERO).map(drop).map_err(SetupError::new)
+    Rdma::new(opened, (1, &UNUSED), Duration::ZERO).map(drop).map_err(SetupError::new)
 }

@@ -1,0 +1,146 @@
+//! Which of libfabric's offers a rank may use, and which it likes best.
+
+use std::fs;
+
+use super::offer::Offer;
+use crate::sys::interfaces::{Filter, Interface};
+use crate::transport::rdma::LONGEST_FRAME;
+
+/// The providers that need a fabric's own adapter, and so do better than the `tcp` transport.
+const HARDWARE: [&str; 7] = ["cxi", "efa", "gni", "opx", "psm2", "usnic", "verbs"];
+
+/// Where Linux lists the adapters of those.
+const DEVICE_CLASSES: [&str; 3] = ["/sys/class/infiniband", "/sys/class/cxi", "/sys/class/gni"];
+
+/// The providers that leave every write and read to an adapter, which checks each packet's key.
+const CHECKED_BY_THE_ADAPTER: [&str; 2] = ["gni", "verbs;ofi_rxm"];
+
+/// Whether a hardware provider could find anything. Loading libfabric to ask can take 0.2 s.
+pub fn host_has_an_adapter() -> bool {
+    DEVICE_CLASSES.iter().any(|class| fs::read_dir(class).is_ok_and(|mut all| all.next().is_some()))
+}
+
+impl Offer {
+    fn core(&self) -> &str {
+        self.provider.split(';').next().unwrap_or_default()
+    }
+
+    pub fn is_hardware(&self) -> bool {
+        HARDWARE.contains(&self.core())
+    }
+
+    /// Whether a wrong key, or one released during a transfer, is sure to give an error.
+    pub fn enforces_keys(&self) -> bool {
+        CHECKED_BY_THE_ADAPTER.contains(&&*self.provider)
+    }
+
+    fn is_local(&self) -> bool {
+        self.core() == "shm" || self.address.is_some_and(|address| address.is_loopback())
+    }
+}
+
+/// What the choice depends on.
+pub struct Wishes<'a> {
+    /// A provider that runs on the processor will do.
+    pub allows_software: bool,
+    /// Some rank is on another host.
+    pub is_spread: bool,
+    /// The interface that the program would like.
+    pub interface: &'a str,
+    /// Where sockets may be.
+    pub filter: &'a Filter,
+    pub host: &'a [Interface],
+}
+
+impl Wishes<'_> {
+    /// Why `offer` cannot be used, and the remedy.
+    pub fn obstacle(&self, offer: &Offer) -> Option<(&'static str, &'static str)> {
+        let is_allowed = offer.address.is_none_or(|address| self.filter.allows(address, self.host));
+        if offer.longest_message < LONGEST_FRAME || offer.key_size > size_of::<u64>() {
+            Some(("its messages are too short or its keys too long", "use another provider"))
+        } else if offer.is_hardware() {
+            None
+        } else if !is_allowed {
+            Some(("PHOTON_TCP_INTERFACE leaves it out", "add it there, or unset that"))
+        } else if self.is_spread && offer.is_local() {
+            Some(("it reaches no other host", "use another provider or interface"))
+        } else if !self.allows_software {
+            Some(("a software provider is not chosen automatically", "set PHOTON_TRANSPORT=fabric"))
+        } else {
+            None
+        }
+    }
+
+    /// Sorts the better first. Equals are left in libfabric's order.
+    pub fn rank(&self, offer: &Offer) -> impl Ord + use<> {
+        // A job that is all on one host listens on loopback.
+        let is_needlessly_public = !self.is_spread && !offer.is_hardware() && !offer.is_local();
+        let is_named = offer.is_on(self.interface, self.host);
+        let is_ipv6 = offer.address.is_some_and(|address| address.is_ipv6());
+        (!offer.is_hardware(), is_needlessly_public, !is_named, is_ipv6)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::interfaces::Selector;
+
+    const SOFTWARE: [(&str, &str); 5] = [
+        ("tcp;ofi_rxm", "2001:db8::1"),
+        ("tcp;ofi_rxm", "192.0.2.1"),
+        ("tcp;ofi_rxm", "198.51.100.1"),
+        ("tcp;ofi_rxm", "127.0.0.1"),
+        ("shm", ""),
+    ];
+
+    fn best(
+        offers: &[(&str, &str)],
+        adjust: impl FnOnce(&mut Wishes<'_>),
+        allowed: &[&str],
+    ) -> Option<String> {
+        let host = [("lo", "127.0.0.1/8"), ("eth0", "192.0.2.1/24"), ("ib0", "198.51.100.1/24")]
+            .map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() });
+        let filter = Filter(allowed.iter().filter_map(|text| Selector::parse(text)).collect());
+        let mut wishes = Wishes {
+            allows_software: true,
+            is_spread: true,
+            interface: "",
+            filter: &filter,
+            host: &host,
+        };
+        adjust(&mut wishes);
+        let offers = offers.iter().map(|&(provider, address)| Offer {
+            provider: provider.into(),
+            address: address.parse().ok(),
+            longest_message: LONGEST_FRAME,
+            ..Offer::default()
+        });
+        let best = offers
+            .filter(|offer| wishes.obstacle(offer).is_none())
+            .min_by_key(|offer| wishes.rank(offer))?;
+        Some(best.address.map_or(best.provider, |address| address.to_string()))
+    }
+
+    #[test]
+    fn hardware_comes_first_and_is_all_that_is_chosen_unasked() {
+        let all = [&SOFTWARE[..], &[("efa", "")]].concat();
+        assert_eq!(best(&all, |_| (), &[]).unwrap(), "efa");
+        assert_eq!(best(&all, |it| it.allows_software = false, &["lo"]).unwrap(), "efa");
+        assert_eq!(best(&SOFTWARE, |it| it.allows_software = false, &[]), None);
+    }
+
+    #[test]
+    fn the_configs_interface_is_a_preference_and_the_environments_a_rule() {
+        assert_eq!(best(&SOFTWARE, |it| it.interface = "ib0", &[]).unwrap(), "198.51.100.1");
+        assert_eq!(best(&SOFTWARE, |it| it.interface = "absent0", &[]).unwrap(), "192.0.2.1");
+        assert_eq!(best(&SOFTWARE, |it| it.interface = "ib0", &["eth0"]).unwrap(), "192.0.2.1");
+        assert_eq!(best(&SOFTWARE, |_| (), &["lo"]), None);
+    }
+
+    #[test]
+    fn a_job_on_one_host_keeps_to_loopback() {
+        let on_one_host = |it: &mut Wishes<'_>| (it.is_spread, it.interface) = (false, "ib0");
+        assert_eq!(best(&SOFTWARE, on_one_host, &[]).unwrap(), "127.0.0.1");
+    }
+}

@@ -1,0 +1,249 @@
+//! The one reliable-datagram endpoint that serves all peers, and its completion queue.
+//!
+//! Every method calls the provider, and so needs a large stack.
+
+use std::collections::VecDeque;
+use std::ffi::c_int;
+use std::mem::{self, MaybeUninit};
+use std::os::fd::BorrowedFd;
+use std::ptr::{self, NonNull};
+use std::sync::Arc;
+
+use super::abi::*;
+use super::contexts::{Contexts, Purpose};
+use super::domain::Domain;
+use super::library::{Code, Functions, Owned, call, check};
+use crate::error::Fault;
+use crate::sys::bytes::Source;
+use crate::transport::rdma::{Action, Event, QueueId, Receive, Work};
+
+/// The longest address of any provider.
+pub const LONGEST_NAME: usize = 256;
+
+pub const POLL_BATCH: usize = 16;
+
+const NONE: Any = ptr::null_mut();
+
+/// Each member is closed before those that it is bound to.
+pub struct Endpoint {
+    raw: Owned<fid_ep>,
+    peers: Owned<fid_av>,
+    completions: Owned<fid_cq>,
+    domain: Arc<Domain>,
+    functions: Arc<Functions>,
+    /// The descriptor that the completion queue offers to sleep on.
+    wait: Option<c_int>,
+    pub contexts: Contexts,
+    /// What has been read from the completion queue, and not yet reported.
+    pub events: VecDeque<Event>,
+}
+
+impl Endpoint {
+    /// An endpoint for a job of `size`, that will have so many `receives` posted.
+    ///
+    /// # Safety
+    /// `info` must be the one that `domain` was opened with.
+    pub unsafe fn open(
+        functions: Arc<Functions>,
+        domain: Arc<Domain>,
+        info: NonNull<fi_info>,
+        (size, receives): (u32, usize),
+    ) -> Result<Self, Code> {
+        let (info, contexts) = (info.as_ptr(), Contexts::new().ok_or(Code(libc::ENOMEM))?);
+        // SAFETY: the caller's condition. Zeroed attributes are valid, and each `new` makes an object.
+        unsafe {
+            let open_queue = |wait_obj| {
+                let size = domain.offer.transmits + receives;
+                let mut wanted =
+                    fi_cq_attr { size, format: FI_CQ_FORMAT_MSG, wait_obj, ..mem::zeroed() };
+                Owned::new(|made| call!(domain.raw, ops, cq_open(&mut wanted, made, NONE)))
+            };
+            let with_descriptor = open_queue(FI_WAIT_FD).and_then(|queue| {
+                let mut wait: c_int = -1;
+                call!(queue, fid.ops, control(FI_GETWAIT, (&raw mut wait).cast()))?;
+                Ok((queue, (wait >= 0).then_some(wait)))
+            });
+            let (completions, wait) =
+                with_descriptor.or_else(|_| open_queue(FI_WAIT_NONE).map(|queue| (queue, None)))?;
+            let r#type = (*(*info).domain_attr).av_type;
+            let mut wanted = fi_av_attr { r#type, count: size as usize, ..mem::zeroed() };
+            let peers =
+                Owned::new(|made| call!(domain.raw, ops, av_open(&mut wanted, made, NONE)))?;
+            // Only writes need the delivery completion that was asked for, and each says so itself.
+            (*(*info).tx_attr).op_flags = 0;
+            let raw = Owned::new(|made| call!(domain.raw, ops, endpoint(info, made, NONE)))?;
+            call!(raw, fid.ops, bind(peers.fid(), 0))?;
+            call!(raw, fid.ops, bind(completions.fid(), FI_SEND | FI_RECV))?;
+            call!(raw, fid.ops, control(FI_ENABLE, NONE))?;
+            let events = VecDeque::with_capacity(POLL_BATCH);
+            Ok(Self { raw, peers, completions, domain, functions, wait, contexts, events })
+        }
+    }
+
+    pub fn name(&self) -> Result<Vec<u8>, Code> {
+        let (mut name, mut len) = (vec![0; LONGEST_NAME], LONGEST_NAME);
+        // SAFETY: the endpoint is open, and the buffer is as long as the call is told.
+        unsafe { call!(self.raw, cm, getname(name.as_mut_ptr(), &mut len)) }?;
+        name.truncate(len);
+        Ok(name)
+    }
+
+    /// Gives the handle of the peer with this `name`.
+    pub fn admit(&self, name: &[u8]) -> Result<u64, Fault> {
+        // The provider takes no length, and some names are C strings.
+        let (mut padded, mut handle) = ([0; LONGEST_NAME + 1], FI_ADDR_UNSPEC);
+        padded.iter_mut().take(LONGEST_NAME).zip(name).for_each(|(to, &from)| *to = from);
+        // SAFETY: the vector is open, and the buffer is longer than any name.
+        match unsafe { call!(self.peers, ops, insert(padded.as_ptr(), 1, &mut handle, 0, NONE)) } {
+            Ok(1) => Ok(handle),
+            Ok(_) => Err(Fault::Adapter("the provider does not accept the peer's address")),
+            Err(code) => Err(self.fault(code)),
+        }
+    }
+
+    pub fn bind(&self, region: &Owned<fid_mr>) -> Result<(), Code> {
+        // SAFETY: both are open.
+        unsafe {
+            call!(region, fid.ops, bind(self.raw.fid(), 0))?;
+            call!(region, fid.ops, control(FI_ENABLE, NONE)).map(drop)
+        }
+    }
+
+    fn fault(&self, code: Code) -> Fault {
+        Fault::Adapter(self.functions.explain(code))
+    }
+
+    /// Has `post` start an operation with a context. Says whether there was room for it.
+    fn start(
+        &mut self,
+        purpose: Purpose,
+        post: impl FnOnce(&Self, Any) -> Result<usize, Code>,
+    ) -> Result<bool, Fault> {
+        let Some(context) = self.contexts.take(purpose) else { return Ok(false) };
+        let result = post(self, context).inspect_err(|_| _ = self.contexts.give_back(context));
+        self.was_taken(result)
+    }
+
+    fn was_taken(&self, result: Result<usize, Code>) -> Result<bool, Fault> {
+        match result {
+            Ok(_) => Ok(true),
+            Err(Code(FI_EAGAIN)) => Ok(false),
+            Err(code) => Err(self.fault(code)),
+        }
+    }
+
+    /// Says whether the provider had room for it.
+    pub fn post_receive(&mut self, receive: &Receive) -> Result<bool, Fault> {
+        let (bytes, descriptor) = (as_iovec(receive.bytes.as_source()), as_descriptor(receive.key));
+        // SAFETY: the buffer stays valid for as long as `Receive` says, and the context longer.
+        self.start(Purpose::Receive(receive.index), |this, context| unsafe {
+            call!(
+                this.raw,
+                msg,
+                recv(bytes.iov_base, bytes.iov_len, descriptor, FI_ADDR_UNSPEC, context)
+            )
+        })
+    }
+
+    /// Says whether the provider had room for it.
+    pub fn post(&mut self, queue: QueueId, peer: u64, work: &Work) -> Result<bool, Fault> {
+        let bytes @ libc::iovec { iov_base: start, iov_len: len } = as_iovec(work.bytes);
+        let Some(mut descriptor) = work.key.map(as_descriptor) else {
+            // SAFETY: only sends go inline, and the call copies their bytes.
+            return self.was_taken(unsafe { call!(self.raw, msg, inject(start, len, peer)) });
+        };
+        let is_transfer = !matches!(work.action, Action::Send);
+        // SAFETY: the bytes stay valid for as long as `Work` says, and the context longer.
+        self.start(Purpose::Work { queue, slot: work.slot, is_transfer }, |this, context| unsafe {
+            let (Action::Write(target) | Action::Read(target)) = work.action else {
+                return call!(this.raw, msg, send(start, len, descriptor, peer, context));
+            };
+            let message = fi_msg_rma {
+                msg_iov: &bytes,
+                desc: &mut descriptor,
+                iov_count: 1,
+                addr: peer,
+                rma_iov: &fi_rma_iov { addr: target.address, len, key: target.key },
+                rma_iov_count: 1,
+                context,
+                data: 0,
+            };
+            match work.action {
+                Action::Read(_) => call!(this.raw, rma, readmsg(&message, FI_COMPLETION)),
+                _ => call!(this.raw, rma, writemsg(&message, FI_COMPLETION | FI_DELIVERY_COMPLETE)),
+            }
+        })
+    }
+
+    /// Lets the provider make progress, and adds a batch to the events. Says whether there may be more.
+    pub fn reap(&mut self) -> bool {
+        let mut batch = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; POLL_BATCH];
+        // SAFETY: the queue is open, and the batch is as large as the call is told.
+        match unsafe { call!(self.completions, ops, read(batch.as_mut_ptr().cast(), POLL_BATCH)) } {
+            Ok(count) => {
+                for entry in &batch[..count] {
+                    // SAFETY: the call has written that many.
+                    let entry = unsafe { entry.assume_init_ref() };
+                    self.note(entry.op_context, Ok(entry.len));
+                }
+                count == POLL_BATCH
+            }
+            Err(Code(FI_EAVAIL)) => self.reap_failure(),
+            Err(Code(FI_EAGAIN | libc::EINTR)) => false,
+            Err(code) => {
+                self.events.push_back(Event::Broken(self.fault(code)));
+                false
+            }
+        }
+    }
+
+    fn reap_failure(&mut self) -> bool {
+        // SAFETY: zeroes are valid. The second entry is room for what later versions add.
+        let mut room: [fi_cq_err_entry; 2] = unsafe { mem::zeroed() };
+        // SAFETY: the queue is open.
+        let found = unsafe { call!(self.completions, ops, readerr(room.as_mut_ptr(), 0)) } == Ok(1);
+        if found {
+            self.note(room[0].op_context, Err(self.fault(Code(room[0].err.saturating_abs()))));
+        }
+        found
+    }
+
+    fn note(&mut self, context: Any, outcome: Result<usize, Fault>) {
+        self.events.push_back(match (self.contexts.give_back(context), outcome) {
+            (Some(Purpose::Receive(index)), _) => {
+                Event::Received { index, len: outcome.unwrap_or(0) }
+            }
+            (Some(Purpose::Work { queue, slot, .. }), Ok(_)) => Event::Done(queue, slot),
+            (Some(Purpose::Work { queue, .. }), Err(fault)) => Event::Failed(queue, fault),
+            (Some(Purpose::Abandoned) | None, _) => return,
+        });
+    }
+
+    pub fn wait_descriptor(&self) -> Option<BorrowedFd<'_>> {
+        // SAFETY: it is open for as long as the completion queue.
+        self.wait.map(|wait| unsafe { BorrowedFd::borrow_raw(wait) })
+    }
+
+    /// Whether the provider promises to make its descriptor readable when it next needs a poll.
+    pub fn may_sleep(&self) -> bool {
+        let (fabric, mut queue) = (self.domain.fabric.as_ptr(), self.completions.fid());
+        // SAFETY: both are open.
+        self.wait.is_some()
+            && unsafe {
+                (*(*fabric).ops)
+                    .trywait
+                    .is_some_and(|try_wait| check(try_wait(fabric, &mut queue, 1)).is_ok())
+            }
+    }
+}
+
+fn as_iovec(bytes: Source<'_>) -> libc::iovec {
+    libc::iovec {
+        iov_base: ptr::with_exposed_provenance_mut(bytes.address()),
+        iov_len: bytes.len(),
+    }
+}
+
+fn as_descriptor(key: u64) -> Any {
+    ptr::with_exposed_provenance_mut(key as usize)
+}

@@ -1,0 +1,191 @@
+//! Any network that libfabric drives: an [`Adapter`] with one reliable-datagram endpoint.
+
+mod abi;
+mod alarm;
+mod choice;
+mod contexts;
+mod descriptors;
+mod domain;
+mod endpoint;
+mod library;
+mod offer;
+mod queue;
+mod setup;
+
+use std::any::Any;
+use std::ffi::CString;
+use std::mem;
+use std::net::Ipv6Addr;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use arrayvec::ArrayVec;
+
+use self::alarm::{Alarm, Setting};
+use self::domain::Domain;
+use self::endpoint::{Endpoint, POLL_BATCH};
+use self::library::Code;
+use self::queue::Lane;
+pub use self::setup::{open, survey};
+use super::Device;
+use super::rdma::{Adapter, Event, Queue, QueueId, Receive};
+use crate::error::{Fault, PinFailure};
+use crate::memory::{Extent, Pin, Pinner, Rights};
+use crate::settings::TransportKind;
+use crate::sys::interfaces;
+use crate::sys::lock::Lock;
+use crate::sys::stack::on_large_stack;
+
+const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
+
+/// A provider that has something to do first is polled and asked again so many times.
+const TRIES_AT_SLEEP: usize = 3;
+
+struct Fabric {
+    /// The provider allocates under this lock. So an allocator's hook, which may poll, never waits for it.
+    state: Lock<State>,
+    /// Receive buffers that the next poll will post. There is room for all.
+    returned: Lock<Vec<Receive>>,
+    domain: Arc<Domain>,
+    alarm: Alarm,
+    /// The endpoint's.
+    name: Vec<u8>,
+    /// How much work one peer may have with the provider.
+    depth: usize,
+    /// The provider can be trusted with the keys of registrations.
+    pins: bool,
+}
+
+struct State {
+    /// Until it is stopped.
+    endpoint: Option<Endpoint>,
+    watch: Watch,
+    /// The buffers of links that ended with work outstanding.
+    orphans: Vec<Arc<dyn Any + Send + Sync>>,
+}
+
+/// What decides how the progress thread sleeps.
+struct Watch {
+    setting: Setting,
+    lanes: usize,
+    /// The provider has had no room for something, and will not say when it has.
+    was_refused: bool,
+}
+
+impl State {
+    #[inline]
+    fn with_endpoint<T>(&mut self, call: impl FnOnce(&mut Endpoint, &mut Watch) -> T) -> Option<T> {
+        self.endpoint.as_mut().map(|endpoint| on_large_stack(|| call(endpoint, &mut self.watch)))
+    }
+}
+
+impl Fabric {
+    /// Runs `call` where it may use the provider, unless the endpoint is closed.
+    #[inline]
+    fn with_endpoint<T>(&self, call: impl FnOnce(&mut Endpoint, &mut Watch) -> T) -> Option<T> {
+        self.state.lock().with_endpoint(call)
+    }
+
+    /// Posts the receive buffers that have come back, and says whether the provider took all.
+    fn replenish(&self, endpoint: &mut Endpoint) -> bool {
+        loop {
+            let Some(receive) = self.returned.lock().pop() else { return true };
+            let posted = endpoint.post_receive(&receive);
+            if posted != Ok(true) {
+                self.returned.lock().push(receive);
+                endpoint.events.extend(posted.err().map(Event::Broken));
+                return false;
+            }
+        }
+    }
+}
+
+impl Pinner for Fabric {
+    fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
+        self.domain.pin(extent, rights, &|region| {
+            self.with_endpoint(|endpoint, _| endpoint.bind(region)).ok_or(Code(libc::ESHUTDOWN))?
+        })
+    }
+}
+
+impl Adapter for Fabric {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Fabric
+    }
+
+    fn device(&self) -> Device {
+        let offer = &self.domain.offer;
+        // The name of an endpoint with no IP address begins with the nearest thing to a GID.
+        let mut start = [0; 16];
+        start.iter_mut().zip(&self.name).for_each(|(to, &from)| *to = from);
+        let gid = offer.address.map_or(Ipv6Addr::from(start), interfaces::as_ipv6);
+        Device {
+            name: CString::new(&*offer.domain).unwrap_or_default(),
+            ipv4: gid.to_ipv4_mapped(),
+            gid,
+        }
+    }
+
+    fn open_queue(self: Arc<Self>, id: QueueId, _: bool) -> Result<Box<dyn Queue>, Fault> {
+        Ok(Box::new(Lane::new(self, id)))
+    }
+
+    fn post_receives(&self, receives: &[Receive]) -> usize {
+        self.returned.lock().extend(receives);
+        receives.len()
+    }
+
+    fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {
+        let mut batch = ArrayVec::<_, POLL_BATCH>::new();
+        let poll = |endpoint: &mut Endpoint, watch: &mut Watch| {
+            watch.was_refused |= !self.replenish(endpoint);
+            let may_have_more = !endpoint.events.is_empty() || endpoint.reap();
+            let count = endpoint.events.len().min(POLL_BATCH);
+            batch.extend(endpoint.events.drain(..count));
+            watch.setting.is_stirred |= count > 0;
+            may_have_more && !matches!(batch.last(), Some(Event::Broken(_)))
+        };
+        let may_have_more = self.state.try_lock().and_then(|mut state| state.with_endpoint(poll));
+        batch.drain(..).for_each(report);
+        may_have_more == Some(true)
+    }
+
+    fn arm(&self) {
+        self.with_endpoint(|endpoint, watch| {
+            let is_refused = mem::take(&mut watch.was_refused) | !self.replenish(endpoint);
+            let may_sleep = endpoint.wait_descriptor().is_some()
+                && (0..TRIES_AT_SLEEP).any(|tries| {
+                    if tries > 0 {
+                        endpoint.reap();
+                    }
+                    endpoint.may_sleep()
+                });
+            // Not every provider wakes us for all that its own work needs.
+            let needs_polling = !may_sleep || is_refused || endpoint.contexts.has_work();
+            let pause = match endpoint.events.is_empty() {
+                true => (needs_polling && watch.lanes > 0).then(|| watch.setting.back_off()),
+                false => Some(Duration::ZERO),
+            };
+            let descriptor = endpoint.wait_descriptor().filter(|_| may_sleep);
+            self.alarm.arm(&mut watch.setting, descriptor, pause);
+        });
+    }
+
+    fn alarm(&self) -> BorrowedFd<'_> {
+        self.alarm.as_fd()
+    }
+
+    fn silence_alarm(&self, _: &mut dyn FnMut(Event)) {
+        let State { endpoint, watch, .. } = &mut *self.state.lock();
+        self.alarm
+            .silence(&mut watch.setting, endpoint.as_ref().and_then(Endpoint::wait_descriptor));
+    }
+
+    fn stop(&self) {
+        self.silence_alarm(&mut |_| ());
+        let mut state = self.state.lock();
+        state.endpoint = None;
+        state.orphans.clear();
+    }
+}

@@ -1,0 +1,144 @@
+//! One peer's share of the endpoint.
+
+use std::any::Any;
+use std::fmt::{self, Display};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::endpoint::LONGEST_NAME;
+use super::offer::socket_address;
+use super::{Fabric, STOPPED, descriptors};
+use crate::error::Fault;
+use crate::sys::lock::wait_until;
+use crate::transport::rdma::{Addressing, Capacity, Queue, QueueId, Work};
+
+/// How long a link that has ended waits for the provider to give up its transfers.
+const LONGEST_DRAIN: Duration = Duration::from_millis(200);
+
+/// So many polls take in what a dead peer had left in a socket, before its transfers are reported.
+const LAST_POLLS: usize = 64;
+
+pub struct Lane {
+    fabric: Arc<Fabric>,
+    id: QueueId,
+    /// Whether we pin our registrations, the provider's name, a zero, and the endpoint's name.
+    description: Vec<u8>,
+    peer: Option<Peer>,
+    buffers: Option<Arc<dyn Any + Send + Sync>>,
+}
+
+struct Peer {
+    name: Vec<u8>,
+    handle: u64,
+    pins: bool,
+}
+
+impl Lane {
+    pub fn new(fabric: Arc<Fabric>, id: QueueId) -> Self {
+        let provider = fabric.domain.offer.provider.as_bytes();
+        let description = [&[fabric.pins.into()], provider, &[0], &fabric.name].concat();
+        fabric.state.lock().watch.lanes += 1;
+        Self { fabric, id, description, peer: None, buffers: None }
+    }
+}
+
+impl Queue for Lane {
+    fn describe(&self) -> &[u8] {
+        &self.description
+    }
+
+    fn join(&mut self, theirs: &[u8]) -> Result<(), Fault> {
+        let malformed = Fault::Protocol("its half of the link is malformed");
+        let (&pins, rest) = theirs.split_first().ok_or(malformed)?;
+        let (provider, name) =
+            rest.split_at(rest.iter().position(|&byte| byte == 0).ok_or(malformed)?);
+        let name = Some(&name[1..]).filter(|name| name.len() <= LONGEST_NAME).ok_or(malformed)?;
+        if provider != self.fabric.domain.offer.provider.as_bytes() {
+            return Err(Fault::Adapter(
+                "the peer uses another provider; set PHOTON_FABRIC_PROVIDER",
+            ));
+        }
+        let handle =
+            self.fabric.with_endpoint(|endpoint, _| endpoint.admit(name)).ok_or(STOPPED)??;
+        self.peer = Some(Peer { name: name.into(), handle, pins: pins != 0 });
+        Ok(())
+    }
+
+    fn connect(&mut self) -> Result<Option<Capacity>, Fault> {
+        let (fabric, offer) = (&*self.fabric, &self.fabric.domain.offer);
+        let addressing =
+            if fabric.domain.counts_from_zero() { Addressing::Offset } else { Addressing::Virtual };
+        Ok(self.peer.as_ref().map(|peer| Capacity {
+            depth: fabric.depth,
+            longest_inline: offer.longest_inject,
+            // Some providers count in 32 bits whatever they say.
+            longest_transfer: offer.longest_message.min(1 << 30),
+            largest_key: fabric.domain.largest_key(),
+            in_order: false,
+            longest_ordered: offer.longest_ordered,
+            relay: (!(fabric.pins && peer.pins)).then_some(addressing),
+        }))
+    }
+
+    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
+        let Some(peer) = &self.peer else { return Ok(0) };
+        let posted = self.fabric.with_endpoint(|endpoint, watch| {
+            let mut taken = 0;
+            while taken < batch.len() && endpoint.post(self.id, peer.handle, &batch[taken])? {
+                taken += 1;
+            }
+            watch.setting.is_stirred |= taken > 0;
+            watch.was_refused |= taken < batch.len();
+            let needs_polling = taken < batch.len() || endpoint.contexts.has_work();
+            self.fabric.alarm.hasten(&mut watch.setting, needs_polling);
+            Ok(taken)
+        });
+        posted.ok_or(STOPPED)?
+    }
+
+    fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {
+        self.buffers = Some(buffers);
+    }
+
+    fn proven(&mut self) {
+        let theirs = self.peer.as_ref().and_then(|peer| socket_address(&peer.name));
+        let ours = self.fabric.domain.offer.address.and(socket_address(&self.fabric.name));
+        if let Some((ours, theirs)) = ours.zip(theirs) {
+            descriptors::withhold_connections(ours, theirs);
+        }
+    }
+}
+
+impl Display for Lane {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "through {}", self.fabric.domain.offer)?;
+        let theirs = self.peer.as_ref().and_then(|peer| socket_address(&peer.name));
+        theirs.map_or(Ok(()), |address| write!(out, " at {address}"))
+    }
+}
+
+/// Work cannot be called back from an endpoint that other peers still need. So this waits for the
+/// transfers, whose memory is about to be the application's again, and leaves the buffers of any
+/// sends with the endpoint. The address stays too: removing one with work outstanding is undefined.
+impl Drop for Lane {
+    fn drop(&mut self) {
+        let (fabric, began, mut polls) = (&*self.fabric, Instant::now(), 0);
+        wait_until(|| {
+            polls += 1;
+            let is_in_use = fabric.with_endpoint(|endpoint, _| {
+                endpoint.reap();
+                polls < LAST_POLLS || endpoint.contexts.has_transfer_of(self.id)
+            });
+            is_in_use != Some(true) || began.elapsed() > LONGEST_DRAIN
+        });
+        let has_work = fabric.with_endpoint(|endpoint, watch| {
+            // Those polls may have taken other links' events, which no descriptor now shows.
+            watch.setting.is_stirred = true;
+            fabric.alarm.hasten(&mut watch.setting, true);
+            endpoint.contexts.abandon(self.id)
+        });
+        let mut state = fabric.state.lock();
+        state.watch.lanes -= 1;
+        state.orphans.extend(self.buffers.take_if(|_| has_work == Some(true)));
+    }
+}

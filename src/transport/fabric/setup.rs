@@ -1,0 +1,173 @@
+//! Opening the provider that the settings, the config and the host's devices come to.
+
+use std::ptr::NonNull;
+use std::sync::Arc;
+
+use super::abi::fi_info;
+use super::alarm::{Alarm, Setting};
+use super::choice::{self, Wishes};
+use super::domain::Domain;
+use super::endpoint::Endpoint;
+use super::library::{Code, Functions, LIBRARY_REMEDY, with_signals_kept};
+use super::offer::{Infos, Offer, PIPELINING};
+use super::{Fabric, State, Watch, descriptors};
+use crate::error::{OsError, SetupError};
+use crate::log;
+use crate::settings::{Preferences, Settings, TransportKind};
+use crate::sys::interfaces::{self, Interface};
+use crate::sys::lock::Lock;
+use crate::transport::Finding;
+use crate::transport::rdma::{DEEPEST_QUEUE, Opened, USUAL_RECEIVES};
+
+/// It takes this many peers that have stopped to fill the provider's queue, and hold up the rest.
+const SHARES: usize = 16;
+
+const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
+
+/// Opens the best provider that is allowed, for a job of `size` that may be spread over hosts.
+pub fn open(
+    settings: &Settings,
+    preferences: &Preferences,
+    (size, is_spread): (u32, bool),
+) -> Result<Opened, SetupError> {
+    let (wished, interface) =
+        (preferences.fabric.provider.read(), preferences.fabric.interface.read());
+    let host = interfaces::list().unwrap_or_default();
+    let wishes = Wishes { is_spread, interface: &interface, ..wishes(settings, &host) };
+    let named =
+        settings.fabric_provider.as_deref().or(Some(&*wished).filter(|name| !name.is_empty()));
+    let may_find_one =
+        wishes.allows_software || named.is_some() || settings.fabric_library.is_some();
+    if !may_find_one && !choice::host_has_an_adapter() {
+        return Err(SetupError::new("this host has no adapter for a hardware provider"));
+    }
+    let open = || {
+        let functions = Functions::load(settings.fabric_library.as_deref());
+        let functions = Arc::new(functions.map_err(|why| format!("{why}; {LIBRARY_REMEDY}"))?);
+        let Some(name) = named else { return open_best(&functions, None, &wishes, size) };
+        match open_best(&functions, named, &Wishes { allows_software: true, ..wishes }, size) {
+            Err(why) if settings.fabric_provider.is_some() => {
+                Err(format!("PHOTON_FABRIC_PROVIDER is {name}: {why}"))
+            }
+            Err(why) => {
+                let failure = format!("the config's fi.provider is {name}: {why}");
+                let opened = open_best(&functions, None, &wishes, size).map_err(|_| &failure)?;
+                Ok(Opened {
+                    caveat: Some(format!("using another provider, because {failure}")),
+                    ..opened
+                })
+            }
+            opened => opened,
+        }
+    };
+    with_signals_kept(|| descriptors::withholding_new(open)).map_err(SetupError)
+}
+
+/// What the environment alone asks for.
+fn wishes<'a>(settings: &'a Settings, host: &'a [Interface]) -> Wishes<'a> {
+    let allows_software = settings.transports.is_some() || settings.fabric_provider.is_some();
+    Wishes {
+        allows_software,
+        is_spread: false,
+        interface: "",
+        filter: &settings.tcp_interfaces,
+        host,
+    }
+}
+
+/// Opens the best offer that will open. The error is about the best of all.
+fn open_best(
+    functions: &Arc<Functions>,
+    provider: Option<&str>,
+    wishes: &Wishes<'_>,
+    size: u32,
+) -> Result<Opened, String> {
+    let infos = Infos::query(functions, provider, 0);
+    let infos = infos.map_err(|code| format!("fi_getinfo fails: {}", functions.explain(code)))?;
+    let mut offers = Vec::from_iter(infos.iter());
+    offers.sort_by_key(|(offer, _)| (wishes.obstacle(offer).is_some(), wishes.rank(offer)));
+    let mut first_failure = None;
+    for (offer, info) in offers {
+        let opened = match wishes.obstacle(&offer) {
+            Some((why, remedy)) => Err(format!("{why}; {remedy}")),
+            // SAFETY: the list is still there.
+            None => unsafe { open_in_order(functions, &offer, info, size) }
+                .map_err(|code| functions.explain(code).into()),
+        };
+        match opened {
+            Ok(opened) => return Ok(opened),
+            Err(why) => _ = first_failure.get_or_insert(format!("{offer}: {why}")),
+        }
+    }
+    Err(first_failure.unwrap_or(NO_PROVIDER.into()))
+}
+
+/// Asks for ordering only where transfers can make use of it, since it slows some providers down.
+///
+/// # Safety
+/// `info` must be the library's, and the one that `offer` was read from.
+unsafe fn open_in_order(
+    functions: &Arc<Functions>,
+    offer: &Offer,
+    info: NonNull<fi_info>,
+    size: u32,
+) -> Result<Opened, Code> {
+    let query = || Infos::query(functions, Some(&offer.provider), PIPELINING).ok();
+    let ordered = offer.enforces_keys().then(query).flatten();
+    let is_same =
+        |(other, _): &(Offer, _)| (&other.domain, other.address) == (&offer.domain, offer.address);
+    let (offer, info) =
+        ordered.iter().flat_map(Infos::iter).find(is_same).unwrap_or((offer.clone(), info));
+    let receives = offer.receives.clamp(1, USUAL_RECEIVES);
+    let depth = (offer.transmits / SHARES.min(size as usize)).clamp(1, DEEPEST_QUEUE);
+    // SAFETY: the caller's condition, or else the info is in the list above.
+    let (domain, endpoint) = unsafe {
+        let domain = Domain::open(functions, offer, info)?;
+        (domain.clone(), Endpoint::open(functions.clone(), domain, info, (size, receives))?)
+    };
+    let pins = domain.offer.enforces_keys()
+        && !domain.counts_from_zero()
+        && domain.has_exact_keys(&|region| endpoint.bind(region));
+    let name = endpoint.name()?;
+    let alarm = Alarm::new().map_err(|error| Code(OsError::from(error).0))?;
+    log!(
+        Info,
+        "fabric uses {}, and transfers are {}",
+        domain.offer,
+        if pins { "direct" } else { "relayed" }
+    );
+    let watch = Watch { setting: Setting::new(), lanes: 0, was_refused: false };
+    let state = Lock::new(State { endpoint: Some(endpoint), watch, orphans: Vec::new() });
+    let returned = Lock::new(Vec::with_capacity(receives));
+    let adapter = Arc::new(Fabric { state, returned, domain, alarm, name, depth, pins });
+    Ok(Opened { adapter, receives, pins, caveat: None })
+}
+
+/// Each provider's domains, in libfabric's order.
+pub fn survey(settings: &Settings) -> Vec<Finding> {
+    let whole = Finding::usable(TransportKind::Fabric, None);
+    let host = interfaces::list().unwrap_or_default();
+    let wishes = wishes(settings, &host);
+    let provider = settings.fabric_provider.as_deref();
+    let offers = with_signals_kept(|| {
+        let functions = Functions::load(settings.fabric_library.as_deref());
+        let functions = functions.map_err(|why| (why.to_string(), LIBRARY_REMEDY))?;
+        let infos = Infos::query(&functions, provider, 0);
+        let offers = Vec::from_iter(infos.iter().flat_map(Infos::iter).map(|(offer, _)| offer));
+        let remedy = "see what fi_info lists, and check PHOTON_FABRIC_PROVIDER and FI_PROVIDER";
+        if offers.is_empty() { Err((NO_PROVIDER.into(), remedy)) } else { Ok(offers) }
+    });
+    let mut findings = Vec::new();
+    for offer in offers.iter().flatten() {
+        let finding = Finding::usable(TransportKind::Fabric, Some(offer.to_string()));
+        let finding = match wishes.obstacle(offer) {
+            Some((why, remedy)) => finding.but(why, remedy),
+            None => finding,
+        };
+        // A provider lists a domain once for each set of limits.
+        if !findings.contains(&finding) {
+            findings.push(finding);
+        }
+    }
+    offers.map_or_else(|(why, remedy)| vec![whole.but(why, remedy)], |_| findings)
+}
