@@ -18,10 +18,19 @@ $(BUILD)/conformance: $(CONFORMANCE_OBJECTS) | $(STAGED)
 $(BUILD)/verbs-shim.so: $(wildcard $(CONFORMANCE_DIR)/shim/*.c) $(CONFORMANCE_HEADERS) | $(STAGED)
 	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $(filter %.c,$^) -ldl -o $@
 
+FABRIC_WRAPPER_SOURCES := $(patsubst %,$(CONFORMANCE_DIR)/fabric/%.c,wrapper regions disorder)
+FABRIC_STAND_INS := $(patsubst %,$(BUILD)/fabric-%.so,wrapper stub stub-incomplete)
+
+$(BUILD)/fabric-wrapper.so: $(FABRIC_WRAPPER_SOURCES) $(CONFORMANCE_HEADERS) | $(STAGED)
+	$(CONFORMANCE_CC) -shared -fPIC -Wl,-Bsymbolic $(LDFLAGS) $(FABRIC_WRAPPER_SOURCES) -ldl -o $@
+
+$(BUILD)/fabric-stub.so $(BUILD)/fabric-stub-incomplete.so: $(CONFORMANCE_DIR)/fabric/stub.c | $(STAGED)
+	$(CONFORMANCE_CC) -shared -fPIC $(if $(findstring incomplete,$(@F)),-DINCOMPLETE) $(LDFLAGS) $< -o $@
+
 # A few cases sleep for seconds, and a second job keeps the processors busy meanwhile.
 CONFORMANCE := $(BUILD)/conformance --jobs 2 $(CONFORMANCE_FLAGS)
 
-.PHONY: test-conformance test-verbs
+.PHONY: test-conformance test-verbs test-fabric
 test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm --ranks 2,3 --deny-cross-memory
@@ -31,3 +40,6 @@ test-conformance: $(BUILD)/conformance $(STAGED)
 
 test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
 	$(CONFORMANCE_DIR)/over-verbs $(BUILD) $(CONFORMANCE_FLAGS)
+
+test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
+	$(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)

@@ -104,7 +104,8 @@ static void check_mapping_has_no_name(const char *path) {
 }
 
 /* What has no name while the job runs cannot outlive it, however it ends. */
-CASE(nothing_has_a_name_in_the_file_system) {
+CASE(nothing_has_a_name_in_the_file_system,
+     .breakers = "shm" /* its peers find each other through files in /dev/shm */) {
     visit_new_descriptors_after_traffic(check_descriptor_has_no_name);
     visit_shared_mappings(check_mapping_has_no_name);
 }

@@ -15,6 +15,7 @@ struct test_case {
     int min_ranks;
     int max_ranks;          /* 0: no limit */
     const char *transports; /* comma-separated; NULL: all */
+    const char *breakers;   /* libfabric providers that break this promise on their own */
     const char *adapter;    /* the model that the shim must present; NULL: the runner's choice */
     bool only_by_name;      /* needs a certain machine, so runs only if a filter matches it */
     bool uses_launcher;     /* started by photon-run rather than by the runner */

@@ -128,6 +128,9 @@ static bool is_chosen(const struct test_case *test, char **filters) {
 static bool applies(const struct job_plan *plan) {
     const struct test_case *test = plan->test;
     int ranks = plan->settings.ranks;
+    const char *provider = getenv("PHOTON_FABRIC_PROVIDER");
+    if (provider && test->breakers && list_has(test->breakers, provider))
+        return false;
     return ranks >= test->min_ranks && (!test->max_ranks || ranks <= test->max_ranks) &&
            (!test->transports || list_has(test->transports, plan->settings.transport));
 }

@@ -1,0 +1,144 @@
+/* Loading libfabric, choosing its provider, and sharing one endpoint among peers. */
+#include "harness/harness.h"
+
+#include <dlfcn.h>
+#include <libgen.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define OVER_FABRIC .transports = "fabric"
+
+/* Has the library load this file, from beside the program. */
+static void use_library(const char *name) {
+    char program[PATH_MAX] = "", *path;
+    CHECK(readlink("/proc/self/exe", program, sizeof program - 1) > 0);
+    CHECK(asprintf(&path, "%s/%s", dirname(program), name) > 0);
+    setenv("PHOTON_FABRIC_LIBRARY", path, true);
+}
+
+static void check_init_fails_saying(const char *first, const char *second) {
+    struct photon_config_t config = default_config();
+    FAILS(try_start(&config));
+    check_contains(photon_last_error(), first);
+    check_contains(photon_last_error(), second);
+}
+
+CASE(missing_library_on_one_rank_fails_init_on_all, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    if (my_rank == 1)
+        use_library("absent.so");
+    check_init_fails_saying("cannot load libfabric", "absent.so");
+}
+
+CASE(missing_symbol_is_named, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    use_library("fabric-stub-incomplete.so");
+    check_init_fails_saying("lacks a symbol", "fi_fabric");
+}
+
+CASE(version_must_be_from_1_9_to_2_x, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    const char *const unusable[] = {"1.8", "3.0"}, *const usable[] = {"1.9", "2.99"};
+    use_library("fabric-stub.so");
+    for (size_t i = 0; i < COUNT_OF(usable); i++) {
+        setenv("FABRIC_STUB_VERSION", unusable[i], true);
+        check_init_fails_saying("only 1.9 to 2.x", unusable[i]);
+        setenv("FABRIC_STUB_VERSION", usable[i], true);
+        check_init_fails_saying("fabric", "no provider has");
+    }
+}
+
+CASE(provider_variable_is_strict, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    setenv("PHOTON_TRANSPORT", "fabric,tcp", true);
+    if (my_rank == 1)
+        setenv("PHOTON_FABRIC_PROVIDER", "absent", true);
+    check_init_fails_saying("PHOTON_FABRIC_PROVIDER", "absent");
+}
+
+static bool is_libfabric_loaded(void) {
+    return dlopen("libfabric.so.1", RTLD_LAZY | RTLD_NOLOAD);
+}
+
+static struct photon_config_t preferring(const char *provider) {
+    struct photon_config_t config = default_config();
+    config.backend = PHOTON_BACKEND_FI;
+    config.fi.provider = provider;
+    return config;
+}
+
+CASE(other_transports_never_load_libfabric, EXACTLY(2), .transports = "shm,tcp") {
+    start_with(preferring("sockets"));
+    check_traffic();
+    CHECK(!is_libfabric_loaded());
+}
+
+static void on_signal(int number) {
+    (void)number;
+}
+
+CASE(programs_own_handlers_are_kept, EXACTLY(2), OVER_FABRIC) {
+    const int numbers[] = {SIGINT, SIGTERM, SIGBUS, SIGSEGV, SIGUSR2};
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        signal(numbers[i], on_signal);
+    check_put_round(start_ring(MEDIUM));
+    CHECK(is_libfabric_loaded() || getenv("PHOTON_FABRIC_LIBRARY"));
+    for (size_t i = 0; i < COUNT_OF(numbers); i++)
+        CHECK(signal(numbers[i], SIG_DFL) == on_signal);
+}
+
+CASE(stopped_peer_does_not_hold_up_the_others, EXACTLY(3), OVER_FABRIC) {
+    enum { COUNT = 3000, STOPPED = 1, BYSTANDER = 2 };
+    struct ring ring = start_ring(LARGE);
+    buffer elsewhere = buffer_of(BYSTANDER, ring.source);
+    check_put_round(ring);
+    if (my_rank == 0) {
+        linger();
+        stop_rank(STOPPED);
+        for (int i = 0; i < COUNT; i++)
+            PUT(STOPPED, slice(ring.source, 0, i % 50 ? 1500 : MEDIUM), ring.next_target, 0, i, NO_LCE);
+        GET(BYSTANDER, ring.target, elsewhere, 1, 0, NO_RCE);
+        expect_local(1);
+        check_pattern(ring.target, pattern(BYSTANDER, 0));
+        resume_rank(STOPPED);
+    }
+    barrier();
+    if (my_rank == STOPPED)
+        expect_remotes(COUNT, 0);
+}
+
+/* The rest need ranks on two hosts that have no RDMA device. */
+#define BETWEEN_HOSTS EXACTLY(2), OVER_FABRIC, .only_by_name = true
+
+static void check_choice(struct photon_config_t config, const char *expected, int warnings) {
+    unsetenv("PHOTON_TRANSPORT");
+    capture_messages();
+    start_with(config);
+    CHECK_EQ(count_lines(captured_messages()), my_rank == 0 ? warnings : 0);
+    check_put_round(new_ring(MEDIUM));
+    const char *name;
+    OK(photon_peer_transport(next_rank, &name));
+    check_contains(name, expected);
+    barrier();
+    finalize();
+}
+
+CASE(between_hosts_software_is_used_only_when_named, BETWEEN_HOSTS) {
+    struct photon_config_t config = preferring("sockets");
+    config.backend = PHOTON_BACKEND_UGNI;
+    check_choice(config, "tcp", 0);
+    CHECK(!is_libfabric_loaded());
+    check_choice(preferring(NULL), "tcp", 1);
+    check_choice(preferring("absent"), "tcp", 1);
+    check_choice(preferring("sockets"), "fabric", 0);
+    setenv("PHOTON_FABRIC_PROVIDER", "tcp", true);
+    check_choice(default_config(), "fabric", 0);
+}
+
+CASE(between_hosts_hardware_is_used_unasked, BETWEEN_HOSTS) {
+    use_library("fabric-wrapper.so");
+    setenv("FABRIC_MODEL", "offsets", true);
+    struct photon_config_t config = default_config();
+    config.backend = PHOTON_BACKEND_UGNI;
+    check_choice(config, "fabric", 0);
+    check_choice(preferring("psm2"), "fabric", 1);
+}
