@@ -114,7 +114,8 @@ dist: ## Pack the sources into build/photon-VERSION.tar.gz
 
 ## Trying and checking (these first install the system packages that they lack)
 
-SUITES := test-rust test-loom test-abi test-conformance $(if $(with_verbs),test-verbs) test-fabric test-packaging
+SUITES := test-rust test-loom test-abi test-conformance $(if $(with_verbs),test-verbs) test-fabric \
+  test-launchers test-packaging
 GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs
 
 .PHONY: demo test lint $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
@@ -153,6 +154,9 @@ test-conformance: packages-for-test ## The behaviour of every call, from C
 test-verbs: packages-for-test-verbs ## The same over verbs: on this machine's RDMA device, or in a virtual machine
 test-fabric: packages-for-test-fabric ## The same over libfabric's providers, and stand-ins for others
 include c_tests/conformance/suite.mk
+
+test-launchers: packages-for-test $(STAGED) ## Programs with and without MPI, under the launchers of both MPIs
+	c_tests/launchers/run.sh $(BUILD)
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
 	c_tests/packaging/run.sh "$(cargo_output)"

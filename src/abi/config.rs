@@ -106,6 +106,7 @@ impl Config {
         match (self.meta_exch, self.exch.allgather.zip(self.exch.barrier)) {
             (PHOTON_EXCH_TCP, _) => Ok(Method::Tcp),
             (PHOTON_EXCH_MPI, _) => Ok(Method::Mpi),
+            (PHOTON_EXCH_PMI, _) => Ok(Method::Pmi),
             (PHOTON_EXCH_EXTERNAL, Some((allgather, _))) => {
                 // SAFETY: the condition of `read`.
                 Ok(Method::External(unsafe { external::Callbacks::new(allgather) }))
@@ -113,7 +114,7 @@ impl Config {
             (PHOTON_EXCH_EXTERNAL, None) => {
                 Err(SetupError::new("the external exchange needs exch.allgather and exch.barrier"))
             }
-            (other, _) => Err(bad("meta_exch", other, "PHOTON_EXCH_TCP, _MPI or _EXTERNAL")),
+            (other, _) => Err(bad("meta_exch", other, "PHOTON_EXCH_TCP, _MPI, _PMI or _EXTERNAL")),
         }
     }
 

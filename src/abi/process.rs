@@ -2,6 +2,7 @@
 
 use std::{mem, panic};
 
+use crate::bootstrap;
 use crate::memory::Registry;
 use crate::runtime::Runtime;
 use crate::sys::fd;
@@ -37,6 +38,7 @@ extern "C" fn at_exit() {
     // A signal handler that exits from inside a call may have interrupted a lock's holder.
     if !gate::is_inside() {
         let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.exit()));
+        let _ = panic::catch_unwind(bootstrap::leave_launcher);
     }
 }
 

@@ -5,11 +5,14 @@
 mod agreement;
 pub mod external;
 mod mpi;
+mod pmi;
 mod tcp;
 
 use std::ffi::{c_int, c_void};
+use std::time::Duration;
 
 pub use agreement::agree;
+pub use pmi::leave_launcher;
 
 use crate::Rank;
 use crate::error::{Context, SetupError};
@@ -47,7 +50,9 @@ pub enum Method {
     External(external::Callbacks),
     /// `MPI_COMM_WORLD` of the MPI that the application has initialised.
     Mpi,
-    /// Connections to rank 0, as the environment describes them.
+    /// The key-value store of a cluster's launcher.
+    Pmi,
+    /// Connections to rank 0 if the environment names it, and otherwise whatever launcher there is.
     Tcp,
 }
 
@@ -60,8 +65,41 @@ pub fn open(
     match method {
         Method::External(callbacks) => external::open(callbacks, claimed),
         Method::Mpi => mpi::open(claimed),
+        Method::Pmi => pmi::open(claimed, settings.timeout),
+        Method::Tcp if settings.root.is_none() && pmi::is_offered() => {
+            match claimed.map(|place| place.size).or(settings.size) {
+                // A job of one rank needs nobody, wherever it was started.
+                Some(1) => tcp::open(claimed, settings),
+                _ => pmi::open(claimed, settings.timeout),
+            }
+        }
         Method::Tcp => tcp::open(claimed, settings),
     }
+}
+
+/// Fails on every rank if any has claimed another place than it has in `job`. Collective.
+fn confirm_place(
+    exchange: &mut dyn Exchange,
+    claimed: Option<Place>,
+    job: &str,
+) -> Result<(), SetupError> {
+    let actual = Place { rank: exchange.rank(), size: exchange.size() };
+    agree(exchange, check_claim(claimed, actual, job))
+}
+
+fn check_claim(claimed: Option<Place>, actual: Place, job: &str) -> Result<(), SetupError> {
+    match claimed {
+        Some(claimed) if claimed != actual => Err(SetupError(format!(
+            "the config has address {} and nproc {}, but this process is rank {} of {} in {job}",
+            claimed.rank, claimed.size, actual.rank, actual.size
+        ))),
+        _ => Ok(()),
+    }
+}
+
+/// The limit that a message about lateness refers to.
+fn within(timeout: Duration) -> String {
+    format!("within {} s (PHOTON_TIMEOUT)", timeout.as_secs_f64())
 }
 
 /// Runs a C allgather that takes a send buffer, a receive buffer and the count per rank.
@@ -80,4 +118,19 @@ fn gather_in_c(
     let mut copy = mine.to_vec();
     allgather(copy.as_mut_ptr().cast(), all.as_mut_ptr().cast(), count)?;
     Ok(all)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_config_must_match_the_job_or_say_nothing() {
+        let place = |rank, size| Place { rank, size };
+        let check = |claimed| check_claim(claimed, place(1, 4), "the job");
+        assert!(check(None).is_ok());
+        assert!(check(Some(place(1, 4))).is_ok());
+        assert!(check(Some(place(0, 4))).is_err());
+        assert!(check(Some(place(1, 2))).is_err());
+    }
 }

@@ -5,7 +5,7 @@
 
 use std::ffi::{CStr, c_char, c_int, c_void};
 
-use super::{Exchange, Place, agree, gather_in_c};
+use super::{Exchange, Place, confirm_place, gather_in_c};
 use crate::error::SetupError;
 use crate::sys::dl::Scope;
 use crate::{Rank, log};
@@ -23,21 +23,26 @@ type GetNumber<H> = unsafe extern "C" fn(H, *mut c_int) -> c_int;
 type Allgather<H> = unsafe extern "C" fn(*mut c_void, c_int, H, *mut c_void, c_int, H, H) -> c_int;
 
 pub(super) fn open(claimed: Option<Place>) -> Result<Box<dyn Exchange>, SetupError> {
-    let mut exchange = Library::running()?.into_exchange()?;
-    let actual = Place { rank: exchange.rank(), size: exchange.size() };
-    agree(&mut *exchange, check_claim(claimed, actual))?;
+    let mut exchange = world()?;
+    confirm_place(&mut *exchange, claimed, "MPI_COMM_WORLD")?;
     Ok(exchange)
 }
 
-fn check_claim(claimed: Option<Place>, actual: Place) -> Result<(), SetupError> {
-    match claimed {
-        Some(claimed) if claimed != actual => Err(SetupError(format!(
-            "the config has address {} and nproc {}, but this process is rank {} of {} in \
-             MPI_COMM_WORLD",
-            claimed.rank, claimed.size, actual.rank, actual.size
-        ))),
-        _ => Ok(()),
-    }
+/// `MPI_COMM_WORLD`, if an MPI that we know is running. Not collective.
+pub(super) fn world() -> Result<Box<dyn Exchange>, SetupError> {
+    Library::running()?.into_exchange()
+}
+
+/// Whether an MPI may yet be started here that fails if PMIx is in use already.
+pub(super) fn will_need_pmix_alone() -> bool {
+    let unstarted = |library: &Library| library.flag(c"MPI_Initialized") == Some(false);
+    let library = Scope::all().map(Library).find(unstarted);
+    library.and_then(|library| library.version()).is_some_and(|version| needs_pmix_alone(&version))
+}
+
+fn needs_pmix_alone(version: &str) -> bool {
+    let major = |rest: &str| rest.split('.').next()?.parse().ok();
+    version.strip_prefix("Open MPI v").and_then(major) >= Some(5_u32)
 }
 
 /// An MPI in this process, and the calls that take no handle.
@@ -205,11 +210,8 @@ mod tests {
     }
 
     #[test]
-    fn a_config_must_match_the_world_or_say_nothing() {
-        let place = |rank, size| Place { rank, size };
-        assert!(check_claim(None, place(1, 4)).is_ok());
-        assert!(check_claim(Some(place(1, 4)), place(1, 4)).is_ok());
-        assert!(check_claim(Some(place(0, 4)), place(1, 4)).is_err());
-        assert!(check_claim(Some(place(1, 2)), place(1, 4)).is_err());
+    fn open_mpi_needs_pmix_alone_from_version_5() {
+        let versions = ["Open MPI v5.0.11, package", "Open MPI v4.1.4", "MPICH Version: 5.0.0"];
+        assert_eq!(versions.map(needs_pmix_alone), [true, false, false]);
     }
 }

@@ -16,7 +16,7 @@ mod wire;
 
 use std::time::Duration;
 
-use super::{Exchange, Place};
+use super::{Exchange, Place, within};
 use crate::Rank;
 use crate::error::SetupError;
 use crate::secret::Secret;
@@ -57,7 +57,7 @@ pub(super) fn open(
         let unset = |name| {
             SetupError(format!(
                 "a job of {} ranks needs {name} for PHOTON_EXCH_TCP: set it, or start the \
-                 program with photon-run",
+                 program with photon-run, mpirun or srun",
                 place.size
             ))
         };
@@ -119,9 +119,4 @@ impl Exchange for Star {
     fn secret(&self) -> &[u8] {
         &self.secret
     }
-}
-
-/// The limit that a message about lateness refers to.
-fn within(timeout: Duration) -> String {
-    format!("within {} s (PHOTON_TIMEOUT)", timeout.as_secs_f64())
 }

@@ -1,0 +1,113 @@
+//! `PHOTON_EXCH_PMI`: the key-value store that a cluster's launcher keeps for its job.
+//!
+//! A launcher expects one greeting and one farewell from each process, and does not reliably take
+//! it back afterwards. So the [`session`] outlives `photon_finalize`, and ends at exit.
+
+mod pmi1;
+mod pmix;
+mod session;
+
+use std::time::Duration;
+
+pub use session::leave_launcher;
+
+use super::{Exchange, Place, confirm_place, mpi};
+use crate::error::SetupError;
+use crate::{Rank, log};
+
+/// A conversation with the launcher, in one of its protocols.
+trait Client: Send {
+    /// Where the launcher has put this process.
+    fn place(&self) -> Place;
+
+    /// Every rank's bytes, exchanged under a `name` that the job has not used before.
+    fn allgather(
+        &mut self,
+        name: &str,
+        mine: &[u8],
+        timeout: Duration,
+    ) -> Result<Vec<u8>, SetupError>;
+
+    /// Tells the launcher that the end of this process is no accident.
+    fn say_farewell(&mut self);
+
+    /// Whether it must end with each start-up after all, or `MPI_Init` would fail.
+    fn is_in_the_way(&self) -> bool {
+        false
+    }
+}
+
+/// Whether the environment shows a launcher.
+pub(super) fn is_offered() -> bool {
+    pmi1::is_offered() || pmix::is_offered()
+}
+
+pub(super) fn open(
+    claimed: Option<Place>,
+    timeout: Duration,
+) -> Result<Box<dyn Exchange>, SetupError> {
+    if !is_offered() {
+        return Err(SetupError::new(
+            "PHOTON_EXCH_PMI finds no launcher (PMI_FD, PMI_PORT and PMIX_NAMESPACE are not set): \
+             start the program with mpirun, mpiexec or srun --mpi=pmi2, or use PHOTON_EXCH_TCP \
+             and photon-run",
+        ));
+    }
+    // A running MPI has the launcher's ear, perhaps in another protocol or through its own PMIx.
+    let mut exchange = match mpi::world() {
+        Ok(world) => world,
+        Err(_) => Box::new(Store { place: session::join(|| connect(timeout))?, timeout }),
+    };
+    confirm_place(&mut *exchange, claimed, "the launcher's job")?;
+    Ok(exchange)
+}
+
+/// A launcher that was started by another passes on that one's variables, but not its descriptor.
+fn connect(timeout: Duration) -> Result<Box<dyn Client>, SetupError> {
+    match pmi1::Address::from_env() {
+        Ok(address) => {
+            log!(Info, "meeting the other ranks through PMI-1");
+            Ok(Box::new(pmi1::Client::connect(address, timeout)?))
+        }
+        Err(_) if pmix::is_offered() => {
+            log!(Info, "meeting the other ranks through PMIx");
+            Ok(Box::new(pmix::Client::connect(timeout)?))
+        }
+        Err(error) => Err(error),
+    }
+}
+
+/// The session as an exchange.
+struct Store {
+    place: Place,
+    timeout: Duration,
+}
+
+impl Exchange for Store {
+    fn rank(&self) -> Rank {
+        self.place.rank
+    }
+
+    fn size(&self) -> u32 {
+        self.place.size
+    }
+
+    fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
+        session::allgather(mine, self.timeout)
+    }
+}
+
+impl Drop for Store {
+    fn drop(&mut self) {
+        session::make_way();
+    }
+}
+
+/// Checks what a launcher says, before anything is sized by it.
+fn check_place(rank: Rank, size: u32) -> Result<Place, SetupError> {
+    if rank < size && size <= crate::MOST_RANKS {
+        Ok(Place { rank, size })
+    } else {
+        Err(SetupError(format!("the launcher calls this process rank {rank} of {size}")))
+    }
+}

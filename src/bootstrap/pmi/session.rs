@@ -1,0 +1,88 @@
+//! The process's one conversation with its launcher, from the first `photon_init` until exit.
+
+use std::process;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::Client;
+use crate::bootstrap::Place;
+use crate::error::SetupError;
+
+/// The first failure is final, since it leaves this rank out of step with the others.
+type Connected = Result<Box<dyn Client>, SetupError>;
+
+static SESSION: Mutex<Option<Connected>> = Mutex::new(None);
+
+/// A key cannot be written twice, so each allgather of each `photon_init` has a number.
+static ROUNDS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that began the session, or 0. The child of a `fork` must leave it alone.
+static OWNER: AtomicU32 = AtomicU32::new(0);
+
+/// Whether the process is exiting with a status other than 0.
+static FAILING: AtomicBool = AtomicBool::new(false);
+
+/// This process's place, from the session that exists or that `connect` begins.
+pub fn join(connect: impl FnOnce() -> Connected) -> Result<Place, SetupError> {
+    let me = process::id();
+    if OWNER.compare_exchange(0, me, Relaxed, Relaxed).is_err_and(|owner| owner != me) {
+        return Err(SetupError::new("the child of a rank cannot join the launcher's job"));
+    }
+    let mut session = SESSION.lock();
+    let client = session.get_or_insert_with(|| {
+        watch_exit_status();
+        connect()
+    });
+    client.as_ref().map(|client| client.place()).map_err(Clone::clone)
+}
+
+/// Every rank's bytes, in rank order.
+pub fn allgather(mine: &[u8], timeout: Duration) -> Result<Vec<u8>, SetupError> {
+    let name = format!("photon-{}", ROUNDS.fetch_add(1, Relaxed));
+    let mut session = SESSION.lock();
+    let client = session.as_mut().expect("an exchange has joined");
+    let all = client.as_mut().map_err(|error| error.clone())?.allgather(&name, mine, timeout);
+    all.inspect_err(|error| *client = Err(error.clone()))
+}
+
+/// Ends the session early if MPI needs that. The next [`join`] then begins another.
+pub fn make_way() {
+    let is_in_the_way = |client: &mut Connected| client.as_ref().is_ok_and(|c| c.is_in_the_way());
+    if let Some(Ok(mut client)) = SESSION.lock().take_if(is_in_the_way) {
+        client.say_farewell();
+    }
+}
+
+/// Ends the session, if there is one. A launcher takes an exit without this for a crash, and ends
+/// the job. That is what a failing rank needs, or the others might wait for it for ever.
+pub fn leave_launcher() {
+    if OWNER.load(Relaxed) == process::id()
+        && !FAILING.load(Relaxed)
+        && let Some(mut session) = SESSION.try_lock()
+        && let Some(Ok(mut client)) = session.take()
+    {
+        client.say_farewell();
+    }
+}
+
+/// Only notes the status: the program's own exit handlers may yet need the launcher, for MPI.
+#[cfg(target_env = "gnu")]
+fn watch_exit_status() {
+    use std::ffi::{c_int, c_void};
+
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn note(status: c_int, _: *mut c_void) {
+        FAILING.store(status != 0, Relaxed);
+    }
+    // SAFETY: the handler ignores its argument, and is never unloaded.
+    unsafe { on_exit(note, std::ptr::null_mut()) };
+}
+
+/// Only glibc tells a handler the status.
+#[cfg(not(target_env = "gnu"))]
+fn watch_exit_status() {}
