@@ -3,17 +3,9 @@
 # shellcheck disable=SC2154 # run.sh sets the variables.
 # shellcheck disable=SC2046 # pkg-config's output is meant to be split.
 
-# ring_runs MPI COMMAND...: runs examples/mpi_ring.c on three ranks, however few cores there are.
+# ring_runs MPI COMMAND...: runs examples/mpi_ring.c on three ranks.
 ring_runs() {
-  local -a launcher
-  case $1 in
-    openmpi)
-      launcher=(mpirun.openmpi --allow-run-as-root --oversubscribe
-        --mca pml ob1 --mca btl "self,vader" --mca oob_tcp_if_include lo)
-      ;;
-    mpich) launcher=(mpirun.mpich -hosts 127.0.0.1 -genv UCX_TLS "self,sm") ;;
-  esac
-  timeout --kill-after 5 60 "${launcher[@]}" -n 3 "${@:2}" | tee ring.log &&
+  launch "$1" 3 "${@:2}" | tee ring.log &&
     grep -x "All data went round a ring of 3 ranks intact." ring.log
 }
 
@@ -58,4 +50,9 @@ links_beside_another_rust_library() {
   timeout 60 ./both
   cc -I"$prefix/include" "$sources/two_libraries.c" other.a "$prefix/lib/libphoton.a" -o both
   timeout 60 ./both
+}
+
+info_runs() {
+  timeout --kill-after 5 60 "$prefix/bin/photon-run" -n 2 "$prefix/bin/photon-info" --check |
+    grep "moved its data intact"
 }

@@ -5,6 +5,7 @@
 # shellcheck disable=SC2317 # The tests are called through `check`.
 cd "$(dirname "$0")/../.." || exit
 source c_tests/checks.sh
+source c_tests/launch.sh
 source c_tests/packaging/installing.sh
 source c_tests/packaging/linking.sh
 source c_tests/packaging/system_packages.sh
@@ -31,6 +32,7 @@ check_installation() {
     check "$origin, $mpi: links statically" links_statically $mpi
   done
   check "$origin: a fully static program runs under photon-run" fully_static_program_runs
+  check "$origin: photon-info checks a job" info_runs
   check "$origin: links beside another Rust library" links_beside_another_rust_library
 }
 
