@@ -70,8 +70,8 @@ photon_run_wins() {
 }
 
 info_checks_a_job() {
-  launch "$1" 3 "$build/bin/photon-info" --check | tee check.log
-  grep -x "All 3 pairs moved their data intact." check.log
+  launch "$1" 3 "$build/bin/photon-info" --check | tee info.log
+  grep -x "All 3 pairs moved their data intact." info.log
 }
 
 check "the programs compile, one with no MPI" compiles
