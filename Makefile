@@ -116,7 +116,7 @@ dist: ## Pack the sources into build/photon-VERSION.tar.gz
 
 SUITES := test-rust test-loom test-abi test-conformance $(if $(with_verbs),test-verbs) test-fabric \
   test-launchers test-packaging
-GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs
+GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs bench-fabric
 
 .PHONY: demo test lint $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
@@ -175,13 +175,16 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel bench-verbs
+.PHONY: bench duel bench-verbs bench-fabric
 
 bench: duel ## The duel, then the benchmarks of the hot paths
 	$(cargo) bench --package photon $(features)
 
 bench-verbs: packages-for-bench-verbs $(BUILD)/programs/write ## Compare puts over verbs with ib_write_lat and ib_write_bw
 	scripts/with-rdma-device benches/against-perftest $(BUILD)
+
+bench-fabric: packages-for-bench-fabric $(BUILD)/programs/write ## Compare puts over libfabric with fi_pingpong
+	benches/against-pingpong $(BUILD)
 
 $(BUILD)/programs/write: benches/write.c $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)

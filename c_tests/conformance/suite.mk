@@ -42,4 +42,5 @@ test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
 	$(CONFORMANCE_DIR)/over-verbs $(BUILD) $(CONFORMANCE_FLAGS)
 
 test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
-	$(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)
+	MAKEFLAGS= CARGO="$(CARGO)" CARGO_FEATURES=$(features) \
+	  $(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)

@@ -53,7 +53,7 @@ impl Situation<'_> {
         let settings = self.settings;
         match kind {
             Verbs => settings.verbs_device.is_some() || settings.verbs_gid_index.is_some(),
-            Fabric => settings.fabric_provider.is_some() || settings.fabric_library.is_some(),
+            Fabric => crate::transport::fabric::is_demanded(settings),
             Shm | Tcp => false,
         }
     }

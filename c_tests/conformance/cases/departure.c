@@ -102,7 +102,7 @@ CASE(finalize_gives_up_on_a_stopped_peer, EXACTLY(2), .may_print = true) {
         finalize();
 }
 
-CASE(finalize_gives_up_on_a_peer_stopped_in_a_copy, EXACTLY(2), .transports = "shm",
+CASE(finalize_gives_up_on_a_peer_stopped_in_a_copy, EXACTLY(2), .transports = "shm,fabric",
      .may_print = true) {
     shorten_timeout();
     struct ring ring = start_ring(scaled(32 * MIB));

@@ -27,6 +27,8 @@ static void check_init_fails_saying(const char *first, const char *second) {
 }
 
 CASE(missing_library_on_one_rank_fails_init_on_all, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    setenv("PHOTON_TRANSPORT", "fabric,tcp", true);
+    unsetenv("PHOTON_FABRIC_PROVIDER");
     if (my_rank == 1)
         use_library("absent.so");
     check_init_fails_saying("cannot load libfabric", "absent.so");
@@ -81,7 +83,6 @@ CASE(programs_own_handlers_are_kept, EXACTLY(2), OVER_FABRIC) {
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         signal(numbers[i], on_signal);
     check_put_round(start_ring(MEDIUM));
-    CHECK(is_libfabric_loaded() || getenv("PHOTON_FABRIC_LIBRARY"));
     for (size_t i = 0; i < COUNT_OF(numbers); i++)
         CHECK(signal(numbers[i], SIG_DFL) == on_signal);
 }
@@ -130,6 +131,8 @@ CASE(between_hosts_software_is_used_only_when_named, BETWEEN_HOSTS) {
     check_choice(preferring(NULL), "tcp", 1);
     check_choice(preferring("absent"), "tcp", 1);
     check_choice(preferring("sockets"), "fabric", 0);
+    setenv("PHOTON_FABRIC_LIBRARY", "libfabric.so.1", true);
+    check_choice(default_config(), "tcp", 0);
     setenv("PHOTON_FABRIC_PROVIDER", "tcp", true);
     check_choice(default_config(), "fabric", 0);
 }

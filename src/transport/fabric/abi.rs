@@ -187,11 +187,14 @@ structs! {
 
 #[cfg(test)]
 mod tests {
+    use std::ffi::{CStr, CString};
     use std::fmt::Write as _;
     use std::io::Write as _;
     use std::process::{Command, Stdio};
 
+    use super::super::library::{Functions, with_signals_kept};
     use super::*;
+    use crate::sys::dl::Library;
 
     /// `CPATH` chooses the headers.
     #[test]
@@ -225,5 +228,41 @@ mod tests {
         let mut compiler = compiler.spawn().unwrap();
         compiler.stdin.take().unwrap().write_all(program.as_bytes()).unwrap();
         assert!(compiler.wait().unwrap().success());
+    }
+
+    /// For a library that comes without headers, which `PHOTON_FABRIC_LIBRARY` may name.
+    #[test]
+    fn the_library_finds_each_attribute_where_it_was_put() {
+        let path = std::env::var_os("PHOTON_FABRIC_LIBRARY").unwrap_or("libfabric.so.1".into());
+        let name = CString::new(path.as_encoded_bytes()).unwrap();
+        let library = with_signals_kept(|| Library::load(&name)).unwrap().exclusive();
+        // SAFETY: the functions have these types, and a new info has all its attributes.
+        let text = unsafe {
+            type Describe = unsafe extern "C" fn(*const fi_info, c_int) -> *const c_char;
+            let describe: Describe = library.function(c"fi_tostr").unwrap();
+            let functions = Functions::load(Some(path.as_ref())).unwrap();
+            let info = &mut *(functions.fi_dupinfo)(std::ptr::null());
+            let (transmit, receive) = (&mut *info.tx_attr, &mut *info.rx_attr);
+            let (endpoint, domain) = (&mut *info.ep_attr, &mut *info.domain_attr);
+            (info.caps, info.mode, info.addr_format) = (FI_RMA, FI_CONTEXT2, FI_SOCKADDR_IN6);
+            (transmit.op_flags, transmit.msg_order) = (FI_DELIVERY_COMPLETE, FI_ORDER_RMA_WAW);
+            (transmit.inject_size, transmit.size) = (101, 102);
+            (receive.msg_order, receive.size) = (FI_ORDER_RMA_RAW, 103);
+            (endpoint.r#type, endpoint.max_msg_size) = (FI_EP_RDM, 104);
+            (endpoint.max_order_raw_size, endpoint.max_order_waw_size) = (105, 106);
+            (domain.threading, domain.resource_mgmt) = (FI_THREAD_SAFE, FI_RM_ENABLED);
+            (domain.mr_mode, domain.mr_key_size) = (FI_MR_ENDPOINT, 107);
+            (*info.fabric_attr).prov_name = c"ours".as_ptr().cast_mut();
+            CStr::from_ptr(describe(info, 0)).to_str().unwrap()
+        };
+        let expected = "caps: [ FI_RMA ]|mode: [ FI_CONTEXT2 ]|addr_format: FI_SOCKADDR_IN6|\
+            op_flags: [ FI_DELIVERY_COMPLETE ]|msg_order: [ FI_ORDER_RMA_WAW ]|inject_size: 101|\
+            size: 102|msg_order: [ FI_ORDER_RMA_RAW ]|size: 103|type: FI_EP_RDM|max_msg_size: 104|\
+            max_order_raw_size: 105|max_order_waw_size: 106|threading: FI_THREAD_SAFE|\
+            resource_mgmt: FI_RM_ENABLED|mr_mode: [ FI_MR_ENDPOINT ]|mr_key_size: 107|prov_name: ours";
+        let mut lines = text.lines().map(str::trim);
+        for line in expected.split('|') {
+            assert!(lines.any(|each| each == line), "no {line:?} in its place in {text}");
+        }
     }
 }

@@ -27,7 +27,7 @@ use self::domain::Domain;
 use self::endpoint::{Endpoint, POLL_BATCH};
 use self::library::Code;
 use self::queue::Lane;
-pub use self::setup::{open, survey};
+pub use self::setup::{is_demanded, open, survey};
 use super::Device;
 use super::rdma::{Adapter, Event, Queue, QueueId, Receive};
 use crate::error::{Fault, PinFailure};
@@ -164,9 +164,11 @@ impl Adapter for Fabric {
             // Not every provider wakes us for all that its own work needs.
             let needs_polling = !may_sleep || is_refused || endpoint.contexts.has_work();
             let pause = match endpoint.events.is_empty() {
-                true => (needs_polling && watch.lanes > 0).then(|| watch.setting.back_off()),
+                true => needs_polling.then(|| watch.setting.back_off()),
                 false => Some(Duration::ZERO),
             };
+            // Nothing is expected until the progress thread itself has made a lane.
+            let pause = pause.filter(|_| watch.lanes > 0);
             let descriptor = endpoint.wait_descriptor().filter(|_| may_sleep);
             self.alarm.arm(&mut watch.setting, descriptor, pause);
         });

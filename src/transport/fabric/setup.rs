@@ -63,6 +63,14 @@ pub fn open(
     with_signals_kept(|| descriptors::withholding_new(open)).map_err(SetupError)
 }
 
+/// Whether it is the environment's demand that cannot be met, if [`open`] fails. A library that was
+/// named has only to load.
+pub fn is_demanded(settings: &Settings) -> bool {
+    let fails_to_load = |path| with_signals_kept(|| Functions::load(Some(path))).is_err();
+    settings.fabric_provider.is_some()
+        || settings.fabric_library.as_deref().is_some_and(fails_to_load)
+}
+
 /// What the environment alone asks for.
 fn wishes<'a>(settings: &'a Settings, host: &'a [Interface]) -> Wishes<'a> {
     let allows_software = settings.transports.is_some() || settings.fabric_provider.is_some();
