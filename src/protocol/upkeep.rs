@@ -203,7 +203,11 @@ impl<H: Host> Engine<H> {
     /// Tells each connected peer that our end will be an orderly one. Nothing waits for that to go.
     pub fn say_farewell(&self) {
         for peer in self.connected_peers() {
-            let _ = self.lock(peer).send(Message::Farewell, Then::Nothing, &self.host);
+            let mut state = self.lock(peer);
+            let _ = state.send(Message::Farewell, Then::Nothing, &self.host);
+            if let Some(link) = state.link() {
+                link.part();
+            }
         }
     }
 

@@ -217,6 +217,9 @@ pub trait Link: Send {
         true
     }
 
+    /// This rank is leaving, and its next flush is its last.
+    fn part(&mut self) {}
+
     /// Whether the link has unfinished work, and so wants polling whatever its tripwire says.
     fn is_busy(&self) -> bool;
 

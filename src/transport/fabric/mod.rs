@@ -187,6 +187,8 @@ impl Adapter for Fabric {
     fn stop(&self) {
         self.silence_alarm(&mut |_| ());
         let mut state = self.state.lock();
+        // rxm cannot be closed with an arrival that it has yet to see.
+        state.with_endpoint(|endpoint, _| (0..POLL_BATCH).take_while(|_| endpoint.reap()).count());
         state.endpoint = None;
         state.orphans.clear();
     }

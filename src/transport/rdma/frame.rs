@@ -35,6 +35,8 @@ bitflags! {
         const PUT = 1 << 4;
         /// It is one to deliver the sender's get.
         const GET = 1 << 5;
+        /// The sender is leaving, and must be sent nothing more but what it is owed.
+        const LAST = 1 << 6;
         const ORDER = Self::PUT.bits() | Self::GET.bits();
     }
 }

@@ -189,6 +189,10 @@ impl Link for RdmaLink {
         flushed
     }
 
+    fn part(&mut self) {
+        self.outgoing.part();
+    }
+
     fn is_busy(&self) -> bool {
         let mail = &self.lease.mail;
         self.outgoing.queue.has_staged()

@@ -85,6 +85,8 @@ pub struct Outgoing {
     /// There has been a message since the last flush.
     unflushed: bool,
     wants_flush: bool,
+    is_leaving: bool,
+    is_peer_leaving: bool,
 }
 
 impl Outgoing {
@@ -102,6 +104,8 @@ impl Outgoing {
             marks: Marks::default(),
             unflushed: true,
             wants_flush: false,
+            is_leaving: false,
+            is_peer_leaving: false,
         }
     }
 
@@ -110,7 +114,8 @@ impl Outgoing {
         // Whoever hears that a put is finished may tell the target so, so it must be on its way.
         let would_linger =
             matches!(operation, Operation::Packed { .. }) && !self.may_stage_message();
-        if self.transfer.is_some() || self.message.is_some() || would_linger {
+        if self.transfer.is_some() || self.message.is_some() || would_linger || self.is_peer_leaving
+        {
             return Ok(Admission::Full);
         }
         match *operation {
@@ -224,10 +229,11 @@ impl Outgoing {
             });
             self.stage_frame(verdict.unwrap_or_default(), 0..0, owed);
         }
-        if self.wants_flush && self.message.is_none() && self.queue.has_room() {
+        if self.wants_flush && self.message.is_none() && self.may_stage() {
             // The first frame is the trial of the path, which needs the peer to have its link.
             let needs_answer = self.sent == 0 || !self.queue.capacity.in_order;
-            let flags = if needs_answer { Flags::PROMPT } else { Flags::empty() };
+            let mut flags = if needs_answer { Flags::PROMPT } else { Flags::empty() };
+            flags.set(Flags::LAST, needs_answer && self.is_leaving);
             let mark =
                 self.stage_frame(Header { flags: flags.bits(), ..Header::default() }, 0..0, owed);
             self.queue.signal();
@@ -252,7 +258,7 @@ impl Outgoing {
         let capacity = self.queue.capacity;
         let is_ordered = total.min(capacity.longest_transfer) <= capacity.longest_ordered;
         let mut any = false;
-        while self.queue.has_room()
+        while self.may_stage()
             && self.is_packed_applied(owed)
             && self.may_follow_transfers(is_get, is_ordered)
         {
@@ -301,8 +307,12 @@ impl Outgoing {
         applied
     }
 
+    fn may_stage(&self) -> bool {
+        self.queue.has_room() && !self.is_peer_leaving
+    }
+
     fn may_stage_message(&self) -> bool {
-        self.queue.has_room()
+        self.may_stage()
             && self.sent - self.acknowledged < WINDOW
             && self.may_follow_transfers(false, false)
     }
@@ -363,6 +373,7 @@ impl Outgoing {
     /// Acts on what the header of the peer's next frame says of ours.
     pub fn hear(&mut self, header: &Header, sink: &mut dyn Sink) -> Result<(), Fault> {
         let nonsense = Fault::Protocol("it answers a frame that was never sent");
+        self.is_peer_leaving |= header.has(Flags::LAST);
         if header.has(Flags::VERDICT) {
             let refusal = Refusal::from_code(header.kind).ok_or(nonsense)?;
             let awaited = self.started.iter_mut().find_map(|started| match started {
@@ -398,6 +409,11 @@ impl Outgoing {
 
     pub fn was_answered(&self) -> bool {
         self.acknowledged > 0
+    }
+
+    /// Has the next flush silence the peer: libfabric's rxm crashes if a send arrives as it closes.
+    pub fn part(&mut self) {
+        (self.is_leaving, self.unflushed) = (true, true);
     }
 
     /// Says whether every message is at the peer, and if not has the next staging find out.

@@ -236,3 +236,19 @@ fn a_short_relayed_put_sends_what_an_earlier_get_fetched() {
     settle(&mut ends, |ends| ends[0].reports.finished.len() == 2);
     assert_eq!(ends[1].arena.read(100, 100), pattern(1, 100));
 }
+
+#[test]
+fn a_peer_that_has_answered_the_last_flush_sends_nothing_more() {
+    let (mut ends, [_, theirs]) = pair(UNORDERED, 8, 1);
+    ends[0].link.part();
+    for _ in 0..1000 {
+        ends[0].link.flush();
+        ends.iter_mut().for_each(|end| _ = end.poll());
+    }
+    assert!(ends[0].link.flush());
+    let before = theirs.counts().requests;
+    assert_eq!(ends[1].link.submit(&Operation::Send(Record::quick(1))), Ok(Admission::Full));
+    ends[1].link.part();
+    (0..100).for_each(|_| _ = ends[1].link.flush());
+    assert_eq!(theirs.counts().requests, before);
+}
