@@ -91,3 +91,17 @@ fn a_large_job_is_sampled_and_summed_up() {
 fn a_check_without_a_launcher_says_so() {
     assert!(info(&["--check"], &[]).expect(0, "").stdout.contains("Use a launcher"));
 }
+
+#[test]
+fn a_pair_that_cannot_connect_fails_the_check() {
+    // With the fewest descriptors that let it start, rank 1 has too few for a connection.
+    let attempt = |limit| {
+        let script =
+            format!("[ $PHOTON_RANK = 1 ] && ulimit -n {limit}; exec {INFO} --check --json");
+        run(job(2, &script).env("PHOTON_TRANSPORT", "shm").env("PHOTON_TIMEOUT", "3"))
+    };
+    let outcome = (8..64).map(attempt).find(|outcome| !outcome.stdout.is_empty()).unwrap();
+    let document = parse(outcome.expect(1, ""));
+    assert_eq!((&document["ok"], &document["pairs"][0]["path"]), (&json!(false), &Value::Null));
+    assert!(document["pairs"][0]["error"].is_string(), "{document}");
+}
