@@ -45,7 +45,6 @@ ranks_stay_alone() {
   [[ $(grep -cx 'ring 0/1' alone.log) == 4 ]]
 }
 
-# PMIx's store misses a value now and then.
 many_starts_succeed() {
   local steps=()
   for _ in {1..10}; do steps+=(pmi finalize); done

@@ -41,6 +41,9 @@ fully_static_program_runs() {
   cc -static "$checkout/examples/demo.c" $(pkg-config --static --cflags --libs photon) -o demo
   fails needs_libphoton demo
   timeout --kill-after 5 60 "$prefix/bin/photon-run" -n 2 ./demo | grep "All data arrived intact"
+  launch mpich 2 ./demo | grep "All data arrived intact"
+  fails launch openmpi 2 ./demo >static.log
+  grep "a fully static program cannot load" static.log
 }
 
 links_beside_another_rust_library() {

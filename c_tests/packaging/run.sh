@@ -31,7 +31,7 @@ check_installation() {
     check "$origin, $mpi: replaces another libphoton.so.0" replaces_another_library $mpi
     check "$origin, $mpi: links statically" links_statically $mpi
   done
-  check "$origin: a fully static program runs under photon-run" fully_static_program_runs
+  check "$origin: a fully static program runs, but for PMIx" fully_static_program_runs
   check "$origin: photon-info checks a job" info_runs
   check "$origin: links beside another Rust library" links_beside_another_rust_library
 }

@@ -11,7 +11,6 @@ const NAME: &CStr = c"libpmix.so.2";
 
 const SUCCESS: c_int = 0;
 const ERR_TYPE_MISMATCH: c_int = -18;
-const ERR_NOT_FOUND: c_int = -46;
 const BOOL: u16 = 1;
 const UINT32: u16 = 14;
 const BYTE_OBJECT: u16 = 27;
@@ -78,12 +77,6 @@ functions! {
 
 /// A call that failed, and its status.
 pub struct Failure(&'static str, c_int);
-
-impl Failure {
-    pub fn is_not_found(&self) -> bool {
-        self.1 == ERR_NOT_FOUND
-    }
-}
 
 fn check(call: &'static str, status: c_int) -> Result<(), Failure> {
     if status == SUCCESS { Ok(()) } else { Err(Failure(call, status)) }
@@ -216,7 +209,6 @@ mod tests {
             ("sizeof(pmix_scope_t)", size_of_val(&GLOBAL) as i64),
             ("PMIX_SUCCESS", SUCCESS.into()),
             ("PMIX_ERR_TYPE_MISMATCH", ERR_TYPE_MISMATCH.into()),
-            ("PMIX_ERR_NOT_FOUND", ERR_NOT_FOUND.into()),
             ("PMIX_BOOL", BOOL.into()),
             ("PMIX_UINT32", UINT32.into()),
             ("PMIX_BYTE_OBJECT", BYTE_OBJECT.into()),

@@ -4,14 +4,18 @@ mod descriptors;
 mod library;
 
 use std::sync::{Arc, mpsc};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 use std::{env, thread};
 
 use self::library::{Failure, Pmix, Process};
 use super::check_place;
 use crate::bootstrap::{Place, mpi, within};
 use crate::error::{Context, SetupError};
+use crate::sys::dl::Scope;
 use crate::sys::signals::AllBlocked;
+
+/// The `ds21` store of PMIx 4.2 loses entries that are only a few bytes long.
+const PADDING: [u8; 32] = [0; 32];
 
 /// Whether the environment shows a PMIx server.
 pub fn is_offered() -> bool {
@@ -28,6 +32,13 @@ pub struct Client {
 impl Client {
     /// Greets the launcher.
     pub fn connect(timeout: Duration) -> Result<Self, SetupError> {
+        // A static program would load it beside a second C library, and crash in its threads.
+        if Scope::all().next().is_none_or(|global| global.address(c"malloc").is_none()) {
+            return Err(SetupError::new(
+                "the launcher offers PMIx, which a fully static program cannot load: link the C \
+                 library dynamically, or use a launcher that speaks PMI-1",
+            ));
+        }
         let pmix = Arc::new(Pmix::load().map_err(|cause| {
             SetupError(format!(
                 "the launcher offers PMIx, but {cause}: install libpmix, or add the directory of \
@@ -56,17 +67,19 @@ impl super::Client for Client {
         mine: &[u8],
         timeout: Duration,
     ) -> Result<Vec<u8>, SetupError> {
-        let (me, size, deadline) = (self.me, self.place.size, Instant::now() + timeout);
-        let (name, ours) = (name.to_owned(), mine.to_vec());
+        let (me, size, name) = (self.me, self.place.size, name.to_owned());
+        let padded = [mine, &PADDING].concat();
         let gathered = run_aside(&self.pmix, timeout, move |pmix| {
-            pmix.share(&name, &ours)?;
-            (0..size).map(|rank| fetch(pmix, me.sibling(rank), &name, deadline)).collect()
+            pmix.share(&name, &padded)?;
+            (0..size).map(|rank| pmix.bytes(me.sibling(rank), &name)).collect()
         });
         let parts: Vec<_> = gathered.cannot("meet the other ranks through PMIx")?;
-        match parts.iter().position(|part| part.len() != mine.len()) {
-            None => Ok(parts.concat()),
-            Some(rank) => Err(SetupError(format!("rank {rank} is out of step in start-up"))),
+        let mut all = Vec::new();
+        for (rank, part) in parts.iter().enumerate() {
+            let theirs = part.strip_suffix(&PADDING).filter(|theirs| theirs.len() == mine.len());
+            all.extend(theirs.ok_or_else(|| SetupError(format!("rank {rank} is out of step")))?);
         }
+        Ok(all)
     }
 
     fn say_farewell(&mut self) {
@@ -75,19 +88,6 @@ impl super::Client for Client {
 
     fn is_in_the_way(&self) -> bool {
         mpi::will_need_pmix_alone()
-    }
-}
-
-/// The shared-memory store of PMIx 4 can miss a value just after the fence that brought it.
-fn fetch(pmix: &Pmix, owner: Process, name: &str, deadline: Instant) -> Result<Vec<u8>, Failure> {
-    const PAUSE: Duration = Duration::from_millis(1);
-    loop {
-        match pmix.bytes(owner, name) {
-            Err(failure) if failure.is_not_found() && Instant::now() < deadline => {
-                thread::sleep(PAUSE);
-            }
-            outcome => return outcome,
-        }
     }
 }
 
