@@ -164,6 +164,32 @@ int photon_post_os_get_direct(int proc,
                               photon_rid *request);
 
 /**
+ * `photon_post_os_put_direct` for `nbuf` pieces, in order, under one request.
+ *
+ * If any local piece is not registered, it returns -1 and nothing moves.
+ */
+int photon_post_os_putv_direct(int proc,
+                               void **ptr,
+                               uint64_t *size,
+                               photonBuffer *rbuf,
+                               int nbuf,
+                               int flags,
+                               photon_rid *request);
+
+/**
+ * `photon_post_os_get_direct` for `nbuf` pieces, in order, under one request.
+ *
+ * If any local piece is not registered, it returns -1 and nothing moves.
+ */
+int photon_post_os_getv_direct(int proc,
+                               void **ptr,
+                               uint64_t *size,
+                               photonBuffer *rbuf,
+                               int nbuf,
+                               int flags,
+                               photon_rid *request);
+
+/**
  * Sets `*flag` to 1 and fills `*status` if a request is complete, and `*flag` to 0 if not.
  *
  * `*kind`, if not NULL, is 1 for a posted buffer and 0 for any other request. A complete request
@@ -178,6 +204,14 @@ int photon_test(photon_rid request, int *flag, int *kind, photonStatus status);
  * A handle that this releases can still be given to `photon_send_FIN`.
  */
 int photon_wait(photon_rid request);
+
+/**
+ * Withdraws and releases a request of which nothing has left this rank. `flags` is ignored.
+ *
+ * That may be a send, a direct transfer, a posted buffer or a collective that was never joined.
+ * If it has begun or ended, this gives `PHOTON_ERROR` and changes nothing.
+ */
+int photon_cancel(photon_rid request, int flags);
 
 /**
  * Waits for any transfer or send request to end, releases it, and stores its peer and its id.
@@ -247,6 +281,121 @@ int photon_probe_completion(int proc,
                             int *src,
                             void (*cb)(photon_cid id),
                             int flags);
+
+/**
+ * Stores in `*c` the communicator of the `num_active` ranks in the `int` array `active`.
+ *
+ * It involves no other rank, and the same list always gives the same handle. `total` is ignored.
+ */
+int photon_collective_comm_create(void *active, int num_active, int total, photon_coll_comm *c);
+
+/**
+ * Makes a request for a collective among all ranks. `photon_collective_join` starts it.
+ *
+ * `local` is reported by `photon_probe_completion` when it ends, unless `PHOTON_REQ_PWC_NO_LCE`
+ * suppresses it.
+ */
+int photon_collective_init(photon_coll kind, photon_cid local, photon_rid *request, int flags);
+
+/**
+ * `photon_collective_init` among the ranks of a list, as `photon_collective_comm_create` takes it.
+ */
+int photon_collective_init_new_comm(void *active,
+                                    int num_active,
+                                    int total,
+                                    photon_coll kind,
+                                    photon_cid local,
+                                    photon_rid *request,
+                                    int flags);
+
+/**
+ * `photon_collective_init` among the ranks of `comm`.
+ */
+int photon_collective_init_on(photon_coll_comm comm,
+                              photon_coll kind,
+                              photon_cid local,
+                              photon_rid *request,
+                              int flags);
+
+/**
+ * Joins a collective, with `count` elements from each rank, and releases its request.
+ *
+ * It is complete on return, unless its kind starts with I. The buffers need no registration, and
+ * may be the same. `in` is copied during the call. `op` points to a `photon_coll_op`. The root is
+ * the communicator's first rank. Each rank must join a communicator's collectives in one order.
+ */
+int photon_collective_join(photon_rid request,
+                           void *in,
+                           void *out,
+                           int count,
+                           photon_datatype datatype,
+                           void *op);
+
+/**
+ * `photon_collective_join` with the arguments of MPI's collectives.
+ *
+ * `root` is a position in the communicator. A broadcast uses `in` on every rank. If `in` is
+ * `(void *)-1`, this rank's data is where its result goes. What does not apply is ignored.
+ */
+int photon_collective_join_typed(photon_rid request,
+                                 void *in,
+                                 void *out,
+                                 int send_count,
+                                 int receive_count,
+                                 photon_datatype send_type,
+                                 photon_datatype receive_type,
+                                 int root,
+                                 photon_coll_op op);
+
+/**
+ * Combines the `lbuf->size` bytes of elements at `lbuf` into those at `rbuf` on rank `proc`.
+ *
+ * Each element is changed atomically. The type must be real and at most 8 bytes, and the remote
+ * address aligned for it. The source needs no registration. `local` and `remote` are reported by
+ * value once all are changed, under the same flags as those of a put.
+ */
+int photon_atomic(int proc,
+                  photonBuffer lbuf,
+                  photonBuffer rbuf,
+                  photon_datatype datatype,
+                  photon_atomic_op op,
+                  photon_rid local,
+                  photon_rid remote,
+                  int flags);
+
+/**
+ * Sends `size` bytes, which need no registration, to a rank. `flags` is ignored.
+ *
+ * `addr->global.prefix` must be 0, and `addr->global.proc_id` is the rank. Messages from one rank
+ * arrive in order. The request completes once the buffer may be reused, with no call by the
+ * receiver.
+ */
+int photon_send(photonAddr addr, void *ptr, uint64_t size, int flags, photon_rid *request);
+
+/**
+ * Describes the oldest message from a rank, and leaves it for `photon_recv`.
+ *
+ * A NULL or all-zero `addr` means any rank, and those take turns. `*flag` says whether there is a
+ * message. `*status` then has its source, its size and its request.
+ */
+int photon_probe(photonAddr addr, int *flag, photonStatus status);
+
+/**
+ * Copies the message that `photon_probe` showed into a buffer of `size` bytes. `flags` is ignored.
+ *
+ * It is complete on return. If the buffer is too small, the message stays.
+ */
+int photon_recv(photon_rid request, void *ptr, uint64_t size, int flags);
+
+/**
+ * Returns `PHOTON_OK` and changes nothing: there are no multicast groups to join.
+ */
+int photon_register_addr(photonAddr addr, int af);
+
+/**
+ * Returns `PHOTON_OK` and changes nothing: there are no multicast groups to leave.
+ */
+int photon_unregister_addr(photonAddr addr, int af);
 
 /**
  * Points `*dev_name` at the name of this rank's network device, such as "mlx5_0".

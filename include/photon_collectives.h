@@ -36,6 +36,16 @@ extern "C" {
 typedef void *photon_coll_comm;
 
 /**
+ * A communicator's handle is a small number, which no MPI uses for one. This is the world's.
+ */
+#define PHOTON_COLL_COMM_FIRST 4096
+
+/**
+ * All are below this.
+ */
+#define PHOTON_COLL_COMM_END 4194304
+
+/**
  * An implementation of the collectives.
  */
 typedef enum {
@@ -57,6 +67,9 @@ typedef enum {
   PHOTON_COLL_IALLREDUCE = 6,
   PHOTON_COLL_ISCAN = 7,
   PHOTON_COLL_MAXVAL = 8,
+  PHOTON_COLL_BCAST = 9,
+  PHOTON_COLL_GATHER = 10,
+  PHOTON_COLL_ALLGATHER = 11,
 } photon_coll;
 
 /**
@@ -97,6 +110,9 @@ typedef enum {
   PHOTON_COLL_OP_MAX = 3,
   PHOTON_COLL_OP_PROD = 4,
   PHOTON_COLL_TYPE = 5,
+  PHOTON_COLL_OP_BAND = 6,
+  PHOTON_COLL_OP_BOR = 7,
+  PHOTON_COLL_OP_BXOR = 8,
 } photon_coll_op;
 
 /** The name of each `photon_cfg_coll_iface_t`, in Photon 1.1's spelling. */

@@ -20,7 +20,8 @@ extern "C" {
 const char *photon_last_error(void);
 
 /**
- * Points `*name` at the name of the transport to rank `proc`: "self", "shm" or "verbs".
+ * Points `*name` at the name of the transport to rank `proc`: "self", "shm", "verbs",
+ * "fabric" or "tcp".
  *
  * It connects to that rank if need be.
  */
@@ -47,6 +48,84 @@ int photon_wait_completion(int proc,
                            void (*cb)(photon_cid id),
                            int flags,
                            int timeout_ms);
+
+/**
+ * Atomically adds `addend` to the aligned 64-bit word at `rbuf` on rank `proc`.
+ *
+ * Once `photon_test` or `photon_wait` finds the request complete, `*previous` has what the word
+ * held before. It is atomic with every other atomic on that word, from any rank.
+ */
+int photon_fetch_add(int proc,
+                     photonBuffer rbuf,
+                     uint64_t addend,
+                     uint64_t *previous,
+                     photon_rid *request);
+
+/**
+ * Like `photon_fetch_add`, but replaces the word with `desired` if it equals `expected`.
+ */
+int photon_compare_swap(int proc,
+                        photonBuffer rbuf,
+                        uint64_t expected,
+                        uint64_t desired,
+                        uint64_t *previous,
+                        photon_rid *request);
+
+/**
+ * The pool's counts. Each array has one entry for each class of chunks, smallest first.
+ */
+struct photon_pool_stats_t {
+  /**
+   * The bytes in each chunk.
+   */
+  uint64_t chunk_size[4];
+  /**
+   * The most chunks that the class may have.
+   */
+  uint64_t capacity[4];
+  /**
+   * The chunks that it has registered so far.
+   */
+  uint64_t registered[4];
+  /**
+   * Those that are handed out now.
+   */
+  uint64_t in_use[4];
+  /**
+   * How often one has been handed out.
+   */
+  uint64_t allocations[4];
+  /**
+   * The allocations that have a registration of their own.
+   */
+  uint64_t separate_in_use;
+  /**
+   * Their total size.
+   */
+  uint64_t separate_bytes;
+  /**
+   * How many there have ever been.
+   */
+  uint64_t separate_allocations;
+};
+
+/**
+ * Fills `*out` with `size` bytes that are registered and 64-byte aligned, and with their key.
+ *
+ * Ranks on this host map the memory, so that their access to it is a plain copy. It lasts until it
+ * is freed, or until `photon_finalize`.
+ */
+int photon_pool_alloc(uint64_t size, photonBuffer out);
+
+/**
+ * Gives back what `photon_pool_alloc` gave. Freeing anything else, or freeing twice, is an error.
+ */
+int photon_pool_free(photonBuffer buffer);
+
+/**
+ * Fills `*out` with the pool's counts.
+ */
+int photon_pool_stats(struct photon_pool_stats_t *out);
 
 #ifdef __cplusplus
 }

@@ -70,6 +70,15 @@ pub enum Fault {
     /// The connection's own memory could not be pinned.
     #[error(transparent)]
     Pin(#[from] PinFailure),
+    /// We have no memory for what the peer has sent, or is to be sent.
+    #[error("there is no memory for the data that goes by copy")]
+    Exhausted,
+    /// A member of a collective cannot do its part.
+    #[error("the collective needs rank {0}, which has gone or has failed in it")]
+    Member(Rank),
+    /// A member of a collective has other arguments.
+    #[error("rank {0} has joined another kind of collective, or with another count or type")]
+    Mismatch(Rank),
     /// The library has a defect.
     #[error("the progress thread has failed")]
     Internal,
@@ -212,6 +221,20 @@ pub enum Error {
     Peer { peer: Rank, fault: Fault },
     #[error("every other rank has left the job or died, so the wait cannot end")]
     Alone,
+    #[error("an atomic operation {0}")]
+    Atomic(&'static str),
+    #[error("{0}")]
+    Collective(&'static str),
+    #[error("{0}")]
+    CollectiveFailed(Fault),
+    #[error("the address with prefix {prefix:#x} and proc_id {proc_id} is not that of a rank")]
+    NotARank { prefix: u64, proc_id: u64 },
+    #[error("the message has {size} bytes, and the buffer has room for {room}")]
+    MessageTooLong { size: u64, room: u64 },
+    #[error("there is no memory for {size} bytes of the pool")]
+    NoPoolMemory { size: u64 },
+    #[error("the buffer at {address:#x} is not from the pool, or has been freed already")]
+    NotFromPool { address: u64 },
     #[error("there is no I/O forwarder")]
     NoForwarder,
     #[error("the call was made from inside another, by a signal handler or a hook")]

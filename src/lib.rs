@@ -9,6 +9,7 @@ pub mod bootstrap;
 pub mod error;
 pub mod log;
 pub mod memory;
+pub mod numeric;
 pub mod protocol;
 pub mod rank_set;
 pub mod runtime;

@@ -6,7 +6,9 @@ use std::ptr::NonNull;
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
-use crate::memory::{Key, Remote};
+use crate::memory::{Extent, Key, Remote};
+use crate::numeric::Element;
+use crate::protocol::Id;
 use crate::runtime::Runtime;
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::Local;
@@ -112,6 +114,81 @@ pub unsafe fn place(descriptor: photonBuffer, what: &'static str) -> Result<Remo
         let token = (&raw const (*descriptor).priv_.key1).read_unaligned();
         Ok(Remote { address, key: Key { id, token } })
     }
+}
+
+/// # Safety
+/// An id with a size must point to that many bytes.
+#[inline]
+pub unsafe fn read_id<'a>(
+    id: photon_cid,
+    wanted: bool,
+    limit: u32,
+) -> Result<Option<Id<'a>>, Error> {
+    // Programs may leave an id that they suppress unset.
+    if !wanted {
+        return Ok(None);
+    }
+    match id.size {
+        0 => Ok(Some(Id::Value(id.value))),
+        len if len > limit => Err(Error::IdTooLong { len, limit }),
+        _ if id.value == 0 => Err(Error::Null("the data of an id with a size")),
+        // SAFETY: the caller's condition.
+        len => Ok(Some(Id::Bytes(unsafe { Source::new(id.value as usize, len as usize) }))),
+    }
+}
+
+/// The caller's `len` bytes at `address`, which need no registration.
+///
+/// # Safety
+/// If there can be such a range, it must be readable for as long as the operation uses it.
+#[inline]
+pub unsafe fn lend(address: usize, len: u64, what: &'static str) -> Result<Source<'static>, Error> {
+    // SAFETY: the caller's condition, and nothing is written.
+    unsafe { lend_mut(address, len, what) }.map(Destination::as_source)
+}
+
+/// [`lend`] for bytes that are to be written.
+///
+/// # Safety
+/// As for that, and it must be writable.
+#[inline]
+pub unsafe fn lend_mut(
+    address: usize,
+    len: u64,
+    what: &'static str,
+) -> Result<Destination<'static>, Error> {
+    if address == 0 && len > 0 {
+        return Err(Error::Null(what));
+    }
+    if Extent::new(address as u64, len)?.size() > isize::MAX as u64 {
+        return Err(Error::Overflow { address: address as u64, len });
+    }
+    // SAFETY: the caller's condition.
+    Ok(unsafe { Destination::new(address, len as usize) })
+}
+
+/// The entries of a caller's array.
+///
+/// # Safety
+/// `array` must be null, or have `count` entries for as long as they are read.
+pub unsafe fn read_array<T>(
+    array: *mut T,
+    count: c_int,
+    what: &'static str,
+) -> Result<impl ExactSizeIterator<Item = T>, Error> {
+    let count =
+        usize::try_from(count).map_err(|_| Error::Invalid { what: "the count", value: count })?;
+    if array.is_null() && count > 0 {
+        return Err(Error::Null(what));
+    }
+    // SAFETY: the caller's condition.
+    Ok((0..count).map(move |index| unsafe { array.add(index).read_unaligned() }))
+}
+
+#[inline]
+pub fn element_of(datatype: photon_datatype) -> Result<Element, Error> {
+    Element::from_code(datatype.cast_unsigned())
+        .ok_or(Error::Invalid { what: "the datatype", value: datatype })
 }
 
 /// A rank, or `None` for `PHOTON_ANY_SOURCE`.

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::{panic, ptr};
 
-use super::arguments::{Direction, Post, check_request_flags, place};
+use super::arguments::{Direction, Post, check_request_flags, place, read_id};
 use super::boundary::Call;
 use super::probe::Probe;
 use super::process::RUNTIME;
@@ -11,27 +11,9 @@ use super::quick;
 use super::types::*;
 use crate::error::Error;
 use crate::memory::{Extent, Key, Remote};
-use crate::protocol::{Id, Ids};
+use crate::protocol::Ids;
 use crate::runtime::Runtime;
-use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
-
-/// # Safety
-/// An id with a size must point to that many bytes.
-#[inline]
-unsafe fn read_id<'a>(id: photon_cid, wanted: bool, limit: u32) -> Result<Option<Id<'a>>, Error> {
-    // Programs may leave an id that they suppress unset.
-    if !wanted {
-        return Ok(None);
-    }
-    match id.size {
-        0 => Ok(Some(Id::Value(id.value))),
-        len if len > limit => Err(Error::IdTooLong { len, limit }),
-        _ if id.value == 0 => Err(Error::Null("the data of an id with a size")),
-        // SAFETY: the caller's condition.
-        len => Ok(Some(Id::Bytes(unsafe { Source::new(id.value as usize, len as usize) }))),
-    }
-}
 
 /// # Safety
 /// As for the two entry points that call it.

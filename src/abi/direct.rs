@@ -2,9 +2,10 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::arguments::{Direction, Out, address_of, minus_one_if_unregistered, place};
+use super::arguments::{Direction, Out, address_of, minus_one_if_unregistered, place, read_array};
 use super::boundary::{Call, with_runtime};
 use super::types::*;
+use crate::error::Error;
 use crate::runtime::Runtime;
 use crate::transport::Local;
 
@@ -67,5 +68,89 @@ pub unsafe extern "C" fn photon_post_os_get_direct(
     unsafe {
         let local = Direction::Get.local(address_of(ptr), size);
         post(Call("photon_post_os_get_direct"), proc, local, rbuf, request)
+    }
+}
+
+/// # Safety
+/// The arrays must be null or have `count` entries, each descriptor must be null or readable, and
+/// `request` null or writable.
+unsafe fn post_vectored(
+    call: Call,
+    (proc, direction): (c_int, Direction),
+    (buffers, sizes, places, count): (*mut *mut c_void, *mut u64, *mut photonBuffer, c_int),
+    request: *mut photon_rid,
+) -> c_int {
+    call.run_with_codes(minus_one_if_unregistered, || {
+        // SAFETY: the caller's condition; it keeps the buffers until the request completes.
+        with_runtime(|Runtime { engine, .. }| unsafe {
+            let out = Out::required(request, "the request's pointer")?;
+            out.set(0);
+            let locals = read_array(buffers, count, "the array of buffers")?.zip(read_array(
+                sizes,
+                count,
+                "the array of sizes",
+            )?);
+            let places = read_array(places, count, "the array of descriptors")?;
+            let mut pieces = Vec::new();
+            pieces.try_reserve_exact(places.len()).map_err(|_| Error::OutOfMemory)?;
+            for ((buffer, size), remote) in locals.zip(places) {
+                pieces.push((
+                    direction.local(address_of(buffer), size),
+                    place(remote, "a remote descriptor")?,
+                ));
+            }
+            out.set(engine.post_vectored(engine.rank_of(proc)?, &pieces)?.0);
+            Ok(())
+        })
+    })
+}
+
+/// `photon_post_os_put_direct` for `nbuf` pieces, in order, under one request.
+///
+/// If any local piece is not registered, it returns -1 and nothing moves.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_post_os_putv_direct(
+    proc: c_int,
+    ptr: *mut *mut c_void,
+    size: *mut u64,
+    rbuf: *mut photonBuffer,
+    nbuf: c_int,
+    flags: c_int,
+    request: *mut photon_rid,
+) -> c_int {
+    let _ = flags;
+    // SAFETY: the caller's arguments are as documented.
+    unsafe {
+        post_vectored(
+            Call("photon_post_os_putv_direct"),
+            (proc, Direction::Put),
+            (ptr, size, rbuf, nbuf),
+            request,
+        )
+    }
+}
+
+/// `photon_post_os_get_direct` for `nbuf` pieces, in order, under one request.
+///
+/// If any local piece is not registered, it returns -1 and nothing moves.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_post_os_getv_direct(
+    proc: c_int,
+    ptr: *mut *mut c_void,
+    size: *mut u64,
+    rbuf: *mut photonBuffer,
+    nbuf: c_int,
+    flags: c_int,
+    request: *mut photon_rid,
+) -> c_int {
+    let _ = flags;
+    // SAFETY: the caller's arguments are as documented.
+    unsafe {
+        post_vectored(
+            Call("photon_post_os_getv_direct"),
+            (proc, Direction::Get),
+            (ptr, size, rbuf, nbuf),
+            request,
+        )
     }
 }

@@ -6,30 +6,41 @@
 #![expect(clippy::missing_safety_doc, reason = "the headers state what each pointer must be")]
 
 mod arguments;
+mod atomics;
 mod boundary;
 mod buffers;
 mod clock;
+mod collectives;
 mod completion;
 mod config;
 mod device;
 mod direct;
 mod ext;
+mod fetch;
 mod io;
 mod lifecycle;
+mod messages;
+mod pool;
 mod probe;
 mod process;
 mod quick;
 mod rendezvous;
 mod requests;
+mod share;
 pub mod types;
 
+pub use atomics::*;
 pub use buffers::*;
 pub use clock::*;
+pub use collectives::*;
 pub use completion::*;
 pub use device::*;
 pub use direct::*;
 pub use ext::*;
+pub use fetch::*;
 pub use io::*;
 pub use lifecycle::*;
+pub use messages::*;
+pub use pool::*;
 pub use rendezvous::*;
 pub use requests::*;

@@ -45,7 +45,7 @@ pub unsafe extern "C" fn photon_test(
             Status::Complete { class, tag, size } => {
                 set_kind(class);
                 let status = status?;
-                describe(&status, id.peer(), tag, size);
+                describe(&status, id.other_end(), tag, size);
                 set_member!(status, count, 1);
                 set_member!(status, error, 0);
                 flag.set(1);
@@ -67,6 +67,16 @@ pub unsafe extern "C" fn photon_test(
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_wait(request: photon_rid) -> c_int {
     Call("photon_wait").in_job(|runtime| runtime.wait_request(RequestId(request)))
+}
+
+/// Withdraws and releases a request of which nothing has left this rank. `flags` is ignored.
+///
+/// That may be a send, a direct transfer, a posted buffer or a collective that was never joined.
+/// If it has begun or ended, this gives `PHOTON_ERROR` and changes nothing.
+#[unsafe(no_mangle)]
+pub extern "C" fn photon_cancel(request: photon_rid, flags: c_int) -> c_int {
+    let _ = flags;
+    Call("photon_cancel").in_job(|runtime| runtime.engine.cancel(RequestId(request)))
 }
 
 /// # Safety

@@ -61,12 +61,20 @@ struct Entry {
     holds: u64,
     /// Greater in a newer entry.
     birth: u64,
+    maker: Maker,
     /// The entry whose key this one uses: itself unless it is an alias, `NONE` if it is free.
     owner: u32,
     /// The next entry in the bucket, or the next free one.
     next: u32,
     /// The neighbours in the circle of an owner and its aliases.
     family: [u32; 2],
+}
+
+/// Who has registered a range. Neither shares the other's keys, or can undo its registrations.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Maker {
+    Program,
+    Library,
 }
 
 /// What registering a range came to.
@@ -134,25 +142,32 @@ impl Index {
 
     /// Takes a hold on `extent`, unless there is no room.
     pub fn add(&mut self, extent: Extent) -> Option<Added> {
-        let around = self.smallest_around(extent, |_| true);
+        let around = self.smallest_around(extent, |entry| entry.maker == Maker::Program);
         if let Some(same) = around.filter(|&index| self.entry(index).extent == extent) {
             self.entry_mut(same).holds += 1;
             return Some(Added::Shared);
         }
-        self.insert(extent, around)
+        self.insert(extent, around, Maker::Program)
     }
 
     /// [`add`](Self::add) for a range that shares no key.
-    pub fn add_apart(&mut self, extent: Extent) -> Option<Added> {
-        self.insert(extent, None)
+    pub fn add_apart(&mut self, extent: Extent, maker: Maker) -> Option<Added> {
+        self.insert(extent, None, maker)
     }
 
-    fn insert(&mut self, extent: Extent, around: Option<u32>) -> Option<Added> {
+    fn insert(&mut self, extent: Extent, around: Option<u32>, maker: Maker) -> Option<Added> {
         let index = self.vacancy()?;
         self.births += 1;
         let owner = around.map_or(index, |around| self.entry(around).owner);
-        *self.entry_mut(index) =
-            Entry { extent, holds: 1, birth: self.births, owner, next: NONE, family: [index; 2] };
+        *self.entry_mut(index) = Entry {
+            extent,
+            holds: 1,
+            birth: self.births,
+            maker,
+            owner,
+            next: NONE,
+            family: [index; 2],
+        };
         let last = self.entry(owner).family[0];
         self.join(last, index);
         self.join(index, owner);
@@ -163,10 +178,13 @@ impl Index {
     }
 
     /// Gives back a hold on the smallest registration around `extent`, if there is one.
-    pub fn remove(&mut self, extent: Extent) -> Option<Removed> {
-        let index = self.smallest_around(extent, |entry| entry.holds > 0).or_else(|| {
+    pub fn remove(&mut self, extent: Extent, maker: Maker) -> Option<Removed> {
+        let index = self
+            .smallest_around(extent, |entry| entry.maker == maker && entry.holds > 0)
+            .or_else(|| {
             // Any range under a key may give back a hold on it, so take the newest alias's.
-            self.smallest_around(extent, |_| true).map(|owner| self.entry(owner).family[0])
+            self.smallest_around(extent, |entry| entry.maker == maker)
+                .map(|owner| self.entry(owner).family[0])
         })?;
         self.entry_mut(index).holds -= 1;
         let Entry { holds, owner, .. } = *self.entry(index);
@@ -276,6 +294,7 @@ impl Index {
             extent,
             holds: 0,
             birth: 0,
+            maker: Maker::Program,
             owner: NONE,
             next: NONE,
             family: [NONE; 2],
@@ -310,23 +329,23 @@ mod tests {
         let mut index = Index::new();
         assert_eq!(index.add(extent(100, 200)), Some(Added::New(0)));
         assert_eq!(index.add(extent(110, 120)), Some(Added::Shared));
-        assert_eq!(index.remove(extent(100, 200)), Some(Removed::StillHeld));
+        assert_eq!(index.remove(extent(100, 200), Maker::Program), Some(Removed::StillHeld));
         assert_eq!(index.find(extent(200, 200)), Some(0));
-        assert_eq!(index.remove(extent(150, 160)), Some(Removed::Released(0)));
+        assert_eq!(index.remove(extent(150, 160), Maker::Program), Some(Removed::Released(0)));
         assert_eq!(index.find(extent(110, 120)), None);
-        assert_eq!(index.remove(extent(110, 120)), None);
+        assert_eq!(index.remove(extent(110, 120), Maker::Program), None);
     }
 
     #[test]
     fn of_ranges_that_are_apart_the_newest_is_found_and_undone_first() {
         let mut index = Index::new();
         for (slot, range) in (0..).zip([extent(10, 20), extent(0, 900), extent(10, 20)]) {
-            assert_eq!(index.add_apart(range), Some(Added::New(slot)));
+            assert_eq!(index.add_apart(range, Maker::Program), Some(Added::New(slot)));
             assert_eq!(index.find_newest(extent(12, 14)), Some(slot));
         }
-        assert_eq!(index.remove(extent(10, 20)), Some(Removed::Released(2)));
+        assert_eq!(index.remove(extent(10, 20), Maker::Program), Some(Removed::Released(2)));
         assert_eq!(index.find_newest(extent(12, 14)), Some(1));
-        assert_eq!(index.remove(extent(12, 14)), Some(Removed::Released(0)));
+        assert_eq!(index.remove(extent(12, 14), Maker::Program), Some(Removed::Released(0)));
     }
 
     #[test]
@@ -364,7 +383,7 @@ mod tests {
                     let (range, slot) = held.swap_remove(choice % held.len());
                     let last = held.iter().all(|&(_, other)| other != slot);
                     let expected = if last { Removed::Released(slot) } else { Removed::StillHeld };
-                    prop_assert_eq!(index.remove(range), Some(expected));
+                    prop_assert_eq!(index.remove(range, Maker::Program), Some(expected));
                 } else {
                     prop_assert_eq!(index.add(range).unwrap() == Added::Shared, owner.is_some());
                     held.push((range, index.find(range).unwrap()));

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 
 use zerocopy::FromZeros;
 
-use super::index::{Added, Index, Removed};
+use super::index::{Added, Index, Maker, Removed};
 use super::{Extent, Grant, Key, Pin, Pinner, Remote, pin};
 use crate::error::{Error, OsError, PinFailure, Refusal};
 use crate::sys::bytes::{Destination, Source};
@@ -21,8 +21,8 @@ use crate::sys::protection;
 
 /// A transport whose peers reach our memory without our help, and so must track registrations.
 pub trait Exposure: Send + Sync {
-    /// Lets peers use a new registration.
-    fn expose(&self, key: Key, extent: Extent);
+    /// Lets peers use a new registration, which may lie at an offset `in_pool`'s file.
+    fn expose(&self, key: Key, extent: Extent, in_pool: Option<u64>);
 
     /// Refuses peers any new access under `key`.
     fn withdraw(&self, key: Key);
@@ -127,6 +127,28 @@ impl Registry {
     /// # Safety
     /// While it is registered, the range must be memory that peers may use at any time.
     pub unsafe fn register(&self, extent: Extent) -> Result<(), Error> {
+        self.add(extent, Maker::Program, None).map(drop)
+    }
+
+    /// Registers memory of the pool, which may lie at an offset `in_pool`'s file, and gives its key.
+    ///
+    /// # Safety
+    /// As for [`register`](Self::register).
+    pub(super) unsafe fn register_own(
+        &self,
+        extent: Extent,
+        in_pool: Option<u64>,
+    ) -> Result<Key, Error> {
+        Ok(self.add(extent, Maker::Library, in_pool)?.expect("it shares no key"))
+    }
+
+    /// Gives the key, if it is a new one.
+    fn add(
+        &self,
+        extent: Extent,
+        maker: Maker,
+        in_pool: Option<u64>,
+    ) -> Result<Option<Key>, Error> {
         // Declared first, so that they are freed after unlocking.
         let (mut pinner, mut pin): (Option<Arc<dyn Pinner>>, _) = (None, None);
         let mut book = self.book.lock();
@@ -142,18 +164,22 @@ impl Registry {
             pinner = current;
             book = self.book.lock();
         }
+        let is_apart = pin.is_some() || maker == Maker::Library;
         let added =
-            if pin.is_some() { book.index.add_apart(extent) } else { book.index.add(extent) };
-        let Added::New(number) = added.ok_or(Error::RegistryFull)? else { return Ok(()) };
+            if is_apart { book.index.add_apart(extent, maker) } else { book.index.add(extent) };
+        let Added::New(number) = added.ok_or(Error::RegistryFull)? else { return Ok(None) };
         book.serial = book.serial.wrapping_add(1);
         let key = Key::new(number, book.serial);
         let issued = self.slots.get_or_grow(number).and_then(|slot| {
             let key = Self::keep_pin(&mut book, key, &mut pin)?;
             slot.issue(key, extent);
-            book.exposure.iter().for_each(|exposure| exposure.expose(key, extent));
-            Some(())
+            book.exposure.iter().for_each(|exposure| exposure.expose(key, extent, in_pool));
+            Some(key)
         });
-        issued.ok_or(Error::RegistryFull).inspect_err(|_| _ = book.index.remove(extent))
+        issued
+            .map(Some)
+            .ok_or(Error::RegistryFull)
+            .inspect_err(|_| _ = book.index.remove(extent, maker))
     }
 
     /// Takes `pin`, if there is one, and gives `key` with the adapter's in it.
@@ -170,9 +196,17 @@ impl Registry {
     /// waits a while for those to end. It may be an allocator's hook that keeps them from ending,
     /// and the unpinning is then left to the last of them.
     pub fn unregister(&self, extent: Extent, patient: bool) -> Result<(), Error> {
+        self.remove(extent, Maker::Program, patient)
+    }
+
+    pub(super) fn unregister_own(&self, extent: Extent) -> Result<(), Error> {
+        self.remove(extent, Maker::Library, true)
+    }
+
+    fn remove(&self, extent: Extent, maker: Maker, patient: bool) -> Result<(), Error> {
         const PATIENCE: Duration = Duration::from_secs(1);
         let mut book = self.book.lock();
-        let removed = book.index.remove(extent).ok_or_else(|| unregistered(extent))?;
+        let removed = book.index.remove(extent, maker).ok_or_else(|| unregistered(extent))?;
         if let Removed::Released(number) = removed {
             let (slot, exposure) = (self.slot(number), book.exposure.clone());
             let key = Self::revoke(slot, exposure.as_deref());
@@ -259,7 +293,7 @@ impl Registry {
         (book.serial, book.in_job) = (seed, true);
         if let Some(exposure) = &exposure {
             for (number, extent) in book.index.owners() {
-                exposure.expose(self.slot(number).record.key(), extent);
+                exposure.expose(self.slot(number).record.key(), extent, None);
             }
         }
         let _freed_after_unlocking = std::mem::replace(&mut book.exposure, exposure);

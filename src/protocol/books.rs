@@ -1,13 +1,17 @@
 //! Everything that is recorded about one peer, and how a link's reports change it.
 
+use super::atomics::Order;
 use super::credits::{Allowance, Debt};
 use super::fifo::Fifo;
 use super::id::{Completion, Id};
+use super::inbox::Inbox;
 use super::message::Message;
 use super::offers::Offers;
-use super::pipeline::{Pipeline, Then};
+use super::pipeline::{Pipeline, Queued, Then};
 use super::requests::Requests;
 use crate::error::{Fault, Refusal};
+use crate::memory::Registry;
+use crate::sys::bytes::Source;
 use crate::transport::{Record, Sink};
 
 pub struct Books {
@@ -20,11 +24,14 @@ pub struct Books {
     pub unfinished: u32,
     pub requests: Requests,
     pub offers: Offers,
+    pub inbox: Inbox,
     pub said_farewell: bool,
+    /// For the peer's atomics.
+    registry: &'static Registry,
 }
 
 impl Books {
-    pub fn new(own_limit: u32, peer_limit: u32) -> Self {
+    pub fn new(own_limit: u32, peer_limit: u32, registry: &'static Registry) -> Self {
         Self {
             pipeline: Pipeline::default(),
             allowance: Allowance::new(peer_limit),
@@ -34,7 +41,9 @@ impl Books {
             unfinished: 0,
             requests: Requests::default(),
             offers: Offers::default(),
+            inbox: Inbox::default(),
             said_farewell: false,
+            registry,
         }
     }
 
@@ -54,7 +63,7 @@ impl Books {
                     self.local_events.push(id);
                 }
             }
-            Then::Nothing => {}
+            Then::Nothing | Then::Offered(_) => {}
             Then::Announce { local, remote } => self.announce(local, remote),
             Then::Unblock(ticket) => drop(self.allowance.unblock(ticket, true)),
             Then::Request(serial) => self.requests.end_transfer(serial, Ok(()), &mut self.pipeline),
@@ -70,18 +79,15 @@ impl Books {
     }
 
     fn announce(&mut self, local: Option<Completion>, remote: Completion) {
-        self.allowance.hold(
-            remote.id().record().into(),
-            Then::Report { local, spent: true },
-            false,
-        );
+        let report = Then::Report { local, spent: true };
+        self.allowance.hold(Queued::record(remote.id().record(), report), false);
     }
 
     /// Does what was to follow an operation that failed.
     #[cold]
     pub fn fail(&mut self, then: Then, fault: Fault) {
         let local = match then {
-            Then::Nothing => return,
+            Then::Nothing | Then::Offered(_) => return,
             Then::Report { local, spent } => {
                 if spent {
                     self.allowance.refund();
@@ -118,6 +124,7 @@ impl Books {
             self.fail(then, fault);
         }
         self.requests.fail_posted(fault);
+        self.inbox.stirred = true;
     }
 
     #[inline(never)]
@@ -128,7 +135,38 @@ impl Books {
             Message::Credit(count) => self.allowance.grant(count),
             Message::Starved => self.debt.sender_is_starved(&mut self.pipeline),
             Message::Farewell => self.said_farewell = true,
+            Message::Chunk { total, bytes } => self.inbox.add_chunk(total, bytes)?,
+            Message::Letter(bytes) => {
+                let message = self.inbox.unwrap(bytes)?;
+                self.inbox.messages.push_back(message);
+            }
+            Message::Contribution { group, bytes } => {
+                let contribution = self.inbox.unwrap(bytes)?;
+                self.inbox.add_contribution(group, contribution);
+            }
+            Message::Breakdown(breakdown) => {
+                self.inbox.breakdowns.push(breakdown);
+                self.inbox.stirred = true;
+            }
+            Message::Atomic { id, body } => self.carry_out_atomic(id, body)?,
+            Message::Answer(answer) => {
+                let then = self.pipeline.finish_atomic(answer.ok());
+                self.conclude(
+                    then.ok_or(Fault::Protocol("it answers no atomic"))?,
+                    answer.map(drop),
+                );
+            }
         }
+        Ok(())
+    }
+
+    fn carry_out_atomic(&mut self, id: u64, body: Source<'_>) -> Result<(), Fault> {
+        let (order, operands) = Order::split_off(body)?;
+        let answer = order.carry_out(&self.inbox.unwrap(operands)?, self.registry)?;
+        if answer.is_ok() && order.has_id() {
+            self.remote_events.push(Id::Value(id).into());
+        }
+        self.pipeline.answer(answer);
         Ok(())
     }
 
@@ -144,6 +182,7 @@ impl Books {
         self.remote_events.shrink_to(KEEP);
         self.requests.trim(KEEP);
         self.offers.trim(KEEP);
+        self.inbox.trim(KEEP);
     }
 }
 

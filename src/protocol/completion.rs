@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::id::{Completion, Id};
 use super::peer::{Peer, PeerState, Summary};
-use super::pipeline::Then;
+use super::pipeline::{Queued, Then};
 use super::{Engine, Host, Turn};
 use crate::Rank;
 use crate::error::{Error, Refusal};
@@ -154,7 +154,10 @@ impl<H: Host> Engine<H> {
         id: Id<'_>,
     ) -> Result<(), Error> {
         let ticket = state.books.allowance.next_ticket();
-        state.books.allowance.hold(id.record().into(), Then::Report { local, spent: true }, true);
+        state
+            .books
+            .allowance
+            .hold(Queued::record(id.record(), Then::Report { local, spent: true }), true);
         let posted = state.post(&put, Then::Unblock(ticket), &self.host);
         posted.inspect_err(|_| state.books.allowance.withdraw_latest())
     }
@@ -170,7 +173,7 @@ impl<H: Host> Engine<H> {
             let posted = state.post(&Operation::Send(record), then, &self.host);
             return posted.inspect_err(|_| state.books.allowance.refund());
         }
-        state.books.allowance.hold(record.into(), then, false);
+        state.books.allowance.hold(Queued::record(record, then), false);
         state.follow_up();
         Ok(())
     }

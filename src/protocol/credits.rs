@@ -1,18 +1,17 @@
 //! Bounds the unprobed events that one rank holds from another.
 //!
-//! Each remote id or send request costs its sender a credit, which comes back once the event is
+//! Each remote id, send request or message costs its sender a credit, which comes back once the event is
 //! probed. Without credit only the event waits: its data goes ahead, so that nothing else that is
 //! queued, a FIN least of all, is held up behind it.
 
 use std::collections::VecDeque;
 
 use super::message::Message;
-use super::pipeline::{Pipeline, Then};
-use crate::transport::{Operation, OwnedRecord};
+use super::pipeline::{Pipeline, Queued, Then};
 
 struct Held {
     /// `None` if its data failed.
-    event: Option<(OwnedRecord, Then)>,
+    event: Option<Queued>,
     /// Its data has yet to land.
     blocked: bool,
 }
@@ -76,15 +75,15 @@ impl Allowance {
     }
 
     /// Keeps an event until there is credit, and if `blocked` until its data has landed too.
-    pub fn hold(&mut self, record: OwnedRecord, then: Then, blocked: bool) {
-        self.held.push_back(Held { event: Some((record, then)), blocked });
+    pub fn hold(&mut self, event: Queued, blocked: bool) {
+        self.held.push_back(Held { event: Some(event), blocked });
     }
 
     /// The data of an event has landed, or else the event is withdrawn and its `Then` returned.
     pub fn unblock(&mut self, ticket: u64, landed: bool) -> Option<Then> {
         let held = &mut self.held[(ticket - self.first_ticket) as usize];
         held.blocked = false;
-        held.event.take_if(|_| !landed).map(|(_, then)| then)
+        held.event.take_if(|_| !landed).map(|event| event.then)
     }
 
     /// Undoes the latest [`hold`](Self::hold).
@@ -92,12 +91,28 @@ impl Allowance {
         self.held.pop_back();
     }
 
+    /// How many held events belong to the request `serial`.
+    pub fn count_unstarted(&self, serial: u32) -> usize {
+        self.held
+            .iter()
+            .flat_map(|held| &held.event)
+            .filter(|event| event.is_unstarted_part_of(serial))
+            .count()
+    }
+
+    /// Drops those.
+    pub fn withdraw(&mut self, serial: u32) {
+        self.held
+            .iter_mut()
+            .for_each(|held| _ = held.event.take_if(|event| event.is_unstarted_part_of(serial)));
+    }
+
     /// Queues the events that may go now.
     pub fn release(&mut self, pipeline: &mut Pipeline) {
         while let Some(first) = self.held.front_mut().filter(|held| !held.blocked) {
-            if let Some((record, then)) = first.event.take_if(|_| self.credits > 0) {
+            if let Some(event) = first.event.take_if(|_| self.credits > 0) {
                 self.credits -= 1;
-                pipeline.enqueue(&Operation::Send(record.borrow()), then);
+                pipeline.push(event);
             } else if first.event.is_some() {
                 if !std::mem::replace(&mut self.said_starved, true) {
                     pipeline.say(Message::Starved);
@@ -111,7 +126,7 @@ impl Allowance {
 
     /// Gives up every held event.
     pub fn abandon(&mut self) -> impl Iterator<Item = Then> + use<> {
-        std::mem::take(&mut self.held).into_iter().filter_map(|held| Some(held.event?.1))
+        std::mem::take(&mut self.held).into_iter().filter_map(|held| Some(held.event?.then))
     }
 }
 

@@ -6,7 +6,8 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::id::Id;
-use crate::error::Fault;
+use super::inbox::Breakdown;
+use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::Record;
@@ -24,6 +25,18 @@ pub enum Message<'a> {
     Starved,
     /// The sender is about to leave in an orderly way.
     Farewell,
+    /// The next bytes of a parcel of this length.
+    Chunk { total: u64, bytes: Source<'a> },
+    /// Labels a parcel as a message.
+    Letter(Source<'a>),
+    /// Labels a parcel as the sender's next contribution to that communicator's collectives.
+    Contribution { group: u64, bytes: Source<'a> },
+    /// A communicator has failed.
+    Breakdown(Breakdown),
+    /// An [`Order`](super::atomics::Order), and then the operands unless they are a parcel.
+    Atomic { id: u64, body: Source<'a> },
+    /// What the receiver's oldest unanswered atomic found.
+    Answer(Result<u64, Refusal>),
 }
 
 /// What an offer offers.
@@ -50,6 +63,13 @@ mod kind {
     pub const CREDIT: u8 = 7;
     pub const STARVED: u8 = 8;
     pub const FAREWELL: u8 = 9;
+    pub const CHUNK: u8 = 10;
+    pub const LETTER: u8 = 11;
+    pub const CONTRIBUTION: u8 = 12;
+    pub const BREAKDOWN: u8 = 13;
+    pub const ATOMIC: u8 = 14;
+    pub const ANSWER: u8 = 15;
+    pub const REFUSAL: u8 = 16;
 }
 
 /// Room for the body of a record whose message does not point to one.
@@ -91,6 +111,12 @@ impl<'a> Id<'a> {
 }
 
 impl<'a> Message<'a> {
+    /// Whether `record` is of a request, and costs its sender a credit.
+    pub fn needs_credit(record: Record<'_>) -> bool {
+        matches!(record.kind, kind::NOTICE | kind::LETTER)
+    }
+
+    #[inline]
     pub fn encode(self, scratch: &'a mut Scratch) -> Record<'a> {
         let mut written = |numbers: &[u64]| {
             scratch.iter_mut().zip(numbers).for_each(|(slot, &number)| slot.set(number));
@@ -111,6 +137,19 @@ impl<'a> Message<'a> {
             Self::Credit(count) => (kind::CREDIT, count.into(), 0),
             Self::Starved => (kind::STARVED, 0, 0),
             Self::Farewell => (kind::FAREWELL, 0, 0),
+            Self::Chunk { total, bytes } => {
+                return Record { kind: kind::CHUNK, word: total, body: bytes };
+            }
+            Self::Letter(body) => return Record { kind: kind::LETTER, word: 0, body },
+            Self::Contribution { group, bytes } => {
+                return Record { kind: kind::CONTRIBUTION, word: group, body: bytes };
+            }
+            Self::Breakdown(Breakdown { group, from, culprit }) => {
+                (kind::BREAKDOWN, group, written(&[from, culprit.into()]))
+            }
+            Self::Atomic { id, body } => return Record { kind: kind::ATOMIC, word: id, body },
+            Self::Answer(Ok(value)) => (kind::ANSWER, value, 0),
+            Self::Answer(Err(refusal)) => (kind::REFUSAL, refusal as u64, 0),
         };
         Record { kind, word, body: scratch.as_bytes()[..len].into() }
     }
@@ -132,6 +171,19 @@ impl<'a> Message<'a> {
             kind::CREDIT => Self::Credit(low),
             kind::STARVED => Self::Starved,
             kind::FAREWELL => Self::Farewell,
+            kind::CHUNK => Self::Chunk { total: word, bytes: body },
+            kind::LETTER => Self::Letter(body),
+            kind::CONTRIBUTION => Self::Contribution { group: word, bytes: body },
+            kind::BREAKDOWN => {
+                let [from, culprit] = numbers(body)?;
+                Self::Breakdown(Breakdown { group: word, from, culprit: culprit as u32 })
+            }
+            kind::ATOMIC => Self::Atomic { id: word, body },
+            kind::ANSWER => Self::Answer(Ok(word)),
+            kind::REFUSAL => {
+                Self::Answer(Err(Refusal::from_code(low as u8)
+                    .ok_or(Fault::Protocol("a refusal has no reason"))?))
+            }
             _ => return Err(Fault::Protocol("a record is of an unknown kind")),
         })
     }

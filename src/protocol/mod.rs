@@ -1,4 +1,5 @@
-//! What the calls mean: requests, rendezvous and completion ids, written once for every transport.
+//! What the calls mean: requests, rendezvous, completion ids, atomics, messages and collectives,
+//! written once for every transport.
 //!
 //! The [`Engine`] owns no thread, socket or clock, and none of its calls waits. Each peer has a
 //! lock of its own, and a summary that can be read without it, so a probe visits only the peers
@@ -6,13 +7,18 @@
 
 #![forbid(unsafe_code)]
 
+mod atomics;
 mod books;
+mod collective;
 mod completion;
 mod credits;
+mod direct;
 mod fifo;
 mod id;
+mod inbox;
 mod limits;
 mod message;
+mod messages;
 mod offers;
 mod peer;
 mod pipeline;
@@ -29,9 +35,13 @@ use std::sync::OnceLock;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
+pub use self::atomics::{Atomic, Change};
+use self::collective::Collectives;
+pub use self::collective::{Communicator, Intent, MOST_COMMUNICATORS, Pattern, Share, Ticket};
 pub use self::completion::{Event, Ids, Queues};
 pub use self::id::{Completion, Id};
 pub use self::limits::Limits;
+pub use self::messages::Envelope;
 pub use self::offers::{Label, Ledger, Wanted};
 use self::peer::Peer;
 pub use self::requests::{Class, RequestId, Status};
@@ -84,6 +94,9 @@ pub struct Engine<H> {
     turns: [Isolated<LastFound>; 4],
     /// This many of the ranks after ours are known to be gone.
     departed: AtomicU32,
+    /// The first rank whose message a probe of any would show.
+    next_sender: AtomicU32,
+    collectives: Collectives,
 }
 
 /// Where an event was last found. The next search starts after it, so that no peer starves another.
@@ -123,6 +136,8 @@ impl<H: Host> Engine<H> {
             engaged: LocalRanks::new(size),
             turns: Default::default(),
             departed: AtomicU32::new(0),
+            next_sender: AtomicU32::new(0),
+            collectives: Collectives::new(rank, size),
         };
         engine.attach(rank, AnyLink::Other(Box::new(Loopback::new(registry))));
         engine
@@ -131,6 +146,11 @@ impl<H: Host> Engine<H> {
     /// This rank.
     pub fn rank(&self) -> Rank {
         self.rank
+    }
+
+    /// The number of ranks.
+    pub fn size(&self) -> usize {
+        self.peers.len()
     }
 
     /// The host that it was given.
@@ -199,7 +219,8 @@ impl<H: Host> Engine<H> {
 
     #[inline]
     fn peer(&self, rank: Rank) -> &Peer {
-        self.peers[rank as usize]
-            .get_or_init(|| Peer::new(rank, self.limits.requests, self.event_limits[rank as usize]))
+        self.peers[rank as usize].get_or_init(|| {
+            Peer::new(rank, self.limits.requests, self.event_limits[rank as usize], self.registry)
+        })
     }
 }

@@ -6,12 +6,14 @@ use super::id::Completion;
 use super::message::{Message, Scratch};
 use crate::error::{Error, Refusal};
 use crate::memory::Remote;
-use crate::sys::bytes::Destination;
-use crate::transport::{Admission, Link, Local, Operation, OwnedRecord};
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::{Admission, LONGEST_RECORD, Link, Local, Operation, OwnedRecord, Record};
 
 /// What is to happen when an operation ends.
 pub enum Then {
     Nothing,
+    /// Nothing either. It is the offer of the request with this serial number.
+    Offered(u32),
     /// A put or get with completion is over. `spent` says whether it used a credit.
     Report {
         local: Option<Completion>,
@@ -28,6 +30,37 @@ pub enum Then {
     Request(u32),
 }
 
+/// The bytes that go ahead of a parcel's label.
+pub enum Chunks {
+    /// The caller keeps them until the operation ends.
+    Borrowed(Source<'static>),
+    Owned(Vec<u8>),
+}
+
+impl Chunks {
+    pub fn copy_of(bytes: Source<'_>) -> Result<Self, Error> {
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(bytes.len()).map_err(|_| Error::OutOfMemory)?;
+        bytes.append_to(&mut copy);
+        Ok(Self::Owned(copy))
+    }
+
+    fn bytes(&self) -> Source<'_> {
+        match self {
+            Self::Borrowed(bytes) => *bytes,
+            Self::Owned(bytes) => bytes[..].into(),
+        }
+    }
+}
+
+/// Whether an operation ends only when the peer has answered its record, as an atomic does.
+#[derive(Clone, Copy)]
+pub enum Answer {
+    None,
+    /// With where the value in the answer goes, if it is wanted.
+    Awaited(Option<Destination<'static>>),
+}
+
 enum Data {
     None,
     /// The bytes are in `Pipeline::staged`.
@@ -39,12 +72,41 @@ enum Data {
         local: Local,
         remote: Remote,
     },
+    Parcel {
+        chunks: Chunks,
+        sent: usize,
+    },
+    /// It was cancelled, and has so many bytes in `Pipeline::staged`.
+    Withdrawn(usize),
 }
 
-struct Queued {
+/// An operation that the link has not taken.
+pub struct Queued {
     data: Data,
     record: Option<OwnedRecord>,
-    then: Then,
+    answer: Answer,
+    pub then: Then,
+}
+
+impl Queued {
+    pub fn record(record: Record<'_>, then: Then) -> Self {
+        Self { data: Data::None, record: Some(record.into()), answer: Answer::None, then }
+    }
+
+    /// The same record, as the label of a parcel.
+    pub fn after(self, chunks: Chunks) -> Self {
+        Self { data: Data::Parcel { chunks, sent: 0 }, ..self }
+    }
+
+    pub fn awaiting(self, answer: Answer) -> Self {
+        Self { answer, ..self }
+    }
+
+    /// Whether it belongs to the request `serial`, and nothing of it has gone.
+    pub fn is_unstarted_part_of(&self, serial: u32) -> bool {
+        matches!(self.then, Then::Request(its) | Then::Offered(its) if its == serial)
+            && !matches!(self.data, Data::Parcel { sent: 1.., .. })
+    }
 }
 
 #[derive(Default)]
@@ -56,31 +118,41 @@ pub struct Pipeline {
     staged_from: usize,
     /// What the link has started.
     started: VecDeque<Then>,
+    /// The atomics that the peer has yet to answer. A transfer could overtake them, and so waits.
+    unanswered: VecDeque<(Then, Option<Destination<'static>>)>,
+    /// Our answers to the peer's. They pass the backlog, which may be waiting for the peer's own.
+    answers: VecDeque<Result<u64, Refusal>>,
 }
 
-/// What came of offering the backlog's first operation to the link.
+/// What came of offering the next thing that waits to the link.
 pub enum Submitted {
-    /// There is none, or no room for it.
+    /// There is none, or it cannot go yet.
     Nothing,
-    Started,
+    Moved,
     Ended(Then, Result<(), Refusal>),
 }
 
 impl Pipeline {
     #[inline]
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        !(self.backlog.is_empty() & self.answers.is_empty())
+    }
+
+    /// Whether a new operation of any kind may go straight to the link.
+    #[inline]
+    pub fn is_clear(&self) -> bool {
+        !self.has_backlog() & self.unanswered.is_empty()
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.backlog.is_empty() && self.started.is_empty()
+        self.is_clear() & self.started.is_empty()
     }
 
-    /// Makes room for one more in the backlog, whose length is the caller's choice.
-    pub fn reserve(&mut self, operation: &Operation<'_>) -> Result<(), Error> {
-        let staged = if let Operation::Packed { data, .. } = operation { data.len() } else { 0 };
-        let reserved = self.backlog.try_reserve(1).and(self.staged.try_reserve(staged));
+    /// Makes room for so many more in the backlog, with so many `packed` bytes among them. Its
+    /// length is the caller's choice.
+    pub fn reserve(&mut self, count: usize, packed: usize) -> Result<(), Error> {
+        let reserved = self.backlog.try_reserve(count).and(self.staged.try_reserve(packed));
         reserved.map_err(|_| Error::OutOfMemory)
     }
 
@@ -91,18 +163,29 @@ impl Pipeline {
                 (Data::Transfer { local, remote }, record)
             }
             Operation::Packed { data, to, record } => {
-                let start = self.staged.len();
-                self.staged.resize(start + data.len(), 0);
-                Destination::from(&mut self.staged[start..]).copy_from(data);
+                data.append_to(&mut self.staged);
                 (Data::Packed { len: data.len(), to }, record)
             }
         };
-        self.backlog.push_back(Queued { data, record: record.map(OwnedRecord::from), then });
+        self.push(Queued {
+            data,
+            record: record.map(OwnedRecord::from),
+            answer: Answer::None,
+            then,
+        });
+    }
+
+    pub fn push(&mut self, queued: Queued) {
+        self.backlog.push_back(queued);
     }
 
     /// Queues a message whose fate nobody waits for.
     pub fn say(&mut self, message: Message<'_>) {
-        self.enqueue(&Operation::Send(message.encode(&mut Scratch::default())), Then::Nothing);
+        self.push(Queued::record(message.encode(&mut Scratch::default()), Then::Nothing));
+    }
+
+    pub fn answer(&mut self, answer: Result<u64, Refusal>) {
+        self.answers.push_back(answer);
     }
 
     #[inline]
@@ -116,43 +199,96 @@ impl Pipeline {
         self.started.pop_front()
     }
 
+    /// The oldest atomic has been answered, with this `value` if it succeeded.
+    pub fn finish_atomic(&mut self, value: Option<u64>) -> Option<Then> {
+        let (then, previous) = self.unanswered.pop_front()?;
+        if let Some((previous, value)) = previous.zip(value) {
+            previous.copy_from(value.to_ne_bytes()[..].into());
+        }
+        Some(then)
+    }
+
     pub fn submit_next(&mut self, link: &mut dyn Link) -> Submitted {
-        let Some(next) = self.backlog.front() else { return Submitted::Nothing };
+        let mut send = |message: Message<'_>| {
+            link.submit(&Operation::Send(message.encode(&mut Scratch::default())))
+                != Ok(Admission::Full)
+        };
+        let moved_if = |sent| if sent { Submitted::Moved } else { Submitted::Nothing };
+        if let Some(&answer) = self.answers.front() {
+            return moved_if(send(Message::Answer(answer)) && self.answers.pop_front().is_some());
+        }
+        let Some(next) = self.backlog.front_mut() else { return Submitted::Nothing };
+        if let Data::Parcel { chunks, sent } = &mut next.data
+            && let (all, rest @ 1..) = (chunks.bytes(), chunks.bytes().len() - *sent)
+        {
+            let bytes = all.part(*sent, rest.min(LONGEST_RECORD));
+            let went = send(Message::Chunk { total: all.len() as u64, bytes });
+            *sent += if went { bytes.len() } else { 0 };
+            return moved_if(went);
+        }
         let record = next.record.as_ref().map(OwnedRecord::borrow);
-        let admission = link.submit(&match next.data {
-            Data::None => Operation::Send(record.expect("an operation has data or a record")),
-            Data::Transfer { local, remote } => Operation::Transfer { local, remote, record },
+        let admission = match next.data {
+            Data::Withdrawn(_) => Ok(Admission::Finished),
+            Data::None | Data::Parcel { .. } => {
+                link.submit(&Operation::Send(record.expect("an operation has data or a record")))
+            }
+            _ if !self.unanswered.is_empty() => Ok(Admission::Full),
+            Data::Transfer { local, remote } => {
+                link.submit(&Operation::Transfer { local, remote, record })
+            }
             Data::Packed { len, to } => {
                 let data = self.staged[self.staged_from..][..len].into();
-                Operation::Packed { data, to, record }
+                link.submit(&Operation::Packed { data, to, record })
             }
-        });
+        };
         if admission == Ok(Admission::Full) {
             return Submitted::Nothing;
         }
-        let then = self.dequeue().expect("it was there a moment ago");
-        if admission == Ok(Admission::Started) {
-            self.start(then);
-            return Submitted::Started;
+        let Queued { then, answer, .. } = self.dequeue().expect("it was there a moment ago");
+        match (admission, answer) {
+            (Ok(Admission::Started), _) => self.start(then),
+            (Ok(_), Answer::Awaited(previous)) => self.unanswered.push_back((then, previous)),
+            _ => return Submitted::Ended(then, admission.map(drop)),
         }
-        Submitted::Ended(then, admission.map(drop))
+        Submitted::Moved
+    }
+
+    /// How many of the operations of the request `serial` have not begun.
+    pub fn count_unstarted(&self, serial: u32) -> usize {
+        self.backlog.iter().filter(|queued| queued.is_unstarted_part_of(serial)).count()
+    }
+
+    /// Takes those out, and gives how many of them had used a credit.
+    pub fn withdraw(&mut self, serial: u32) -> usize {
+        let withdraw = |queued: &mut Queued| {
+            let staged = if let Data::Packed { len, .. } = queued.data { len } else { 0 };
+            (queued.data, queued.then, queued.answer) =
+                (Data::Withdrawn(staged), Then::Nothing, Answer::None);
+            queued.record.take().filter(|record| Message::needs_credit(record.borrow()))
+        };
+        self.backlog
+            .iter_mut()
+            .filter(|queued| queued.is_unstarted_part_of(serial))
+            .filter_map(withdraw)
+            .count()
     }
 
     /// Gives up the oldest operation, started or not.
     pub fn abandon(&mut self) -> Option<Then> {
-        self.finish().or_else(|| self.dequeue())
+        self.answers.clear();
+        self.finish().or_else(|| self.finish_atomic(None)).or_else(|| Some(self.dequeue()?.then))
     }
 
-    fn dequeue(&mut self) -> Option<Then> {
-        let Queued { data, then, .. } = self.backlog.pop_front()?;
-        if let Data::Packed { len, .. } = data {
+    fn dequeue(&mut self) -> Option<Queued> {
+        let queued = self.backlog.pop_front()?;
+        if let Data::Packed { len, .. } | Data::Withdrawn(len) = queued.data {
             self.staged_from += len;
             if 2 * self.staged_from >= self.staged.len() {
                 self.staged.drain(..self.staged_from);
                 self.staged_from = 0;
             }
         }
-        Some(then)
+        Some(queued)
     }
 
     /// Gives back the memory of a past burst.
@@ -160,5 +296,7 @@ impl Pipeline {
         self.backlog.shrink_to(keep);
         self.staged.shrink_to(keep);
         self.started.shrink_to(keep);
+        self.unanswered.shrink_to(keep);
+        self.answers.shrink_to(keep);
     }
 }

@@ -20,7 +20,7 @@ impl<H: Host> Engine<H> {
     }
 
     /// Makes a request, and has `post` start its operation.
-    fn issue(
+    pub(super) fn issue(
         &self,
         peer: Rank,
         request: Request,
@@ -50,7 +50,7 @@ impl<H: Host> Engine<H> {
             Ledger::Send => Terms::Send(at, size),
         };
         self.issue(peer, Request::awaiting(Class::Posted, tag, size), |state, serial| {
-            state.send(Message::Offer { serial, tag, terms }, Then::Nothing, &self.host)
+            state.send(Message::Offer { serial, tag, terms }, Then::Offered(serial), &self.host)
         })
     }
 
@@ -59,23 +59,6 @@ impl<H: Host> Engine<H> {
         self.issue(peer, Request::awaiting(Class::Transfer, tag, size), |state, serial| {
             let notice = Message::Offer { serial, tag, terms: Terms::Notice(size) };
             self.send_event(state, notice.encode(&mut Scratch::default()), Then::Request(serial))
-        })
-    }
-
-    /// Starts a transfer of a registered buffer that the peer is not told of.
-    pub fn post_direct(
-        &self,
-        peer: Rank,
-        local: Local,
-        remote: Remote,
-    ) -> Result<RequestId, Error> {
-        self.key_of(local.bytes())?;
-        let size = local.bytes().len() as u64;
-        if size > 0 {
-            self.check_key(peer, remote)?;
-        }
-        self.issue(peer, Request::awaiting(Class::Transfer, 0, size), |state, serial| {
-            self.transfer(state, local, remote, Then::Request(serial))
         })
     }
 

@@ -103,6 +103,8 @@ pub struct Request {
     pub phase: Phase,
     /// Transfers under way, or 1 while the peer's FIN is to come.
     pub pending: u32,
+    /// How many operations it was posted as, unless it is a handle.
+    pub parts: u32,
     pub fault: Option<Fault>,
     pub handle: Option<Handle>,
 }
@@ -110,7 +112,16 @@ pub struct Request {
 impl Request {
     /// A request that waits for one thing.
     pub fn awaiting(class: Class, tag: i32, size: u64) -> Self {
-        Self { class, tag, size, phase: Phase::Awaited, pending: 1, fault: None, handle: None }
+        Self {
+            class,
+            tag,
+            size,
+            phase: Phase::Awaited,
+            pending: 1,
+            parts: 1,
+            fault: None,
+            handle: None,
+        }
     }
 
     fn has_ended(&self) -> bool {
@@ -282,6 +293,9 @@ impl<H: Host> Engine<H> {
     /// Reports on a request, and releases it if it has failed. If `collect`, a complete one counts
     /// as seen, which releases it unless it owes a FIN.
     pub fn test(&self, id: RequestId, collect: bool) -> Result<Status, Error> {
+        if let Some(status) = self.status_of_message(id) {
+            return Ok(status);
+        }
         let claim = if collect { Claim::Seen } else { Claim::Nothing };
         let state = &mut *self.lock_request(id)?;
         state.books.requests.report(id.serial(), claim).map_err(|fault| state.error(fault))
@@ -289,6 +303,11 @@ impl<H: Host> Engine<H> {
 
     /// Releases a request if it has ended, and says whether it is gone.
     pub fn reap(&self, id: RequestId) -> Result<bool, Error> {
+        match self.status_of_message(id) {
+            Some(Status::Pending(_)) => return Err(id.error("is a message that needs photon_recv")),
+            Some(_) => return Ok(true),
+            None => {}
+        }
         let state = &mut *self.lock_request(id)?;
         let requests = &mut state.books.requests;
         if requests.get(id.serial()).is_some_and(|request| request.phase == Phase::Unused) {

@@ -106,7 +106,7 @@ impl<H: Host> Engine<H> {
                     return Some((rank, found));
                 }
             }
-            if gathered || !self.gather_news() {
+            if gathered || !(self.gather_news() | self.advance_collectives(false)) {
                 return None;
             }
             gathered = true;
@@ -134,11 +134,15 @@ impl<H: Host> Engine<H> {
     /// unfinished work.
     #[inline(always)]
     fn account(&self, peer: &Peer, state: &mut PeerState) -> Option<bool> {
-        let changed = state.take_changed();
+        let (changed, stirred) = (state.take_changed(), state.books.inbox.stirred);
         if changed {
             self.enlist(state);
         }
+        if stirred {
+            state.books.inbox.stirred = false;
+            self.collectives.stir(state.rank, !state.books.inbox.breakdowns.is_empty());
+        }
         let busy = peer.publish(state).contains(Summary::BUSY);
-        changed.then_some(busy)
+        (changed | stirred).then_some(busy | stirred)
     }
 }

@@ -102,6 +102,7 @@ impl<H: Host> Engine<H> {
         self.gather_news();
         let poll = |peer: &Peer| peer.is_due() && self.try_service(peer);
         self.active_peers().fold(false, |moved, peer| poll(peer) | moved)
+            | self.advance_collectives(false)
     }
 
     /// Like [`progress`](Self::progress), but it waits for other threads rather than trust them to
@@ -110,6 +111,7 @@ impl<H: Host> Engine<H> {
         self.gather_news();
         let poll = |peer: &Peer| peer.is_due() && self.service(peer, peer.lock());
         self.active_peers().fold(false, |moved, peer| poll(peer) | moved)
+            | self.advance_collectives(true)
     }
 
     /// Applies the puts that have arrived, whose senders may have been told that they are done.
@@ -145,7 +147,7 @@ impl<H: Host> Engine<H> {
             }
             state.activity.polled = false;
         }
-        moved
+        moved | self.advance_collectives(false)
     }
 
     fn age(&self, peer: &Peer, state: &mut PeerState) {

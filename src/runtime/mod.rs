@@ -20,7 +20,7 @@ pub use self::startup::{Wishes, start};
 pub use self::station::Station;
 pub use self::survey::survey;
 use crate::log;
-use crate::memory::Registry;
+use crate::memory::{Pool, Registry};
 use crate::protocol::Engine;
 use crate::transport::Device;
 
@@ -28,6 +28,8 @@ use crate::transport::Device;
 pub struct Runtime {
     /// The calls that do not block are the engine's.
     pub engine: Engine<Station>,
+    /// Declared after the engine, whose links may be using its memory.
+    pub pool: Pool,
     /// What this rank sends to other hosts through.
     pub device: Device,
     registry: &'static Registry,

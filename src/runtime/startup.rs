@@ -10,7 +10,7 @@ use super::selection::{Selection, Situation};
 use super::{Runtime, Station, driver};
 use crate::bootstrap::{Exchange, agree};
 use crate::error::{Context, OsError, SetupError};
-use crate::memory::Registry;
+use crate::memory::{Pool, Registry};
 use crate::protocol::{Engine, Limits};
 use crate::secret::{Nonce, Secret};
 use crate::settings::{Preferences, Settings, TransportKind};
@@ -213,6 +213,7 @@ fn launch(
     let outward = transports.iter().find(|each| !is_spread || each.kind() != TransportKind::Shm);
     let event_limits = cards.iter().map(|card| card.event_limit.get()).collect();
     let runtime = Arc::new(Runtime {
+        pool: Pool::new(registry, transports.shm().map(|shm| shm.pool_file())),
         device: outward.map_or_else(|| Device::local(c"self"), |transport| transport.device()),
         engine: Engine::new(
             rank,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Runtime;
 use crate::error::Error;
-use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Wanted};
+use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Ticket, Wanted};
 use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
 use crate::{Rank, log};
@@ -129,6 +129,13 @@ impl Runtime {
     /// Waits for a request to end, and releases it.
     pub fn wait_request(&self, id: RequestId) -> Result<(), Error> {
         self.wait_for(|_| Ok(self.engine.reap(id)?.then_some(())))
+    }
+
+    /// Waits for a collective to end.
+    #[inline]
+    pub fn wait_collective(&self, ticket: Ticket) -> Result<(), Error> {
+        let ended = self.wait_for(|_| Ok(self.engine.has_collective_ended(ticket)?.then_some(())));
+        ended.inspect_err(|_| self.engine.abandon_collective(ticket))
     }
 
     /// Waits for any request of `class` to end, and releases it. It may have failed.

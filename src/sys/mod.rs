@@ -1,5 +1,6 @@
 //! Thin safe wrappers over the operating system.
 
+pub mod atomic;
 pub mod bytes;
 pub mod cross_memory;
 pub mod dl;
@@ -9,6 +10,7 @@ pub mod host;
 pub mod interfaces;
 pub mod launch;
 pub mod lock;
+pub mod mapping;
 pub mod pages;
 pub mod poller;
 pub mod protection;

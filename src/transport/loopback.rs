@@ -5,7 +5,8 @@ use std::ffi::CStr;
 
 use super::{Admission, AnyTripwire, Link, Local, Operation, OwnedRecord, Sink};
 use crate::error::{Fault, Refusal};
-use crate::memory::Registry;
+use crate::memory::{Registry, Remote};
+use crate::sys::bytes::Destination;
 
 /// Copies at once, and keeps records until it is polled.
 pub struct Loopback {
@@ -44,6 +45,15 @@ impl Link for Loopback {
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
         self.records.extend(apply(self.registry, operation)?);
         Ok(Admission::Finished)
+    }
+
+    fn try_mapped(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<(), Refusal> {
+        self.registry.open(remote, len as u64)?.destination().map(act)
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {

@@ -147,6 +147,13 @@ pub enum Operation<'a> {
     },
 }
 
+impl Operation<'_> {
+    /// How many bytes of data must be copied to keep it.
+    pub fn packed_len(&self) -> usize {
+        if let Self::Packed { data, .. } = self { data.len() } else { 0 }
+    }
+}
+
 /// What a link did with an operation.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Admission {
@@ -201,6 +208,18 @@ pub trait Link: Send {
     /// and leaves the link no busier. Only a link with a tripwire may have this path.
     fn try_receive(&mut self) -> Option<u64> {
         None
+    }
+
+    /// Has `act` use the `len` bytes at `remote` in place, if this process can and that would
+    /// overtake nothing. Otherwise it is not called.
+    fn try_mapped(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<(), Refusal> {
+        let _ = (remote, len, act);
+        Ok(())
     }
 
     /// Does a bounded amount of work, for us and for the peer, and says whether there was any.

@@ -16,6 +16,11 @@ pub const PHOTON_COLL_MSG_REC_DOUBLING_TAG: c_int = 1;
 /// A group of ranks that run collectives together.
 pub type photon_coll_comm = *mut c_void;
 
+/// A communicator's handle is a small number, which no MPI uses for one. This is the world's.
+pub const PHOTON_COLL_COMM_FIRST: c_int = 0x1000;
+/// All are below this.
+pub const PHOTON_COLL_COMM_END: c_int = 0x400000;
+
 /// An implementation of the collectives.
 #[apply(open_enum)]
 #[repr(C)]
@@ -38,6 +43,9 @@ pub enum photon_coll {
     PHOTON_COLL_IALLREDUCE = 6,
     PHOTON_COLL_ISCAN = 7,
     PHOTON_COLL_MAXVAL = 8,
+    PHOTON_COLL_BCAST = 9,
+    PHOTON_COLL_GATHER = 10,
+    PHOTON_COLL_ALLGATHER = 11,
 }
 
 /// An algorithm for a collective.
@@ -78,4 +86,7 @@ pub enum photon_coll_op {
     PHOTON_COLL_OP_MAX = 3,
     PHOTON_COLL_OP_PROD = 4,
     PHOTON_COLL_TYPE = 5,
+    PHOTON_COLL_OP_BAND = 6,
+    PHOTON_COLL_OP_BOR = 7,
+    PHOTON_COLL_OP_BXOR = 8,
 }

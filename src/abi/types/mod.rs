@@ -35,6 +35,7 @@ mod collectives;
 mod config;
 mod io;
 mod layout;
+mod pool;
 mod status;
 
 pub use atomics::*;
@@ -44,4 +45,5 @@ pub use codes::*;
 pub use collectives::*;
 pub use config::*;
 pub use io::*;
+pub use pool::*;
 pub use status::*;

@@ -12,6 +12,7 @@ use bitflags::bitflags;
 pub use self::state::PeerState;
 use super::Host;
 use crate::Rank;
+use crate::memory::Registry;
 use crate::sys::lock::{Guard, Lock};
 use crate::transport::AnyTripwire;
 
@@ -30,6 +31,7 @@ bitflags! {
         const UNSENT = 1 << 6;
         /// The link is watched, and nothing is queued ahead of a new operation.
         const CLEAR = 1 << 7;
+        const MESSAGES = 1 << 8;
     }
 }
 
@@ -51,12 +53,17 @@ pub struct Peer {
 
 impl Peer {
     #[cold]
-    pub fn new(rank: Rank, own_limit: u32, peer_limit: u32) -> Box<Self> {
+    pub fn new(
+        rank: Rank,
+        own_limit: u32,
+        peer_limit: u32,
+        registry: &'static Registry,
+    ) -> Box<Self> {
         Box::new(Self {
             published: AtomicU64::new(0),
             summoned: AtomicBool::new(false),
             tripwire: OnceLock::new(),
-            state: Lock::new(PeerState::new(rank, own_limit, peer_limit)),
+            state: Lock::new(PeerState::new(rank, own_limit, peer_limit, registry)),
         })
     }
 

@@ -5,6 +5,7 @@ use std::{iter, mem};
 
 use super::Summary;
 use crate::error::{Error, Fault};
+use crate::memory::Registry;
 use crate::protocol::Host;
 use crate::protocol::books::Books;
 use crate::protocol::message::{Message, Scratch};
@@ -37,12 +38,17 @@ fn when(holds: bool, flag: Summary) -> Summary {
 }
 
 impl PeerState {
-    pub(super) fn new(rank: Rank, own_limit: u32, peer_limit: u32) -> Self {
+    pub(super) fn new(
+        rank: Rank,
+        own_limit: u32,
+        peer_limit: u32,
+        registry: &'static Registry,
+    ) -> Self {
         Self {
             rank,
             limit: own_limit,
             connection: Connection::Unopened,
-            books: Books::new(own_limit, peer_limit),
+            books: Books::new(own_limit, peer_limit, registry),
             activity: Activity::default(),
             changed: false,
         }
@@ -63,6 +69,7 @@ impl PeerState {
             | when(!books.offers.is_empty(), Summary::OFFERS)
             | when(books.requests.has_ended(Class::Transfer), Summary::ENDED_TRANSFERS)
             | when(books.requests.has_ended(Class::Posted), Summary::ENDED_POSTS)
+            | when(!books.inbox.messages.is_empty(), Summary::MESSAGES)
             | when(busy, Summary::BUSY)
             | when(!books.pipeline.is_empty() | books.allowance.holds_any(), Summary::UNSENT)
             | when(clear, Summary::CLEAR)
@@ -123,7 +130,7 @@ impl PeerState {
     ) -> Result<(), Error> {
         self.changed = true;
         if let Connection::Open(link) = &mut self.connection
-            && !self.books.pipeline.has_backlog()
+            && self.books.pipeline.is_clear()
         {
             match link.submit(operation) {
                 Err(refusal) => return Err(self.error(refusal)),
@@ -147,7 +154,7 @@ impl PeerState {
         host: &impl Host,
     ) -> Result<(), Error> {
         self.transport(host)?;
-        self.books.pipeline.reserve(operation)?;
+        self.books.pipeline.reserve(1, operation.packed_len())?;
         self.books.pipeline.enqueue(operation, then);
         self.service(host);
         Ok(())
@@ -164,7 +171,7 @@ impl PeerState {
 
     #[inline]
     fn has_follow_ups(&self) -> bool {
-        self.books.pipeline.has_backlog() || self.books.allowance.holds_any()
+        !self.books.pipeline.is_clear() || self.books.allowance.holds_any()
     }
 
     /// Hands the link as much of what waits as it will take, and says whether that was anything.
@@ -177,7 +184,7 @@ impl PeerState {
                 books.allowance.release(&mut books.pipeline);
                 match books.pipeline.submit_next(&mut **link) {
                     Submitted::Nothing => break,
-                    Submitted::Started => {}
+                    Submitted::Moved => {}
                     Submitted::Ended(then, outcome) => books.conclude(then, outcome),
                 }
                 moved = true;

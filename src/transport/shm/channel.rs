@@ -12,6 +12,7 @@ use crate::error::Refusal;
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::cross_memory;
+use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
 use crate::transport::{Local, Tripwire};
@@ -22,6 +23,7 @@ pub struct Channel {
     pub(super) theirs: Shared<Side>,
     pub(super) peer: Rank,
     pub(super) peer_board: Shared<Board>,
+    pub(super) peer_pool: MemoryFile,
     pub(super) peer_bell: Bell,
     pub(super) peer_process: Option<Pid>,
     pub(super) own_rank: Rank,
@@ -84,20 +86,26 @@ impl Channel {
         Ok(cross_memory::read(self.peer_process.ok_or(Errno::SRCH)?, destination, address)?)
     }
 
-    /// Copies between `local` and the peer's registered memory, which it cannot release meanwhile.
-    pub(super) fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
+    /// Keeps the peer from releasing the registration of `key` while `act` checks and uses it.
+    #[inline]
+    pub(super) fn touch<T>(&self, key: Key, act: impl FnOnce() -> T) -> T {
         // Either the peer's `is_touching` sees this, or the check sees the grant revoked.
-        self.ours.touching.store(remote.key.id, SeqCst);
-        let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey);
-        let outcome = grant
-            .and_then(|grant| grant.admits(remote, local.bytes().len() as u64))
-            .map_err(Obstacle::Refused)
-            .and_then(|()| match local {
-                Local::Put(source) => self.write(source, remote.address),
-                Local::Get(destination) => self.read(destination, remote.address),
-            });
+        self.ours.touching.store(key.id, SeqCst);
+        let outcome = act();
         self.ours.touching.store(0, Release);
         outcome
+    }
+
+    /// Copies between `local` and the peer's registered memory.
+    pub(super) fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
+        self.touch(remote.key, || {
+            let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey)?;
+            grant.admits(remote, local.bytes().len() as u64)?;
+            match local {
+                Local::Put(source) => self.write(source, remote.address),
+                Local::Get(destination) => self.read(destination, remote.address),
+            }
+        })
     }
 
     /// Whether the peer's first frame is waiting. Once in a long while a later one looks like it.

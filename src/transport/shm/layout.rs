@@ -32,6 +32,7 @@ pub struct Board {
     pub attended: Isolated<AtomicU32>,
     pub doorbell: Doorbell<{ words_for(MOST_RANKS) }>,
     grants: [Grant; PUBLISHED_SLOTS],
+    places_in_pool: [AtomicU64; PUBLISHED_SLOTS],
 }
 
 impl Board {
@@ -39,6 +40,12 @@ impl Board {
     #[inline]
     pub fn grant(&self, key: Key) -> Option<&Grant> {
         self.grants.get(Key::slot_of(key.id) as usize)
+    }
+
+    /// One more than the offset of that registration in the pool's file, or 0 if it is not there.
+    #[inline]
+    pub fn place_in_pool(&self, key: Key) -> Option<&AtomicU64> {
+        self.places_in_pool.get(Key::slot_of(key.id) as usize)
     }
 }
 

@@ -11,7 +11,7 @@ use super::outgoing::Outgoing;
 use crate::error::{Fault, Refusal};
 use crate::memory::Remote;
 use crate::settings::TransportKind;
-use crate::sys::bytes::Source;
+use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink};
 
 /// The two directions of a pair's rings, as one rank uses them.
@@ -58,6 +58,15 @@ impl Link for ShmLink {
         let word = self.incoming.try_receive(&self.channel, self.shm.registry)?;
         self.note_arrival();
         Some(word)
+    }
+
+    fn try_mapped(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<(), Refusal> {
+        self.outgoing.try_mapped(&self.channel, remote, len, act)
     }
 
     #[inline(always)]

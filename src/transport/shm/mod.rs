@@ -20,10 +20,11 @@ mod ring;
 mod routes;
 #[cfg(test)]
 mod tests;
+mod window;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -40,8 +41,8 @@ use crate::memory::{Exposure, Extent, Key, Registry};
 use crate::rank_set::LocalRanks;
 use crate::settings::TransportKind;
 use crate::sys::cross_memory;
-use crate::sys::fd::Fd;
 use crate::sys::lock::wait_until;
+use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
 use crate::sys::unix::Descriptors;
@@ -52,7 +53,8 @@ pub struct Shm {
     size: u32,
     registry: &'static Registry,
     board: Shared<Board>,
-    board_file: Fd,
+    board_file: MemoryFile,
+    pool_file: Arc<MemoryFile>,
     bell: Bell,
     sleeps: AtomicU32,
     channels: Box<[OnceLock<Arc<Channel>>]>,
@@ -70,11 +72,17 @@ impl Shm {
             registry,
             board,
             board_file,
+            pool_file: Arc::new(MemoryFile::create(c"photon-pool")?),
             bell: Bell::new()?,
             sleeps: AtomicU32::new(0),
             channels: (0..size).map(|_| OnceLock::new()).collect(),
             joined: LocalRanks::new(size),
         })
+    }
+
+    /// The file that the pool's memory must be part of for peers to map it.
+    pub fn pool_file(&self) -> Arc<MemoryFile> {
+        self.pool_file.clone()
     }
 
     fn channels(&self) -> impl Iterator<Item = &Arc<Channel>> {
@@ -135,8 +143,10 @@ impl Transport for Shm {
 }
 
 impl Exposure for Shm {
-    fn expose(&self, key: Key, extent: Extent) {
-        if let Some(grant) = self.board.grant(key) {
+    fn expose(&self, key: Key, extent: Extent, in_pool: Option<u64>) {
+        if let Some((grant, place)) = self.board.grant(key).zip(self.board.place_in_pool(key)) {
+            // Releases the revocation of the slot's last grant to `Window`.
+            place.store(in_pool.map_or(0, |offset| offset + 1), Release);
             grant.issue(key, extent);
         }
     }
@@ -163,7 +173,7 @@ struct Half {
     with: Introduction,
     /// The link takes it.
     side: Option<Shared<Side>>,
-    file: Fd,
+    file: MemoryFile,
     /// Whether the system keeps us out of the peer's memory, which the peer may be able to change.
     shut_out: [u8; 1],
     link: Option<AnyLink>,
@@ -173,7 +183,12 @@ impl HalfLink for Half {
     fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
         (
             &self.shut_out,
-            vec![self.shm.board_file.as_fd(), self.shm.bell.as_fd(), self.file.as_fd()],
+            vec![
+                self.shm.board_file.as_fd(),
+                self.shm.bell.as_fd(),
+                self.file.as_fd(),
+                self.shm.pool_file.as_fd(),
+            ],
         )
     }
 
@@ -193,9 +208,10 @@ impl Half {
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next().ok_or(Errno::PROTO);
         let channel = Arc::new(Channel {
-            peer_board: Shared::map(next()?)?,
+            peer_board: Shared::map(&next()?.into())?,
             peer_bell: next()?.into(),
-            theirs: Shared::map(next()?)?,
+            theirs: Shared::map(&next()?.into())?,
+            peer_pool: next()?.into(),
             ours: self.side.take().ok_or(Errno::ISCONN)?,
             peer: with.peer,
             peer_process: with.process,

@@ -10,10 +10,11 @@ use super::layout::LONGEST_FRAGMENT;
 use super::outbox::{Fragment, Outbox};
 use super::ring::INLINE;
 use super::routes::{CONTESTED, Route, Routes};
+use super::window::Window;
 use crate::error::{Fault, Refusal};
 use crate::log;
 use crate::memory::{Grant, Key, Remote};
-use crate::sys::bytes::Source;
+use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
 
@@ -25,6 +26,9 @@ const SHORTEST_FRAGMENT: usize = 4 << 10;
 
 /// Kept back from a shared put that has no record, whose end the target may be watching.
 const LANDS_LAST: usize = 64;
+
+/// The most that one step copies through a mapping, so that other peers and threads get their turn.
+const LARGEST_MAPPED: usize = 4 << 20;
 
 /// A transfer that takes several steps. Only one is under way at a time, which keeps the order.
 struct Current {
@@ -43,6 +47,8 @@ enum Stage {
     /// Waiting for the peer to apply earlier frames, which a direct copy would overtake.
     Fence,
     Direct(Direct),
+    /// Copying to or from the peer's pool, from this offset.
+    Mapped(usize),
     /// The data has landed, and the record is next.
     Landed,
 }
@@ -63,6 +69,7 @@ pub struct Outgoing {
     denied: bool,
     last_job: u16,
     routes: Routes,
+    window: Window,
 }
 
 impl Outgoing {
@@ -83,6 +90,14 @@ impl Outgoing {
         let (written, admission) = match *operation {
             Operation::Send(record) => {
                 (self.outbox.write_record(channel, record), Admission::Finished)
+            }
+            // Nobody need be woken for it.
+            Operation::Packed { data, to, record: None }
+                if !self.outbox.has_unapplied()
+                    && Window::may_show(channel, to)
+                    && self.window.with(channel, to, data.len(), |there| there.land(data))? =>
+            {
+                (true, Admission::Finished)
             }
             Operation::Packed { data, to, record } => {
                 if to.key != Key::NONE {
@@ -151,6 +166,24 @@ impl Outgoing {
         self.outbox.write_put(channel, data, *to, fragment)
     }
 
+    pub fn try_mapped(
+        &mut self,
+        channel: &Channel,
+        remote: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<(), Refusal> {
+        if self.current.is_some() || !Window::may_show(channel, remote) {
+            return Ok(());
+        }
+        if self.outbox.has_unapplied() {
+            // So that a later one can.
+            self.outbox.await_all(channel);
+            return Ok(());
+        }
+        self.window.with(channel, remote, len, act).map(drop)
+    }
+
     /// The peer has written to us. Says whether we had written since it last did.
     #[inline]
     pub fn end_burst(&mut self) -> bool {
@@ -168,6 +201,7 @@ impl Outgoing {
         let len = local.bytes().len();
         let direct_possible = check(channel, remote, len)? && !self.denied;
         let (route, timed) = match local {
+            _ if Window::may_show(channel, remote) => (Route::Direct, false),
             _ if !direct_possible => (Route::Ring, false),
             Local::Put(_) if CONTESTED.contains(&len) && channel.is_attended() => {
                 (self.routes.choose(len), true)
@@ -236,7 +270,16 @@ impl Outgoing {
                     current.timing = current.timing.map(|(route, _)| (route, Instant::now()));
                     return Advance::Waited;
                 }
+                Stage::Fence if Window::may_show(channel, current.remote) => Stage::Mapped(0),
                 Stage::Fence => Stage::Direct(self.ask_for_help(channel, current)),
+                &mut Stage::Mapped(offset) => match self.copy_mapped(channel, current, offset) {
+                    Ok(Stage::Mapped(offset)) => {
+                        current.stage = Stage::Mapped(offset);
+                        return Advance::Moved;
+                    }
+                    Ok(stage) => stage,
+                    Err(refusal) => return Advance::Ended(Err(refusal)),
+                },
                 Stage::Direct(direct) => {
                     match direct.step(channel, current.local, current.remote) {
                         Step::Waited => return Advance::Waited,
@@ -259,6 +302,29 @@ impl Outgoing {
                 }
             }
         }
+    }
+
+    /// Gives the next stage.
+    fn copy_mapped(
+        &mut self,
+        channel: &Channel,
+        current: &Current,
+        offset: usize,
+    ) -> Result<Stage, Refusal> {
+        let rest = current.local.bytes().len() - offset;
+        let len = rest.min(LARGEST_MAPPED);
+        let remote = Remote { address: current.remote.address + offset as u64, ..current.remote };
+        let copied = self.window.with(channel, remote, len, |there| {
+            match current.local.part(offset, len) {
+                Local::Put(source) => there.land(source),
+                Local::Get(destination) => destination.land(there.as_source()),
+            }
+        })?;
+        Ok(match copied {
+            true if len == rest => Stage::Landed,
+            true => Stage::Mapped(offset + len),
+            false => Stage::Ring(offset),
+        })
     }
 
     fn write_fragments(

@@ -1,0 +1,65 @@
+//! Atomic updates of a peer's memory.
+
+use std::ffi::c_int;
+
+use super::arguments::{check_request_flags, element_of, lend, place};
+use super::boundary::Call;
+use super::types::*;
+use crate::error::Error;
+use crate::memory::Remote;
+use crate::numeric::Operator;
+use crate::protocol::{Atomic, Change, Id, Ids};
+use crate::runtime::Runtime;
+use crate::transport::Local;
+
+/// Combines the `lbuf->size` bytes of elements at `lbuf` into those at `rbuf` on rank `proc`.
+///
+/// Each element is changed atomically. The type must be real and at most 8 bytes, and the remote
+/// address aligned for it. The source needs no registration. `local` and `remote` are reported by
+/// value once all are changed, under the same flags as those of a put.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_atomic(
+    proc: c_int,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    datatype: photon_datatype,
+    op: photon_atomic_op,
+    local: photon_rid,
+    remote: photon_rid,
+    flags: c_int,
+) -> c_int {
+    Call("photon_atomic").in_job(|Runtime { engine, .. }| {
+        let peer = engine.rank_of(proc)?;
+        check_request_flags(flags)?;
+        let operator = match op {
+            PHOTON_ATOMIC_MIN => Operator::Min,
+            PHOTON_ATOMIC_MAX => Operator::Max,
+            PHOTON_ATOMIC_SUM => Operator::Sum,
+            _ => return Err(Error::Invalid { what: "the atomic operation", value: op }),
+        };
+        let change = Change::Combine(element_of(datatype)?, operator);
+        // SAFETY: the caller's descriptors are null or readable, and it keeps the source until the
+        // operation is reported.
+        let (operands, target) = unsafe {
+            let here = place(lbuf, "the local descriptor")?;
+            let size = (&raw const (*lbuf).size).read_unaligned();
+            (
+                lend(here.address as usize, size, "the local address")?,
+                place(rbuf, "the remote descriptor")?,
+            )
+        };
+        let unless = |flag, id| (flags & flag == 0).then_some(id);
+        let (local, remote) =
+            (unless(PHOTON_REQ_PWC_NO_LCE, local), unless(PHOTON_REQ_PWC_NO_RCE, remote));
+        if operands.is_empty() {
+            let ids = Ids { local: local.map(Id::Value), remote: remote.map(Id::Value) };
+            return engine.transfer_with_completion(
+                peer,
+                (Local::Put(operands), true),
+                Remote::NOWHERE,
+                ids,
+            );
+        }
+        engine.atomic_with_completion(peer, Atomic { change, operands, target }, (local, remote))
+    })
+}

@@ -1,0 +1,199 @@
+//! Memory that is registered already, and that local peers map.
+//!
+//! Each of four classes has chunks of one size, and registers them a slab at a time as they are
+//! needed. Anything larger, or beyond a full class, gets a registration of its own.
+
+mod class;
+mod store;
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+
+use self::class::FreeChunks;
+use self::store::{Part, Store};
+use super::{Extent, Key, Registry, Remote};
+use crate::error::Error;
+use crate::sys::mapping::MemoryFile;
+
+/// The size of each class's chunks, and how many it may have.
+pub const CLASSES: [(usize, usize); 4] =
+    [(1 << 10, 1024), (16 << 10, 2048), (64 << 10, 128), (1 << 20, 16)];
+
+/// So much is registered at a time.
+const SLAB: usize = 1 << 20;
+
+/// The counts of one class, in chunks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct ClassCounts {
+    /// Those that are registered.
+    pub registered: u64,
+    /// Those that are handed out now.
+    pub in_use: u64,
+    /// Those that ever were.
+    pub allocations: u64,
+}
+
+/// The counts of the allocations that have a registration of their own.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SeparateCounts {
+    /// Those that exist now.
+    pub in_use: u64,
+    /// Their total size.
+    pub bytes: u64,
+    /// Those that ever did.
+    pub allocations: u64,
+}
+
+struct Class {
+    chunk: usize,
+    free: FreeChunks,
+    /// Room for every chunk, from the class's first use.
+    memory: OnceLock<Part>,
+    /// The key of each slab that is registered.
+    slabs: Box<[OnceLock<Key>]>,
+}
+
+/// What changes only under the lock.
+struct Ledger {
+    store: Store,
+    /// By address.
+    separate: BTreeMap<u64, (Part, Key)>,
+    separate_allocations: u64,
+}
+
+/// One job's pool. Its registrations must have ended before it is dropped.
+pub struct Pool {
+    registry: &'static Registry,
+    classes: [Class; CLASSES.len()],
+    ledger: Mutex<Ledger>,
+}
+
+impl Class {
+    #[inline]
+    fn take(&self) -> Option<Remote> {
+        let offset = self.free.take()? * self.chunk;
+        let address = self.memory.get()?.mapping.address() + offset;
+        Some(Remote { address: address as u64, key: *self.slabs[offset / SLAB].get()? })
+    }
+
+    /// The chunk that starts at `at`, if the class has one there under that key.
+    #[inline]
+    fn index_of(&self, at: Remote) -> Option<usize> {
+        let offset = (at.address as usize).wrapping_sub(self.memory.get()?.mapping.address());
+        let is_ours =
+            *self.slabs.get(offset / SLAB)?.get()? == at.key && offset & (self.chunk - 1) == 0;
+        is_ours.then(|| offset >> self.chunk.ilog2())
+    }
+}
+
+impl Pool {
+    /// An empty pool. Its memory is part of `file`, if there is one.
+    pub fn new(registry: &'static Registry, file: Option<Arc<MemoryFile>>) -> Self {
+        let class = |(chunk, count): (usize, usize)| Class {
+            chunk,
+            free: FreeChunks::new(count),
+            memory: OnceLock::new(),
+            slabs: (0..chunk * count / SLAB).map(|_| OnceLock::new()).collect(),
+        };
+        let ledger =
+            Ledger { store: Store::new(file), separate: BTreeMap::new(), separate_allocations: 0 };
+        Self { registry, classes: CLASSES.map(class), ledger: Mutex::new(ledger) }
+    }
+
+    /// The place of `size` registered bytes.
+    #[inline]
+    pub fn allocate(&self, size: u64) -> Result<Remote, Error> {
+        let class = self.classes.iter().find(|class| size <= class.chunk as u64);
+        class.and_then(Class::take).map_or_else(|| self.grow(class, size), Ok)
+    }
+
+    #[cold]
+    fn grow(&self, class: Option<&Class>, size: u64) -> Result<Remote, Error> {
+        let no_memory = |_| Error::NoPoolMemory { size };
+        let ledger = &mut *self.ledger.lock();
+        while let Some(class) = class {
+            if let Some(at) = class.take() {
+                return Ok(at);
+            }
+            let Some(number) = class.slabs.iter().position(|slab| slab.get().is_none()) else {
+                break;
+            };
+            let memory = match class.memory.get() {
+                Some(memory) => memory,
+                None => {
+                    let memory = ledger.store.take(class.slabs.len() * SLAB).map_err(no_memory)?;
+                    class.memory.get_or_init(|| memory)
+                }
+            };
+            let key = self.register(memory, number * SLAB, SLAB)?.key;
+            class.slabs[number].get_or_init(|| key);
+            let chunks = SLAB / class.chunk;
+            (number * chunks..(number + 1) * chunks).rev().for_each(|index| class.free.add(index));
+        }
+        let len = size.max(1) as usize;
+        let part = ledger.store.take(len).map_err(no_memory)?;
+        let at = match self.register(&part, 0, len) {
+            Ok(at) => at,
+            Err(error) => return (ledger.store.give_back(part), Err(error)).1,
+        };
+        ledger.separate.insert(at.address, (part, at.key));
+        ledger.separate_allocations += 1;
+        Ok(at)
+    }
+
+    fn register(&self, part: &Part, offset: usize, len: usize) -> Result<Remote, Error> {
+        let extent = Extent::new((part.mapping.address() + offset) as u64, len as u64)?;
+        let in_file = part.offset.map(|start| start + offset as u64);
+        // SAFETY: the part stays mapped until this registration has ended.
+        let key = unsafe { self.registry.register_own(extent, in_file) }?;
+        Ok(Remote { address: extent.start, key })
+    }
+
+    /// Takes back what [`allocate`](Self::allocate) gave.
+    #[inline]
+    pub fn free(&self, at: Remote) -> Result<(), Error> {
+        match self.classes.iter().find_map(|class| Some(class.free.give_back(class.index_of(at)?)))
+        {
+            Some(true) => Ok(()),
+            Some(false) => Err(Error::NotFromPool { address: at.address }),
+            None => self.free_separate(at),
+        }
+    }
+
+    #[cold]
+    fn free_separate(&self, Remote { address, key }: Remote) -> Result<(), Error> {
+        let mut ledger = self.ledger.lock();
+        let is_ours = ledger.separate.get(&address).is_some_and(|&(_, ours)| ours == key);
+        let (part, _) = is_ours
+            .then(|| ledger.separate.remove(&address))
+            .flatten()
+            .ok_or(Error::NotFromPool { address })?;
+        drop(ledger);
+        self.registry.unregister_own(Extent::new(address, part.mapping.bytes().len() as u64)?)?;
+        self.ledger.lock().store.give_back(part);
+        Ok(())
+    }
+
+    /// What is in use, at about this moment.
+    pub fn counts(&self) -> ([ClassCounts; CLASSES.len()], SeparateCounts) {
+        let count = |class: &Class| ClassCounts {
+            registered: (class.slabs.iter().flat_map(OnceLock::get).count() * SLAB / class.chunk)
+                as u64,
+            in_use: class.free.in_use() as u64,
+            allocations: class.free.ever_taken(),
+        };
+        let ledger = self.ledger.lock();
+        let separate = SeparateCounts {
+            in_use: ledger.separate.len() as u64,
+            bytes: ledger
+                .separate
+                .values()
+                .map(|(part, _)| part.mapping.bytes().len() as u64)
+                .sum(),
+            allocations: ledger.separate_allocations,
+        };
+        (self.classes.each_ref().map(count), separate)
+    }
+}

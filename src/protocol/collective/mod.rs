@@ -1,0 +1,338 @@
+//! Collectives: asking for one, joining it, and moving them all along.
+//!
+//! Whoever makes progress advances them, so one that does not block needs no further call. When one
+//! fails, word of that spreads among the members, and none waits for another in vain.
+
+mod group;
+mod plan;
+mod run;
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+
+use rustc_hash::FxHashMap;
+
+use self::group::{Group, Members};
+pub use self::plan::Pattern;
+use self::plan::Plan;
+use self::run::Run;
+use super::id::{Completion, Id};
+use super::inbox::Breakdown;
+use super::message::Message;
+use super::pipeline::Then;
+use super::requests::RequestId;
+use super::{Engine, Host};
+use crate::Rank;
+use crate::error::{Error, Fault};
+use crate::numeric::Combine;
+use crate::rank_set::NewsBoard;
+use crate::sys::bytes::{Destination, Source};
+use crate::sys::lock::{Guard, Lock};
+
+/// Stands for the peer in the id of a collective's request.
+const NO_PEER: Rank = 1 << 29;
+
+/// The most communicators that a rank may have.
+pub const MOST_COMMUNICATORS: usize = 1 << 20;
+
+/// A run with a larger buffer is not kept for the next.
+const LARGEST_KEPT: usize = 256 << 10;
+
+/// Names a communicator. The world is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Communicator(pub usize);
+
+/// A collective that has been asked for, and what its caller said then.
+pub struct Intent {
+    /// Who takes part.
+    pub communicator: Communicator,
+    /// The caller's own word for what is to be done.
+    pub kind: u32,
+    /// The id to report, unless it is suppressed.
+    pub id: Option<Completion>,
+}
+
+/// What a member brings to a collective.
+pub struct Share<'a> {
+    /// What is to be done.
+    pub pattern: Pattern,
+    /// Whether the caller will wait for it.
+    pub is_blocking: bool,
+    /// The bytes of each member's data, and of each element.
+    pub len: (usize, usize),
+    /// Our data, if we have any. It is copied during the call.
+    pub input: Option<Source<'a>>,
+    /// For the result, if we get one. The caller keeps it until the collective ends.
+    pub output: Option<Destination<'static>>,
+    /// How a reduction combines.
+    pub combine: Option<Combine>,
+}
+
+/// Names a collective that its caller waits for.
+#[derive(Clone, Copy)]
+pub struct Ticket(Communicator, u64);
+
+#[derive(Default)]
+struct Table {
+    groups: Vec<Group>,
+    by_members: FxHashMap<Arc<[Rank]>, Communicator>,
+    /// By serial number.
+    intents: FxHashMap<u32, Intent>,
+    last_serial: u32,
+    /// The groups that have runs.
+    busy: Vec<Communicator>,
+    /// Those of communicators that this rank has yet to make.
+    early_breakdowns: FxHashMap<u64, Breakdown>,
+    spare: Option<Run>,
+}
+
+pub struct Collectives {
+    /// It is taken before any peer's lock.
+    table: Lock<Table>,
+    /// Something has happened that one of them may be waiting for.
+    stirred: AtomicBool,
+    /// The peers that have told of a breakdown.
+    alarmed: NewsBoard,
+}
+
+impl Collectives {
+    pub fn new(rank: Rank, size: u32) -> Self {
+        let table =
+            Table { groups: vec![Group::new(Members::World(size), rank)], ..Table::default() };
+        Self {
+            table: Lock::new(table),
+            stirred: AtomicBool::new(false),
+            alarmed: NewsBoard::new(size),
+        }
+    }
+
+    /// `peer` has sent something for them, or has gone.
+    #[inline]
+    pub fn stir(&self, peer: Rank, has_breakdowns: bool) {
+        if has_breakdowns {
+            self.alarmed.post(peer);
+        }
+        self.stirred.store(true, Release);
+    }
+}
+
+impl<H: Host> Engine<H> {
+    /// The communicator of these ranks, in this order. The same list always gives the same one.
+    pub fn communicator(&self, ranks: Vec<Rank>) -> Result<Communicator, Error> {
+        if ranks.iter().copied().eq(0..self.peers.len() as Rank) {
+            return Ok(Communicator(0));
+        }
+        let table = &mut *self.collectives.table.lock();
+        if let Some(&known) = table.by_members.get(&ranks[..]) {
+            return Ok(known);
+        }
+        let mut sorted = ranks.clone();
+        sorted.sort_unstable();
+        if ranks.is_empty() || sorted.windows(2).any(|pair| pair[0] == pair[1]) {
+            return Err(Error::Collective(
+                "a communicator needs at least one rank, and none twice",
+            ));
+        }
+        if table.groups.len() == MOST_COMMUNICATORS {
+            return Err(Error::Collective("there is no room for another communicator"));
+        }
+        let (ranks, communicator) = (Arc::from(ranks), Communicator(table.groups.len()));
+        let mut group = Group::new(Members::Listed(Arc::clone(&ranks)), self.rank);
+        if let Some(Breakdown { from, culprit, .. }) = table.early_breakdowns.remove(&group.tag) {
+            group.fail_from(from, Fault::Member(culprit));
+        }
+        table.groups.push(group);
+        table.by_members.insert(ranks, communicator);
+        Ok(communicator)
+    }
+
+    /// Makes the request for a collective. Nothing is sent until it is joined.
+    #[inline]
+    pub fn intend_collective(&self, intent: Intent) -> Result<RequestId, Error> {
+        let table = &mut *self.collectives.table.lock();
+        let group = table
+            .groups
+            .get(intent.communicator.0)
+            .ok_or(Error::Collective("there is no such communicator"))?;
+        group.position.ok_or(Error::Collective("this rank is not in the communicator"))?;
+        if table.intents.len() >= self.limits.requests as usize {
+            return Err(Error::TooManyRequests { peer: self.rank, limit: self.limits.requests });
+        }
+        table.intents.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+        table.last_serial = table.last_serial.wrapping_add(1);
+        while table.intents.contains_key(&table.last_serial) {
+            table.last_serial = table.last_serial.wrapping_add(1);
+        }
+        table.intents.insert(table.last_serial, intent);
+        Ok(RequestId::new(NO_PEER, table.last_serial))
+    }
+
+    /// Releases the request of a collective that was never joined, and says whether `id` was one.
+    pub(super) fn cancel_collective(&self, id: RequestId) -> bool {
+        id.peer() == NO_PEER && self.collectives.table.lock().intents.remove(&id.serial()).is_some()
+    }
+
+    /// Joins a collective. `share` is told its kind, our position and the number of members. After
+    /// an error nothing has changed. A blocking one gives a ticket for
+    /// [`has_collective_ended`](Self::has_collective_ended).
+    #[inline]
+    pub fn join_collective<'a>(
+        &self,
+        id: RequestId,
+        share: impl FnOnce(u32, (usize, usize)) -> Result<Share<'a>, Error>,
+    ) -> Result<Option<Ticket>, Error> {
+        let table = &mut *self.collectives.table.lock();
+        let intent = table.intents.get(&id.serial()).filter(|_| id.peer() == NO_PEER);
+        let intent = intent.ok_or(id.error("is not a collective that is waiting to be joined"))?;
+        let (communicator, group) = (intent.communicator, &mut table.groups[intent.communicator.0]);
+        let place = (group.position.expect("only a member has a request"), group.members.len());
+        let Share { pattern, is_blocking, len: (len, unit), input, output, combine } =
+            share(intent.kind, place)?;
+
+        let mut run = table.spare.take().unwrap_or_default();
+        run.plan.make(pattern, place, len, unit);
+        run.work.clear();
+        run.work
+            .try_reserve(run.plan.len)
+            .and(group.runs.try_reserve(1))
+            .map_err(|_| Error::OutOfMemory)?;
+        run.work.resize(run.plan.input_at, 0);
+        input.into_iter().for_each(|input| input.append_to(&mut run.work));
+        run.work.resize(run.plan.len, 0);
+        if intent.id.is_some() || !is_blocking {
+            let state = &mut *self.lock(self.rank);
+            state.admit()?;
+            state.books.unfinished += 1;
+        }
+
+        if group.needs_barrier(pattern, len) {
+            run.plan.add_barrier();
+        }
+        let id = table.intents.remove(&id.serial()).and_then(|intent| intent.id);
+        let ticket = Ticket(communicator, group.ended + group.runs.len() as u64);
+        group.runs.push_back(Run { next_step: 0, combine, output, id, is_blocking, ..run });
+        if group.runs.len() == 1 {
+            self.advance_group(group, &mut table.spare);
+            table.busy.extend((!group.runs.is_empty()).then_some(communicator));
+        }
+        Ok(is_blocking.then_some(ticket))
+    }
+
+    /// Whether a collective has ended, or else why it failed.
+    #[inline]
+    pub fn has_collective_ended(
+        &self,
+        Ticket(communicator, number): Ticket,
+    ) -> Result<bool, Error> {
+        let group = &self.collectives.table.lock().groups[communicator.0];
+        let fault = group.fault_of(number).filter(|_| number < group.ended);
+        fault.map_or(Ok(number < group.ended), |fault| Err(Error::CollectiveFailed(fault)))
+    }
+
+    /// The caller of a collective has stopped waiting, so its output must not be written.
+    pub fn abandon_collective(&self, Ticket(communicator, number): Ticket) {
+        let group = &mut self.collectives.table.lock().groups[communicator.0];
+        let run =
+            number.checked_sub(group.ended).and_then(|index| group.runs.get_mut(index as usize));
+        run.into_iter().for_each(|run| run.output = None);
+    }
+
+    /// Advances the collectives if anything has happened for them, and says whether it had. Unless
+    /// it is `thorough`, it leaves that to a thread that has their lock.
+    #[inline(always)]
+    pub(super) fn advance_collectives(&self, thorough: bool) -> bool {
+        let Collectives { table, stirred, .. } = &self.collectives;
+        let lock = || if thorough { Some(table.lock()) } else { table.try_lock() };
+        stirred.load(Relaxed) && lock().map(|table| self.advance_all(table)).is_some()
+    }
+
+    #[inline(never)]
+    fn advance_all(&self, mut table: Guard<'_, Table>) {
+        let table = &mut *table;
+        self.collectives.stirred.swap(false, Acquire);
+        self.collectives.alarmed.drain(|peer| {
+            let breakdowns = std::mem::take(&mut self.peer(peer).lock().books.inbox.breakdowns);
+            breakdowns.into_iter().for_each(|breakdown| self.hear_of(breakdown, table));
+        });
+        table.busy.retain(|communicator| {
+            let group = &mut table.groups[communicator.0];
+            self.advance_group(group, &mut table.spare);
+            !group.runs.is_empty()
+        });
+        self.host.changed(false);
+    }
+
+    #[inline]
+    fn advance_group(&self, group: &mut Group, spare: &mut Option<Run>) {
+        loop {
+            let known_fault = group.fault_of(group.ended);
+            let Some(run) = group.runs.front_mut() else { return };
+            let fault = match known_fault
+                .map_or_else(|| run.advance(self, &group.members, group.tag), Err)
+            {
+                Ok(false) => return,
+                outcome => outcome.err(),
+            };
+            let mut run = group.runs.pop_front().expect("it was there a moment ago");
+            if let Some(fault) = fault {
+                group.fail_from(group.ended, fault);
+                self.spread_word(group, run.dependents());
+            }
+            group.ended += 1;
+            if run.id.is_some() || !run.is_blocking {
+                self.report_collective(run.id.take(), fault, run.is_blocking);
+            }
+            *spare = Some(run).filter(|run| run.work.capacity() <= LARGEST_KEPT);
+        }
+    }
+
+    /// Its event is among those of operations to this rank itself.
+    fn report_collective(&self, id: Option<Completion>, fault: Option<Fault>, is_blocking: bool) {
+        let state = &mut *self.lock(self.rank);
+        match fault {
+            None => state.books.succeed(Then::Report { local: id, spent: false }),
+            Some(_) if is_blocking => {
+                state.books.succeed(Then::Report { local: None, spent: false })
+            }
+            Some(fault) => state.books.fail(Then::Report { local: id, spent: false }, fault),
+        }
+        state.follow_up();
+    }
+
+    #[cold]
+    fn hear_of(&self, breakdown: Breakdown, table: &mut Table) {
+        match table.groups.iter_mut().find(|group| group.tag == breakdown.group) {
+            Some(group) => {
+                group.fail_from(breakdown.from, Fault::Member(breakdown.culprit));
+                self.spread_word(group, [].into_iter());
+            }
+            None => drop(table.early_breakdowns.insert(breakdown.group, breakdown)),
+        }
+    }
+
+    /// Tells our neighbours, and these others, that the communicator has broken down.
+    #[cold]
+    fn spread_word(&self, group: &mut Group, others: impl Iterator<Item = usize>) {
+        let Some(((from, fault), position)) = group.failure.zip(group.position) else { return };
+        let culprit = if let Fault::Member(culprit) = fault { culprit } else { self.rank };
+        let message = Message::Breakdown(Breakdown { group: group.tag, from, culprit });
+        for member in Plan::neighbours((position, group.members.len())).chain(others) {
+            if group.warned.insert(member) {
+                // One that is gone has no need to know.
+                let _ = self.lock(group.members.rank_at(member)).send(
+                    message,
+                    Then::Nothing,
+                    &self.host,
+                );
+            }
+        }
+    }
+}
+
+impl Intent {
+    /// The bytes of an id by pointer are copied.
+    pub fn new(communicator: Communicator, kind: u32, id: Option<Id<'_>>) -> Self {
+        Self { communicator, kind, id: id.map(Completion::from) }
+    }
+}

@@ -1,0 +1,85 @@
+//! What a peer has sent by copy: messages, and its contributions to collectives.
+//!
+//! Such a *parcel* travels in the record that labels it, if it fits. Otherwise its bytes go ahead
+//! of the label, in chunks.
+
+use std::collections::VecDeque;
+use std::mem;
+
+use smallvec::SmallVec;
+
+use crate::Rank;
+use crate::error::Fault;
+use crate::sys::bytes::{Destination, Source};
+
+/// The bytes of a parcel. A few need no allocation.
+pub type Parcel = SmallVec<[u8; 32]>;
+
+/// That a communicator's collectives fail from a certain one on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Breakdown {
+    pub group: u64,
+    pub from: u64,
+    pub culprit: Rank,
+}
+
+#[derive(Default)]
+pub struct Inbox {
+    /// The chunks so far of the next parcel, and its whole length.
+    chunks: Vec<u8>,
+    expected: u64,
+    pub messages: VecDeque<Parcel>,
+    /// How many messages have been received, and the length of the latest.
+    pub received: (u64, u64),
+    /// Each with the tag of its communicator.
+    contributions: VecDeque<(u64, Parcel)>,
+    pub breakdowns: Vec<Breakdown>,
+    /// Something has happened that a collective may be waiting for.
+    pub stirred: bool,
+}
+
+impl Inbox {
+    pub fn add_chunk(&mut self, total: u64, chunk: Source<'_>) -> Result<(), Fault> {
+        if self.chunks.is_empty() {
+            self.expected = total;
+            self.chunks.try_reserve_exact(total as usize).map_err(|_| Fault::Exhausted)?;
+        }
+        if total != self.expected || chunk.len() as u64 > total - self.chunks.len() as u64 {
+            return Err(Fault::Protocol("a parcel is longer than it said"));
+        }
+        chunk.append_to(&mut self.chunks);
+        Ok(())
+    }
+
+    /// The parcel whose label has come, with these bytes in it.
+    #[inline]
+    pub fn unwrap(&mut self, inline: Source<'_>) -> Result<Parcel, Fault> {
+        if self.chunks.is_empty() {
+            let mut parcel = Parcel::from_elem(0, inline.len());
+            Destination::from(&mut parcel[..]).copy_from(inline);
+            return Ok(parcel);
+        }
+        if self.chunks.len() as u64 != self.expected || !inline.is_empty() {
+            return Err(Fault::Protocol("a parcel is shorter than it said"));
+        }
+        Ok(Parcel::from_vec(mem::take(&mut self.chunks)))
+    }
+
+    #[inline]
+    pub fn add_contribution(&mut self, group: u64, parcel: Parcel) {
+        self.contributions.push_back((group, parcel));
+        self.stirred = true;
+    }
+
+    /// The oldest contribution to that communicator's collectives.
+    #[inline]
+    pub fn take_contribution(&mut self, group: u64) -> Option<Parcel> {
+        let position = self.contributions.iter().position(|&(tag, _)| tag == group)?;
+        self.contributions.remove(position).map(|(_, parcel)| parcel)
+    }
+
+    pub fn trim(&mut self, keep: usize) {
+        self.messages.shrink_to(keep);
+        self.contributions.shrink_to(keep);
+    }
+}

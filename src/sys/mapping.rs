@@ -1,0 +1,129 @@
+//! Memory whose size is not known in advance: a file that grows, and mappings of its parts.
+
+use std::ffi::CStr;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::ptr;
+
+use rustix::fs::{
+    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fstat, ftruncate,
+    memfd_create,
+};
+use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
+use rustix::process::{Resource, getrlimit};
+
+use super::bytes::Destination;
+use super::fd::Fd;
+
+/// A file in memory. It has no name, and never shrinks, so no mapping of it can lose its pages.
+pub struct MemoryFile(Fd);
+
+impl MemoryFile {
+    /// An empty one. `label` shows in `/proc`.
+    pub fn create(label: &CStr) -> io::Result<Self> {
+        let file =
+            Fd::open(|| memfd_create(label, MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING))?;
+        fcntl_add_seals(&file, SealFlags::SHRINK | SealFlags::SEAL)?;
+        Ok(Self(file))
+    }
+
+    /// Its length in bytes.
+    pub fn size(&self) -> io::Result<u64> {
+        Ok(fstat(self)?.st_size as u64)
+    }
+
+    /// Makes it at least `size` bytes long. Only the pages that are used take up memory.
+    pub fn grow(&self, size: u64) -> io::Result<()> {
+        // Growing a file past this limit raises a signal.
+        if getrlimit(Resource::Fsize).current.is_some_and(|limit| limit < size) {
+            return Err(io::Error::from_raw_os_error(libc::EFBIG));
+        }
+        if self.size()? < size { Ok(ftruncate(self, size)?) } else { Ok(()) }
+    }
+
+    /// Gives the memory of a part back to the system. It reads as zeroes afterwards.
+    pub fn discard(&self, offset: u64, len: u64) {
+        // Failure costs only memory.
+        let _ =
+            fallocate(self, FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE, offset, len);
+    }
+}
+
+/// Another process's file.
+impl From<Fd> for MemoryFile {
+    fn from(file: Fd) -> Self {
+        Self(file)
+    }
+}
+
+impl AsFd for MemoryFile {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+/// Pages that a peer or a device may write at any time. The child of a `fork` does not have them.
+pub struct Mapping {
+    address: usize,
+    len: usize,
+}
+
+impl Mapping {
+    const ACCESS: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+    /// `len` zeroed bytes of this process's own.
+    pub fn private(len: usize) -> io::Result<Self> {
+        // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+        let start =
+            unsafe { mmap_anonymous(ptr::null_mut(), len, Self::ACCESS, MapFlags::PRIVATE) }?;
+        Ok(Self::adopt(start, len))
+    }
+
+    /// The `len` bytes of `file` from `offset` on, which it must have.
+    pub fn of_file(file: &MemoryFile, offset: u64, len: usize) -> io::Result<Self> {
+        if offset.checked_add(len as u64).is_none_or(|end| file.size().is_ok_and(|size| end > size))
+        {
+            return Err(io::Error::from_raw_os_error(libc::EPROTO));
+        }
+        // SAFETY: as in `private`.
+        let start =
+            unsafe { mmap(ptr::null_mut(), len, Self::ACCESS, MapFlags::SHARED, file, offset) }?;
+        Ok(Self::adopt(start, len))
+    }
+
+    fn adopt(start: *mut std::ffi::c_void, len: usize) -> Self {
+        // A kernel that shared pinned pages with a child would move us off them at our next write.
+        // SAFETY: the advice applies to this mapping alone.
+        let _ = unsafe { madvise(start, len, Advice::LinuxDontFork) };
+        Self { address: start.expose_provenance(), len }
+    }
+
+    /// Keeps it out of core files, which would otherwise fill in every page.
+    pub fn undumped(self) -> Self {
+        // SAFETY: the advice applies to this mapping alone.
+        let _ = unsafe {
+            madvise(ptr::with_exposed_provenance_mut(self.address), self.len, Advice::LinuxDontDump)
+        };
+        self
+    }
+
+    /// Where it starts, which is on a page boundary.
+    #[inline]
+    pub fn address(&self) -> usize {
+        self.address
+    }
+
+    /// All of it.
+    #[inline]
+    pub fn bytes(&self) -> Destination<'_> {
+        // SAFETY: the mapping lasts as long as the borrow.
+        unsafe { Destination::new(self.address, self.len) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: this is the whole of a mapping that we made, and no borrow of it is left.
+        let _ = unsafe { munmap(ptr::with_exposed_provenance_mut(self.address), self.len) };
+    }
+}
