@@ -416,4 +416,6 @@ int photon_get_dev_addr(int af, photonAddr addr);
 }
 #endif
 
+#include "photon_late.h"
+
 #endif /* PHOTON_API_H */

@@ -10,6 +10,7 @@
 TAKES(photon_initialized, void);
 TAKES(photon_init, photonConfig);
 TAKES(photon_finalize, void);
+TAKES(photon_cancel, photon_rid, int);
 
 TAKES(photon_register_buffer, void *, uint64_t);
 TAKES(photon_unregister_buffer, void *, uint64_t);
@@ -28,12 +29,32 @@ TAKES(photon_send_FIN, photon_rid, int, int);
 
 TAKES(photon_post_os_put_direct, int, void *, uint64_t, photonBuffer, int, photon_rid *);
 TAKES(photon_post_os_get_direct, int, void *, uint64_t, photonBuffer, int, photon_rid *);
+TAKES(photon_post_os_putv_direct, int, void **, uint64_t *, photonBuffer *, int, int, photon_rid *);
+TAKES(photon_post_os_getv_direct, int, void **, uint64_t *, photonBuffer *, int, int, photon_rid *);
 
 TAKES(photon_put_with_completion, int, uint64_t, photonBuffer, photonBuffer, photon_cid, photon_cid,
       int);
 TAKES(photon_get_with_completion, int, uint64_t, photonBuffer, photonBuffer, photon_cid, photon_cid,
       int);
 TAKES(photon_probe_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int);
+
+TAKES(photon_collective_comm_create, void *, int, int, photon_coll_comm *);
+TAKES(photon_collective_init_new_comm, void *, int, int, photon_coll, photon_cid, photon_rid *,
+      int);
+TAKES(photon_collective_init, photon_coll, photon_cid, photon_rid *, int);
+TAKES(photon_collective_join, photon_rid, void *, void *, int, photon_datatype, void *);
+TAKES(photon_collective_init_on, photon_coll_comm, photon_coll, photon_cid, photon_rid *, int);
+TAKES(photon_collective_join_typed, photon_rid, void *, void *, int, int, photon_datatype,
+      photon_datatype, int, photon_coll_op);
+
+TAKES(photon_atomic, int, photonBuffer, photonBuffer, photon_datatype, photon_atomic_op, photon_rid,
+      photon_rid, int);
+
+TAKES(photon_send, photonAddr, void *, uint64_t, int, photon_rid *);
+TAKES(photon_recv, photon_rid, void *, uint64_t, int);
+TAKES(photon_probe, photonAddr, int *, photonStatus);
+TAKES(photon_register_addr, photonAddr, int);
+TAKES(photon_unregister_addr, photonAddr, int);
 
 TAKES(photon_test, photon_rid, int *, int *, photonStatus);
 TAKES(photon_wait, photon_rid);
@@ -53,3 +74,8 @@ TAKES(photon_peer_transport, int, const char **);
 TAKES(photon_peer_status, int);
 TAKES(photon_wait_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int,
       int);
+TAKES(photon_fetch_add, int, photonBuffer, uint64_t, uint64_t *, photon_rid *);
+TAKES(photon_compare_swap, int, photonBuffer, uint64_t, uint64_t, uint64_t *, photon_rid *);
+TAKES(photon_pool_alloc, uint64_t, photonBuffer);
+TAKES(photon_pool_free, photonBuffer);
+TAKES(photon_pool_stats, struct photon_pool_stats_t *);
