@@ -233,6 +233,15 @@ CASE(operations_on_a_dead_peer_fail, WITH_A_DEATH) {
         expect_failed_request(photon_post_send_request_rdma(LEAVER, size, 1, &id), &id);
         expect_failed_request(
             photon_post_os_put_direct(LEAVER, bytes, size, &ring.next_target, 0, &id), &id);
+        expect_failed_request(try_vectored(photon_post_os_getv_direct, LEAVER, &ring.target,
+                                           &ring.next_source, 1, &id),
+                              &id);
+        expect_failed_request(photon_send(ADDRESS_OF(LEAVER), bytes, size, 0, &id), &id);
+        expect_failed_request(photon_fetch_add(LEAVER, &ring.next_target, 1, (void *)bytes, &id),
+                              &id);
+        expect_failed_operation(try_atomic(LEAVER, ring.source, ring.next_target, PHOTON_INT8,
+                                           PHOTON_ATOMIC_SUM, 5, 6, 0),
+                                5, LEAVER);
     }
     const char *transport;
     FAILS(photon_peer_transport(LEAVER, &transport));

@@ -6,6 +6,44 @@
 
 #define NEEDS_INIT(call) FAILS_WITH(PHOTON_ERROR_NOINIT, call)
 
+static void check_collectives_need_init(void) {
+    photon_coll_op sum = PHOTON_COLL_OP_SUM;
+    photon_coll_comm comm;
+    photon_rid id;
+    int word = 0;
+    NEEDS_INIT(photon_collective_comm_create(&word, 1, rank_count, &comm));
+    NEEDS_INIT(photon_collective_init(PHOTON_COLL_BARRIER, by_value(1), &id, 0));
+    NEEDS_INIT(photon_collective_init_on(WORLD, PHOTON_COLL_BARRIER, by_value(1), &id, 0));
+    NEEDS_INIT(photon_collective_init_new_comm(&word, 1, rank_count, PHOTON_COLL_BARRIER,
+                                               by_value(1), &id, 0));
+    NEEDS_INIT(photon_collective_join(1, &word, &word, 1, PHOTON_INT32, &sum));
+    NEEDS_INIT(
+        photon_collective_join_typed(1, &word, &word, 1, 1, PHOTON_INT32, PHOTON_INT32, 0, sum));
+}
+
+static void check_other_families_need_init(void) {
+    uint64_t word = 0;
+    buffer some = buffer_at(&word, sizeof word);
+    struct photon_pool_stats_t stats;
+    struct photon_status_t status;
+    photon_rid id;
+    int flag;
+    NEEDS_INIT(try_vectored(photon_post_os_putv_direct, 0, &some, &some, 1, &id));
+    NEEDS_INIT(try_vectored(photon_post_os_getv_direct, 0, &some, &some, 1, &id));
+    NEEDS_INIT(try_atomic(0, some, some, PHOTON_INT64, PHOTON_ATOMIC_SUM, 1, 2, 0));
+    NEEDS_INIT(photon_fetch_add(0, &some, 1, &word, &id));
+    NEEDS_INIT(photon_compare_swap(0, &some, 1, 2, &word, &id));
+    NEEDS_INIT(photon_send(ADDRESS_OF(0), &word, sizeof word, 0, &id));
+    NEEDS_INIT(photon_probe(NULL, &flag, &status));
+    NEEDS_INIT(photon_recv(1, &word, sizeof word, 0));
+    NEEDS_INIT(photon_register_addr(ADDRESS_OF(0), 0));
+    NEEDS_INIT(photon_unregister_addr(ADDRESS_OF(0), 0));
+    NEEDS_INIT(photon_cancel(1, 0));
+    NEEDS_INIT(photon_pool_alloc(8, &some));
+    NEEDS_INIT(photon_pool_free(&some));
+    NEEDS_INIT(photon_pool_stats(&stats));
+}
+
 static void check_calls_need_init(void) {
     char bytes[8];
     buffer some = buffer_at(bytes, sizeof bytes);
@@ -42,6 +80,8 @@ static void check_calls_need_init(void) {
     NEEDS_INIT(photon_get_dev_name(&device));
     NEEDS_INIT(photon_get_dev_addr(0, &status.src_addr));
     NEEDS_INIT(photon_wait_completion(0, &flag, NULL, &event, &peer, NULL, EVQ, 0));
+    check_collectives_need_init();
+    check_other_families_need_init();
 
     struct outcome outcome = try_test(1);
     CHECK_EQ(outcome.result, PHOTON_ERROR_NOINIT);

@@ -72,6 +72,11 @@ static void check_every_post_is_refused(struct ring ring) {
     FAILS(photon_post_send_request_rdma(next_rank, SMALL, 1, &id));
     FAILS(photon_post_os_put_direct(next_rank, bytes, SMALL, &ring.next_target, 0, &id));
     FAILS(photon_post_os_get_direct(next_rank, bytes, SMALL, &ring.next_source, 0, &id));
+    FAILS(try_vectored(photon_post_os_putv_direct, next_rank, &ring.source, &ring.next_target, 1,
+                       &id));
+    FAILS(try_atomic(next_rank, ring.source, ring.next_target, PHOTON_INT8, PHOTON_ATOMIC_SUM, 0, 0,
+                     0));
+    FAILS(photon_send(ADDRESS_OF(next_rank), bytes, SMALL, 0, &id));
 }
 
 CASE(posts_fail_at_the_bound_on_live_requests, .may_print = true) {

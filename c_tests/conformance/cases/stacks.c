@@ -84,10 +84,46 @@ static void use_extensions(void) {
     OK(photon_wait_completion(PHOTON_ANY_SOURCE, &found, NULL, &id, &source, NULL, EVQ, 5));
 }
 
+static void use_collectives(void) {
+    new_comm(&my_rank, 1);
+    for (size_t size = 16; size <= 128 * KIB; size *= 8 * KIB) {
+        buffer in = new_unregistered(size), out = new_unregistered(rank_count * size);
+        fill_elements(in, PHOTON_LONG_DOUBLE, my_rank);
+        for (size_t i = 0; i < COUNT_OF(ALL_KINDS); i++)
+            run_collective(WORLD, ALL_KINDS[i], in, out, PHOTON_LONG_DOUBLE, 0, PHOTON_COLL_OP_SUM);
+    }
+}
+
+static void use_pool_and_atomics(void) {
+    FOR_EACH_SIZE(size) {
+        buffer chunk = pool_alloc(4 * size), next_chunk = buffer_of(next_rank, chunk);
+        ATOMIC(next_rank, slice(ring.source, 0, size), next_chunk, PHOTON_UINT64, PHOTON_ATOMIC_MAX,
+               1, 2, 0);
+        expect_local(1);
+        expect_remote(2, previous_rank);
+        compare_swap(next_rank, next_chunk, fetch_add(next_rank, ring.next_target, 1), 0);
+        barrier();
+        pool_free(chunk);
+    }
+}
+
+static void use_vectors_and_messages(void) {
+    FOR_EACH_SIZE(size) {
+        buffer local[] = {slice(ring.source, 0, size), slice(ring.source, 0, 8)};
+        buffer remote[] = {ring.next_target, ring.next_target};
+        await_done(vectored(photon_post_os_putv_direct, next_rank, local, remote, 2));
+        await_done(vectored(photon_post_os_getv_direct, next_rank, local, remote, 2));
+        OK(photon_wait(send_message(next_rank, local[0])));
+        receive_message(NULL, local[0]);
+    }
+    OK(photon_cancel(begin_collective(WORLD, PHOTON_COLL_BARRIER, 1, 0), 0));
+}
+
 /* Each family gets a fresh library, so that it also makes the connections on its small stack. */
 CASE(every_call_fits_in_eight_kibibytes) {
-    void (*const families[])(void) = {use_completions, use_rendezvous, use_registration,
-                                      use_extensions};
+    void (*const families[])(void) = {
+        use_completions, use_rendezvous,       use_registration,        use_extensions,
+        use_collectives, use_pool_and_atomics, use_vectors_and_messages};
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         ring = start_ring(LARGE);
         run_on_small_stack(families[i]);
@@ -107,6 +143,7 @@ static void make_calls_fail(void) {
         photon_rid handle;
         kill_rank(next_rank);
         FAILS(photon_wait_recv_buffer_rdma(next_rank, ANY_SIZE, 1, &handle));
+        FAILS(try_barrier(WORLD));
     }
     finalize();
 }

@@ -269,6 +269,90 @@ struct photon_status_t await_offer(int peer, int ledger) {
     }
 }
 
+int try_vectored(vectored_call *call, int peer, const buffer *local, buffer *remote, int count,
+                 photon_rid *request) {
+    void **starts = calloc(count + 1, sizeof *starts);
+    uint64_t *sizes = calloc(count + 1, sizeof *sizes);
+    photonBuffer *remotes = calloc(count + 1, sizeof *remotes);
+    CHECK(starts && sizes && remotes);
+    for (int i = 0; i < count; i++) {
+        starts[i] = bytes_of(local[i]);
+        sizes[i] = local[i].size;
+        remotes[i] = &remote[i];
+    }
+    int result = call(peer, starts, sizes, remotes, count, 0, request);
+    /* Before the transfer ends, because the library must not keep the arrays. */
+    free(starts);
+    free(sizes);
+    free(remotes);
+    return result;
+}
+
+photon_rid vectored(vectored_call *call, int peer, const buffer *local, buffer *remote, int count) {
+    photon_rid id = 0;
+    return checked_id(try_vectored(call, peer, local, remote, count, &id), &id);
+}
+
+int try_atomic(int peer, buffer local, buffer remote, photon_datatype type, photon_atomic_op op,
+               uint64_t local_id, uint64_t remote_id, int flags) {
+    return photon_atomic(peer, &local, &remote, type, op, local_id, remote_id, flags);
+}
+
+uint64_t fetch_add(int peer, buffer word, uint64_t addend) {
+    uint64_t previous;
+    photon_rid id = 0;
+    OK(photon_wait(checked_id(photon_fetch_add(peer, &word, addend, &previous, &id), &id)));
+    return previous;
+}
+
+uint64_t compare_swap(int peer, buffer word, uint64_t expected, uint64_t desired) {
+    uint64_t previous;
+    photon_rid id = 0;
+    int result = photon_compare_swap(peer, &word, expected, desired, &previous, &id);
+    OK(photon_wait(checked_id(result, &id)));
+    return previous;
+}
+
+photon_rid send_message(int peer, buffer source) {
+    photon_rid id = 0;
+    return checked_id(photon_send(ADDRESS_OF(peer), bytes_of(source), source.size, 0, &id), &id);
+}
+
+static bool probe_message(photonAddr from, struct photon_status_t *status) {
+    int found = UNTOUCHED;
+    OK(photon_probe(from, &found, status));
+    CHECK(found == 0 || found == 1);
+    return found;
+}
+
+bool has_message(photonAddr from) {
+    struct photon_status_t status;
+    return probe_message(from, &status);
+}
+
+struct photon_status_t await_message(photonAddr from) {
+    struct photon_status_t status;
+    while (!probe_message(from, &status))
+        sched_yield();
+    return status;
+}
+
+void receive_message(photonAddr from, buffer target) {
+    struct photon_status_t status = await_message(from);
+    CHECK_EQ(status.size, target.size);
+    OK(photon_recv(status.request, bytes_of(target), target.size, 0));
+}
+
+buffer pool_alloc(size_t size) {
+    buffer chunk;
+    OK(photon_pool_alloc(size, &chunk));
+    return chunk;
+}
+
+void pool_free(buffer chunk) {
+    OK(photon_pool_free(&chunk));
+}
+
 void expect_failed_operation(int post_result, uint64_t local_id, int peer) {
     if (post_result != PHOTON_OK) {
         CHECK_EQ(post_result, PHOTON_ERROR);

@@ -106,6 +106,36 @@ struct outcome await_done(photon_rid request);
 /* Polls photon_probe_ledger until it shows an offer. */
 struct photon_status_t await_offer(int peer, int ledger);
 
+/* Vectored transfers between `local[i]` and `remote[i]`. */
+
+typedef __typeof__(photon_post_os_putv_direct) vectored_call;
+int try_vectored(vectored_call *call, int peer, const buffer *local, buffer *remote, int count,
+                 photon_rid *request);
+photon_rid vectored(vectored_call *call, int peer, const buffer *local, buffer *remote, int count);
+
+/* Atomics. The last two wait, and give what the word held before. */
+
+int try_atomic(int peer, buffer local, buffer remote, photon_datatype type, photon_atomic_op op,
+               uint64_t local_id, uint64_t remote_id, int flags);
+#define ATOMIC(...) OK(try_atomic(__VA_ARGS__))
+uint64_t fetch_add(int peer, buffer word, uint64_t addend);
+uint64_t compare_swap(int peer, buffer word, uint64_t expected, uint64_t desired);
+
+/* Messages. A null address stands for any source. */
+
+#define ADDRESS_OF(rank) (&(photon_addr){.global = {.proc_id = (uint64_t)(rank)}})
+photon_rid send_message(int peer, buffer source);
+bool has_message(photonAddr from);
+struct photon_status_t await_message(photonAddr from);
+
+/* Receives the oldest message from there, which must fill `target`. */
+void receive_message(photonAddr from, buffer target);
+
+/* The pool. */
+
+buffer pool_alloc(size_t size);
+void pool_free(buffer chunk);
+
 /* An operation that cannot finish must be refused at its post, or else fail later. */
 void expect_failed_operation(int post_result, uint64_t local_id, int peer);
 void expect_failed_request(int post_result, const photon_rid *request);

@@ -4,6 +4,8 @@
 
 #include "calls.h"
 #include "case.h"
+#include "collectives.h"
+#include "elements.h"
 #include "frame.h"
 #include "job.h"
 #include "memory.h"

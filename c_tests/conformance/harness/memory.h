@@ -21,6 +21,7 @@ buffer new_pages(size_t size);
 /* Puts fresh pages at the same address, as freeing and allocating again can. */
 void replace_pages(buffer pages);
 
+#define BYTES_IN(variable) buffer_at(&(variable), sizeof(variable))
 buffer buffer_at(void *address, size_t size);
 buffer slice(buffer whole, size_t offset, size_t size);
 buffer slot(buffer whole, size_t index, size_t slot_size);
