@@ -1,0 +1,62 @@
+// Times two rivals in alternating rounds, so that a change in the machine's load hits both alike.
+#ifndef BENCHES_ROUNDS_H
+#define BENCHES_ROUNDS_H
+
+#include <photon_ext.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+
+enum { ROUNDS = 31 };
+
+static void fail(const char *what, const char *why) {
+  fprintf(stderr, "%s: %s\n", what, why);
+  exit(EXIT_FAILURE);
+}
+
+#define TRY(call) ((call) == PHOTON_OK ? (void)0 : fail(#call, photon_last_error()))
+
+static double nanoseconds(void) {
+  struct timespec now;
+  clock_gettime(CLOCK_MONOTONIC, &now);
+  return now.tv_sec * 1e9 + now.tv_nsec;
+}
+
+// The untimed start brings the ranks into step and warms the caches.
+static double time_each(void (*step)(void), int repeats) {
+  for (int i = 0; i < repeats / 10; i++) step();
+  const double start = nanoseconds();
+  for (int i = 0; i < repeats; i++) step();
+  return (nanoseconds() - start) / repeats;
+}
+
+static int ascending(const void *a, const void *b) {
+  return (*(const double *)a > *(const double *)b) - (*(const double *)a < *(const double *)b);
+}
+
+static double median(double times[ROUNDS]) {
+  qsort(times, ROUNDS, sizeof *times, ascending);
+  return times[ROUNDS / 2];
+}
+
+// Nanoseconds for one step.
+struct medians {
+  double ours, theirs;
+};
+
+static struct medians race(void (*ours)(void), void (*theirs)(void), int repeats) {
+  double our_times[ROUNDS], their_times[ROUNDS];
+  for (int round = 0; round < ROUNDS; round++) {
+    our_times[round] = time_each(ours, repeats);
+    their_times[round] = time_each(theirs, repeats);
+  }
+  return (struct medians){median(our_times), median(their_times)};
+}
+
+static void print_row(const char *name, struct medians times, double goal) {
+  const double ratio = times.theirs / times.ours;
+  printf("%-20s %10.1f %10.1f %9.2fx   %s %gx\n", name, times.ours, times.theirs, ratio,
+         ratio >= goal ? "meets" : "MISSES", goal);
+}
+
+#endif
