@@ -115,7 +115,7 @@ dist: ## Pack the sources into build/photon-VERSION.tar.gz
 ## Trying and checking (these first install the system packages that they lack)
 
 SUITES := test-rust test-loom test-abi test-conformance $(if $(with_verbs),test-verbs) test-fabric \
-  test-launchers test-packaging
+  test-launchers test-mpi test-examples test-packaging
 GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs bench-fabric
 
 .PHONY: demo test lint $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
@@ -131,7 +131,9 @@ demo: packages-for-demo ## Move and check data between two ranks; print latency 
 	@$(MAKE) $(BUILD)/programs/demo
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/demo
 
-$(BUILD)/programs/demo: examples/demo.c $(HEADERS) $(STAGED)
+EXAMPLES := $(addprefix $(BUILD)/programs/,halo active_messages)
+
+$(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
@@ -147,7 +149,7 @@ test-loom: ## The models of the lock-free code
 	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --no-default-features \
 	  --lib loom_models
 
-test-abi: packages-for-test all ## Layouts, signatures, exports and headers
+test-abi: packages-for-test all $(BUILD)/conformance ## Layouts, signatures, exports and headers
 	CARGO="$(cargo)" c_tests/abi/run.sh $(BUILD)
 
 test-conformance: packages-for-test ## The behaviour of every call, from C
@@ -157,6 +159,12 @@ include c_tests/conformance/suite.mk
 
 test-launchers: packages-for-test $(STAGED) ## Programs with and without MPI, under the launchers of both MPIs
 	c_tests/launchers/run.sh $(BUILD)
+
+test-mpi: packages-for-test $(STAGED) ## The collectives against MPI's, and late-form programs under both MPIs
+	c_tests/mpi/run.sh $(BUILD)
+
+test-examples: packages-for-test $(EXAMPLES) ## The examples, which check their own results
+	c_tests/examples.sh $(BUILD)
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
 	c_tests/packaging/run.sh "$(cargo_output)"
@@ -175,10 +183,26 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel bench-verbs bench-fabric
+.PHONY: bench duel bench-collectives bench-pool bench-verbs bench-fabric
 
-bench: duel ## The duel, then the benchmarks of the hot paths
+bench: duel ## The duel, the collectives, the pool, then the hot paths
+	@$(MAKE) -j1 bench-collectives bench-pool
 	$(cargo) bench --package photon $(features)
+
+bench-collectives: packages-for-bench $(BUILD)/programs/collectives ## Race Open MPI's barrier and allreduce on two ranks
+	mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
+	  --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2 $(BUILD)/programs/collectives
+
+$(BUILD)/programs/collectives: benches/collectives.c benches/rounds.h $(HEADERS) $(STAGED)
+	@mkdir -p $(@D)
+	mpicc.openmpi $(CFLAGS) $< $(link_photon) -o $@
+
+bench-pool: packages-for-bench $(BUILD)/programs/pool ## Compare the pool with allocating and registering
+	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/pool
+
+$(BUILD)/programs/pool: benches/pool.c benches/rounds.h $(HEADERS) $(STAGED)
+	@mkdir -p $(@D)
+	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
 bench-verbs: packages-for-bench-verbs $(BUILD)/programs/write ## Compare puts over verbs with ib_write_lat and ib_write_bw
 	scripts/with-rdma-device benches/against-perftest $(BUILD)

@@ -39,6 +39,28 @@ mentions_every_function() {
   grep -ohP "$@" | sort -u | diff <(grep -vx photon_gettime_ $here/exports.txt) -
 }
 
+documents_every_function() {
+  grep -oP '^\| .\Kphoton_\w+(?=. \|)' docs/functions.md | sort | diff $here/exports.txt -
+}
+
+# By what the linker saw, since a name in the source may be in a comment or behind a macro.
+suite_calls_every_function() {
+  nm --dynamic --undefined-only "$lib/../conformance" | grep -oP ' \Kphoton_\w+' | sort |
+    diff $here/exports.txt -
+}
+
+# forms_reach_the_library MPI COMPILER...: MPI is openmpi, mpich or none.
+forms_reach_the_library() {
+  local -a mpi=()
+  case $1 in
+    openmpi) read -ra mpi <<<"$(pkg-config --cflags --libs ompi-cxx)" ;;
+    mpich) read -ra mpi <<<"$(pkg-config --cflags --libs mpich)" ;;
+  esac
+  [[ $1 == none ]] || mpi=(-DHAVE_MPI "${mpi[@]/#-I/-isystem}")
+  "${@:2}" "${strict[@]}" -pedantic -Wundef -Wshadow $here/forms.c "${mpi[@]}" -o "$scratch/forms"
+  timeout 10 "$scratch/forms"
+}
+
 dynamic_entries() { readelf --dynamic "$lib/libphoton.so" | sed -n "s/.*($1) *//p"; }
 has_entry() { [[ $(dynamic_entries "$1") == *"$2"* ]]; }
 has_no_entry() { [[ -z $(dynamic_entries "$1") ]]; }
@@ -64,12 +86,20 @@ for compilers in gcc:g++ clang:clang++; do
   check "$cc: attribute macros" runs "$cc" $here/attributes.c
   check "$cc: a C client" runs "$cc" -std=c99 $here/client.c
   check "$cxx: a C++ client" runs "$cxx" -x c++ -std=c++11 $here/client.c
+  check "$cc: a client that defines HAVE_MPI but has no MPI" runs "$cc" -DHAVE_MPI $here/client.c
+  for mpi in none openmpi mpich; do
+    check "$cc, MPI $mpi: both forms in C99" forms_reach_the_library $mpi "$cc" -std=c99
+    check "$cc, MPI $mpi: both forms in C11" forms_reach_the_library $mpi "$cc" -std=c11
+    check "$cxx, MPI $mpi: both forms in C++11" forms_reach_the_library $mpi "$cxx" -x c++ -std=c++11
+  done
 done
 
 check "the shared library exports what exports.txt lists" exports_match --dynamic "$lib/libphoton.so"
 check "the static library shows the same and no more" exports_match "$lib/libphoton.a"
-check "the headers declare the same" mentions_every_function '^\w[\w ]*[ *]\Kphoton_\w+(?=\()' include/*.h
+check "the headers declare the same" mentions_every_function '^(?!static)\w[\w ]*[ *]\Kphoton_\w+(?=\()' include/*.h
 check "signatures.c covers the same" mentions_every_function '^(TAKES\(|RETURNS\([^,]*, )\K\w+' $here/signatures.c
+check "docs/functions.md has a row for each" documents_every_function
+check "the conformance suite calls each" suite_calls_every_function
 check "the soname is libphoton.so.0" has_entry SONAME '[libphoton.so.0]'
 check "the symbols have no versions" has_no_entry VERDEF
 check "the shared library needs only the C runtime" needs_only_the_c_runtime
