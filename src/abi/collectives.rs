@@ -21,6 +21,10 @@ unsafe fn communicator(
     ranks: *mut c_void,
     count: c_int,
 ) -> Result<Communicator, Error> {
+    // The original's usual build never reads the list.
+    if ranks.is_null() && count == 0 {
+        return Ok(Communicator(0));
+    }
     if usize::try_from(count).is_ok_and(|count| count > runtime.engine.size()) {
         return Err(Error::Invalid { what: "the number of ranks", value: count });
     }

@@ -26,9 +26,11 @@ pub unsafe extern "C" fn photon_pool_alloc(size: u64, out: photonBuffer) -> c_in
 /// Gives back what `photon_pool_alloc` gave. Freeing anything else, or freeing twice, is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_pool_free(buffer: photonBuffer) -> c_int {
-    // SAFETY: the caller's descriptor is null or readable.
-    Call("photon_pool_free")
-        .in_job(|runtime| runtime.pool.free(unsafe { place(buffer, "the descriptor") }?))
+    Call("photon_pool_free").in_job(|runtime| {
+        // SAFETY: the caller's descriptor is null or readable.
+        let at = unsafe { place(buffer, "the descriptor") }?;
+        runtime.pool.free(at, || runtime.apply_arrivals())
+    })
 }
 
 /// Fills `*out` with the pool's counts.

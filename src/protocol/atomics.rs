@@ -18,6 +18,7 @@ use crate::memory::{Key, Registry, Remote};
 use crate::numeric::{Element, Operator};
 use crate::sys::atomic;
 use crate::sys::bytes::{Destination, Source};
+use crate::transport::Link;
 
 /// Operands up to this length travel in the record of their order.
 const LONGEST_INLINE: usize = 128;
@@ -120,12 +121,8 @@ impl Order {
         self.has_id != 0
     }
 
-    /// Does what a peer has ordered, and gives the answer.
-    pub fn carry_out(
-        &self,
-        operands: &[u8],
-        registry: &Registry,
-    ) -> Result<Result<u64, Refusal>, Fault> {
+    /// The atomic that it orders, and the length of its target.
+    pub fn atomic<'a>(&self, operands: Source<'a>) -> Result<(Atomic<'a>, usize), Fault> {
         let malformed = Fault::Protocol("an atomic is malformed");
         let change = match (
             Element::from_code(self.element.into()),
@@ -136,10 +133,9 @@ impl Order {
             _ => return Err(malformed),
         };
         let [id, token] = self.key.map(U64::get);
-        let remote = Remote { address: self.address.get(), key: Key { id, token } };
-        let (_, len) = change.shape(remote.address, operands.len()).map_err(|_| malformed)?;
-        let access = registry.open(remote, len as u64);
-        Ok(access.and_then(|access| Ok(change.apply(operands.into(), access.destination()?))))
+        let target = Remote { address: self.address.get(), key: Key { id, token } };
+        let (_, len) = change.shape(target.address, operands.len()).map_err(|_| malformed)?;
+        Ok((Atomic { change, operands, target }, len))
     }
 }
 
@@ -155,19 +151,30 @@ pub struct Atomic<'a> {
 }
 
 impl Atomic<'_> {
-    /// Does it here and now if the target is mapped and nothing is ahead, and gives the last
-    /// element's previous value.
-    fn try_directly(&self, state: &mut PeerState, len: usize) -> Result<Option<u64>, Error> {
+    /// Does it for a peer. Like the next two, it gives the last element's previous value.
+    pub(super) fn carry_out(&self, len: usize, registry: &Registry) -> Result<u64, Refusal> {
+        Ok(self.change.apply(self.operands, registry.open(self.target, len as u64)?.destination()?))
+    }
+
+    /// Does it now, if `link` can. The link must map the target.
+    pub(super) fn try_mapped(
+        &self,
+        len: usize,
+        link: &mut dyn Link,
+    ) -> Result<Option<u64>, Refusal> {
         let mut previous = None;
-        if state.books.pipeline.is_empty()
-            && let Some(link) = state.link()
-        {
-            let mut apply =
-                |target: Destination<'_>| previous = Some(self.change.apply(self.operands, target));
-            link.try_mapped(self.target, len, &mut apply)
-                .map_err(|refusal| state.error(refusal))?;
-        }
-        Ok(previous)
+        let mut apply =
+            |target: Destination<'_>| previous = Some(self.change.apply(self.operands, target));
+        link.try_mapped(self.target, len, &mut apply).map(|()| previous)
+    }
+
+    /// Does it now, if the target is mapped and nothing is ahead.
+    fn try_directly(&self, state: &mut PeerState, len: usize) -> Result<Option<u64>, Error> {
+        let is_first = state.books.pipeline.is_empty();
+        let link = state.link().filter(|link| is_first && link.maps(self.target));
+        let previous = link.map_or(Ok(None), |link| self.try_mapped(len, link));
+        state.activity.in_place = matches!(previous, Ok(Some(_)));
+        previous.map_err(|refusal| state.error(refusal))
     }
 
     /// The operation that asks the target to do it, and then to report `id`. `chunks` are the

@@ -140,9 +140,9 @@ impl Books {
                 let message = self.inbox.unwrap(bytes)?;
                 self.inbox.messages.push_back(message);
             }
-            Message::Contribution { group, bytes } => {
+            Message::Contribution { label, bytes } => {
                 let contribution = self.inbox.unwrap(bytes)?;
-                self.inbox.add_contribution(group, contribution);
+                self.inbox.add_contribution(label, contribution);
             }
             Message::Breakdown(breakdown) => {
                 self.inbox.breakdowns.push(breakdown);
@@ -162,7 +162,9 @@ impl Books {
 
     fn carry_out_atomic(&mut self, id: u64, body: Source<'_>) -> Result<(), Fault> {
         let (order, operands) = Order::split_off(body)?;
-        let answer = order.carry_out(&self.inbox.unwrap(operands)?, self.registry)?;
+        let operands = self.inbox.unwrap(operands)?;
+        let (atomic, len) = order.atomic(operands[..].into())?;
+        let answer = atomic.carry_out(len, self.registry);
         if answer.is_ok() && order.has_id() {
             self.remote_events.push(Id::Value(id).into());
         }

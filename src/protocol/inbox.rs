@@ -15,6 +15,14 @@ use crate::sys::bytes::{Destination, Source};
 /// The bytes of a parcel. A few need no allocation.
 pub type Parcel = SmallVec<[u8; 32]>;
 
+/// The tag of a contribution's communicator, above the signature of its collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Label(pub u64);
+
+impl Label {
+    pub const SIGNATURE: u64 = u16::MAX as u64;
+}
+
 /// That a communicator's collectives fail from a certain one on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Breakdown {
@@ -31,8 +39,7 @@ pub struct Inbox {
     pub messages: VecDeque<Parcel>,
     /// How many messages have been received, and the length of the latest.
     pub received: (u64, u64),
-    /// Each with the tag of its communicator.
-    contributions: VecDeque<(u64, Parcel)>,
+    contributions: VecDeque<(Label, Parcel)>,
     pub breakdowns: Vec<Breakdown>,
     /// Something has happened that a collective may be waiting for.
     pub stirred: bool,
@@ -66,16 +73,19 @@ impl Inbox {
     }
 
     #[inline]
-    pub fn add_contribution(&mut self, group: u64, parcel: Parcel) {
-        self.contributions.push_back((group, parcel));
+    pub fn add_contribution(&mut self, label: Label, parcel: Parcel) {
+        self.contributions.push_back((label, parcel));
         self.stirred = true;
     }
 
     /// The oldest contribution to that communicator's collectives.
     #[inline]
-    pub fn take_contribution(&mut self, group: u64) -> Option<Parcel> {
-        let position = self.contributions.iter().position(|&(tag, _)| tag == group)?;
-        self.contributions.remove(position).map(|(_, parcel)| parcel)
+    pub fn take_contribution(&mut self, group: u64) -> Option<(Label, Parcel)> {
+        let position = self
+            .contributions
+            .iter()
+            .position(|(label, _)| label.0 & !Label::SIGNATURE == group)?;
+        self.contributions.remove(position)
     }
 
     pub fn trim(&mut self, keep: usize) {

@@ -6,7 +6,7 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::id::Id;
-use super::inbox::Breakdown;
+use super::inbox::{Breakdown, Label};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
@@ -29,8 +29,8 @@ pub enum Message<'a> {
     Chunk { total: u64, bytes: Source<'a> },
     /// Labels a parcel as a message.
     Letter(Source<'a>),
-    /// Labels a parcel as the sender's next contribution to that communicator's collectives.
-    Contribution { group: u64, bytes: Source<'a> },
+    /// Labels a parcel as the sender's next contribution to a communicator's collectives.
+    Contribution { label: Label, bytes: Source<'a> },
     /// A communicator has failed.
     Breakdown(Breakdown),
     /// An [`Order`](super::atomics::Order), and then the operands unless they are a parcel.
@@ -141,8 +141,8 @@ impl<'a> Message<'a> {
                 return Record { kind: kind::CHUNK, word: total, body: bytes };
             }
             Self::Letter(body) => return Record { kind: kind::LETTER, word: 0, body },
-            Self::Contribution { group, bytes } => {
-                return Record { kind: kind::CONTRIBUTION, word: group, body: bytes };
+            Self::Contribution { label, bytes } => {
+                return Record { kind: kind::CONTRIBUTION, word: label.0, body: bytes };
             }
             Self::Breakdown(Breakdown { group, from, culprit }) => {
                 (kind::BREAKDOWN, group, written(&[from, culprit.into()]))
@@ -173,7 +173,7 @@ impl<'a> Message<'a> {
             kind::FAREWELL => Self::Farewell,
             kind::CHUNK => Self::Chunk { total: word, bytes: body },
             kind::LETTER => Self::Letter(body),
-            kind::CONTRIBUTION => Self::Contribution { group: word, bytes: body },
+            kind::CONTRIBUTION => Self::Contribution { label: Label(word), bytes: body },
             kind::BREAKDOWN => {
                 let [from, culprit] = numbers(body)?;
                 Self::Breakdown(Breakdown { group: word, from, culprit: culprit as u32 })

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 
+use super::atomics::Order;
 use super::id::Completion;
 use super::message::{Message, Scratch};
 use crate::error::{Error, Refusal};
@@ -132,6 +133,10 @@ pub enum Submitted {
     Ended(Then, Result<(), Refusal>),
 }
 
+fn store(wanted: Option<Destination<'_>>, value: u64) {
+    wanted.into_iter().for_each(|place| place.copy_from(value.to_ne_bytes()[..].into()));
+}
+
 impl Pipeline {
     #[inline]
     pub fn has_backlog(&self) -> bool {
@@ -202,13 +207,52 @@ impl Pipeline {
     /// The oldest atomic has been answered, with this `value` if it succeeded.
     pub fn finish_atomic(&mut self, value: Option<u64>) -> Option<Then> {
         let (then, previous) = self.unanswered.pop_front()?;
-        if let Some((previous, value)) = previous.zip(value) {
-            previous.copy_from(value.to_ne_bytes()[..].into());
-        }
+        value.into_iter().for_each(|value| store(previous, value));
         Some(then)
     }
 
+    /// An atomic whose target is mapped waits to be done in place. If it went to the peer instead,
+    /// the next would have to follow it, and so on for as long as they kept coming.
+    fn submit_mapped_atomic(&mut self, link: &mut dyn Link) -> Option<Submitted> {
+        let next = self.backlog.front_mut()?;
+        let (Answer::Awaited(previous), Ok(Message::Atomic { id, body })) =
+            (next.answer, Message::decode(next.record.as_ref()?.borrow()))
+        else {
+            return None;
+        };
+        let (order, operands) = Order::split_off(body).ok()?;
+        let operands = match &next.data {
+            Data::Parcel { chunks, sent: 0 } => chunks.bytes(),
+            Data::None => operands,
+            _ => return None,
+        };
+        let (atomic, len) =
+            order.atomic(operands).ok().filter(|(atomic, _)| link.maps(atomic.target))?;
+        let outcome = match self
+            .unanswered
+            .is_empty()
+            .then(|| atomic.try_mapped(len, link).transpose())
+            .flatten()
+        {
+            None => return link.maps(atomic.target).then_some(Submitted::Nothing),
+            Some(outcome) => outcome.map(|value| store(previous, value)),
+        };
+        if outcome.is_ok() && order.has_id() {
+            (next.data, next.answer, next.record) =
+                (Data::None, Answer::None, Some(Record::quick(id).into()));
+            return Some(Submitted::Moved);
+        }
+        Some(Submitted::Ended(self.dequeue()?.then, outcome))
+    }
+
     pub fn submit_next(&mut self, link: &mut dyn Link) -> Submitted {
+        let is_atomic = |next: &Queued| matches!(next.answer, Answer::Awaited(_));
+        if self.answers.is_empty()
+            && self.backlog.front().is_some_and(is_atomic)
+            && let Some(submitted) = self.submit_mapped_atomic(link)
+        {
+            return submitted;
+        }
         let mut send = |message: Message<'_>| {
             link.submit(&Operation::Send(message.encode(&mut Scratch::default())))
                 != Ok(Admission::Full)

@@ -21,6 +21,8 @@ pub struct Activity {
     /// The number of whole rounds since anything happened, or since the link was unwatched.
     idle_rounds: u32,
     unwatched_changes: u64,
+    /// The latest change was made through a mapping, and so gains nothing from a watched link.
+    pub in_place: bool,
     /// Implies the two below.
     watched: bool,
     active: bool,
@@ -67,7 +69,7 @@ impl<H: Host> Engine<H> {
         if !std::mem::replace(&mut state.activity.active, true) {
             self.active.insert(state.rank);
         }
-        state.activity.unwatched_changes += 1;
+        state.activity.unwatched_changes += u64::from(!std::mem::take(&mut state.activity.in_place));
         if !self.host.is_dozing() {
             set_watched(state, true);
         } else if state.activity.unwatched_changes >= WORTH_ROUSING && state.link().is_some() {

@@ -9,6 +9,7 @@ mod station;
 mod survey;
 mod waiting;
 
+use std::cell::Cell;
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
@@ -50,6 +51,18 @@ impl Runtime {
     #[inline]
     pub fn found_nothing(&self) {
         if self.crowded {
+            self.give_way();
+        }
+    }
+
+    /// Yields once the empty polls have cost about as much as that will.
+    #[inline(never)]
+    fn give_way(&self) {
+        thread_local! {
+            static POLLS: Cell<u32> = const { Cell::new(0) };
+        }
+        let period = if self.engine.host().transports.are_cheap_to_poll() { 64 } else { 1 };
+        if POLLS.replace((POLLS.get() + 1) % period) == 0 {
             thread::yield_now();
         }
     }

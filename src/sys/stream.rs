@@ -15,7 +15,7 @@ use super::fd::Fd;
 use super::tcp::{FLAGS, is_lost_connection, socket, wait_for_any};
 
 /// The most ranges that one call sends.
-pub const MOST_PARTS: usize = 64;
+pub const MOST_PARTS: usize = 32;
 
 /// A socket that others connect to.
 pub struct Listener(Fd);
@@ -95,17 +95,23 @@ impl Stream {
         Ok((host(net::getsockname(self)?)?, host(net::getpeername(self)?.ok_or(Errno::NOTCONN)?)?))
     }
 
+    /// Has the kernel send something whenever the connection has been idle for `interval`, so that
+    /// no firewall forgets it.
+    pub fn keep_alive(&self, interval: Duration) -> io::Result<()> {
+        sockopt::set_tcp_keepidle(self, interval)?;
+        sockopt::set_tcp_keepintvl(self, interval)?;
+        Ok(sockopt::set_socket_keepalive(self, true)?)
+    }
+
     /// Has the kernel end the connection once the other host has been silent for about `timeout`,
     /// or for 2 s if that is longer. The connection must carry too little to fill its window.
     pub fn watch_for_silence(&self, timeout: Duration) -> io::Result<()> {
         const LONGEST_INTERVAL: u64 = i16::MAX as u64;
         let interval = Duration::from_secs((timeout.as_secs() / 6).clamp(1, LONGEST_INTERVAL));
-        sockopt::set_tcp_keepidle(self, interval)?;
-        sockopt::set_tcp_keepintvl(self, interval)?;
         // The kernel looks only when a probe is due, so it may be an interval late.
         let patience = timeout.saturating_sub(interval).max(interval).as_millis();
         sockopt::set_tcp_user_timeout(self, patience.min(i32::MAX as u128) as u32)?;
-        Ok(sockopt::set_socket_keepalive(self, true)?)
+        self.keep_alive(interval)
     }
 
     /// Sends as many of `bytes` as there is room for.
@@ -122,8 +128,10 @@ impl Stream {
     }
 
     /// [`send`](Self::send) for up to [`MOST_PARTS`] ranges, in one call.
-    pub fn send_parts(&self, parts: &[Source<'_>]) -> io::Result<usize> {
-        let mut vectors: ArrayVec<_, MOST_PARTS> = parts.iter().copied().map(vector).collect();
+    #[inline(never)]
+    pub fn send_parts(&self, parts: &mut dyn Iterator<Item = Source<'_>>) -> io::Result<usize> {
+        let mut vectors = ArrayVec::<_, MOST_PARTS>::new();
+        parts.for_each(|part| vectors.push(vector(part)));
         let (socket, flags) = (self.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL);
         // SAFETY: the kernel only reads the ranges, and checks that it can.
         count(unsafe {

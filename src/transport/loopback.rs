@@ -47,6 +47,10 @@ impl Link for Loopback {
         Ok(Admission::Finished)
     }
 
+    fn maps(&self, _: Remote) -> bool {
+        true
+    }
+
     fn try_mapped(
         &mut self,
         remote: Remote,

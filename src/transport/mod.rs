@@ -148,6 +148,14 @@ pub enum Operation<'a> {
 }
 
 impl Operation<'_> {
+    /// The peer's memory that it uses, if the peer is not told of it.
+    pub fn silent_target(&self) -> Option<Remote> {
+        match *self {
+            Self::Packed { to: remote, record: None, .. } | Self::Transfer { remote, record: None, .. } => Some(remote),
+            _ => None,
+        }
+    }
+
     /// How many bytes of data must be copied to keep it.
     pub fn packed_len(&self) -> usize {
         if let Self::Packed { data, .. } = self { data.len() } else { 0 }
@@ -210,8 +218,14 @@ pub trait Link: Send {
         None
     }
 
-    /// Has `act` use the `len` bytes at `remote` in place, if this process can and that would
-    /// overtake nothing. Otherwise it is not called.
+    /// Whether this process can use the memory at `remote` in place.
+    fn maps(&self, remote: Remote) -> bool {
+        let _ = remote;
+        false
+    }
+
+    /// Has `act` use `len` such bytes, unless that would overtake an earlier operation. The link
+    /// then has news once it would not.
     fn try_mapped(
         &mut self,
         remote: Remote,

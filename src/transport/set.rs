@@ -53,6 +53,11 @@ impl Transports {
         transport.clone().prepare(with)
     }
 
+    /// Whether a poll that finds nothing makes no system call.
+    pub fn are_cheap_to_poll(&self) -> bool {
+        !self.others_used.load(Relaxed)
+    }
+
     /// See [`Transport::poll`].
     #[inline(always)]
     pub fn poll(&self, news: &mut dyn FnMut(Rank)) {

@@ -57,6 +57,20 @@ CASE(working_path_is_found_behind_a_duplicate_bridge_address, ON_FOUR_HOSTS) {
         run_ip("link delete dev docker0\n");
 }
 
+CASE(hosts_reach_each_other_by_ipv6_alone, ON_FOUR_HOSTS) {
+    char command[128];
+    sprintf(command, "address add 2001:db8::%d/64 dev eth0 nodad\n", host_of_rank(my_rank) + 1);
+    if (leads_its_host())
+        run_ip(command);
+    barrier();
+    setenv("PHOTON_TCP_INTERFACE", "2001:db8::/64", true);
+    start();
+    check_traffic();
+    finish();
+    if (leads_its_host())
+        run_ip("address flush dev eth0 to 2001:db8::/64\n");
+}
+
 enum { CUT_HOST = 3, TIMEOUT_SECONDS = 3 };
 
 static bool is_cut_off_from(int peer) {

@@ -151,14 +151,18 @@ impl Pool {
         Ok(Remote { address: extent.start, key })
     }
 
-    /// Takes back what [`allocate`](Self::allocate) gave.
+    /// Takes back what [`allocate`](Self::allocate) gave. If that ends a registration, it calls
+    /// `before_release` first.
     #[inline]
-    pub fn free(&self, at: Remote) -> Result<(), Error> {
+    pub fn free(&self, at: Remote, before_release: impl FnOnce()) -> Result<(), Error> {
         match self.classes.iter().find_map(|class| Some(class.free.give_back(class.index_of(at)?)))
         {
             Some(true) => Ok(()),
             Some(false) => Err(Error::NotFromPool { address: at.address }),
-            None => self.free_separate(at),
+            None => {
+                before_release();
+                self.free_separate(at)
+            }
         }
     }
 

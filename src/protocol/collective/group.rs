@@ -10,6 +10,7 @@ use super::plan::Pattern;
 use super::run::Run;
 use crate::Rank;
 use crate::error::Fault;
+use crate::protocol::inbox::Label;
 
 /// In a broadcast or a reduction some members never wait, and the others must keep what they send.
 /// So a barrier is added after this many bytes, each collective counting as at least `LEAST_LEAD`.
@@ -64,6 +65,7 @@ impl Group {
             Members::Listed(ranks) => {
                 let digest = Sha256::digest(ranks.as_bytes());
                 let tag = u64::from_le_bytes(*digest.first_chunk().expect("a digest is long"));
+                let tag = tag & !Label::SIGNATURE;
                 (tag, ranks.iter().position(|&each| each == rank))
             }
         };
@@ -101,6 +103,7 @@ impl Group {
         let number = number.max(self.ended);
         if self.fault_of(number).is_none() {
             self.failure = Some((number, fault));
+            self.warned.clear();
         }
     }
 }

@@ -7,11 +7,12 @@ mod group;
 mod plan;
 mod run;
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 
 use self::group::{Group, Members};
 pub use self::plan::Pattern;
@@ -210,8 +211,17 @@ impl<H: Host> Engine<H> {
             run.plan.add_barrier();
         }
         let id = table.intents.remove(&id.serial()).and_then(|intent| intent.id);
+        let signature = FxBuildHasher.hash_one((pattern, len, unit)) as u16;
         let ticket = Ticket(communicator, group.ended + group.runs.len() as u64);
-        group.runs.push_back(Run { next_step: 0, combine, output, id, is_blocking, ..run });
+        group.runs.push_back(Run {
+            signature,
+            next_step: 0,
+            combine,
+            output,
+            id,
+            is_blocking,
+            ..run
+        });
         if group.runs.len() == 1 {
             self.advance_group(group, &mut table.spare);
             table.busy.extend((!group.runs.is_empty()).then_some(communicator));
@@ -307,7 +317,10 @@ impl<H: Host> Engine<H> {
                 group.fail_from(breakdown.from, Fault::Member(breakdown.culprit));
                 self.spread_word(group, [].into_iter());
             }
-            None => drop(table.early_breakdowns.insert(breakdown.group, breakdown)),
+            None => {
+                let earliest = table.early_breakdowns.entry(breakdown.group).or_insert(breakdown);
+                earliest.from = earliest.from.min(breakdown.from);
+            }
         }
     }
 

@@ -11,11 +11,14 @@ use std::ops::Range;
 /// From this many bytes on, bandwidth matters more than the number of rounds.
 const LONG: usize = 64 << 10;
 
+/// A gather is long only if each member has this much too.
+const LONG_EACH: usize = 4 << 10;
+
 /// A long scan is a pipeline of segments of about this length.
 const SEGMENT: usize = 64 << 10;
 
 /// A collective operation. A root is a position in the communicator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[expect(missing_docs, reason = "they are MPI's")]
 pub enum Pattern {
     Barrier,
@@ -84,7 +87,7 @@ impl Plan {
         let edge = move |index: usize| (count / size * index + index.min(count % size)) * unit;
         let slice = move |index: usize| edge(index)..edge(index + 1);
         let whole = move |index: usize| index * len..(index + 1) * len;
-        let (is_long, is_long_in_all) = (len >= LONG, len * size >= LONG);
+        let (is_long, is_long_in_all) = (len >= LONG, len >= LONG_EACH && len * size >= LONG);
         match pattern {
             Pattern::Barrier => self.add_barrier(),
             Pattern::Broadcast { root } if is_long && size > 2 => {

@@ -6,7 +6,7 @@ use crate::Rank;
 use crate::error::{Error, Fault};
 use crate::numeric::Combine;
 use crate::protocol::id::Completion;
-use crate::protocol::inbox::Parcel;
+use crate::protocol::inbox::{Label, Parcel};
 use crate::protocol::message::{Message, Scratch};
 use crate::protocol::pipeline::{Chunks, Queued, Then};
 use crate::protocol::{Engine, Host};
@@ -17,6 +17,8 @@ use crate::transport::LONGEST_RECORD;
 #[derive(Default)]
 pub struct Run {
     pub plan: Plan,
+    /// A digest of the arguments that all members must agree on.
+    pub signature: u16,
     pub next_step: usize,
     /// A copy of the input, which becomes the result.
     pub work: Vec<u8>,
@@ -53,21 +55,23 @@ impl Run {
         members: &Members,
         tag: u64,
     ) -> Result<bool, Fault> {
+        let label = Label(tag | u64::from(self.signature));
         while let Some(partner) = self.partner().map(|position| members.rank_at(position)) {
             match self.plan.steps[self.next_step].clone() {
                 Step::Send { bytes, .. } => {
-                    engine.contribute(partner, tag, self.work[bytes].into()).map_err(|error| {
-                        match error {
+                    engine.contribute(partner, label, self.work[bytes].into()).map_err(
+                        |error| match error {
                             Error::OutOfMemory => Fault::Exhausted,
                             _ => Fault::Member(partner),
-                        }
-                    })?;
+                        },
+                    )?;
                 }
                 Step::Receive { bytes, merge, .. } => {
-                    let Some(theirs) = engine.take_contribution(partner, tag)? else {
+                    let Some((their_label, theirs)) = engine.take_contribution(partner, tag)?
+                    else {
                         return Ok(false);
                     };
-                    if theirs.len() != bytes.len() {
+                    if their_label != label || theirs.len() != bytes.len() {
                         return Err(Fault::Mismatch(partner));
                     }
                     merge_into(&mut self.work[bytes], theirs, merge, self.combine);
@@ -97,15 +101,15 @@ fn merge_into(ours: &mut [u8], mut theirs: Parcel, merge: Merge, combine: Option
 impl<H: Host> Engine<H> {
     /// Sends a copy of `bytes`. It needs no credit, so unprobed events never hold it up.
     #[inline]
-    fn contribute(&self, peer: Rank, group: u64, bytes: Source<'_>) -> Result<(), Error> {
+    fn contribute(&self, peer: Rank, label: Label, bytes: Source<'_>) -> Result<(), Error> {
         if bytes.len() <= LONGEST_RECORD {
             return self.lock(peer).send(
-                Message::Contribution { group, bytes },
+                Message::Contribution { label, bytes },
                 Then::Nothing,
                 &self.host,
             );
         }
-        let label = Message::Contribution { group, bytes: Source::EMPTY };
+        let label = Message::Contribution { label, bytes: Source::EMPTY };
         let parcel = Queued::record(label.encode(&mut Scratch::default()), Then::Nothing)
             .after(Chunks::copy_of(bytes)?);
         let state = &mut *self.lock(peer);
@@ -117,7 +121,7 @@ impl<H: Host> Engine<H> {
 
     /// If there is none yet, makes sure that we hear of the peer's end.
     #[inline]
-    fn take_contribution(&self, peer: Rank, group: u64) -> Result<Option<Parcel>, Fault> {
+    fn take_contribution(&self, peer: Rank, group: u64) -> Result<Option<(Label, Parcel)>, Fault> {
         let state = &mut *self.peer(peer).lock();
         match state.books.inbox.take_contribution(group) {
             None => state.transport(&self.host).map(|_| None).map_err(|_| Fault::Member(peer)),

@@ -135,7 +135,12 @@ impl PeerState {
             match link.submit(operation) {
                 Err(refusal) => return Err(self.error(refusal)),
                 Ok(Admission::Started) => self.books.pipeline.start(then),
-                Ok(Admission::Finished) => self.books.succeed(then),
+                Ok(Admission::Finished) => {
+                    if !self.activity.is_watched() {
+                        self.activity.in_place = operation.silent_target().is_some_and(|at| link.maps(at));
+                    }
+                    self.books.succeed(then);
+                }
                 Ok(Admission::Full) => return self.queue(operation, then, host),
             }
             if self.has_follow_ups() {

@@ -18,6 +18,8 @@ const AFTER_REFUSAL: Duration = Duration::from_millis(700);
 
 const BETWEEN_ROUNDS: Duration = Duration::from_millis(10);
 
+const RETRY_UNREACHABLE: Duration = Duration::from_secs(1);
+
 /// Whatever hangs up on TCP calls this often is not the peer.
 const MOST_HANG_UPS: u32 = 1000;
 
@@ -53,6 +55,8 @@ pub struct Dial {
     /// Something listens, but had no room for us.
     try_again: bool,
     hang_ups: u32,
+    /// The network has no way to the host, which may pass.
+    unreachable: bool,
 }
 
 impl Dial {
@@ -67,6 +71,7 @@ impl Dial {
             fault: None,
             try_again: false,
             hang_ups: 0,
+            unreachable: false,
         }
     }
 
@@ -103,6 +108,14 @@ impl Dial {
         if self.try_again && self.hang_ups < MOST_HANG_UPS {
             let routes = std::mem::take(&mut self.routes);
             *self = Self { hang_ups: self.hang_ups, ..Self::later(routes, self.timeout, now) };
+            return Step::Wait(Some(self.next_call));
+        }
+        if std::mem::take(&mut self.unreachable)
+            && self.fault != Some(Fault::Absent)
+            && now + RETRY_UNREACHABLE < self.deadline
+        {
+            (self.untried, self.next_call) =
+                (self.routes.iter().copied().collect(), now + RETRY_UNREACHABLE);
             return Step::Wait(Some(self.next_call));
         }
         Step::GiveUp(self.fault.unwrap_or(if self.routes.is_empty() {
@@ -146,7 +159,10 @@ impl Dial {
             (_, Fault::Died) => (self.try_again, self.hang_ups) = (true, self.hang_ups + 1),
             // Only the peer says why it cannot talk.
             (_, Fault::Declined(_)) => self.fault = Some(fault),
-            _ => self.fault = self.fault.or(Some(fault)),
+            _ => {
+                self.unreachable |= fault == Fault::Connect(OsError(libc::EHOSTUNREACH));
+                self.fault = self.fault.or(Some(fault));
+            }
         }
     }
 }

@@ -273,14 +273,15 @@ impl Switchboard {
         }
     }
 
-    /// When both ends dial at once, the lower rank's line counts. The other is left unanswered
+    /// When both ends have made offers, the lower rank's line counts. The other is left unanswered
     /// rather than closed, so that its dialer still learns of our death.
     fn consider(&mut self, token: u64, offer: Offer, subscriber: &impl Subscriber) {
         self.strangers.remove(&token);
         let ours_counts = match self.contacts.get(&offer.peer) {
             Some(Contact::Ended(why)) => return self.turn_away(token, *why),
-            Some(_) if self.me.rank < offer.peer => true,
-            Some(Contact::Line(ours)) => !self.lines[ours].0.can_redial(),
+            Some(Contact::Line(ours)) => {
+                self.me.rank < offer.peer || !self.lines[ours].0.can_redial()
+            }
             Some(Contact::Dialing(_)) | None => false,
         };
         if !ours_counts {

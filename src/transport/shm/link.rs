@@ -60,6 +60,10 @@ impl Link for ShmLink {
         Some(word)
     }
 
+    fn maps(&self, remote: Remote) -> bool {
+        self.outgoing.window.may_show(&self.channel, remote)
+    }
+
     fn try_mapped(
         &mut self,
         remote: Remote,

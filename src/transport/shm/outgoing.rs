@@ -27,7 +27,7 @@ const SHORTEST_FRAGMENT: usize = 4 << 10;
 /// Kept back from a shared put that has no record, whose end the target may be watching.
 const LANDS_LAST: usize = 64;
 
-/// The most that one step copies through a mapping, so that other peers and threads get their turn.
+/// The most that is copied through a mapping while the peer is kept from releasing it.
 const LARGEST_MAPPED: usize = 4 << 20;
 
 /// A transfer that takes several steps. Only one is under way at a time, which keeps the order.
@@ -69,7 +69,7 @@ pub struct Outgoing {
     denied: bool,
     last_job: u16,
     routes: Routes,
-    window: Window,
+    pub window: Window,
 }
 
 impl Outgoing {
@@ -94,7 +94,7 @@ impl Outgoing {
             // Nobody need be woken for it.
             Operation::Packed { data, to, record: None }
                 if !self.outbox.has_unapplied()
-                    && Window::may_show(channel, to)
+                    && self.window.may_show(channel, to)
                     && self.window.with(channel, to, data.len(), |there| there.land(data))? =>
             {
                 (true, Admission::Finished)
@@ -173,11 +173,10 @@ impl Outgoing {
         len: usize,
         act: &mut dyn FnMut(Destination<'_>),
     ) -> Result<(), Refusal> {
-        if self.current.is_some() || !Window::may_show(channel, remote) {
+        if self.current.is_some() {
             return Ok(());
         }
         if self.outbox.has_unapplied() {
-            // So that a later one can.
             self.outbox.await_all(channel);
             return Ok(());
         }
@@ -201,7 +200,7 @@ impl Outgoing {
         let len = local.bytes().len();
         let direct_possible = check(channel, remote, len)? && !self.denied;
         let (route, timed) = match local {
-            _ if Window::may_show(channel, remote) => (Route::Direct, false),
+            _ if self.window.may_show(channel, remote) => (Route::Direct, false),
             _ if !direct_possible => (Route::Ring, false),
             Local::Put(_) if CONTESTED.contains(&len) && channel.is_attended() => {
                 (self.routes.choose(len), true)
@@ -270,13 +269,9 @@ impl Outgoing {
                     current.timing = current.timing.map(|(route, _)| (route, Instant::now()));
                     return Advance::Waited;
                 }
-                Stage::Fence if Window::may_show(channel, current.remote) => Stage::Mapped(0),
+                Stage::Fence if self.window.may_show(channel, current.remote) => Stage::Mapped(0),
                 Stage::Fence => Stage::Direct(self.ask_for_help(channel, current)),
                 &mut Stage::Mapped(offset) => match self.copy_mapped(channel, current, offset) {
-                    Ok(Stage::Mapped(offset)) => {
-                        current.stage = Stage::Mapped(offset);
-                        return Advance::Moved;
-                    }
                     Ok(stage) => stage,
                     Err(refusal) => return Advance::Ended(Err(refusal)),
                 },

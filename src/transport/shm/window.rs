@@ -10,13 +10,21 @@ use crate::sys::mapping::Mapping;
 
 /// As much of the pool's file as existed when it was last needed.
 #[derive(Default)]
-pub struct Window(Option<Mapping>);
+pub struct Window {
+    mapping: Option<Mapping>,
+    /// The system would not map it.
+    failed: bool,
+}
 
 impl Window {
     /// Whether `remote` seems to be in the peer's pool.
     #[inline]
-    pub fn may_show(channel: &Channel, remote: Remote) -> bool {
-        channel.peer_board.place_in_pool(remote.key).is_some_and(|place| place.load(Acquire) != 0)
+    pub fn may_show(&self, channel: &Channel, remote: Remote) -> bool {
+        !self.failed
+            && channel
+                .peer_board
+                .place_in_pool(remote.key)
+                .is_some_and(|place| place.load(Acquire) != 0)
     }
 
     /// Has `act` use the `len` bytes at `remote`, which the peer cannot release meanwhile. Says
@@ -30,18 +38,19 @@ impl Window {
     ) -> Result<bool, Refusal> {
         channel.touch(remote.key, || {
             let Some(offset) = offset_of(channel, remote, len)? else { return Ok(false) };
-            Ok(self.part(channel, offset, len).map(act).is_some())
+            self.failed = self.part(channel, offset, len).map(act).is_none();
+            Ok(!self.failed)
         })
     }
 
     fn part(&mut self, channel: &Channel, offset: usize, len: usize) -> Option<Destination<'_>> {
         let end = offset.checked_add(len)?;
-        if self.0.as_ref().is_none_or(|mapping| mapping.bytes().len() < end) {
+        if self.mapping.as_ref().is_none_or(|mapping| mapping.bytes().len() < end) {
             let size =
                 usize::try_from(channel.peer_pool.size().ok()?).ok().filter(|&size| size >= end)?;
-            self.0 = Some(Mapping::of_file(&channel.peer_pool, 0, size).ok()?.undumped());
+            self.mapping = Some(Mapping::of_file(&channel.peer_pool, 0, size).ok()?.undumped());
         }
-        Some(self.0.as_ref()?.bytes().part(offset, len))
+        Some(self.mapping.as_ref()?.bytes().part(offset, len))
     }
 }
 

@@ -4,6 +4,7 @@ use std::ffi::CStr;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 
 use super::incoming::{Incoming, Surroundings};
 use super::outgoing::Outgoing;
@@ -11,8 +12,9 @@ use super::{NOBODY, Tcp};
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::settings::TransportKind;
+use crate::sys::protection;
 use crate::sys::stream::Stream;
-use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink, Tripwire};
+use crate::transport::{Admission, AnyTripwire, Link, Local, Operation, Sink, Tripwire};
 
 pub struct TcpLink {
     hub: Arc<Tcp>,
@@ -36,6 +38,8 @@ impl Tripwire for Favour {
 
 impl TcpLink {
     pub fn new(hub: Arc<Tcp>, peer: Rank, socket: Stream) -> io::Result<Self> {
+        // Only the control socket judges silence.
+        socket.keep_alive(hub.timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))?;
         hub.sockets.add(&socket, peer.into())?;
         hub.links.fetch_add(1, Relaxed);
         let (outgoing, incoming) = (Outgoing::new(hub.clone()), Incoming::new());
@@ -60,6 +64,14 @@ impl TcpLink {
 
 impl Link for TcpLink {
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        // Part of the answer is copied by us, and not by the kernel, which would report a fault.
+        if let Operation::Transfer { local: Local::Get(into), .. } = operation {
+            let start = into.as_source().address();
+            if !(protection::is_writable(start) && protection::is_writable(start + into.len() - 1))
+            {
+                return Err(Refusal::Protected);
+            }
+        }
         let admission = self.outgoing.submit(operation, &self.socket);
         self.update_interest();
         Ok(admission)

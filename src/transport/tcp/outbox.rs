@@ -4,7 +4,6 @@ use std::collections::VecDeque;
 use std::io;
 use std::ops::Range;
 
-use arrayvec::ArrayVec;
 use zerocopy::IntoBytes;
 
 use super::frame::Header;
@@ -136,10 +135,8 @@ impl Outbox {
             Segment::Caller(source) => *source,
             Segment::Answer(..) => answer.expect("it was opened above"),
         };
-        let parts: ArrayVec<_, MOST_PARTS> = self.segments.iter().take(count).map(bytes).collect();
-        let offered: usize = parts.iter().map(|part| part.len()).sum();
-        let taken = socket.send_parts(&parts)?;
-        drop(parts);
+        let offered: usize = self.segments.iter().take(count).map(Segment::len).sum();
+        let taken = socket.send_parts(&mut self.segments.iter().take(count).map(bytes))?;
         drop(access);
         self.consume(taken, pool);
         Ok(taken == offered)

@@ -51,7 +51,7 @@ pub struct Outgoing {
     burst: Option<Burst>,
     /// The socket has refused some bytes.
     pub blocked: bool,
-    /// The count of bytes that a flush waits for, unless there has been an operation since.
+    /// The count of bytes that a flush waits for. Answers that are added later do not prolong it.
     flush_mark: Option<u64>,
     /// Why nothing more can be sent.
     pub failure: Option<Fault>,
@@ -127,7 +127,6 @@ impl Outgoing {
         if kind != Kind::Put {
             self.started.push_back(Started { into, end: self.outbox.added });
         }
-        self.flush_mark = None;
         self.send_unless_in_burst(socket);
         if kind == Kind::Put { Admission::Finished } else { Admission::Started }
     }
@@ -274,7 +273,7 @@ impl Outgoing {
         }
         self.send(socket);
         let acknowledged = self.outbox.sent.saturating_sub(socket.unacknowledged().unwrap_or(0));
-        Some(acknowledged) >= self.flush_mark
+        self.flush_mark.take_if(|&mut mark| acknowledged >= mark).is_some()
     }
 
     /// Nobody will poll for a while.
