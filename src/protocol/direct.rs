@@ -63,7 +63,8 @@ impl<H: Host> Engine<H> {
                     state.books.pipeline.enqueue(&operation, Then::Request(serial))
                 });
                 state.books.succeed(Then::Request(serial));
-            state.activity.in_place = state.link().is_some_and(|link| pieces.iter().all(|&(_, at)| link.maps(at)));
+                state.activity.in_place =
+                    state.link().is_some_and(|link| pieces.iter().all(|&(_, at)| link.maps(at)));
                 state.follow_up();
                 Ok(())
             },

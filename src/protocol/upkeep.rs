@@ -69,7 +69,8 @@ impl<H: Host> Engine<H> {
         if !std::mem::replace(&mut state.activity.active, true) {
             self.active.insert(state.rank);
         }
-        state.activity.unwatched_changes += u64::from(!std::mem::take(&mut state.activity.in_place));
+        state.activity.unwatched_changes +=
+            u64::from(!std::mem::take(&mut state.activity.in_place));
         if !self.host.is_dozing() {
             set_watched(state, true);
         } else if state.activity.unwatched_changes >= WORTH_ROUSING && state.link().is_some() {

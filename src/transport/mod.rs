@@ -151,7 +151,8 @@ impl Operation<'_> {
     /// The peer's memory that it uses, if the peer is not told of it.
     pub fn silent_target(&self) -> Option<Remote> {
         match *self {
-            Self::Packed { to: remote, record: None, .. } | Self::Transfer { remote, record: None, .. } => Some(remote),
+            Self::Packed { to: remote, record: None, .. }
+            | Self::Transfer { remote, record: None, .. } => Some(remote),
             _ => None,
         }
     }

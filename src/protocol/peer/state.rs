@@ -137,7 +137,8 @@ impl PeerState {
                 Ok(Admission::Started) => self.books.pipeline.start(then),
                 Ok(Admission::Finished) => {
                     if !self.activity.is_watched() {
-                        self.activity.in_place = operation.silent_target().is_some_and(|at| link.maps(at));
+                        self.activity.in_place =
+                            operation.silent_target().is_some_and(|at| link.maps(at));
                     }
                     self.books.succeed(then);
                 }
