@@ -96,7 +96,8 @@ CASE(stopped_peer_does_not_hold_up_the_others, EXACTLY(3), OVER_FABRIC) {
         linger();
         stop_rank(STOPPED);
         for (int i = 0; i < COUNT; i++)
-            PUT(STOPPED, slice(ring.source, 0, i % 50 ? 1500 : MEDIUM), ring.next_target, 0, i, NO_LCE);
+            PUT(STOPPED, slice(ring.source, 0, i % 50 ? 1500 : MEDIUM), ring.next_target, 0, i,
+                NO_LCE);
         GET(BYSTANDER, ring.target, elsewhere, 1, 0, NO_RCE);
         expect_local(1);
         check_pattern(ring.target, pattern(BYSTANDER, 0));

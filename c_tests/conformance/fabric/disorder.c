@@ -99,7 +99,8 @@ static ssize_t post_read(struct fid_ep *unused, const struct fi_msg_rma *transfe
     return post_transfer(transfer, flags, false);
 }
 
-static ssize_t post_write(struct fid_ep *unused, const struct fi_msg_rma *transfer, uint64_t flags) {
+static ssize_t post_write(struct fid_ep *unused, const struct fi_msg_rma *transfer,
+                          uint64_t flags) {
     (void)unused;
     return post_transfer(transfer, flags, true);
 }
@@ -117,7 +118,8 @@ static ssize_t read_completions(struct fid_cq *queue, void *into, size_t room) {
     start_some();
     ssize_t result = -FI_EAGAIN;
     if (finished_count < MOST_FINISHED)
-        result = real_completions.read(queue, finished + finished_count, MOST_FINISHED - finished_count);
+        result = real_completions.read(queue, finished + finished_count,
+                                       MOST_FINISHED - finished_count);
     if (result < 0 && result != -FI_EAGAIN)
         return result;
     finished_count += result > 0 ? (size_t)result : 0;

@@ -46,7 +46,11 @@ static int open_region(struct fid *domain, const void *start, size_t size, uint6
                        uint64_t offset, uint64_t ignored_key, uint64_t flags, struct fid_mr **made,
                        void *context) {
     static struct fi_ops operations = {
-        .size = sizeof operations, .close = close_region, .bind = bind_region, .control = enable_region};
+        .size = sizeof operations,
+        .close = close_region,
+        .bind = bind_region,
+        .control = enable_region,
+    };
     static _Atomic uint64_t next_key = UINT64_C(0xfab) << 52;
     (void)ignored_key;
     struct region *region = malloc(sizeof *region);

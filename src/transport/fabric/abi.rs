@@ -113,7 +113,8 @@ structs! {
     fid_fabric { fid: fid, ops: *const fi_ops_fabric }
     fi_ops_fabric {
         size: usize,
-        domain: unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Any) -> c_int,
+        domain:
+            unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Any) -> c_int,
         passive_ep: Unused, eq_open: Unused, wait_open: Unused,
         trywait: Option<unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int>,
     }
@@ -121,13 +122,18 @@ structs! {
     fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
     fi_ops_domain {
         size: usize,
-        av_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_av_attr, *mut *mut fid_av, Any) -> c_int,
-        cq_open: unsafe extern "C" fn(*mut fid_domain, *mut fi_cq_attr, *mut *mut fid_cq, Any) -> c_int,
-        endpoint: unsafe extern "C" fn(*mut fid_domain, *mut fi_info, *mut *mut fid_ep, Any) -> c_int,
+        av_open:
+            unsafe extern "C" fn(*mut fid_domain, *mut fi_av_attr, *mut *mut fid_av, Any) -> c_int,
+        cq_open:
+            unsafe extern "C" fn(*mut fid_domain, *mut fi_cq_attr, *mut *mut fid_cq, Any) -> c_int,
+        endpoint:
+            unsafe extern "C" fn(*mut fid_domain, *mut fi_info, *mut *mut fid_ep, Any) -> c_int,
     }
     fi_ops_mr {
         size: usize,
-        reg: unsafe extern "C" fn(*mut fid, Any, usize, u64, u64, u64, u64, *mut *mut fid_mr, Any) -> c_int,
+        reg: unsafe extern "C" fn(
+            *mut fid, Any, usize, u64, u64, u64, u64, *mut *mut fid_mr, Any,
+        ) -> c_int,
     }
     fid_mr { fid: fid, mem_desc: Any, key: u64 }
 
@@ -158,7 +164,9 @@ structs! {
         err: c_int, prov_errno: c_int, err_data: Any, err_data_size: usize,
     }
 
-    fid_ep { fid: fid, ops: Any, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma }
+    fid_ep {
+        fid: fid, ops: Any, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma,
+    }
     fi_ops_cm {
         size: usize, setname: Unused,
         getname: unsafe extern "C" fn(*mut fid, *mut u8, *mut usize) -> c_int,
@@ -259,7 +267,8 @@ mod tests {
             op_flags: [ FI_DELIVERY_COMPLETE ]|msg_order: [ FI_ORDER_RMA_WAW ]|inject_size: 101|\
             size: 102|msg_order: [ FI_ORDER_RMA_RAW ]|size: 103|type: FI_EP_RDM|max_msg_size: 104|\
             max_order_raw_size: 105|max_order_waw_size: 106|threading: FI_THREAD_SAFE|\
-            resource_mgmt: FI_RM_ENABLED|mr_mode: [ FI_MR_ENDPOINT ]|mr_key_size: 107|prov_name: ours";
+            resource_mgmt: FI_RM_ENABLED|mr_mode: [ FI_MR_ENDPOINT ]|mr_key_size: 107|\
+            prov_name: ours";
         let mut lines = text.lines().map(str::trim);
         for line in expected.split('|') {
             assert!(lines.any(|each| each == line), "no {line:?} in its place in {text}");

@@ -1,5 +1,5 @@
-//! What the progress thread sleeps on: the provider's descriptor where that will do, and otherwise a
-//! timer that slows down as the endpoint stays quiet.
+//! What the progress thread sleeps on: the provider's descriptor where that will do, and otherwise
+//! a timer that slows down as the endpoint stays quiet.
 
 use std::io;
 use std::mem;
@@ -26,7 +26,8 @@ pub struct Alarm {
 /// How the alarm is set.
 pub struct Setting {
     is_armed: bool,
-    /// The provider's descriptor is in the set. While the application polls, it would only make noise.
+    /// The provider's descriptor is in the set. While the application polls, it would only make
+    /// noise.
     is_listening: bool,
     pause: Option<Duration>,
     /// Something has happened since the alarm was last armed.

@@ -70,7 +70,10 @@ impl Contexts {
     }
 
     pub fn has_transfer_of(&self, id: QueueId) -> bool {
-        self.purposes.iter().flatten().any(|&purpose| matches!(purpose, Purpose::Work { queue, is_transfer: true, .. } if queue == id))
+        self.purposes.iter().flatten().any(|&purpose| match purpose {
+            Purpose::Work { queue, is_transfer, .. } => is_transfer && queue == id,
+            _ => false,
+        })
     }
 
     /// Stops waiting for the work of a queue, and says whether there was any.

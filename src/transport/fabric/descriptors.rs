@@ -25,7 +25,8 @@ fn withhold(descriptor: BorrowedFd<'_>) {
     let _ = fcntl_setfd(descriptor, FdFlags::CLOEXEC);
 }
 
-/// Withholds what `open` leaves open, but for pipes and files: other threads make those for children.
+/// Withholds what `open` leaves open, but for pipes and files: other threads make those for
+/// children.
 pub fn withholding_new<T>(open: impl FnOnce() -> T) -> T {
     let mut before = Vec::new();
     visit_inheritable(|number, _| before.push(number));

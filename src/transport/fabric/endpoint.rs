@@ -50,7 +50,8 @@ impl Endpoint {
         (size, receives): (u32, usize),
     ) -> Result<Self, Code> {
         let (info, contexts) = (info.as_ptr(), Contexts::new().ok_or(Code(libc::ENOMEM))?);
-        // SAFETY: the caller's condition. Zeroed attributes are valid, and each `new` makes an object.
+        // SAFETY: the caller's condition. Zeroed attributes are valid, and each `new` makes an
+        // object.
         unsafe {
             let open_queue = |wait_obj| {
                 let size = domain.offer.transmits + receives;
@@ -175,7 +176,8 @@ impl Endpoint {
         })
     }
 
-    /// Lets the provider make progress, and adds a batch to the events. Says whether there may be more.
+    /// Lets the provider make progress, and adds a batch to the events. Says whether there may be
+    /// more.
     pub fn reap(&mut self) -> bool {
         let mut batch = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; POLL_BATCH];
         // SAFETY: the queue is open, and the batch is as large as the call is told.

@@ -18,7 +18,8 @@ functions! {
     /// must make every `fi_info` itself.
     struct Functions {
         fn fi_version() -> u32;
-        fn fi_getinfo(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info) -> c_int;
+        fn fi_getinfo(u32, *const c_char, *const c_char, u64, *const fi_info, *mut *mut fi_info)
+            -> c_int;
         fn fi_dupinfo(*const fi_info) -> *mut fi_info;
         fn fi_freeinfo(*mut fi_info);
         fn fi_fabric(*mut fi_fabric_attr, *mut *mut fid_fabric, Any) -> c_int;
@@ -92,7 +93,8 @@ pub fn check(result: impl TryInto<isize>) -> Result<usize, Code> {
 macro_rules! call {
     ($object:expr, $($table:ident).+, $function:ident($($argument:expr),*)) => {{
         let object = $object.as_ptr();
-        $crate::transport::fabric::library::check(((*(*object).$($table).+).$function)(object.cast(), $($argument),*))
+        let function = (*(*object).$($table).+).$function;
+        $crate::transport::fabric::library::check(function(object.cast(), $($argument),*))
     }};
 }
 pub(super) use call;

@@ -43,7 +43,8 @@ const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
 const TRIES_AT_SLEEP: usize = 3;
 
 struct Fabric {
-    /// The provider allocates under this lock. So an allocator's hook, which may poll, never waits for it.
+    /// The provider allocates under this lock. So an allocator's hook, which may poll, never waits
+    /// for it.
     state: Lock<State>,
     /// Receive buffers that the next poll will post. There is room for all.
     returned: Lock<Vec<Receive>>,

@@ -62,7 +62,8 @@ pub struct Work {
     /// The key of the pin around the bytes, or `None` if they are to go inline.
     pub key: Option<u64>,
     /// Whether its success must be reported. Failure always is. Where work is not
-    /// [in order](Capacity::in_order), all is signalled but inline sends, which are done once taken.
+    /// [in order](Capacity::in_order), all is signalled but inline sends, which are done once
+    /// taken.
     pub signalled: bool,
 }
 

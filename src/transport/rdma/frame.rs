@@ -31,7 +31,8 @@ bitflags! {
         const PROMPT = 1 << 2;
         /// The message whose last frame the word numbers was refused, for the reason in the kind.
         const VERDICT = 1 << 3;
-        /// The data is an [`Order`](super::relay::Order) for the receiver to fetch the sender's put.
+        /// The data is an [`Order`](super::relay::Order) for the receiver to fetch the sender's
+        /// put.
         const PUT = 1 << 4;
         /// It is one to deliver the sender's get.
         const GET = 1 << 5;

@@ -2,8 +2,8 @@
 //!
 //! Puts and gets are the adapter's writes and reads, straight between the callers' pinned buffers.
 //! Records and packed puts are sends, into receive buffers that all peers share, and the target
-//! applies them. Where the adapter cannot be trusted with keys, the target does the reads and writes
-//! too. Whoever polls the adapter sorts its events into the links' mailboxes.
+//! applies them. Where the adapter cannot be trusted with keys, the target does the reads and
+//! writes too. Whoever polls the adapter sorts its events into the links' mailboxes.
 
 mod adapter;
 mod buffers;
@@ -13,6 +13,7 @@ mod incoming;
 mod lease;
 mod link;
 mod mailbox;
+mod message;
 #[cfg(test)]
 pub(super) mod mock;
 mod outgoing;
@@ -131,7 +132,8 @@ impl Rdma {
         // With few buffers, none can be left waiting for a batch to fill.
         while idle.len() > (self.receive_count / 8).min(RECEIVE_BATCH - 1) {
             let receive = |&index: &u16| {
-                // SAFETY: the adapter uses no receive buffer once it is stopped and the pin dropped.
+                // SAFETY: the adapter uses no receive buffer once it is stopped and the pin
+                // dropped.
                 let bytes = unsafe { self.receives.lend(index.into()) };
                 Receive { index, bytes, key: self.receives.key() }
             };

@@ -11,6 +11,7 @@ use super::adapter::{Action, Addressing, Target};
 use super::frame::{Flags, Header, LONGEST_PAYLOAD, WINDOW, widen};
 use super::incoming::Owed;
 use super::mailbox::Ticket;
+use super::message::Message;
 use super::relay::Order;
 use super::send_queue::SendQueue;
 use crate::error::{Fault, Refusal};
@@ -30,19 +31,6 @@ struct Transfer {
     staged: usize,
     /// It is to be cut, and must not start unless its end is within the peer's registration too.
     needs_probe: bool,
-}
-
-/// A message that is not all staged. Its data and its record's body are in `Outgoing::payload`.
-struct Message {
-    to: Remote,
-    data_len: usize,
-    record: Option<(u8, u64)>,
-    staged: usize,
-    /// It is not finished until it is acknowledged.
-    is_awaited: bool,
-    /// If its data is an order: of which kind, and the pin that it names.
-    order: Flags,
-    pin: Option<Arc<Pin>>,
 }
 
 /// An operation that has started, and is all staged.
@@ -77,6 +65,7 @@ pub struct Outgoing {
     /// One operation is staged at a time, which keeps the order. Its transfer goes first.
     transfer: Option<Transfer>,
     message: Option<Message>,
+    /// The message's data, and then its record's body.
     payload: Vec<u8>,
     started: VecDeque<Started>,
     sent: u64,
@@ -154,15 +143,7 @@ impl Outgoing {
         Destination::from(back).copy_from(body);
         let record = record.map(|record| (record.kind, record.word));
         self.unflushed = true;
-        self.message.insert(Message {
-            to,
-            data_len: data.len(),
-            record,
-            staged: 0,
-            is_awaited: false,
-            order: Flags::empty(),
-            pin: None,
-        })
+        self.message.insert(Message::new(to, data.len(), record))
     }
 
     /// Makes a transfer into a message for its target to act on.
@@ -321,32 +302,13 @@ impl Outgoing {
         while self.may_stage_message()
             && let Some(message) = &mut self.message
         {
-            let part = message.staged..self.payload.len().min(message.staged + LONGEST_PAYLOAD);
-            let data_left = message.data_len.saturating_sub(part.start);
-            let is_last = part.end == self.payload.len();
-            let (mut flags, (kind, word)) = match message.record {
-                _ if !is_last => (Flags::MORE, (0, data_left as u64)),
-                Some(record) => (Flags::RECORD, record),
-                None => (Flags::empty(), (0, 0)),
-            };
-            flags.set(Flags::PROMPT, is_last && message.is_awaited);
-            flags |= std::mem::take(&mut message.order);
-            let header = Header {
-                data_len: (data_left.min(part.len()) as u16).into(),
-                flags: flags.bits(),
-                kind,
-                word: word.into(),
-                address: message.to.address.wrapping_add(part.start as u64).into(),
-                key: [message.to.key.id.into(), message.to.key.token.into()],
-                ..Header::default()
-            };
-            message.staged = part.end;
-            if flags.contains(Flags::PROMPT) {
+            let (header, part) = message.next_frame(self.payload.len());
+            if header.has(Flags::PROMPT) {
                 let (last_frame, _pin) = (self.sent, message.pin.take());
                 self.started.push_back(Started::Message { last_frame, verdict: Ok(()), _pin });
             }
             self.stage_frame(header, part, owed);
-            self.message.take_if(|_| is_last);
+            self.message.take_if(|_| !header.has(Flags::MORE));
         }
     }
 

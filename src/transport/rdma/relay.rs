@@ -1,8 +1,8 @@
 //! Transfers that their target carries out.
 //!
 //! Not every adapter can be trusted with a key that is wrong, or released in the middle of a copy.
-//! So the initiator pins its own end for that one transfer and sends an [`Order`]. The target checks
-//! the key as for a packed put, and keeps the registration open while it reads or writes.
+//! So the initiator pins its own end for that one transfer and sends an [`Order`]. The target
+//! checks the key as for a packed put, and keeps the registration open while it reads or writes.
 
 use std::sync::Arc;
 

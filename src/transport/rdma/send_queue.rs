@@ -67,7 +67,8 @@ impl SendQueue {
     }
 
     fn next_buffer(&self) -> Destination<'static> {
-        // SAFETY: the queue is dropped first, and has a share in any buffer that it uses after that.
+        // SAFETY: the queue is dropped first, and has a share in any buffer that it uses after
+        // that.
         unsafe { self.buffers.lend(self.slot_of(self.next).into()) }
     }
 
