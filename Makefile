@@ -125,7 +125,7 @@ $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
 
 # Building needs some of the packages, so for these goals it waits for them.
 $(STAGED): | $(if $(filter test-%,$(MAKECMDGOALS)),packages-for-test) \
-  $(if $(filter duel bench%,$(MAKECMDGOALS)),packages-for-bench)
+  $(if $(filter duel sweep bench%,$(MAKECMDGOALS)),packages-for-bench)
 
 demo: packages-for-demo ## Move and check data between two ranks; print latency and bandwidth
 	@$(MAKE) $(BUILD)/programs/demo
@@ -183,10 +183,10 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel bench-collectives bench-pool bench-verbs bench-fabric
+.PHONY: bench duel sweep bench-collectives bench-pool bench-scale bench-verbs bench-fabric
 
-bench: duel ## The duel, the collectives, the pool, then the hot paths
-	@$(MAKE) -j1 bench-collectives bench-pool
+bench: duel ## The duel, the collectives, the pool, a large job, then the hot paths
+	@$(MAKE) -j1 bench-collectives bench-pool bench-scale
 	$(cargo) bench --package photon $(features)
 
 bench-collectives: packages-for-bench $(BUILD)/programs/collectives ## Race Open MPI's barrier and allreduce on two ranks
@@ -204,22 +204,29 @@ $(BUILD)/programs/pool: benches/pool.c benches/rounds.h $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
+bench-scale: packages-for-bench $(BUILD)/programs/scale ## Start-up, an empty probe and memory, at 2 and 256 ranks
+	for ranks in 2 256; do $(BUILD)/bin/photon-run -n $$ranks $(BUILD)/programs/scale || exit; done
+
 bench-verbs: packages-for-bench-verbs $(BUILD)/programs/write ## Compare puts over verbs with ib_write_lat and ib_write_bw
 	scripts/with-rdma-device benches/against-perftest $(BUILD)
 
 bench-fabric: packages-for-bench-fabric $(BUILD)/programs/write ## Compare puts over libfabric with fi_pingpong
 	benches/against-pingpong $(BUILD)
 
-$(BUILD)/programs/write: benches/write.c $(HEADERS) $(STAGED)
+$(BUILD)/programs/write $(BUILD)/programs/scale: $(BUILD)/programs/%: benches/%.c $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
 # Always compiled afresh, since UCX may name another prefix than last time.
 duel: packages-for-bench $(STAGED) | $(UCX)/include/ucp ## Race UCX; DUEL_CASES="latency:8 stream:65536" picks the rows
 	@mkdir -p $(BUILD)/programs
-	$(CC) $(CFLAGS) benches/duel.c $(link_photon) -o $(BUILD)/programs/duel \
+	$(CC) $(CFLAGS) -pthread benches/duel.c $(link_photon) -o $(BUILD)/programs/duel \
 	  -isystem $(UCX)/include -L$(UCX)/lib -lucp -lucs -Wl,-rpath,"$(abspath $(UCX))/lib"
 	$(BUILD)/programs/duel $(DUEL_TRANSPORT) $(DUEL_CASES)
+
+sweep: ## The duel at every size, over shm and tcp; redraws docs/speed.svg
+	@$(MAKE) duel DUEL_CASES=latency:8 >/dev/null
+	benches/sweep $(BUILD)/programs/duel docs/speed.svg
 
 $(BUILD)/ucx/include/ucp:
 	@command -v micromamba >/dev/null || { \

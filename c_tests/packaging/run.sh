@@ -20,6 +20,10 @@ unset LD_LIBRARY_PATH LD_PRELOAD PKG_CONFIG_PATH
 export LDCONFIG=true
 cd "$scratch" || exit
 
+# The project is built three times here, and nearly all of that time would go to optimizing it.
+mkdir .cargo
+printf '[profile.release.package.%s]\nopt-level = 0\n' photon libphoton >.cargo/config.toml
+
 # check_installation ORIGIN: uses what was installed from there.
 check_installation() {
   local origin=$1 mpi

@@ -230,6 +230,14 @@ impl Registry {
         Ok(&self.slot(number).record)
     }
 
+    /// Whether the key `id` names a live registration around `extent`. It takes no lock.
+    #[inline]
+    pub fn covers(&self, id: u64, extent: Extent) -> bool {
+        self.slots
+            .get(Key::slot_of(id))
+            .is_some_and(|slot| slot.grant.check(id, extent.start, extent.size()).is_ok())
+    }
+
     /// The pin of a registration around `extent`, for a transfer of this rank's that may `write`.
     pub fn pin_around(&self, extent: Extent, write: bool) -> Option<Arc<Pin>> {
         let book = self.book.lock();

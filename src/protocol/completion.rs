@@ -80,7 +80,7 @@ impl<H: Host> Engine<H> {
             matches!(local, Local::Put(_)) && len <= self.limits.packed_len && ids.remote.is_some();
         if len > 0 && !packed {
             if !has_key {
-                self.key_of(local.bytes())?;
+                self.check_registered(peer, local.bytes())?;
             }
             self.check_key(peer, remote)?;
         }

@@ -1,16 +1,31 @@
 //! Transfers that the target is not told of, and withdrawing a request that has not begun.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use super::pipeline::Then;
 use super::requests::{Class, Phase, Request, RequestId};
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::Error;
-use crate::memory::Remote;
+use crate::memory::{Extent, Remote};
+use crate::sys::bytes::Source;
 use crate::transport::{Local, Operation};
 
 impl<H: Host> Engine<H> {
+    /// Fails unless `bytes` are registered. The index has one lock, which threads that post to
+    /// different peers should not meet at, so each peer remembers a few keys.
+    pub(super) fn check_registered(&self, peer: Rank, bytes: Source<'_>) -> Result<(), Error> {
+        let extent = Extent::new(bytes.address() as u64, bytes.len() as u64)?;
+        let recent = &self.peer(peer).recent_keys;
+        if !recent.iter().any(|id| self.registry.covers(id.load(Relaxed), extent)) {
+            let found = self.registry.lookup(extent)?.key().id;
+            recent.iter().fold(found, |newer, id| id.swap(newer, Relaxed));
+        }
+        Ok(())
+    }
+
     fn check_piece(&self, peer: Rank, local: Local, remote: Remote) -> Result<u64, Error> {
-        self.key_of(local.bytes())?;
+        self.check_registered(peer, local.bytes())?;
         if !local.bytes().is_empty() {
             self.check_key(peer, remote)?;
         }

@@ -128,7 +128,7 @@ impl<H: Host> Engine<H> {
     ) -> Result<(), Error> {
         let state = &mut *self.lock_request(id)?;
         let (request, handle) = open_handle(state, id, peer)?;
-        self.key_of(local.bytes())?;
+        self.check_registered(peer, local.bytes())?;
         let (len, offered) = (local.bytes().len() as u64, request.size);
         // An offer of no length is one whose length is not told.
         let unbounded = offered == 0 && matches!(handle.offered, Offered::Buffer(_));

@@ -59,6 +59,10 @@ int posix_memalign(void **result, size_t alignment, size_t size) {
     return *result ? 0 : ENOMEM;
 }
 
+size_t allocations_on_this_thread(void) {
+    return allocations;
+}
+
 static void turn_hook_on(void) {
     chunks = new_unregistered(CHUNKS * CHUNK_SIZE);
     hook_is_on = true;

@@ -36,6 +36,9 @@ int count_threads(void);
 /* Calls `visit`, unless it is NULL, with the path of each shared mapping, and counts them. */
 int visit_shared_mappings(void (*visit)(const char *path));
 
+/* Counted by the allocator that cases/allocator.c gives the whole program. */
+size_t allocations_on_this_thread(void);
+
 /* Processor time used by all threads. */
 double cpu_seconds(void);
 

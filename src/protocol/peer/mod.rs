@@ -49,6 +49,8 @@ pub struct Peer {
     summoned: AtomicBool,
     tripwire: OnceLock<AnyTripwire>,
     state: Lock<PeerState>,
+    /// The ids of the keys that our ends of the latest transfers were found under, newest first.
+    pub recent_keys: [AtomicU64; 4],
 }
 
 impl Peer {
@@ -63,6 +65,7 @@ impl Peer {
             published: AtomicU64::new(0),
             summoned: AtomicBool::new(false),
             tripwire: OnceLock::new(),
+            recent_keys: Default::default(),
             state: Lock::new(PeerState::new(rank, own_limit, peer_limit, registry)),
         })
     }
