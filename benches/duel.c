@@ -101,7 +101,8 @@ static long wanted_completions;
 static void post_beside(void *(*reap)(void *), void (*post)(size_t), size_t size, long count) {
   pthread_t reaper;
   pthread_attr_t anywhere;
-  completed = 0, wanted_completions = count;
+  completed = 0;
+  wanted_completions = count;
   need(!pthread_attr_init(&anywhere) && !pthread_attr_setaffinity_np(&anywhere, sizeof every_cpu, &every_cpu) &&
            !pthread_create(&reaper, &anywhere, reap, NULL),
        "cannot start a thread");
