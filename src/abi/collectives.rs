@@ -136,8 +136,7 @@ unsafe fn join(call: Call, request: photon_rid, arguments: Arguments<'_>) -> c_i
     call.in_job(|runtime| {
         // SAFETY: the caller's condition.
         let share = |kind, place| unsafe { arguments.share(kind, place) };
-        let ticket = runtime.engine.join_collective(RequestId(request), share)?;
-        ticket.map_or(Ok(()), |ticket| runtime.wait_collective(ticket))
+        runtime.join_collective(RequestId(request), share)
     })
 }
 

@@ -81,10 +81,11 @@ impl Inbox {
     /// The oldest contribution to that communicator's collectives.
     #[inline]
     pub fn take_contribution(&mut self, group: u64) -> Option<(Label, Parcel)> {
-        let position = self
-            .contributions
-            .iter()
-            .position(|(label, _)| label.0 & !Label::SIGNATURE == group)?;
+        let is_wanted = |(label, _): &(Label, Parcel)| label.0 & !Label::SIGNATURE == group;
+        if is_wanted(self.contributions.front()?) {
+            return self.contributions.pop_front();
+        }
+        let position = self.contributions.iter().position(is_wanted)?;
         self.contributions.remove(position)
     }
 

@@ -1,7 +1,7 @@
 //! What the calls mean: requests, rendezvous, completion ids, atomics, messages and collectives,
 //! written once for every transport.
 //!
-//! The [`Engine`] owns no thread, socket or clock, and none of its calls waits. Each peer has a
+//! The [`Engine`] owns no thread, socket or clock, and none of its calls blocks. Each peer has a
 //! lock of its own, and a summary that can be read without it, so a probe visits only the peers
 //! that are active and locks only those with something to do.
 

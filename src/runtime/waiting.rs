@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Runtime;
 use crate::error::Error;
-use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Ticket, Wanted};
+use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Share, Ticket, Wanted};
 use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
 use crate::{Rank, log};
@@ -131,9 +131,26 @@ impl Runtime {
         self.wait_for(|_| Ok(self.engine.reap(id)?.then_some(())))
     }
 
-    /// Waits for a collective to end.
+    /// Joins a collective as the engine does, and waits for the end of one that blocks.
     #[inline]
-    pub fn wait_collective(&self, ticket: Ticket) -> Result<(), Error> {
+    pub fn join_collective<'a>(
+        &self,
+        id: RequestId,
+        share: impl FnOnce(u32, (usize, usize)) -> Result<Share<'a>, Error>,
+    ) -> Result<(), Error> {
+        let share = |kind, place| {
+            share(kind, place).inspect(|share| {
+                if share.is_blocking {
+                    self.attend();
+                }
+            })
+        };
+        let ticket = self.engine.join_collective(id, !self.crowded, share)?;
+        ticket.map_or(Ok(()), |ticket| self.wait_collective(ticket))
+    }
+
+    #[inline(never)]
+    fn wait_collective(&self, ticket: Ticket) -> Result<(), Error> {
         let ended = self.wait_for(|_| Ok(self.engine.has_collective_ended(ticket)?.then_some(())));
         ended.inspect_err(|_| self.engine.abandon_collective(ticket))
     }

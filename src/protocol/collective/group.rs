@@ -48,7 +48,7 @@ pub struct Group {
     pub tag: u64,
     /// Ours, if we are a member.
     pub position: Option<usize>,
-    pub runs: VecDeque<Run>,
+    pub runs: VecDeque<Box<Run>>,
     /// How many collectives have ended.
     pub ended: u64,
     /// The first that has failed, and why. So do all after it.

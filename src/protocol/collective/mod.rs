@@ -4,21 +4,23 @@
 //! fails, word of that spreads among the members, and none waits for another in vain.
 
 mod group;
+mod intents;
 mod plan;
 mod run;
 
-use std::hash::BuildHasher;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
-use rustc_hash::{FxBuildHasher, FxHashMap};
+use rustc_hash::FxHashMap;
 
 use self::group::{Group, Members};
+pub use self::intents::Intent;
+use self::intents::Intents;
 pub use self::plan::Pattern;
 use self::plan::Plan;
-use self::run::Run;
-use super::id::{Completion, Id};
+use self::run::{Patience, Run, Shape};
+use super::id::Completion;
 use super::inbox::Breakdown;
 use super::message::Message;
 use super::pipeline::Then;
@@ -44,16 +46,6 @@ const LARGEST_KEPT: usize = 256 << 10;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Communicator(pub usize);
 
-/// A collective that has been asked for, and what its caller said then.
-pub struct Intent {
-    /// Who takes part.
-    pub communicator: Communicator,
-    /// The caller's own word for what is to be done.
-    pub kind: u32,
-    /// The id to report, unless it is suppressed.
-    pub id: Option<Completion>,
-}
-
 /// What a member brings to a collective.
 pub struct Share<'a> {
     /// What is to be done.
@@ -78,14 +70,12 @@ pub struct Ticket(Communicator, u64);
 struct Table {
     groups: Vec<Group>,
     by_members: FxHashMap<Arc<[Rank]>, Communicator>,
-    /// By serial number.
-    intents: FxHashMap<u32, Intent>,
-    last_serial: u32,
+    intents: Intents,
     /// The groups that have runs.
     busy: Vec<Communicator>,
     /// Those of communicators that this rank has yet to make.
     early_breakdowns: FxHashMap<u64, Breakdown>,
-    spare: Option<Run>,
+    spare: Option<Box<Run>>,
 }
 
 pub struct Collectives {
@@ -160,31 +150,27 @@ impl<H: Host> Engine<H> {
         if table.intents.len() >= self.limits.requests as usize {
             return Err(Error::TooManyRequests { peer: self.rank, limit: self.limits.requests });
         }
-        table.intents.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
-        table.last_serial = table.last_serial.wrapping_add(1);
-        while table.intents.contains_key(&table.last_serial) {
-            table.last_serial = table.last_serial.wrapping_add(1);
-        }
-        table.intents.insert(table.last_serial, intent);
-        Ok(RequestId::new(NO_PEER, table.last_serial))
+        Ok(RequestId::new(NO_PEER, table.intents.insert(intent)?))
     }
 
     /// Releases the request of a collective that was never joined, and says whether `id` was one.
     pub(super) fn cancel_collective(&self, id: RequestId) -> bool {
-        id.peer() == NO_PEER && self.collectives.table.lock().intents.remove(&id.serial()).is_some()
+        id.peer() == NO_PEER && self.collectives.table.lock().intents.remove(id.serial()).is_some()
     }
 
     /// Joins a collective. `share` is told its kind, our position and the number of members. After
-    /// an error nothing has changed. A blocking one gives a ticket for
-    /// [`has_collective_ended`](Self::has_collective_ended).
+    /// an error nothing has changed. A blocking one that has not succeeded yet gives a ticket for
+    /// [`has_collective_ended`](Self::has_collective_ended). If it `may_spin`, it first gives its
+    /// neighbours on this host a few microseconds.
     #[inline]
     pub fn join_collective<'a>(
         &self,
         id: RequestId,
+        may_spin: bool,
         share: impl FnOnce(u32, (usize, usize)) -> Result<Share<'a>, Error>,
     ) -> Result<Option<Ticket>, Error> {
         let table = &mut *self.collectives.table.lock();
-        let intent = table.intents.get(&id.serial()).filter(|_| id.peer() == NO_PEER);
+        let intent = table.intents.get(id.serial()).filter(|_| id.peer() == NO_PEER);
         let intent = intent.ok_or(id.error("is not a collective that is waiting to be joined"))?;
         let (communicator, group) = (intent.communicator, &mut table.groups[intent.communicator.0]);
         let place = (group.position.expect("only a member has a request"), group.members.len());
@@ -192,15 +178,8 @@ impl<H: Host> Engine<H> {
             share(intent.kind, place)?;
 
         let mut run = table.spare.take().unwrap_or_default();
-        run.plan.make(pattern, place, len, unit);
-        run.work.clear();
-        run.work
-            .try_reserve(run.plan.len)
-            .and(group.runs.try_reserve(1))
-            .map_err(|_| Error::OutOfMemory)?;
-        run.work.resize(run.plan.input_at, 0);
-        input.into_iter().for_each(|input| input.append_to(&mut run.work));
-        run.work.resize(run.plan.len, 0);
+        run.prepare(Shape { pattern, place, len, unit }, input)?;
+        group.runs.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         if intent.id.is_some() || !is_blocking {
             let state = &mut *self.lock(self.rank);
             state.admit()?;
@@ -208,25 +187,22 @@ impl<H: Host> Engine<H> {
         }
 
         if group.needs_barrier(pattern, len) {
-            run.plan.add_barrier();
+            run.add_barrier();
         }
-        let id = table.intents.remove(&id.serial()).and_then(|intent| intent.id);
-        let signature = FxBuildHasher.hash_one((pattern, len, unit)) as u16;
-        let ticket = Ticket(communicator, group.ended + group.runs.len() as u64);
-        group.runs.push_back(Run {
-            signature,
-            next_step: 0,
-            combine,
-            output,
-            id,
-            is_blocking,
-            ..run
-        });
+        run.id = table.intents.remove(id.serial()).and_then(|intent| intent.id);
+        (run.combine, run.output, run.is_blocking) = (combine, output, is_blocking);
+        let number = group.ended + group.runs.len() as u64;
+        group.runs.push_back(run);
         if group.runs.len() == 1 {
-            self.advance_group(group, &mut table.spare);
-            table.busy.extend((!group.runs.is_empty()).then_some(communicator));
+            let patience = if is_blocking && may_spin { Patience::SOME } else { Patience::NONE };
+            self.advance_group(group, &mut table.spare, patience);
+            if !group.runs.is_empty() {
+                table.busy.push(communicator);
+            } else if group.failure.is_none() {
+                return Ok(None);
+            }
         }
-        Ok(is_blocking.then_some(ticket))
+        Ok(is_blocking.then_some(Ticket(communicator, number)))
     }
 
     /// Whether a collective has ended, or else why it failed.
@@ -267,19 +243,19 @@ impl<H: Host> Engine<H> {
         });
         table.busy.retain(|communicator| {
             let group = &mut table.groups[communicator.0];
-            self.advance_group(group, &mut table.spare);
+            self.advance_group(group, &mut table.spare, Patience::NONE);
             !group.runs.is_empty()
         });
         self.host.changed(false);
     }
 
-    #[inline]
-    fn advance_group(&self, group: &mut Group, spare: &mut Option<Run>) {
+    #[inline(always)]
+    fn advance_group(&self, group: &mut Group, spare: &mut Option<Box<Run>>, patience: Patience) {
         loop {
             let known_fault = group.fault_of(group.ended);
             let Some(run) = group.runs.front_mut() else { return };
             let fault = match known_fault
-                .map_or_else(|| run.advance(self, &group.members, group.tag), Err)
+                .map_or_else(|| run.advance(self, &group.members, group.tag, patience), Err)
             {
                 Ok(false) => return,
                 outcome => outcome.err(),
@@ -340,12 +316,5 @@ impl<H: Host> Engine<H> {
                 );
             }
         }
-    }
-}
-
-impl Intent {
-    /// The bytes of an id by pointer are copied.
-    pub fn new(communicator: Communicator, kind: u32, id: Option<Id<'_>>) -> Self {
-        Self { communicator, kind, id: id.map(Completion::from) }
     }
 }

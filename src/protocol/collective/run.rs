@@ -1,7 +1,11 @@
 //! Carrying out one member's plan, as far as what has arrived allows.
 
+use std::hash::BuildHasher;
+
+use rustc_hash::FxBuildHasher;
+
 use super::group::Members;
-use super::plan::{Merge, Plan, Step};
+use super::plan::{Merge, Pattern, Plan, Step};
 use crate::Rank;
 use crate::error::{Error, Fault};
 use crate::numeric::Combine;
@@ -13,13 +17,49 @@ use crate::protocol::{Engine, Host};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::LONGEST_RECORD;
 
-/// A collective that has been joined. Its buffers are used again by later ones.
+/// What a plan depends on.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Shape {
+    pub pattern: Pattern,
+    /// Our position, and the number of members.
+    pub place: (usize, usize),
+    /// The bytes of each member's data.
+    pub len: usize,
+    /// The bytes of each element.
+    pub unit: usize,
+}
+
+/// How many more times a run may look for a contribution before it is put aside. Putting it aside
+/// and taking it up again cost more than a short collective on one host does.
+#[derive(Clone, Copy)]
+pub struct Patience(u32);
+
+impl Patience {
+    pub const NONE: Self = Self(0);
+    pub const SOME: Self = Self(2048);
+
+    /// Says whether `arrived` came true in time.
+    #[inline(always)]
+    fn spend(&mut self, arrived: impl Fn() -> bool) -> bool {
+        while self.0 > 0 {
+            self.0 -= 1;
+            if arrived() {
+                return true;
+            }
+        }
+        false
+    }
+}
+
+/// A collective that has been joined. Later ones use its buffers again, and its plan if that fits.
 #[derive(Default)]
 pub struct Run {
-    pub plan: Plan,
+    plan: Plan,
+    /// What the plan is for, unless it has been added to.
+    shape: Option<Shape>,
     /// A digest of the arguments that all members must agree on.
-    pub signature: u16,
-    pub next_step: usize,
+    signature: u16,
+    next_step: usize,
     /// A copy of the input, which becomes the result.
     pub work: Vec<u8>,
     pub combine: Option<Combine>,
@@ -31,8 +71,33 @@ pub struct Run {
 }
 
 impl Run {
+    /// Makes it ready for its first step.
+    #[inline(always)]
+    pub fn prepare(&mut self, shape: Shape, input: Option<Source<'_>>) -> Result<(), Error> {
+        if self.shape != Some(shape) {
+            let Shape { pattern, place, len, unit } = shape;
+            self.plan.make(pattern, place, len, unit);
+            self.signature = FxBuildHasher.hash_one((pattern, len, unit)) as u16;
+            self.shape = Some(shape);
+        }
+        self.next_step = 0;
+        self.work.clear();
+        self.work.try_reserve(self.plan.len).map_err(|_| Error::OutOfMemory)?;
+        self.work.resize(self.plan.input_at, 0);
+        input.into_iter().for_each(|input| input.append_to(&mut self.work));
+        self.work.resize(self.plan.len, 0);
+        Ok(())
+    }
+
+    /// Makes it end in a barrier.
+    pub fn add_barrier(&mut self) {
+        self.plan.add_barrier();
+        self.shape = None;
+    }
+
     /// The member that the next step concerns.
-    pub fn partner(&self) -> Option<usize> {
+    #[inline]
+    fn partner(&self) -> Option<usize> {
         self.plan
             .steps
             .get(self.next_step)
@@ -48,12 +113,13 @@ impl Run {
     }
 
     /// Takes every step that it can, and says whether that was all.
-    #[inline]
+    #[inline(always)]
     pub fn advance<H: Host>(
         &mut self,
         engine: &Engine<H>,
         members: &Members,
         tag: u64,
+        mut patience: Patience,
     ) -> Result<bool, Fault> {
         let label = Label(tag | u64::from(self.signature));
         while let Some(partner) = self.partner().map(|position| members.rank_at(position)) {
@@ -67,7 +133,8 @@ impl Run {
                     )?;
                 }
                 Step::Receive { bytes, merge, .. } => {
-                    let Some((their_label, theirs)) = engine.take_contribution(partner, tag)?
+                    let Some((their_label, theirs)) =
+                        engine.take_contribution(partner, tag, &mut patience)?
                     else {
                         return Ok(false);
                     };
@@ -100,7 +167,7 @@ fn merge_into(ours: &mut [u8], mut theirs: Parcel, merge: Merge, combine: Option
 
 impl<H: Host> Engine<H> {
     /// Sends a copy of `bytes`. It needs no credit, so unprobed events never hold it up.
-    #[inline]
+    #[inline(always)]
     fn contribute(&self, peer: Rank, label: Label, bytes: Source<'_>) -> Result<(), Error> {
         if bytes.len() <= LONGEST_RECORD {
             return self.lock(peer).send(
@@ -120,12 +187,27 @@ impl<H: Host> Engine<H> {
     }
 
     /// If there is none yet, makes sure that we hear of the peer's end.
-    #[inline]
-    fn take_contribution(&self, peer: Rank, group: u64) -> Result<Option<(Label, Parcel)>, Fault> {
-        let state = &mut *self.peer(peer).lock();
-        match state.books.inbox.take_contribution(group) {
-            None => state.transport(&self.host).map(|_| None).map_err(|_| Fault::Member(peer)),
-            parcel => Ok(parcel),
+    #[inline(always)]
+    fn take_contribution(
+        &self,
+        rank: Rank,
+        group: u64,
+        patience: &mut Patience,
+    ) -> Result<Option<(Label, Parcel)>, Fault> {
+        let peer = self.peer(rank);
+        let mut state = peer.lock();
+        if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
+            return Ok(parcel);
         }
+        state.transport(&self.host).map_err(|_| Fault::Member(rank))?;
+        drop(state);
+        while peer.shares_memory() && patience.spend(|| peer.has_news()) {
+            let mut state = self.session(peer, peer.lock());
+            state.service();
+            if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
+                return Ok(parcel);
+            }
+        }
+        Ok(None)
     }
 }

@@ -102,6 +102,12 @@ impl Peer {
         self.summoned.load(Relaxed) || self.tripwire.get().is_some_and(|wire| wire.is_tripped())
     }
 
+    /// Whether [`has_news`](Self::has_news) follows the peer's own stores, with no poll between.
+    #[inline]
+    pub fn shares_memory(&self) -> bool {
+        matches!(self.tripwire.get(), Some(AnyTripwire::Shm(_)))
+    }
+
     /// Whether polling the link may achieve something.
     #[inline(always)]
     pub fn is_due(&self) -> bool {
