@@ -9,10 +9,8 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use allocator_api2::alloc::{AllocError, Allocator};
-use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
 use zerocopy::FromZeros;
-
-use super::bytes::Destination;
 
 /// A vector in pages of its own.
 pub type PageVec<T> = allocator_api2::vec::Vec<T, Pages>;
@@ -40,42 +38,6 @@ unsafe impl Allocator for Pages {
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
         // SAFETY: the caller gives back a whole block that `allocate` mapped.
         let _ = unsafe { munmap(start.as_ptr().cast(), layout.size()) };
-    }
-}
-
-/// Zeroed pages that a device may write at any time.
-pub struct DeviceMemory {
-    start: NonNull<u8>,
-    layout: Layout,
-}
-
-// SAFETY: its bytes are only ever copied, never borrowed.
-unsafe impl Send for DeviceMemory {}
-// SAFETY: as above.
-unsafe impl Sync for DeviceMemory {}
-
-impl DeviceMemory {
-    /// `len` bytes, unless there is no memory for them.
-    pub fn new(len: usize) -> Option<Self> {
-        let layout = Layout::from_size_align(len, SMALLEST_PAGE).ok()?;
-        let start = Pages.allocate(layout).ok()?.cast::<u8>();
-        // A kernel that shared pinned pages with a child would move us off them at our next write.
-        // SAFETY: the advice applies to this mapping alone.
-        let _ = unsafe { madvise(start.as_ptr().cast(), len, Advice::LinuxDontFork) };
-        Some(Self { start, layout })
-    }
-
-    /// All of it.
-    pub fn bytes(&self) -> Destination<'_> {
-        // SAFETY: the mapping lasts as long as the borrow.
-        unsafe { Destination::new(self.start.as_ptr().expose_provenance(), self.layout.size()) }
-    }
-}
-
-impl Drop for DeviceMemory {
-    fn drop(&mut self) {
-        // SAFETY: `new` allocated it with this layout, and no borrow is left.
-        unsafe { Pages.deallocate(self.start, self.layout) };
     }
 }
 

@@ -6,7 +6,7 @@
 use std::ptr;
 
 use super::abi::{Any, fi_context2};
-use crate::sys::pages::DeviceMemory;
+use crate::sys::mapping::Mapping;
 use crate::transport::rdma::QueueId;
 
 /// More than any provider's queues hold. Only those that have been used cost memory.
@@ -23,7 +23,7 @@ pub enum Purpose {
 }
 
 pub struct Contexts {
-    memory: DeviceMemory,
+    memory: Mapping,
     purposes: Vec<Option<Purpose>>,
     free: Vec<usize>,
     /// How many are for work.
@@ -32,7 +32,7 @@ pub struct Contexts {
 
 impl Contexts {
     pub fn new() -> Option<Self> {
-        let memory = DeviceMemory::new(MOST * size_of::<fi_context2>())?;
+        let memory = Mapping::private(MOST * size_of::<fi_context2>()).ok()?;
         Some(Self {
             memory,
             purposes: Vec::with_capacity(MOST),

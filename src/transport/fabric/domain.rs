@@ -10,7 +10,7 @@ use super::library::{Code, Functions, Owned, call, check};
 use super::offer::Offer;
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Rights};
-use crate::sys::pages::DeviceMemory;
+use crate::sys::mapping::Mapping;
 use crate::sys::stack::on_large_stack;
 use crate::sys::{protection, random};
 
@@ -121,7 +121,7 @@ impl Domain {
     /// Whether a key covers just its own range, and ends with its pin. A provider that caches its
     /// regions gives the same key for a range within another, and keeps both open.
     pub fn has_exact_keys(self: &Arc<Self>, bind: Bind<'_>) -> bool {
-        let Some(memory) = DeviceMemory::new(2) else { return false };
+        let Ok(memory) = Mapping::private(2) else { return false };
         let start = memory.bytes().as_source().address() as u64;
         let rights = Rights { write: true, remote: true };
         let pins = [2, 1].map(|len| self.pin(Extent { start, end: start + len }, rights, bind));

@@ -4,19 +4,19 @@ use super::frame::LONGEST_FRAME;
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::sys::bytes::Destination;
-use crate::sys::pages::DeviceMemory;
+use crate::sys::mapping::Mapping;
 
 pub struct Buffers {
     /// Declared first, so that it is dropped before its memory.
     pin: Pin,
-    memory: DeviceMemory,
+    memory: Mapping,
 }
 
 impl Buffers {
     pub fn new(count: usize, pinner: &dyn Pinner) -> Result<Self, PinFailure> {
         let len = (count * LONGEST_FRAME) as u64;
-        let memory = DeviceMemory::new(len as usize);
-        let memory = memory.ok_or(PinFailure { len, cause: OsError(libc::ENOMEM) })?;
+        let memory = Mapping::private(len as usize);
+        let memory = memory.map_err(|_| PinFailure { len, cause: OsError(libc::ENOMEM) })?;
         let start = memory.bytes().as_source().address() as u64;
         let rights = Rights { write: true, remote: false };
         Ok(Self { pin: pinner.pin(Extent { start, end: start + len }, rights)?, memory })
