@@ -155,6 +155,7 @@ test-abi: packages-for-test all $(BUILD)/conformance ## Layouts, signatures, exp
 test-conformance: packages-for-test ## The behaviour of every call, from C
 test-verbs: packages-for-test-verbs ## The same over verbs: on this machine's RDMA device, or in a virtual machine
 test-fabric: packages-for-test-fabric ## The same over libfabric's providers, and stand-ins for others
+test-rdma-whole: ## The passes over an RDMA device that take too long for `make test`
 include c_tests/conformance/suite.mk
 
 test-launchers: packages-for-test $(STAGED) ## Programs with and without MPI, under the launchers of both MPIs

@@ -30,7 +30,7 @@ $(BUILD)/fabric-stub.so $(BUILD)/fabric-stub-incomplete.so: $(CONFORMANCE_DIR)/f
 # A few cases sleep for seconds, and a second job keeps the processors busy meanwhile.
 CONFORMANCE := $(BUILD)/conformance --jobs 2 $(CONFORMANCE_FLAGS)
 
-.PHONY: test-conformance test-verbs test-fabric
+.PHONY: test-conformance test-verbs test-fabric test-rdma-whole
 test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm --ranks 2,3 --deny-cross-memory
@@ -44,3 +44,7 @@ test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
 test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
 	MAKEFLAGS= CARGO="$(CARGO)" CARGO_FEATURES=$(features) \
 	  $(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)
+
+test-rdma-whole:
+	VERBS_PASSES="plain-4 cma-whole" $(MAKE) test-verbs
+	FABRIC_PASSES=rdma-whole $(MAKE) test-fabric
