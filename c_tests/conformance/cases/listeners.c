@@ -49,12 +49,24 @@ static void check_is_dropped_within(int caller, int seconds) {
     close(caller);
 }
 
-/* A greeting from the next rank, and then an offer with a proof that is all zeroes. */
-static int call_with_a_wrong_secret(struct sockaddr_in door) {
-    uint8_t hello[2 + 29] = {29, 0, 'p', 'h', 'o', 't', 'o', 'n', 2, 0, 0, (uint8_t)next_rank};
-    uint8_t offer[2 + 42] = {42, 0, 'p', 'h', 'o', 't', 'o', 'n', 2, 0, 2}, challenge[2 + 57];
+/* A greeting from the next rank. Gives the connection if that is answered, and otherwise -1. */
+static int greet(struct sockaddr_in door, uint8_t version) {
+    uint8_t hello[2 + 29] = {29, 0, 'p', 'h', 'o', 't', 'o', 'n', version, 0, 0, (uint8_t)next_rank};
+    uint8_t challenge[2 + 57];
     int caller = call(door, hello, sizeof hello);
-    CHECK_EQ(recv(caller, challenge, sizeof challenge, MSG_WAITALL), sizeof challenge);
+    if (recv(caller, challenge, sizeof challenge, MSG_WAITALL) == sizeof challenge)
+        return caller;
+    close(caller);
+    return -1;
+}
+
+/* Greets in each wire version until one is answered, and then offers a proof of all zeroes. */
+static int call_with_a_wrong_secret(struct sockaddr_in door) {
+    int caller;
+    uint8_t version = 0;
+    while ((caller = greet(door, version)) < 0)
+        CHECK(++version != 0);
+    uint8_t offer[2 + 42] = {42, 0, 'p', 'h', 'o', 't', 'o', 'n', version, 0, 2};
     CHECK_EQ(send(caller, offer, sizeof offer, MSG_NOSIGNAL), sizeof offer);
     return caller;
 }
