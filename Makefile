@@ -114,11 +114,14 @@ dist: ## Pack the sources into build/photon-VERSION.tar.gz
 
 ## Trying and checking (these first install the system packages that they lack)
 
-SUITES := test-rust test-loom test-abi test-conformance $(if $(with_verbs),test-verbs) test-fabric \
-  test-launchers test-mpi test-examples test-packaging
+# These spend their time compiling, and under -j run side by side.
+COMPILING_SUITES := test-packaging test-loom test-abi
+# These have deadlines and ranks that spin, and run one at a time.
+SUITES := test-rust test-conformance $(if $(with_verbs),test-verbs) test-fabric test-launchers test-mpi \
+  test-examples
 GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs bench-fabric
 
-.PHONY: demo test lint $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
+.PHONY: demo test lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
 $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
 	@scripts/install-packages $* $(if $(with_verbs),verbs)
@@ -137,9 +140,12 @@ $(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(HEADERS)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
-# One suite at a time even under -j: they have deadlines, and ranks that spin.
-test: packages-for-test ## Run all the suites below, then the demo
+test: packages-for-test ## Run the suites below but test-rdma-whole, then the demo
+	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
+
+rust-tests: packages-for-test
+	$(cargo) test --package photon $(features) --no-run
 
 test-rust: packages-for-test ## The unit and property tests
 	$(cargo) test --package photon $(features)
@@ -188,7 +194,7 @@ DUEL_CASES ?=
 
 bench: duel ## The duel, the collectives, the pool, a large job, then the hot paths
 	@$(MAKE) -j1 bench-collectives bench-pool bench-scale
-	$(cargo) bench --package photon $(features)
+	$(cargo) bench --package photon-hot-paths
 
 bench-collectives: packages-for-bench $(BUILD)/programs/collectives ## Race Open MPI's barrier and allreduce on two ranks
 	mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
@@ -232,7 +238,7 @@ sweep: ## The duel at every size, over shm and tcp; redraws docs/speed.svg
 $(BUILD)/ucx/include/ucp:
 	@command -v micromamba >/dev/null || { \
 	  echo "The duel needs UCX 1.22. Install micromamba, which will fetch it, or name an" >&2; \
-	  echo "installation with UCX=prefix. 'cargo bench' runs the other benchmarks without it." >&2; \
+	  echo "installation with UCX=prefix. 'make help' lists the benchmarks that need none." >&2; \
 	  exit 1; }
 	micromamba create --yes --quiet --prefix "$(abspath $(BUILD))/ucx" --channel conda-forge ucx=1.22
 

@@ -28,7 +28,7 @@ printf '[profile.release.package.%s]\nopt-level = 0\n' photon libphoton >.cargo/
 check_installation() {
   local origin=$1 mpi
   prefix=$scratch/$origin-prefix
-  export PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig
+  local -x PKG_CONFIG_LIBDIR=$prefix/lib/pkgconfig
   check "$origin: the expected files are installed" holds_an_installation "$prefix" lib
   for mpi in openmpi mpich; do
     check "$origin, $mpi: links through pkg-config" links_through_pkg_config $mpi
