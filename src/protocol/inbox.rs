@@ -78,6 +78,11 @@ impl Inbox {
         self.stirred = true;
     }
 
+    #[inline]
+    pub fn has_contributions(&self) -> bool {
+        !self.contributions.is_empty()
+    }
+
     /// The oldest contribution to that communicator's collectives.
     #[inline]
     pub fn take_contribution(&mut self, group: u64) -> Option<(Label, Parcel)> {

@@ -12,6 +12,7 @@ use crate::numeric::Combine;
 use crate::protocol::id::Completion;
 use crate::protocol::inbox::{Label, Parcel};
 use crate::protocol::message::{Message, Scratch};
+use crate::protocol::peer::PeerState;
 use crate::protocol::pipeline::{Chunks, Queued, Then};
 use crate::protocol::{Engine, Host};
 use crate::sys::bytes::{Destination, Source};
@@ -36,7 +37,7 @@ pub struct Patience(u32);
 
 impl Patience {
     pub const NONE: Self = Self(0);
-    pub const SOME: Self = Self(2048);
+    pub const SOME: Self = Self(4096);
 
     /// Says whether `arrived` came true in time.
     #[inline(always)]
@@ -122,10 +123,14 @@ impl Run {
         mut patience: Patience,
     ) -> Result<bool, Fault> {
         let label = Label(tag | u64::from(self.signature));
+        // Taking a lock waits for the stores of a send, so what the send saw is remembered.
+        let mut silent = None;
         while let Some(partner) = self.partner().map(|position| members.rank_at(position)) {
             match self.plan.steps[self.next_step].clone() {
                 Step::Send { bytes, .. } => {
-                    engine.contribute(partner, label, self.work[bytes].into()).map_err(
+                    let state = &mut *engine.lock(partner);
+                    silent = (!state.books.inbox.has_contributions()).then_some(partner);
+                    contribute(state, label, self.work[bytes].into(), &engine.host).map_err(
                         |error| match error {
                             Error::OutOfMemory => Fault::Exhausted,
                             _ => Fault::Member(partner),
@@ -133,11 +138,9 @@ impl Run {
                     )?;
                 }
                 Step::Receive { bytes, merge, .. } => {
-                    let Some((their_label, theirs)) =
-                        engine.take_contribution(partner, tag, &mut patience)?
-                    else {
-                        return Ok(false);
-                    };
+                    let is_silent = silent.take() == Some(partner);
+                    let taken = engine.take_contribution(partner, tag, is_silent, &mut patience)?;
+                    let Some((their_label, theirs)) = taken else { return Ok(false) };
                     if their_label != label || theirs.len() != bytes.len() {
                         return Err(Fault::Mismatch(partner));
                     }
@@ -165,49 +168,51 @@ fn merge_into(ours: &mut [u8], mut theirs: Parcel, merge: Merge, combine: Option
     Destination::from(ours).copy_from(theirs[..].into());
 }
 
-impl<H: Host> Engine<H> {
-    /// Sends a copy of `bytes`. It needs no credit, so unprobed events never hold it up.
-    #[inline(always)]
-    fn contribute(&self, peer: Rank, label: Label, bytes: Source<'_>) -> Result<(), Error> {
-        if bytes.len() <= LONGEST_RECORD {
-            return self.lock(peer).send(
-                Message::Contribution { label, bytes },
-                Then::Nothing,
-                &self.host,
-            );
-        }
-        let label = Message::Contribution { label, bytes: Source::EMPTY };
-        let parcel = Queued::record(label.encode(&mut Scratch::default()), Then::Nothing)
-            .after(Chunks::copy_of(bytes)?);
-        let state = &mut *self.lock(peer);
-        state.transport(&self.host)?;
-        state.books.pipeline.push(parcel);
-        state.follow_up();
-        Ok(())
+/// Sends a copy of `bytes`. It needs no credit, so unprobed events never hold it up.
+#[inline(always)]
+fn contribute(
+    state: &mut PeerState,
+    label: Label,
+    bytes: Source<'_>,
+    host: &impl Host,
+) -> Result<(), Error> {
+    if bytes.len() <= LONGEST_RECORD {
+        return state.send(Message::Contribution { label, bytes }, Then::Nothing, host);
     }
+    let label = Message::Contribution { label, bytes: Source::EMPTY };
+    let parcel = Queued::record(label.encode(&mut Scratch::default()), Then::Nothing)
+        .after(Chunks::copy_of(bytes)?);
+    state.transport(host)?;
+    state.books.pipeline.push(parcel);
+    state.follow_up();
+    Ok(())
+}
 
-    /// If there is none yet, makes sure that we hear of the peer's end.
+impl<H: Host> Engine<H> {
+    /// If there is none yet, makes sure that we hear of the peer's end. One that `is_silent` had
+    /// sent none a moment ago.
     #[inline(always)]
     fn take_contribution(
         &self,
         rank: Rank,
         group: u64,
+        is_silent: bool,
         patience: &mut Patience,
     ) -> Result<Option<(Label, Parcel)>, Fault> {
         let peer = self.peer(rank);
-        let mut state = peer.lock();
-        if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
-            return Ok(parcel);
-        }
-        state.transport(&self.host).map_err(|_| Fault::Member(rank))?;
-        drop(state);
-        while peer.shares_memory() && patience.spend(|| peer.has_news()) {
-            let mut state = self.session(peer, peer.lock());
-            state.service();
-            if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
-                return Ok(parcel);
+        if peer.shares_memory() && (is_silent || !peer.lock().books.inbox.has_contributions()) {
+            while patience.spend(|| peer.has_news()) {
+                let mut state = self.session(peer, peer.lock());
+                state.service();
+                if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
+                    return Ok(parcel);
+                }
             }
         }
-        Ok(None)
+        let state = &mut *peer.lock();
+        match state.books.inbox.take_contribution(group) {
+            None => state.transport(&self.host).map(|_| None).map_err(|_| Fault::Member(rank)),
+            parcel => Ok(parcel),
+        }
     }
 }
