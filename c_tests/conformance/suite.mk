@@ -19,10 +19,13 @@ $(BUILD)/verbs-shim.so: $(wildcard $(CONFORMANCE_DIR)/shim/*.c) $(CONFORMANCE_HE
 	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $(filter %.c,$^) -ldl -o $@
 
 FABRIC_WRAPPER_SOURCES := $(patsubst %,$(CONFORMANCE_DIR)/fabric/%.c,wrapper regions disorder)
-FABRIC_STAND_INS := $(patsubst %,$(BUILD)/fabric-%.so,wrapper stub stub-incomplete)
+FABRIC_STAND_INS := $(patsubst %,$(BUILD)/fabric-%.so,wrapper stub stub-incomplete dawdle)
 
 $(BUILD)/fabric-wrapper.so: $(FABRIC_WRAPPER_SOURCES) $(CONFORMANCE_HEADERS) | $(STAGED)
 	$(CONFORMANCE_CC) -shared -fPIC -Wl,-Bsymbolic $(LDFLAGS) $(FABRIC_WRAPPER_SOURCES) -ldl -o $@
+
+$(BUILD)/fabric-dawdle.so: $(CONFORMANCE_DIR)/fabric/dawdle.c | $(STAGED)
+	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $< -ldl -o $@
 
 $(BUILD)/fabric-stub.so $(BUILD)/fabric-stub-incomplete.so: $(CONFORMANCE_DIR)/fabric/stub.c | $(STAGED)
 	$(CONFORMANCE_CC) -shared -fPIC $(if $(findstring incomplete,$(@F)),-DINCOMPLETE) $(LDFLAGS) $< -o $@

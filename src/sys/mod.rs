@@ -4,6 +4,7 @@ pub mod atomic;
 pub mod bytes;
 pub mod cross_memory;
 pub mod dl;
+pub mod environment;
 pub mod fd;
 pub mod gate;
 pub mod host;

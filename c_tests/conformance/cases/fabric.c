@@ -108,6 +108,25 @@ CASE(stopped_peer_does_not_hold_up_the_others, EXACTLY(3), OVER_FABRIC) {
         expect_remotes(COUNT, 0);
 }
 
+/* Needs fabric/dawdle.c preloaded. */
+CASE(stalled_rank_survives_a_last_message_and_a_death, EXACTLY(2), OVER_FABRIC,
+     .only_by_name = true) {
+    start();
+    check_traffic();
+    barrier();
+    if (my_rank == 0) {
+        sleep_ms(300);
+        notify(1, 1);
+        sleep_ms(5);
+        kill_rank(0);
+    }
+    setenv("FABRIC_DAWDLE", "yes", true);
+    while (photon_peer_status(0) == PHOTON_OK)
+        probe(PHOTON_ANY_SOURCE, LEDGER);
+    unsetenv("FABRIC_DAWDLE");
+    finalize();
+}
+
 /* The rest need ranks on two hosts that have no RDMA device. */
 #define BETWEEN_HOSTS EXACTLY(2), OVER_FABRIC, .only_by_name = true
 

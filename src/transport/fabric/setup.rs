@@ -1,5 +1,6 @@
 //! Opening the provider that the settings, the config and the host's devices come to.
 
+use std::ffi::CStr;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -14,6 +15,7 @@ use super::{Fabric, State, Watch, descriptors};
 use crate::error::{OsError, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
+use crate::sys::environment;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::lock::Lock;
 use crate::transport::Finding;
@@ -21,6 +23,10 @@ use crate::transport::rdma::{DEEPEST_QUEUE, Opened, USUAL_RECEIVES};
 
 /// It takes this many peers that have stopped to fill the provider's queue, and hold up the rest.
 const SHARES: usize = 16;
+
+/// With a receive queue for each connection, rxm reposts to one that it has just closed, and
+/// crashes, if a message arrives as the connection ends. Not every device has a shared queue.
+const SHARED_RECEIVES: &CStr = c"FI_OFI_RXM_USE_SRX=1";
 
 const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
 
@@ -131,7 +137,10 @@ unsafe fn open_in_order(
     // SAFETY: the caller's condition, or else the info is in the list above.
     let (domain, endpoint) = unsafe {
         let domain = Domain::open(functions, offer, info)?;
-        (domain.clone(), Endpoint::open(functions.clone(), domain, info, (size, receives))?)
+        let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, receives));
+        let safer = (domain.offer.provider == "verbs;ofi_rxm")
+            .then(|| environment::with_default(SHARED_RECEIVES, open));
+        (domain.clone(), safer.and_then(Result::ok).map_or_else(open, Ok)?)
     };
     let pins = domain.offer.enforces_keys()
         && !domain.counts_from_zero()
