@@ -190,17 +190,23 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel sweep bench-collectives bench-pool bench-scale bench-verbs bench-fabric
+.PHONY: bench duel sweep bench-transfers bench-collectives bench-pool bench-scale bench-verbs bench-fabric
 
-bench: duel ## The duel, the collectives, the pool, a large job, then the hot paths
-	@$(MAKE) -j1 bench-collectives bench-pool bench-scale
+bench: duel ## The duel, the other transfers, the collectives, the pool, a large job, then the hot paths
+	@$(MAKE) -j1 bench-transfers bench-collectives bench-pool bench-scale
 	$(cargo) bench --package photon-hot-paths
 
-bench-collectives: packages-for-bench $(BUILD)/programs/collectives ## Race Open MPI's barrier and allreduce on two ranks
-	mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
-	  --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2 $(BUILD)/programs/collectives
+open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
+  --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2
 
-$(BUILD)/programs/collectives: benches/collectives.c benches/rounds.h $(HEADERS) $(STAGED)
+bench-collectives: packages-for-bench $(BUILD)/programs/collectives ## Race Open MPI's barrier and allreduce on two ranks
+	$(open_mpi_pair) $(BUILD)/programs/collectives
+
+bench-transfers: packages-for-bench $(BUILD)/programs/transfers ## Gets and rendezvous, beside puts and Open MPI
+	$(open_mpi_pair) $(BUILD)/programs/transfers
+
+$(BUILD)/programs/collectives $(BUILD)/programs/transfers: $(BUILD)/programs/%: benches/%.c benches/rounds.h \
+  $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	mpicc.openmpi $(CFLAGS) $< $(link_photon) -o $@
 
@@ -212,7 +218,8 @@ $(BUILD)/programs/pool: benches/pool.c benches/rounds.h $(HEADERS) $(STAGED)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
 bench-scale: packages-for-bench $(BUILD)/programs/scale ## Start-up, an empty probe and memory, at 2 and 256 ranks
-	for ranks in 2 256; do $(BUILD)/bin/photon-run -n $$ranks $(BUILD)/programs/scale || exit; done
+	for ranks in 2 256; do GLIBC_TUNABLES=glibc.malloc.tcache_count=0 \
+	  $(BUILD)/bin/photon-run -n $$ranks $(BUILD)/programs/scale || exit; done
 
 bench-verbs: packages-for-bench-verbs $(BUILD)/programs/write ## Compare puts over verbs with ib_write_lat and ib_write_bw
 	scripts/with-rdma-device benches/against-perftest $(BUILD)

@@ -32,19 +32,12 @@ static void their_allreduce(void) {
 
 int main(int argc, char **argv) {
   MPI_Init(&argc, &argv);
-  struct photon_config_t config = {
-      .meta_exch = PHOTON_EXCH_MPI,
-      .cap = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1},
-  };
-  TRY(photon_init(&config));
-  rank = config.address;
-  size = config.nproc;
+  start_under_mpi(&rank, &size);
 
   const struct medians barrier = race(our_barrier, their_barrier, REPEATS);
   const struct medians allreduce = race(our_allreduce, their_allreduce, REPEATS);
   if (rank == 0) {
-    printf("%d ranks, nanoseconds, medians of %d rounds\n", size, ROUNDS);
-    printf("%-20s %10s %10s %10s\n", "", "Photon", "MPI", "speed");
+    print_heading("Photon", "MPI");
     print_row("barrier", barrier, 1);
     print_row("allreduce, 8 bytes", allreduce, 1);
   }

@@ -30,8 +30,7 @@ static void barrier(void) {
 static void measure_each_class(void) {
   struct photon_pool_stats_t stats;
   TRY(photon_pool_stats(&stats));
-  printf("Allocating and freeing, nanoseconds, medians of %d rounds\n", ROUNDS);
-  printf("%-20s %10s %10s %10s\n", "", "pool", "register", "speed");
+  print_heading("pool", "register");
   for (size_t i = 0; i < sizeof stats.chunk_size / sizeof *stats.chunk_size; i++) {
     char name[32];
     size = stats.chunk_size[i];

@@ -53,10 +53,26 @@ static struct medians race(void (*ours)(void), void (*theirs)(void), int repeats
   return (struct medians){median(our_times), median(their_times)};
 }
 
+static void print_heading(const char *ours, const char *theirs) {
+  printf("%-26s %12s %12s %10s   (nanoseconds, medians of %d rounds)\n", "", ours, theirs, "speed", ROUNDS);
+}
+
+// A goal of 0 is none.
 static void print_row(const char *name, struct medians times, double goal) {
   const double ratio = times.theirs / times.ours;
-  printf("%-20s %10.1f %10.1f %9.2fx   %s %gx\n", name, times.ours, times.theirs, ratio,
-         ratio >= goal ? "meets" : "MISSES", goal);
+  printf("%-26s %12.1f %12.1f %9.2fx", name, times.ours, times.theirs, ratio);
+  if (goal > 0) printf("   %s %gx", ratio >= goal ? "meets" : "MISSES", goal);
+  putchar('\n');
+}
+
+static inline void start_under_mpi(int *rank, int *size) {
+  struct photon_config_t config = {
+      .meta_exch = PHOTON_EXCH_MPI,
+      .cap = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1},
+  };
+  TRY(photon_init(&config));
+  *rank = config.address;
+  *size = config.nproc;
 }
 
 #endif

@@ -1,6 +1,8 @@
 // What a job's size costs: starting, a token round the ring, an empty probe, and memory.
 //
-//   photon-run -n 256 scale
+//   GLIBC_TUNABLES=glibc.malloc.tcache_count=0 photon-run -n 256 scale
+//
+// Without that setting, what malloc has cached counts as in use.
 #include <malloc.h>
 #include <photon_ext.h>
 #include <stdio.h>

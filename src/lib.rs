@@ -7,6 +7,7 @@
 pub mod abi;
 pub mod bootstrap;
 pub mod error;
+mod fifo;
 pub mod log;
 pub mod memory;
 pub mod numeric;

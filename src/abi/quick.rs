@@ -11,6 +11,7 @@ use super::types::*;
 use crate::memory::Key;
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
+use crate::transport::shm::ShmLink;
 
 /// A put with data, whose ids are by value. The `SHORT` form takes only packed puts of a few words,
 /// and with so little to decide keeps its values in registers.
@@ -26,7 +27,7 @@ pub unsafe fn put<const SHORT: bool>(
         PHOTON_REQ_PWC_NO_LCE => None,
         _ => return rarely(None),
     };
-    let longest = if SHORT { 32 } else { isize::MAX as u64 };
+    let longest = if SHORT { ShmLink::SHORT as u64 } else { isize::MAX as u64 };
     if !(1..=longest).contains(&size) || remote.size != 0 || lbuf.is_null() || rbuf.is_null() {
         return rarely(None);
     }
@@ -38,10 +39,12 @@ pub unsafe fn put<const SHORT: bool>(
         if here.address.cast_signed() <= 0 {
             return rarely(None);
         }
-        let data =
-            (Source::new(here.address as usize, size as usize), !SHORT && here.key != Key::NONE);
-        let to = place(rbuf, "").ok()?;
-        runtime.engine.try_put(proc.cast_unsigned(), data, &to, local, remote.value).then_some(())
+        let (engine, peer) = (&runtime.engine, proc.cast_unsigned());
+        let (data, to) = (Source::new(here.address as usize, size as usize), place(rbuf, "").ok()?);
+        if SHORT {
+            return engine.try_short_put(peer, data, to, local, remote.value);
+        }
+        engine.try_put(peer, (data, here.key != Key::NONE), to, local, remote.value).then_some(())
     }
 }
 

@@ -2,7 +2,6 @@
 
 use super::atomics::Order;
 use super::credits::{Allowance, Debt};
-use super::fifo::Fifo;
 use super::id::{Completion, Id};
 use super::inbox::Inbox;
 use super::message::Message;
@@ -10,6 +9,7 @@ use super::offers::Offers;
 use super::pipeline::{Pipeline, Queued, Then};
 use super::requests::Requests;
 use crate::error::{Fault, Refusal};
+use crate::fifo::Fifo;
 use crate::memory::Registry;
 use crate::sys::bytes::Source;
 use crate::transport::{Record, Sink};
@@ -36,7 +36,7 @@ impl Books {
             pipeline: Pipeline::default(),
             allowance: Allowance::new(peer_limit),
             debt: Debt::new(own_limit),
-            local_events: Fifo::default(),
+            local_events: Fifo::with_room(),
             remote_events: Fifo::default(),
             unfinished: 0,
             requests: Requests::default(),
@@ -70,8 +70,7 @@ impl Books {
         }
     }
 
-    #[cold]
-    #[inline(never)]
+    #[inline(always)]
     pub fn start_quick_put(&mut self, local: Option<u64>) {
         self.unfinished += 1;
         self.pipeline

@@ -50,7 +50,7 @@ impl<H: Host> Engine<H> {
         &self,
         peer: Rank,
         (data, has_key): (Source<'static>, bool),
-        to: &Remote,
+        to: Remote,
         local: Option<u64>,
         remote: u64,
     ) -> bool {
@@ -64,6 +64,22 @@ impl<H: Host> Engine<H> {
         // The link is watched, so the progress thread is not dozing.
         self.host.changed(false);
         true
+    }
+
+    /// [`try_put`](Self::try_put) by a yet shorter path, for a few words over shared memory.
+    #[inline(always)]
+    pub fn try_short_put(
+        &self,
+        peer: Rank,
+        data: Source<'_>,
+        to: Remote,
+        local: Option<u64>,
+        remote: u64,
+    ) -> Option<()> {
+        let peer = self.known_peer(peer).filter(|_| data.len() <= self.limits.packed_len)?;
+        peer.try_short_put(data, to, local, remote)?;
+        self.host.changed(false);
+        Some(())
     }
 
     /// Puts or gets `local`, which may be empty. Unless `has_key`, it must be registered.

@@ -15,6 +15,16 @@ use crate::sys::bytes::{Destination, Source};
 /// The bytes of a parcel. A few need no allocation.
 pub type Parcel = SmallVec<[u8; 32]>;
 
+#[inline(always)]
+pub fn parcel_of(bytes: Source<'_>) -> Parcel {
+    let mut parcel = match bytes.len() {
+        len @ ..=32 => Parcel::from_buf_and_len([0; 32], len),
+        len => Parcel::from_elem(0, len),
+    };
+    Destination::from(&mut parcel[..]).copy_from(bytes);
+    parcel
+}
+
 /// The tag of a contribution's communicator, above the signature of its collective.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label(pub u64);
@@ -62,9 +72,7 @@ impl Inbox {
     #[inline]
     pub fn unwrap(&mut self, inline: Source<'_>) -> Result<Parcel, Fault> {
         if self.chunks.is_empty() {
-            let mut parcel = Parcel::from_elem(0, inline.len());
-            Destination::from(&mut parcel[..]).copy_from(inline);
-            return Ok(parcel);
+            return Ok(parcel_of(inline));
         }
         if self.chunks.len() as u64 != self.expected || !inline.is_empty() {
             return Err(Fault::Protocol("a parcel is shorter than it said"));
@@ -81,6 +89,12 @@ impl Inbox {
     #[inline]
     pub fn has_contributions(&self) -> bool {
         !self.contributions.is_empty()
+    }
+
+    /// Whether the next contribution to arrive will be whole, and the oldest.
+    #[inline]
+    pub fn is_quiet(&self) -> bool {
+        self.contributions.is_empty() && self.chunks.is_empty()
     }
 
     /// The oldest contribution to that communicator's collectives.

@@ -13,7 +13,6 @@ mod collective;
 mod completion;
 mod credits;
 mod direct;
-mod fifo;
 mod id;
 mod inbox;
 mod limits;

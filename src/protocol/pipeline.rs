@@ -6,25 +6,22 @@ use super::atomics::Order;
 use super::id::Completion;
 use super::message::{Message, Scratch};
 use crate::error::{Error, Refusal};
+use crate::fifo::Fifo;
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Admission, LONGEST_RECORD, Link, Local, Operation, OwnedRecord, Record};
 
 /// What is to happen when an operation ends.
+#[derive(Default)]
 pub enum Then {
+    #[default]
     Nothing,
     /// Nothing either. It is the offer of the request with this serial number.
     Offered(u32),
     /// A put or get with completion is over. `spent` says whether it used a credit.
-    Report {
-        local: Option<Completion>,
-        spent: bool,
-    },
+    Report { local: Option<Completion>, spent: bool },
     /// A get is over, and its remote id is next.
-    Announce {
-        local: Option<Completion>,
-        remote: Completion,
-    },
+    Announce { local: Option<Completion>, remote: Completion },
     /// The data of the held event with this ticket has landed.
     Unblock(u64),
     /// One transfer of the request with this serial number is over.
@@ -118,7 +115,7 @@ pub struct Pipeline {
     staged: Vec<u8>,
     staged_from: usize,
     /// What the link has started.
-    started: VecDeque<Then>,
+    started: Fifo<Then>,
     /// The atomics that the peer has yet to answer. A transfer could overtake them, and so waits.
     unanswered: VecDeque<(Then, Option<Destination<'static>>)>,
     /// Our answers to the peer's. They pass the backlog, which may be waiting for the peer's own.
@@ -195,13 +192,13 @@ impl Pipeline {
 
     #[inline]
     pub fn start(&mut self, then: Then) {
-        self.started.push_back(then);
+        self.started.push(then);
     }
 
     /// The oldest started operation has ended.
     #[inline]
     pub fn finish(&mut self) -> Option<Then> {
-        self.started.pop_front()
+        self.started.pop()
     }
 
     /// The oldest atomic has been answered, with this `value` if it succeeded.

@@ -88,7 +88,10 @@ impl<H: Host> Engine<H> {
             // A link's news may come before the engine has the link, and is then found on arrival.
             if let Some(peer) = self.known_peer(rank) {
                 peer.summon();
-                self.active.insert(rank);
+                // A watched peer stays active for rounds to come, in which it is polled.
+                if !peer.summary().contains(Summary::CLEAR) {
+                    self.active.insert(rank);
+                }
                 self.host.changed(true);
                 any = true;
             }

@@ -47,6 +47,15 @@ impl Runtime {
         self.engine.host().attend();
     }
 
+    /// A run of long posts does the progress thread's work too, and would only be hindered by it.
+    #[inline]
+    pub fn attend_to_post(&self, len: u64) {
+        const LONG: u64 = 16 << 10;
+        if len >= LONG {
+            self.attend();
+        }
+    }
+
     /// A poll has found nothing. Another rank may need this processor to change that.
     #[inline]
     pub fn found_nothing(&self) {
@@ -55,16 +64,30 @@ impl Runtime {
         }
     }
 
-    /// Yields once the empty polls have cost about as much as that will.
+    /// Yields once the empty polls have cost about as much as that will, and ever more rarely while
+    /// nobody else wants the processor.
     #[inline(never)]
     fn give_way(&self) {
+        const USUAL_PERIOD: u32 = 64;
+        const LONGEST_PERIOD: u32 = 1024;
+        const UNCONTESTED: Duration = Duration::from_micros(3);
         thread_local! {
-            static POLLS: Cell<u32> = const { Cell::new(0) };
+            /// The polls until the next yield, and between the last two.
+            static POLLS: Cell<(u32, u32)> = const { Cell::new((0, 0)) };
         }
-        let period = if self.engine.host().transports.are_cheap_to_poll() { 64 } else { 1 };
-        if POLLS.replace((POLLS.get() + 1) % period) == 0 {
-            thread::yield_now();
+        if !self.engine.host().transports.are_cheap_to_poll() {
+            return thread::yield_now();
         }
+        POLLS.with(|polls| match polls.get() {
+            (0, period) => {
+                let since = Instant::now();
+                thread::yield_now();
+                let period = if since.elapsed() < UNCONTESTED { 2 * period } else { 0 };
+                let period = period.clamp(USUAL_PERIOD, LONGEST_PERIOD);
+                polls.set((period, period));
+            }
+            (left, period) => polls.set((left - 1, period)),
+        });
     }
 
     /// Applies the puts that have arrived. A sender may have told us by other means that its put

@@ -52,8 +52,15 @@ impl Station {
     #[inline]
     pub(super) fn attend(&self) {
         if !self.is_attended() {
-            self.attended.store(true, Relaxed);
+            self.begin_attending();
         }
+    }
+
+    /// The progress thread may be asleep or waiting for a processor, so peers are told from here.
+    #[cold]
+    fn begin_attending(&self) {
+        self.attended.store(true, Relaxed);
+        self.transports.shm().iter().for_each(|shm| shm.set_attended(true));
     }
 
     #[inline]

@@ -7,7 +7,10 @@ use std::marker::PhantomData;
 use std::ptr;
 use std::sync::atomic::{Ordering, fence};
 
+use super::sync::prefetch_for_writing;
+
 const WORD: usize = size_of::<u64>();
+const LINE: usize = 64;
 
 /// Bytes that may be read for the lifetime `'a`.
 #[derive(Clone, Copy, Debug)]
@@ -141,6 +144,36 @@ impl<'a> Destination<'a> {
         }
     }
 
+    /// Like [`copy_from`](Self::copy_from) for separate ranges, but past the caches where the
+    /// processor can. A reader far away gets the bytes sooner from memory than from our cache.
+    pub fn stream_from(self, source: Source<'_>) {
+        #[cfg(target_arch = "x86_64")]
+        if self.0.address.is_multiple_of(LINE) && self.len() == source.len {
+            use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+            let (lines, rest) = source.split(source.len - source.len % LINE);
+            let from = ptr::with_exposed_provenance::<[__m128i; 4]>(lines.address);
+            let to = ptr::with_exposed_provenance_mut::<__m128i>(self.0.address);
+            // SAFETY: the constructors vouch for both ranges, and ours is aligned. The fence puts
+            // these stores in order with later ones.
+            unsafe {
+                for line in 0..lines.len / LINE {
+                    for (index, part) in (4 * line..).zip(from.add(line).read_unaligned()) {
+                        _mm_stream_si128(to.add(index), part);
+                    }
+                }
+                _mm_sfence();
+            }
+            return self.part(lines.len, rest.len).copy_from(rest);
+        }
+        self.copy_from(source);
+    }
+
+    /// Hints that these bytes are about to be written.
+    #[inline]
+    pub fn prefetch(self) {
+        (0..self.len()).step_by(LINE).for_each(|at| prefetch_for_writing(self.0.address + at));
+    }
+
     /// Like [`copy_from`](Self::copy_from) for separate ranges, but the last word lands last.
     ///
     /// RDMA programs watch the end of a buffer to learn that all of it has arrived.
@@ -204,5 +237,23 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
     fn from(bytes: &'a mut [u8]) -> Self {
         let address = bytes.as_mut_ptr().expose_provenance();
         Self(Source { address, len: bytes.len(), valid: PhantomData })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::testing::pattern;
+
+    #[test]
+    fn a_streamed_copy_fills_just_its_range_at_any_length_and_alignment() {
+        for (offset, len) in
+            [0, 1, 16].into_iter().flat_map(|it| (0..200).map(move |len| (it, len)))
+        {
+            let (mut room, data) = (vec![0; 400], pattern(len, len + 1));
+            let start = room.as_ptr().align_offset(LINE) + offset;
+            Destination::from(&mut room[start..][..len]).stream_from(data[1..].into());
+            assert_eq!(room, [&vec![0; start], &data[1..], &vec![0; 400 - start - len]].concat());
+        }
     }
 }

@@ -7,22 +7,41 @@ use super::lock::Lock;
 /// Only the pages that are touched cost anything.
 const SIZE: usize = 1 << 20;
 
-/// They are made on first use, and kept.
-static STACKS: [Lock<Option<DefaultStack>>; 16] = [const { Lock::new(None) }; 16];
+static STACKS: [Lock<Stack>; 16] = [const { Lock::new(Stack::new()) }; 16];
+
+/// A large stack with a guard page, which is made on first use.
+pub struct Stack(Option<DefaultStack>);
+
+impl Stack {
+    /// One that has no memory yet.
+    pub const fn new() -> Self {
+        Self(None)
+    }
+
+    /// Runs `call` on it. That does not call `malloc`.
+    #[inline]
+    pub fn run<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        if self.0.is_none() {
+            self.0 = DefaultStack::new(SIZE).ok();
+        }
+        match &mut self.0 {
+            Some(stack) => corosensei::on_stack(stack, call),
+            // Most threads have room of their own.
+            None => call(),
+        }
+    }
+}
+
+impl Default for Stack {
+    fn default() -> Self {
+        Self::new()
+    }
+}
 
 /// Runs `call` on a large stack with a guard page. It never waits, and does not call `malloc`.
 #[inline]
 pub fn on_large_stack<T>(call: impl FnOnce() -> T) -> T {
-    let (mut kept, mut passing) = (STACKS.iter().find_map(Lock::try_lock), None);
-    let stack = kept.as_deref_mut().unwrap_or(&mut passing);
-    if stack.is_none() {
-        *stack = DefaultStack::new(SIZE).ok();
-    }
-    match stack {
-        Some(stack) => corosensei::on_stack(stack, call),
-        // Most threads have room of their own.
-        None => call(),
-    }
+    STACKS.iter().find_map(Lock::try_lock).as_deref_mut().unwrap_or(&mut Stack::new()).run(call)
 }
 
 #[cfg(test)]

@@ -114,6 +114,15 @@ impl Stream {
         self.keep_alive(interval)
     }
 
+    /// Has the kernel take no more while so many `bytes` have yet to leave. That does not limit
+    /// what is in flight.
+    pub fn limit_unsent(&self, bytes: libc::c_int) {
+        let (socket, value) = (self.as_fd().as_raw_fd(), (&raw const bytes).cast());
+        let len = size_of_val(&bytes) as libc::socklen_t;
+        // SAFETY: the option is an `int`. Failure costs only speed.
+        unsafe { libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, len) };
+    }
+
     /// Sends as many of `bytes` as there is room for.
     pub fn send(&self, bytes: &[u8]) -> io::Result<usize> {
         Ok(net::send(self, bytes, SendFlags::NOSIGNAL)?)

@@ -38,10 +38,9 @@ impl<T> Deref for Isolated<T> {
     }
 }
 
-/// Hints that `value` is about to be written.
+/// Hints that the cache line at `_address` is about to be written.
 #[inline(always)]
-pub fn prefetch_for_writing<T>(value: &T) {
-    let _address = std::ptr::from_ref(value);
+pub fn prefetch_for_writing(_address: usize) {
     // SAFETY: a prefetch never faults, and changes nothing that a program can see.
     unsafe {
         #[cfg(target_arch = "x86_64")]

@@ -47,7 +47,7 @@ impl AnyLink {
     pub fn try_put(
         &mut self,
         data: Source<'static>,
-        to: &Remote,
+        to: Remote,
         word: u64,
         packed: bool,
     ) -> Admission {

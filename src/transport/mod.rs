@@ -199,17 +199,10 @@ pub trait Link: Send {
     /// The commonest operation, by a shorter path if the link has one: a put whose record is
     /// [`Record::quick`], as an [`Operation::Packed`] or else an [`Operation::Transfer`].
     ///
-    /// It may answer [`Admission::Full`] for any reason. A put that it finishes leaves the link no
-    /// busier.
-    fn try_put(
-        &mut self,
-        data: Source<'static>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
-        let _ = (data, to, word, packed);
-        Admission::Full
+    /// It may answer [`Admission::Full`] for any reason.
+    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
+        let put = Operation::Packed { data, to, record: Some(Record::quick(word)) };
+        if packed { self.submit(&put).unwrap_or(Admission::Full) } else { Admission::Full }
     }
 
     /// The commonest outcome of [`poll`](Self::poll), by a shorter path if the link has one: the

@@ -16,6 +16,7 @@ pub struct Transports {
     all: Vec<Arc<dyn Transport>>,
     /// Known by name, because every probe polls it.
     shm: Option<Arc<Shm>>,
+    others: Vec<Arc<dyn Transport>>,
     /// Some other transport has had a link, and so is worth polling.
     others_used: AtomicBool,
 }
@@ -24,11 +25,12 @@ impl Transports {
     /// Adds shared memory as the next best.
     pub fn add_shm(&mut self, shm: Arc<Shm>) {
         self.shm = Some(shm.clone());
-        self.add(shm);
+        self.all.push(shm);
     }
 
     /// Adds any other transport as the next best.
     pub fn add(&mut self, transport: Arc<dyn Transport>) {
+        self.others.push(transport.clone());
         self.all.push(transport);
     }
 
@@ -71,9 +73,7 @@ impl Transports {
 
     #[inline(never)]
     fn poll_others(&self, news: &mut dyn FnMut(Rank)) {
-        self.iter()
-            .filter(|each| each.kind() != TransportKind::Shm)
-            .for_each(|each| each.poll(news));
+        self.others.iter().for_each(|each| each.poll(news));
     }
 
     /// See [`Transport::set_attention`].

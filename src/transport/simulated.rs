@@ -124,14 +124,8 @@ impl Link for Simulated {
         Ok(if finished { Admission::Finished } else { Admission::Started })
     }
 
-    fn try_put(
-        &mut self,
-        data: Source<'static>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
-        let (to, record) = (*to, Some(Record::quick(word)));
+    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
+        let record = Some(Record::quick(word));
         let operation = match packed {
             true => Operation::Packed { data, to, record },
             false => Operation::Transfer { local: Local::Put(data), remote: to, record },

@@ -12,7 +12,6 @@ use crate::numeric::Combine;
 use crate::protocol::id::Completion;
 use crate::protocol::inbox::{Label, Parcel};
 use crate::protocol::message::{Message, Scratch};
-use crate::protocol::peer::PeerState;
 use crate::protocol::pipeline::{Chunks, Queued, Then};
 use crate::protocol::{Engine, Host};
 use crate::sys::bytes::{Destination, Source};
@@ -83,6 +82,9 @@ impl Run {
         }
         self.next_step = 0;
         self.work.clear();
+        if self.plan.len == 0 {
+            return Ok(());
+        }
         self.work.try_reserve(self.plan.len).map_err(|_| Error::OutOfMemory)?;
         self.work.resize(self.plan.input_at, 0);
         input.into_iter().for_each(|input| input.append_to(&mut self.work));
@@ -128,18 +130,17 @@ impl Run {
         while let Some(partner) = self.partner().map(|position| members.rank_at(position)) {
             match self.plan.steps[self.next_step].clone() {
                 Step::Send { bytes, .. } => {
-                    let state = &mut *engine.lock(partner);
-                    silent = (!state.books.inbox.has_contributions()).then_some(partner);
-                    contribute(state, label, self.work[bytes].into(), &engine.host).map_err(
-                        |error| match error {
-                            Error::OutOfMemory => Fault::Exhausted,
-                            _ => Fault::Member(partner),
-                        },
-                    )?;
+                    let bytes = self.work[bytes].into();
+                    let has_spoken = match engine.peer(partner).try_contribute(label, bytes) {
+                        Some(has_spoken) => has_spoken,
+                        None => engine.contribute(partner, label, bytes)?,
+                    };
+                    silent = (!has_spoken).then_some(partner);
                 }
                 Step::Receive { bytes, merge, .. } => {
                     let is_silent = silent.take() == Some(partner);
-                    let taken = engine.take_contribution(partner, tag, is_silent, &mut patience)?;
+                    let taken =
+                        engine.take_contribution(partner, label, is_silent, &mut patience)?;
                     let Some((their_label, theirs)) = taken else { return Ok(false) };
                     if their_label != label || theirs.len() != bytes.len() {
                         return Err(Fault::Mismatch(partner));
@@ -168,43 +169,53 @@ fn merge_into(ours: &mut [u8], mut theirs: Parcel, merge: Merge, combine: Option
     Destination::from(ours).copy_from(theirs[..].into());
 }
 
-/// Sends a copy of `bytes`. It needs no credit, so unprobed events never hold it up.
-#[inline(always)]
-fn contribute(
-    state: &mut PeerState,
-    label: Label,
-    bytes: Source<'_>,
-    host: &impl Host,
-) -> Result<(), Error> {
-    if bytes.len() <= LONGEST_RECORD {
-        return state.send(Message::Contribution { label, bytes }, Then::Nothing, host);
-    }
-    let label = Message::Contribution { label, bytes: Source::EMPTY };
-    let parcel = Queued::record(label.encode(&mut Scratch::default()), Then::Nothing)
-        .after(Chunks::copy_of(bytes)?);
-    state.transport(host)?;
-    state.books.pipeline.push(parcel);
-    state.follow_up();
-    Ok(())
-}
-
 impl<H: Host> Engine<H> {
-    /// If there is none yet, makes sure that we hear of the peer's end. One that `is_silent` had
-    /// sent none a moment ago.
+    /// Sends a copy of `bytes`, and says whether a contribution of the peer's is waiting. It needs
+    /// no credit, so unprobed events never hold it up.
+    #[inline(never)]
+    fn contribute(&self, rank: Rank, label: Label, bytes: Source<'_>) -> Result<bool, Fault> {
+        let state = &mut *self.lock(rank);
+        let mut send = || {
+            if bytes.len() <= LONGEST_RECORD {
+                return state.send(
+                    Message::Contribution { label, bytes },
+                    Then::Nothing,
+                    &self.host,
+                );
+            }
+            let label = Message::Contribution { label, bytes: Source::EMPTY };
+            let parcel = Queued::record(label.encode(&mut Scratch::default()), Then::Nothing)
+                .after(Chunks::copy_of(bytes)?);
+            state.transport(&self.host)?;
+            state.books.pipeline.push(parcel);
+            state.follow_up();
+            Ok(())
+        };
+        match send() {
+            Ok(()) => Ok(state.books.inbox.has_contributions()),
+            Err(Error::OutOfMemory) => Err(Fault::Exhausted),
+            Err(_) => Err(Fault::Member(rank)),
+        }
+    }
+
+    /// The peer's next contribution to the communicator of `label`. If there is none yet, makes
+    /// sure that we hear of the peer's end. One that `is_silent` had sent none a moment ago.
     #[inline(always)]
     fn take_contribution(
         &self,
         rank: Rank,
-        group: u64,
+        label: Label,
         is_silent: bool,
         patience: &mut Patience,
     ) -> Result<Option<(Label, Parcel)>, Fault> {
-        let peer = self.peer(rank);
+        let (peer, group) = (self.peer(rank), label.0 & !Label::SIGNATURE);
         if peer.shares_memory() && (is_silent || !peer.lock().books.inbox.has_contributions()) {
             while patience.spend(|| peer.has_news()) {
-                let mut state = self.session(peer, peer.lock());
-                state.service();
-                if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
+                if let Some(parcel) = peer.try_take_contribution(label) {
+                    return Ok(Some((label, parcel)));
+                }
+                self.service(peer, peer.lock());
+                if let parcel @ Some(_) = peer.lock().books.inbox.take_contribution(group) {
                     return Ok(parcel);
                 }
             }

@@ -5,13 +5,15 @@
 use std::sync::atomic::Ordering::{Relaxed, Release};
 
 use super::state::Connection;
-use super::{ONE_LIVE, Peer, Summary, bit};
+use super::{ONE_LIVE, Peer, PeerState, Summary, bit};
 use crate::memory::Remote;
 use crate::protocol::books::Books;
 use crate::protocol::id::{Completion, Id};
+use crate::protocol::inbox::{Label, Parcel, parcel_of};
+use crate::protocol::message::{Message, Scratch};
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
-use crate::transport::Admission;
+use crate::transport::{Admission, AnyLink};
 
 impl Peer {
     /// Does what posting would for the commonest put, if nothing is in its way.
@@ -19,38 +21,97 @@ impl Peer {
     pub fn try_put(
         &self,
         data: Source<'static>,
-        to: &Remote,
+        to: Remote,
         packed: bool,
         local: Option<u64>,
         remote: u64,
     ) -> bool {
         let state = &mut *self.lock();
-        let (books, word) = (&mut state.books, self.published.load(Relaxed));
-        let clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.limit.into();
-        let Connection::Open(link) = &mut state.connection else { return rarely(false) };
-        if !(clear && books.allowance.has_credit()) {
-            return rarely(false);
-        }
-        let admission = link.try_put(data, to, remote, packed);
-        // Loading it again is cheaper than keeping it.
-        let mut word = self.published.load(Relaxed);
-        match (admission, local) {
-            (Admission::Full, _) => return rarely(false),
-            (Admission::Finished, None) => {}
-            (Admission::Finished, Some(id)) => {
-                books.local_events.push(Id::Value(id).into());
-                word = (word + ONE_LIVE) | bit(Summary::LOCAL_EVENTS);
+        let Some((link, books)) = self.admit(state) else { return false };
+        let word = match link.try_put(data, to, remote, packed) {
+            Admission::Full => return false,
+            Admission::Finished if link.is_busy() => {
+                self.finish_put(books, local) | bit(Summary::BUSY)
             }
-            (Admission::Started, _) => {
-                rarely(());
+            Admission::Finished => self.finish_put(books, local),
+            Admission::Started => {
                 books.start_quick_put(local);
-                word = (word + ONE_LIVE) | bit(Summary::BUSY) | bit(Summary::UNSENT);
+                (self.published.load(Relaxed) + ONE_LIVE)
+                    | bit(Summary::BUSY)
+                    | bit(Summary::UNSENT)
             }
-        }
+        };
         books.allowance.use_credit();
         state.activity.stir();
         self.published.store(word, Release);
         true
+    }
+
+    /// [`try_put`](Self::try_put) for a packed put in one cell of shared memory. Whatever needs a
+    /// call is declined or left to the end, so that the values can stay in registers.
+    #[inline(always)]
+    pub fn try_short_put(
+        &self,
+        data: Source<'_>,
+        to: Remote,
+        local: Option<u64>,
+        remote: u64,
+    ) -> Option<()> {
+        let state = &mut *self.try_lock()?;
+        state.activity.stir();
+        let (AnyLink::Shm(link), books) = self.admit(state)? else { return None };
+        if !link.try_write_short(data, to, remote) {
+            return None;
+        }
+        books.allowance.use_credit();
+        self.published.store(self.finish_put(books, local), Release);
+        link.announce();
+        Some(())
+    }
+
+    /// Sends a short contribution straight over shared memory, if nothing is in its way. It then
+    /// says whether any of the peer's is waiting.
+    #[inline(always)]
+    pub fn try_contribute(&self, label: Label, bytes: Source<'_>) -> Option<bool> {
+        let state = &mut *self.lock();
+        let Connection::Open(AnyLink::Shm(link)) = &mut state.connection else { return None };
+        let (is_clear, scratch) =
+            (self.summary().contains(Summary::CLEAR), &mut Scratch::default());
+        (is_clear && link.try_send(Message::Contribution { label, bytes }.encode(scratch))).then(
+            || {
+                state.activity.stir();
+                state.books.inbox.has_contributions()
+            },
+        )
+    }
+
+    /// Takes a contribution with this label straight from shared memory, if that overtakes none.
+    #[inline(always)]
+    pub fn try_take_contribution(&self, label: Label) -> Option<Parcel> {
+        let state = &mut *self.lock();
+        let Connection::Open(AnyLink::Shm(link)) = &mut state.connection else { return None };
+        let is_clear = self.summary().contains(Summary::CLEAR) && state.books.inbox.is_quiet();
+        let scratch = &mut Scratch::default();
+        let wanted = Message::Contribution { label, bytes: Source::EMPTY }.encode(scratch);
+        is_clear.then(|| link.try_receive_record(wanted.kind, wanted.word, parcel_of))?
+    }
+
+    /// The link, if a put with a remote id may go straight to it.
+    #[inline(always)]
+    fn admit<'a>(&self, state: &'a mut PeerState) -> Option<(&'a mut AnyLink, &'a mut Books)> {
+        let word = self.published.load(Relaxed);
+        let is_clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.limit.into();
+        let Connection::Open(link) = &mut state.connection else { return None };
+        (is_clear && state.books.allowance.has_credit() && !state.books.local_events.is_full())
+            .then_some((link, &mut state.books))
+    }
+
+    /// Gives the word to publish.
+    #[inline(always)]
+    fn finish_put(&self, books: &mut Books, local: Option<u64>) -> u64 {
+        let Some(id) = local else { return self.published.load(Relaxed) };
+        books.local_events.push_into_room(Id::Value(id).into());
+        (self.published.load(Relaxed) + ONE_LIVE) | bit(Summary::LOCAL_EVENTS)
     }
 
     #[inline(always)]

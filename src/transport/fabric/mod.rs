@@ -18,6 +18,8 @@ use std::mem;
 use std::net::Ipv6Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -35,7 +37,7 @@ use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
 use crate::sys::lock::Lock;
-use crate::sys::stack::on_large_stack;
+use crate::sys::stack::Stack;
 
 const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
 
@@ -48,6 +50,8 @@ struct Fabric {
     state: Lock<State>,
     /// Receive buffers that the next poll will post. There is room for all.
     returned: Lock<Vec<Receive>>,
+    /// Spares an empty poll the lock of those.
+    has_returned: AtomicBool,
     domain: Arc<Domain>,
     alarm: Alarm,
     /// The endpoint's.
@@ -62,6 +66,7 @@ struct State {
     /// Until it is stopped.
     endpoint: Option<Endpoint>,
     watch: Watch,
+    stack: Stack,
     /// The buffers of links that ended with work outstanding.
     orphans: Vec<Arc<dyn Any + Send + Sync>>,
 }
@@ -77,7 +82,7 @@ struct Watch {
 impl State {
     #[inline]
     fn with_endpoint<T>(&mut self, call: impl FnOnce(&mut Endpoint, &mut Watch) -> T) -> Option<T> {
-        self.endpoint.as_mut().map(|endpoint| on_large_stack(|| call(endpoint, &mut self.watch)))
+        self.endpoint.as_mut().map(|endpoint| self.stack.run(|| call(endpoint, &mut self.watch)))
     }
 }
 
@@ -90,11 +95,14 @@ impl Fabric {
 
     /// Posts the receive buffers that have come back, and says whether the provider took all.
     fn replenish(&self, endpoint: &mut Endpoint) -> bool {
+        if !(self.has_returned.load(Relaxed) && self.has_returned.swap(false, Acquire)) {
+            return true;
+        }
         loop {
             let Some(receive) = self.returned.lock().pop() else { return true };
             let posted = endpoint.post_receive(&receive);
             if posted != Ok(true) {
-                self.returned.lock().push(receive);
+                self.post_receives(&[receive]);
                 endpoint.events.extend(posted.err().map(Event::Broken));
                 return false;
             }
@@ -134,6 +142,7 @@ impl Adapter for Fabric {
 
     fn post_receives(&self, receives: &[Receive]) -> usize {
         self.returned.lock().extend(receives);
+        self.has_returned.store(true, Release);
         receives.len()
     }
 

@@ -18,6 +18,7 @@ use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::environment;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::lock::Lock;
+use crate::sys::stack::Stack;
 use crate::transport::Finding;
 use crate::transport::rdma::{DEEPEST_QUEUE, Opened, USUAL_RECEIVES};
 
@@ -154,9 +155,23 @@ unsafe fn open_in_order(
         if pins { "direct" } else { "relayed" }
     );
     let watch = Watch { setting: Setting::new(), lanes: 0, was_refused: false };
-    let state = Lock::new(State { endpoint: Some(endpoint), watch, orphans: Vec::new() });
+    let state = Lock::new(State {
+        endpoint: Some(endpoint),
+        watch,
+        stack: Stack::new(),
+        orphans: Vec::new(),
+    });
     let returned = Lock::new(Vec::with_capacity(receives));
-    let adapter = Arc::new(Fabric { state, returned, domain, alarm, name, depth, pins });
+    let adapter = Arc::new(Fabric {
+        state,
+        returned,
+        has_returned: false.into(),
+        domain,
+        alarm,
+        name,
+        depth,
+        pins,
+    });
     Ok(Opened { adapter, receives, pins, caveat: None })
 }
 

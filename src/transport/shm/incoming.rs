@@ -12,7 +12,7 @@ use super::pacing::{self, Pacing};
 use super::ring::{Frame, Reader};
 use crate::error::{Fault, Refusal};
 use crate::memory::Registry;
-use crate::sys::bytes::Destination;
+use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Record, Sink};
 
 /// The most frames that one poll takes.
@@ -53,7 +53,8 @@ impl Incoming {
         let ring = &channel.theirs.ring;
         let streaming = self.pacing.is_streaming();
         let mut taken = if streaming { self.take_batch(channel, shm.registry, sink)? } else { 0 };
-        while taken < MOST_PER_POLL
+        let most = if streaming { self.pacing.batch().0 } else { MOST_PER_POLL };
+        while taken < most
             && let Some(frame) = self.reader.peek(ring)?
         {
             if let Some(record) = self.take_quickly(&frame, shm.registry) {
@@ -68,7 +69,7 @@ impl Incoming {
                 self.release(channel);
             }
         }
-        self.behind = taken == MOST_PER_POLL;
+        self.behind = taken >= most;
         if taken > 0 {
             self.release(channel);
         }
@@ -106,17 +107,52 @@ impl Incoming {
 
     /// Takes one frame, if it is of the commonest kind and not part of a stream.
     #[inline(always)]
-    pub fn try_receive(&mut self, channel: &Channel, registry: &Registry) -> Option<u64> {
+    pub fn try_receive(
+        &mut self,
+        channel: &Channel,
+        registry: &Registry,
+        on_short_frame: impl FnOnce(),
+    ) -> Option<u64> {
         if self.pacing.is_streaming() {
             return None;
         }
         let ring = &channel.theirs.ring;
         let frame = self.reader.peek(ring).ok()??;
+        if Tag(frame.tag) == Tag::QUICK {
+            on_short_frame();
+        } else if ring.has(self.reader.next().wrapping_add(1)) {
+            // A poll releases many frames for one cache miss.
+            return None;
+        }
         let record = self.take_quickly(&frame, registry)?;
-        self.reader.advance(&frame);
-        self.awaited |= self.reader.is_at_milestone(ring);
-        self.release(channel);
+        self.pass(&frame, channel);
         Some(record.word)
+    }
+
+    /// Has `read` take the body of the next frame, if that is just a record of this kind and word.
+    #[inline(always)]
+    pub fn try_receive_record<T>(
+        &mut self,
+        channel: &Channel,
+        (kind, word): (u8, u64),
+        read: impl FnOnce(Source<'_>) -> T,
+    ) -> Option<T> {
+        let ring = &channel.theirs.ring;
+        let frame = self.reader.peek(ring).ok()??;
+        let wanted = Tag::new(Kind::Bare).with_record(kind, frame.body.len());
+        if Tag(frame.tag) != wanted || frame.words[0] != word || !self.is_ordinary() {
+            return None;
+        }
+        let value = read(frame.body.as_source());
+        self.pass(&frame, channel);
+        Some(value)
+    }
+
+    #[inline(always)]
+    fn pass(&mut self, frame: &Frame<'_>, channel: &Channel) {
+        self.reader.advance(frame);
+        self.awaited |= self.reader.is_at_milestone(&channel.theirs.ring);
+        self.release(channel);
     }
 
     /// Lets a batch of a stream gather, and takes as much of it as is short puts under one key.
@@ -129,11 +165,12 @@ impl Incoming {
         sink: &mut dyn Sink,
     ) -> Result<u16, Fault> {
         let (ring, first) = (&channel.theirs.ring, self.reader.next());
-        let last = first.wrapping_add(pacing::BATCH - 1);
+        let (batch, awaited) = self.pacing.batch();
+        let last = first.wrapping_add(awaited - 1);
         if !(ring.has(first) && self.pacing.wait(|| ring.has(last))) {
             return Ok(0);
         }
-        ring.fetch(first, pacing::BATCH);
+        ring.fetch(first, batch);
         let mut words = ArrayVec::new();
         self.apply_run(ring, registry, &mut words);
         // Only now: the sink may allocate, which no user of a registration does.
@@ -152,10 +189,10 @@ impl Incoming {
         let [_, address, key] = self.reader.peek(ring).ok()??.words;
         let mut access =
             registry.access(key, address, 0).ok().filter(|_| key != 0 && self.is_ordinary())?;
-        while !words.is_full() {
+        while words.len() < self.pacing.batch().0.into() {
             let frame = self.reader.peek(ring).ok()??;
             let ([word, address, same_key], data) = (frame.words, frame.body.as_source());
-            if Tag(frame.tag) != Tag::QUICK
+            if Tag(frame.tag).awaited() != Tag::QUICK.awaited()
                 || same_key != key
                 || !access.move_to(address, data.len())
             {
@@ -163,6 +200,7 @@ impl Incoming {
             }
             access.destination().ok()?.land(data);
             self.reader.advance(&frame);
+            self.note_put(&frame);
             words.push(word);
         }
         Some(())
@@ -178,13 +216,14 @@ impl Incoming {
         }
         let access = registry.access(key, address, frame.body.len() as u64).ok()?;
         access.destination().ok()?.land(frame.body.as_source());
-        if tag.is_awaited() {
-            self.awaited = true;
-            self.pacing.end_run();
-        } else {
-            self.pacing.extend_run();
-        }
+        self.note_put(frame);
         Some(Record::quick(word))
+    }
+
+    #[inline(always)]
+    fn note_put(&mut self, frame: &Frame<'_>) {
+        self.awaited |= Tag(frame.tag).is_awaited();
+        self.pacing.extend_run(frame.body.len(), Tag(frame.tag).is_awaited());
     }
 
     #[inline(never)]

@@ -7,7 +7,7 @@ use super::doorbell::{Doorbell, Watch};
 use super::ring;
 use crate::MOST_RANKS;
 use crate::error::Refusal;
-use crate::memory::{Grant, Key};
+use crate::memory::{Grant, Key, Remote};
 use crate::rank_set::words_for;
 use crate::sys::shared::Shareable;
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated};
@@ -20,7 +20,10 @@ pub const PUBLISHED_SLOTS: usize = 1 << 18;
 /// The most data in one frame.
 pub const LONGEST_FRAGMENT: usize = 32 << 10;
 
-pub type Ring = ring::Ring<512, { 128 << 10 }>;
+/// The room in a ring for bodies that do not fit in their cells.
+pub const BULK: usize = 128 << 10;
+
+pub type Ring = ring::Ring<512, BULK>;
 
 const_assert!(LONGEST_FRAGMENT + LONGEST_RECORD <= Ring::LONGEST_BODY);
 const_assert!(LONGEST_PACKED <= LONGEST_FRAGMENT);
@@ -40,6 +43,13 @@ impl Board {
     #[inline]
     pub fn grant(&self, key: Key) -> Option<&Grant> {
         self.grants.get(Key::slot_of(key.id) as usize)
+    }
+
+    /// [`Grant::seems_to_admit`], for a key that is published.
+    #[inline(always)]
+    pub fn seems_to_admit(&self, remote: Remote, len: usize) -> bool {
+        // The grant in the place of one that is not has another id.
+        self.grants[remote.key.id as usize % PUBLISHED_SLOTS].seems_to_admit(&remote, len as u64)
     }
 
     /// One more than the offset of that registration in the pool's file, or 0 if it is not there.

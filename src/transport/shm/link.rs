@@ -12,7 +12,7 @@ use crate::error::{Fault, Refusal};
 use crate::memory::Remote;
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
-use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink};
+use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink};
 
 /// The two directions of a pair's rings, as one rank uses them.
 #[repr(align(128))]
@@ -24,8 +24,45 @@ pub struct ShmLink {
 }
 
 impl ShmLink {
+    /// The longest put that shares a cache line with its header.
+    pub const SHORT: usize = super::ring::INLINE;
+
     pub(super) fn new(shm: Arc<Shm>, channel: Arc<Channel>) -> Self {
         Self { shm, channel, outgoing: Outgoing::default(), incoming: Incoming::default() }
+    }
+
+    /// Writes a packed put of up to [`SHORT`](Self::SHORT) bytes with a quick record, or does
+    /// nothing for any reason. [`announce`](Self::announce) must follow.
+    #[inline(always)]
+    pub fn try_write_short(&mut self, data: Source<'_>, to: Remote, word: u64) -> bool {
+        self.outgoing.try_write_short(&self.channel, data, to, word)
+    }
+
+    /// Writes a record of up to [`SHORT`](Self::SHORT) bytes, or does nothing for any reason.
+    #[inline(always)]
+    pub fn try_send(&mut self, record: Record<'_>) -> bool {
+        self.outgoing.try_send(&self.channel, record)
+    }
+
+    /// Has `read` take the body of the next record, if that has this `kind` and `word`. It may do
+    /// nothing for any reason.
+    #[inline(always)]
+    pub fn try_receive_record<T>(
+        &mut self,
+        kind: u8,
+        word: u64,
+        read: impl FnOnce(Source<'_>) -> T,
+    ) -> Option<T> {
+        self.outgoing.prepare_answer(&self.channel);
+        let value = self.incoming.try_receive_record(&self.channel, (kind, word), read)?;
+        self.note_arrival();
+        Some(value)
+    }
+
+    /// Makes sure that the peer notices what was written.
+    #[inline(always)]
+    pub fn announce(&self) {
+        self.channel.announce();
     }
 
     /// Tells a conversation from a stream, which each half treats differently.
@@ -43,19 +80,14 @@ impl Link for ShmLink {
     }
 
     #[inline(always)]
-    fn try_put(
-        &mut self,
-        data: Source<'static>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
+    fn try_put(&mut self, data: Source<'static>, to: Remote, word: u64, packed: bool) -> Admission {
         self.outgoing.try_put(&self.channel, data, to, word, packed)
     }
 
     #[inline(always)]
     fn try_receive(&mut self) -> Option<u64> {
-        let word = self.incoming.try_receive(&self.channel, self.shm.registry)?;
+        let on_short_frame = || self.outgoing.prepare_answer(&self.channel);
+        let word = self.incoming.try_receive(&self.channel, self.shm.registry, on_short_frame)?;
         self.note_arrival();
         Some(word)
     }

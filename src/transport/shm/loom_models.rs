@@ -23,8 +23,16 @@ fn explore(model: impl Fn() + Send + Sync + 'static) {
 
 fn write(writer: &mut Writer, ring: &Tiny, number: u8, len: usize) -> bool {
     let body = vec![number; len];
-    let parts = [Source::from(&body[..]), Source::EMPTY];
-    writer.write(ring, number.into(), [number.into(); 3], len, parts).is_some()
+    if len <= INLINE {
+        return writer
+            .write_inline(ring, number.into(), [number.into(); 3], body[..].into())
+            .is_some();
+    }
+    writer
+        .write(ring, number.into(), [number.into(); 3], len, |to| {
+            to.copy_from(Source::from(&body[..]))
+        })
+        .is_some()
 }
 
 /// Polls until `attempt` gives something.
@@ -77,7 +85,7 @@ fn loom_an_answer_in_place_comes_back_with_its_frame() {
             reader.release(&readers);
         });
         let mut writer = Writer::default();
-        let place = writer.write(&ring, 1, [0; 3], LONG, [Source::EMPTY; 2]).unwrap();
+        let place = writer.write(&ring, 1, [0; 3], LONG, |_| ()).unwrap();
         let back = eventually(|| writer.reclaim(&ring).unwrap());
         assert!(back.retagged && back.contains(place.number));
         assert_eq!(ring.tag(place.number), 7);

@@ -6,6 +6,7 @@
 
 mod channel;
 mod claims;
+mod contest;
 mod direct;
 mod doorbell;
 mod incoming;
@@ -17,7 +18,6 @@ mod outbox;
 mod outgoing;
 mod pacing;
 mod ring;
-mod routes;
 #[cfg(test)]
 mod tests;
 mod window;
@@ -85,6 +85,14 @@ impl Shm {
         self.pool_file.clone()
     }
 
+    /// Tells peers whether the application is polling.
+    pub fn set_attended(&self, attended: bool) {
+        // Every sender reads this line, so it is left alone unless it changes.
+        if self.board.attended.load(Relaxed) != u32::from(attended) {
+            self.board.attended.store(attended.into(), Relaxed);
+        }
+    }
+
     fn channels(&self) -> impl Iterator<Item = &Arc<Channel>> {
         self.joined.iter().filter_map(|peer| self.channels[peer as usize].get())
     }
@@ -122,11 +130,7 @@ impl Transport for Shm {
     }
 
     fn set_attention(&self, attention: Attention) {
-        let attended = (attention == Attention::Application).into();
-        // Every sender reads this line, so it is left alone unless it changes.
-        if self.board.attended.load(Relaxed) != attended {
-            self.board.attended.store(attended, Relaxed);
-        }
+        self.set_attended(attention == Attention::Application);
         match attention {
             Attention::Asleep => self.board.doorbell.arm(self.sleeps.fetch_add(2, Relaxed) | 1),
             Attention::Application | Attention::Background => self.board.doorbell.disarm(),

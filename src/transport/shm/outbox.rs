@@ -1,22 +1,31 @@
 //! Writing frames, and acting on those that come back.
 
-use std::collections::VecDeque;
-use std::sync::atomic::Ordering::{Acquire, Relaxed};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, SeqCst};
+use std::sync::atomic::fence;
 use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
 use super::channel::Channel;
+use super::contest::{Contests, Way};
 use super::direct::Plan;
-use super::layout::{Kind, Tag};
-use super::ring::{Place, Writer};
+use super::layout::{Kind, Ring, Tag};
+use super::ring::{INLINE, Place, Writer};
 use crate::error::Fault;
+use crate::fifo::Fifo;
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::{Local, Record, Sink};
 
+const CELLS_AHEAD: u16 = 16;
+const BYTES_AHEAD: u32 = 2 << 10;
+
+/// For less than this, the fence after streaming stores costs more than they can save.
+const SHORTEST_STREAMED: usize = (2 << 10) + 1;
+
 /// A frame that an operation waits for.
+#[derive(Default)]
 struct Receipt {
     place: Place,
     /// Where the data of a get goes.
@@ -39,7 +48,7 @@ pub enum Fragment<'a> {
 #[derive(Default)]
 pub struct Outbox {
     writer: Writer,
-    receipts: VecDeque<Receipt>,
+    receipts: Fifo<Receipt>,
     /// The latest frame that touches the peer's memory, until it comes back, and whether the peer
     /// will announce that.
     unapplied: Option<(u16, bool)>,
@@ -47,9 +56,12 @@ pub struct Outbox {
     /// We have written since the peer last did.
     pub in_burst: bool,
     stall: Stall,
+    /// Between plain and streaming stores.
+    stores: Contests<SHORTEST_STREAMED>,
 }
 
 impl Outbox {
+    /// Writes a frame whose body has `len` bytes, and starts with `data` and `trailer`.
     #[inline(always)]
     fn write(
         &mut self,
@@ -57,16 +69,85 @@ impl Outbox {
         tag: Tag,
         words: [u64; 3],
         len: usize,
-        parts: [Source<'_>; 2],
+        [data, trailer]: [Source<'_>; 2],
     ) -> Option<Place> {
-        let place = self.writer.write(&channel.ours.ring, tag.0, words, len, parts);
-        if place.is_none() {
-            self.short_of_room = rarely(true);
-        } else if std::mem::replace(&mut self.in_burst, true) {
-            // In a conversation the peer is about to read those cells, and had better keep them.
-            self.writer.look_ahead(&channel.ours.ring);
+        let (ring, stores) = (&channel.ours.ring, &mut self.stores);
+        let written = self.writer.write(
+            ring,
+            tag.0,
+            words,
+            len,
+            #[inline(always)]
+            |body| {
+                match body.part(0, data.len()) {
+                    short if data.len() < SHORTEST_STREAMED => short.copy_from(data),
+                    long => copy_long(long, data, stores),
+                }
+                body.part(data.len(), trailer.len()).copy_from(trailer);
+            },
+        );
+        let Some(place) = written else {
+            self.short_of_room = true;
+            return rarely(None);
+        };
+        if (INLINE + 1..SHORTEST_STREAMED).contains(&len) {
+            self.writer.prepare_body(ring, if self.in_burst { BYTES_AHEAD } else { 0 }, len);
         }
-        place.inspect(|_| channel.announce())
+        self.note_written(ring, tag, place.number);
+        channel.announce();
+        Some(place)
+    }
+
+    /// Writes a whole put that fits in a cell, with a quick record, and does not announce it.
+    #[inline(always)]
+    pub fn write_short(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: Remote,
+        word: u64,
+    ) -> bool {
+        self.write_inline(&channel.ours.ring, Tag::QUICK, [word, to.address, to.key.id], data)
+    }
+
+    /// Writes a record that fits in a cell.
+    #[inline(always)]
+    pub fn write_short_record(&mut self, channel: &Channel, record: Record<'_>) -> bool {
+        let tag = Tag::new(Kind::Bare).with_record(record.kind, record.body.len());
+        let is_written =
+            self.write_inline(&channel.ours.ring, tag, [record.word, 0, 0], record.body);
+        channel.announce();
+        is_written
+    }
+
+    #[inline(always)]
+    fn write_inline(&mut self, ring: &Ring, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
+        let Some(number) = self.writer.write_inline(ring, tag.0, words, body) else { return false };
+        self.note_written(ring, tag, number);
+        true
+    }
+
+    #[inline(always)]
+    fn note_written(&mut self, ring: &Ring, tag: Tag, number: u16) {
+        if tag.kind() == Kind::Write {
+            self.unapplied = Some((number, tag.is_awaited()));
+        }
+        if self.in_burst {
+            // Then no lock has to wait for the store. In a conversation the peer is about to read
+            // those cells, and had better keep them.
+            ring.prepare_cell(number.wrapping_add(CELLS_AHEAD));
+        } else {
+            self.in_burst = true;
+        }
+    }
+
+    /// The peer has written. In a conversation we are about to answer, and the cache miss of that
+    /// store can pass while the application decides to.
+    #[inline(always)]
+    pub fn prepare_answer(&self, channel: &Channel) {
+        if self.in_burst {
+            self.writer.prepare_cell(&channel.ours.ring);
+        }
     }
 
     #[inline]
@@ -98,9 +179,8 @@ impl Outbox {
         let Some(place) = self.write(channel, tag, words, len, [data, trailer]) else {
             return false;
         };
-        self.unapplied = Some((place.number, tag.is_awaited()));
         if tag.is_awaited() {
-            self.receipts.push_back(Receipt { place, read_into: None, ends_operation: true });
+            self.receipts.push(Receipt { place, read_into: None, ends_operation: true });
         }
         true
     }
@@ -121,7 +201,7 @@ impl Outbox {
             return false;
         };
         self.unapplied = Some((place.number, true));
-        self.receipts.push_back(Receipt { place, read_into: Some(into), ends_operation });
+        self.receipts.push(Receipt { place, read_into: Some(into), ends_operation });
         true
     }
 
@@ -192,7 +272,7 @@ impl Outbox {
             if receipt.ends_operation {
                 sink.finished(verdict);
             }
-            self.receipts.pop_front();
+            self.receipts.skip();
         }
         if back.retagged {
             back.numbers()
@@ -211,6 +291,21 @@ impl Outbox {
             self.stall.nudged = true;
             channel.peer_bell.ring();
         }
+    }
+}
+
+#[inline(never)]
+fn copy_long(to: Destination<'_>, data: Source<'_>, contest: &mut Contests<SHORTEST_STREAMED>) {
+    let (way, timing) = contest.choose(data.len());
+    match way {
+        Way::Cached => to.copy_from(data),
+        Way::Other => to.stream_from(data),
+    }
+    if let Some(timing) = timing {
+        // Plain stores cost what they do only as they leave the processor.
+        fence(SeqCst);
+        // The reader pays for streaming stores too, if it shares our cache.
+        contest.record(timing, data.len(), [2, 3]);
     }
 }
 

@@ -1,28 +1,34 @@
 //! The half of a link that carries out our operations, by the best route for each.
 
-use std::time::Instant;
+use std::ops::RangeInclusive;
 
 use rustix::io::Errno;
 
 use super::channel::{Channel, Obstacle};
+use super::contest::{Contests, Timing, Way};
 use super::direct::{Direct, Plan, Step};
 use super::layout::LONGEST_FRAGMENT;
 use super::outbox::{Fragment, Outbox};
 use super::ring::INLINE;
-use super::routes::{CONTESTED, Route, Routes};
 use super::window::Window;
 use crate::error::{Fault, Refusal};
 use crate::log;
-use crate::memory::{Grant, Key, Remote};
+use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
-use crate::sys::sync::rarely;
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
+
+/// For shorter puts the ring always wins, and for longer ones the direct copy.
+const CONTESTED: RangeInclusive<usize> = SHORTEST_CONTESTED + 1..=128 << 10;
+const SHORTEST_CONTESTED: usize = LONGEST_WHOLE;
 
 /// Below this, a second system call costs more than sharing the copy saves.
 const SHORTEST_SHARED: usize = 24 << 10;
 
 /// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
 const SHORTEST_FRAGMENT: usize = 4 << 10;
+
+/// Up to this, a put is one frame, which the short path can write.
+const LONGEST_WHOLE: usize = 8 << 10;
 
 /// Kept back from a shared put that has no record, whose end the target may be watching.
 const LANDS_LAST: usize = 64;
@@ -36,8 +42,8 @@ struct Current {
     remote: Remote,
     record: Option<OwnedRecord>,
     stage: Stage,
-    /// Its route and its start, if the choice of route is to learn from it.
-    timing: Option<(Route, Instant)>,
+    /// If the choice of route is to learn from it.
+    timing: Option<Timing>,
 }
 
 #[derive(Clone, Copy)]
@@ -68,7 +74,8 @@ pub struct Outgoing {
     /// The system does not let us copy to or from the peer.
     denied: bool,
     last_job: u16,
-    routes: Routes,
+    /// Between the ring and a direct copy.
+    routes: Contests<SHORTEST_CONTESTED>,
     pub window: Window,
 }
 
@@ -117,53 +124,49 @@ impl Outgoing {
     }
 
     #[inline(always)]
+    pub fn try_write_short(
+        &mut self,
+        channel: &Channel,
+        data: Source<'_>,
+        to: Remote,
+        word: u64,
+    ) -> bool {
+        data.len() <= INLINE
+            && self.may_write_whole(channel, data, to)
+            && self.outbox.write_short(channel, data, to, word)
+    }
+
+    #[inline(always)]
+    pub fn try_send(&mut self, channel: &Channel, record: Record<'_>) -> bool {
+        record.body.len() <= INLINE
+            && self.current.is_none()
+            && self.outbox.write_short_record(channel, record)
+    }
+
+    #[inline(always)]
     pub fn try_put(
         &mut self,
         channel: &Channel,
         data: Source<'_>,
-        to: &Remote,
-        word: u64,
-        packed: bool,
-    ) -> Admission {
-        if !(packed && data.len() <= INLINE) {
-            return rarely(self.try_longer_put(channel, data, to, word, packed));
-        }
-        let written = self.write_whole(channel, data, to, Fragment::Unawaited(Record::quick(word)));
-        if written { Admission::Finished } else { rarely(Admission::Full) }
-    }
-
-    #[inline(never)]
-    fn try_longer_put(
-        &mut self,
-        channel: &Channel,
-        data: Source<'_>,
-        to: &Remote,
+        to: Remote,
         word: u64,
         packed: bool,
     ) -> Admission {
         let (fragment, admission) = match packed {
             true => (Fragment::Unawaited(Record::quick(word)), Admission::Finished),
-            false if data.len() > SHORTEST_FRAGMENT || !channel.is_attended() => {
+            false if data.len() > LONGEST_WHOLE || !channel.is_attended() => {
                 return Admission::Full;
             }
             false => (Fragment::Last(Some(Record::quick(word))), Admission::Started),
         };
-        if self.write_whole(channel, data, to, fragment) { admission } else { Admission::Full }
+        let is_written = self.may_write_whole(channel, data, to)
+            && self.outbox.write_put(channel, data, to, fragment);
+        if is_written { admission } else { Admission::Full }
     }
 
     #[inline(always)]
-    fn write_whole(
-        &mut self,
-        channel: &Channel,
-        data: Source<'_>,
-        to: &Remote,
-        fragment: Fragment<'_>,
-    ) -> bool {
-        let admitted = |grant: &Grant| grant.seems_to_admit(to, data.len() as u64);
-        if self.current.is_some() || !channel.peer_board.grant(to.key).is_some_and(admitted) {
-            return rarely(false);
-        }
-        self.outbox.write_put(channel, data, *to, fragment)
+    fn may_write_whole(&self, channel: &Channel, data: Source<'_>, to: Remote) -> bool {
+        self.current.is_none() && channel.peer_board.seems_to_admit(to, data.len())
     }
 
     pub fn try_mapped(
@@ -183,6 +186,12 @@ impl Outgoing {
         self.window.with(channel, remote, len, act).map(drop)
     }
 
+    /// See [`Outbox::prepare_answer`].
+    #[inline(always)]
+    pub fn prepare_answer(&self, channel: &Channel) {
+        self.outbox.prepare_answer(channel);
+    }
+
     /// The peer has written to us. Says whether we had written since it last did.
     #[inline]
     pub fn end_burst(&mut self) -> bool {
@@ -199,24 +208,23 @@ impl Outgoing {
     ) -> Result<Admission, Refusal> {
         let len = local.bytes().len();
         let direct_possible = check(channel, remote, len)? && !self.denied;
-        let (route, timed) = match local {
-            _ if self.window.may_show(channel, remote) => (Route::Direct, false),
-            _ if !direct_possible => (Route::Ring, false),
+        let (by_ring, timing) = match local {
+            _ if self.window.may_show(channel, remote) => (false, None),
+            _ if !direct_possible => (true, None),
             Local::Put(_) if CONTESTED.contains(&len) && channel.is_attended() => {
-                (self.routes.choose(len), true)
+                let (way, timing) = self.routes.choose(len);
+                (way == Way::Cached, timing)
             }
-            _ if len > *CONTESTED.start() => (Route::Direct, false),
+            _ if len > SHORTEST_CONTESTED => (false, None),
             // A direct copy would have to wait for the frames ahead of it.
-            _ if channel.is_attended() || self.outbox.has_unapplied() => (Route::Ring, false),
-            _ => (Route::Direct, false),
+            _ => (channel.is_attended() || self.outbox.has_unapplied(), None),
         };
-        let stage = if route == Route::Ring { Stage::Ring(0) } else { Stage::Fence };
-        if let (Stage::Ring(_), Local::Put(data), ..=SHORTEST_FRAGMENT) = (stage, local, len) {
+        let stage = if by_ring { Stage::Ring(0) } else { Stage::Fence };
+        if let (Stage::Ring(_), Local::Put(data), ..=LONGEST_WHOLE) = (stage, local, len) {
             let written = self.outbox.write_put(channel, data, remote, Fragment::Last(record));
             return Ok(if written { Admission::Started } else { Admission::Full });
         }
-        let (record, timing) =
-            (record.map(OwnedRecord::from), timed.then(|| (route, Instant::now())));
+        let record = record.map(OwnedRecord::from);
         match self.step(channel, Current { local, remote, record, stage, timing }) {
             Advance::Ended(outcome) => outcome.map(|()| Admission::Finished),
             _ => Ok(Admission::Started),
@@ -251,8 +259,10 @@ impl Outgoing {
         let advance = self.advance(channel, &mut current);
         match (&advance, current.timing) {
             (Advance::Waited | Advance::Moved, _) => self.current = Some(current),
-            (Advance::HandedOver | Advance::Ended(Ok(())), Some((route, since))) => {
-                self.routes.record(current.local.bytes().len(), route, since.elapsed());
+            (Advance::HandedOver | Advance::Ended(Ok(())), Some(timing)) => {
+                let len = current.local.bytes().len();
+                // The ring's time leaves out the target's copy of the last fragment.
+                self.routes.record(timing, len, [9, 8]);
             }
             _ => {}
         }
@@ -266,7 +276,7 @@ impl Outgoing {
                 Stage::Fence if self.outbox.has_unapplied() => {
                     self.outbox.await_all(channel);
                     // The wait is the cost of changing routes, not of this one.
-                    current.timing = current.timing.map(|(route, _)| (route, Instant::now()));
+                    current.timing.iter_mut().for_each(Timing::restart);
                     return Advance::Waited;
                 }
                 Stage::Fence if self.window.may_show(channel, current.remote) => Stage::Mapped(0),
@@ -275,6 +285,15 @@ impl Outgoing {
                     Ok(stage) => stage,
                     Err(refusal) => return Advance::Ended(Err(refusal)),
                 },
+                // The target may have begun to poll since the copy did.
+                &mut Stage::Direct(Direct::Alone(done @ 1..))
+                    if current.local.bytes().len() - done > *CONTESTED.end()
+                        && channel.is_attended() =>
+                {
+                    current.local = current.local.part(done, current.local.bytes().len() - done);
+                    current.remote.address += done as u64;
+                    Stage::Direct(self.ask_for_help(channel, current))
+                }
                 Stage::Direct(direct) => {
                     match direct.step(channel, current.local, current.remote) {
                         Step::Waited => return Advance::Waited,
@@ -329,7 +348,8 @@ impl Outgoing {
         from: usize,
     ) -> Advance {
         let total = current.local.bytes().len();
-        let longest = (total / 4).next_power_of_two().clamp(SHORTEST_FRAGMENT, LONGEST_FRAGMENT);
+        let count = (total / SHORTEST_FRAGMENT).clamp(1, 4).max(total.div_ceil(LONGEST_FRAGMENT));
+        let longest = total.div_ceil(count).next_multiple_of(64);
         for offset in (from..total).step_by(longest) {
             let rest = total - offset;
             let address = current.remote.address.wrapping_add(offset as u64);

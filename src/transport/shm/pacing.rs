@@ -8,31 +8,46 @@
 use std::hint;
 use std::time::{Duration, Instant};
 
-/// How many frames a paced reader waits for.
+/// The most frames that a paced reader takes at once.
 pub const BATCH: u16 = 64;
 
-const LONGEST_WAIT: Duration = Duration::from_micros(8);
+/// A writer that waits for its frames has only so many under way, and so gets smaller batches.
+const AWAITED_BATCH: u16 = 16;
+
+/// Longer frames take long enough to hide the misses.
+const LONGEST_PACED: usize = 4 << 10;
+
+const LONGEST_WAIT: Duration = Duration::from_micros(12);
 const SHORTEST_RUN: u32 = 64;
 const LONGEST_RUN: u32 = 1 << 12;
 
 pub struct Pacing {
-    /// How many frames in a row nobody was waiting for.
+    /// How many frames have come since we last wrote one.
     run: u32,
+    /// The size of batch that suits the latest.
+    batch: u16,
     /// A run of this length is taken for a stream.
     enough: u32,
 }
 
 impl Default for Pacing {
     fn default() -> Self {
-        Self { run: 0, enough: SHORTEST_RUN }
+        Self { run: 0, batch: BATCH, enough: SHORTEST_RUN }
     }
 }
 
 impl Pacing {
-    /// A frame has been read that its writer does not wait for.
+    /// A put of `len` bytes has been read.
     #[inline(always)]
-    pub fn extend_run(&mut self) {
-        self.run = self.run.wrapping_add(1);
+    pub fn extend_run(&mut self, len: usize, is_awaited: bool) {
+        self.run = if len > LONGEST_PACED { 0 } else { self.run.wrapping_add(1) };
+        self.batch = if is_awaited { AWAITED_BATCH } else { BATCH };
+    }
+
+    /// How many frames to take at once, and how many to wait for. The processor reads ahead, and
+    /// must not reach the writer's next cells.
+    pub fn batch(&self) -> (u16, u16) {
+        (self.batch, self.batch + self.batch * 3 / 8)
     }
 
     /// This is a conversation, in which every delay counts.
@@ -70,7 +85,7 @@ mod tests {
         let mut pacing = Pacing::default();
         let mut waits = |frames: u32, dense: bool| {
             let waited = |_: &u32| {
-                pacing.extend_run();
+                pacing.extend_run(8, false);
                 pacing.is_streaming() && pacing.wait(|| dense) == dense
             };
             (0..frames).filter(waited).count()

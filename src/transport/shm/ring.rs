@@ -10,6 +10,7 @@
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
+use std::ptr;
 
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
@@ -52,6 +53,21 @@ struct Cell {
     body: Bytes<INLINE>,
 }
 
+impl Cell {
+    #[inline(always)]
+    fn set_words(&self, words: [u64; 3]) {
+        self.words[0].store(words[0], Relaxed);
+        self.words[1].store(words[1], Relaxed);
+        self.words[2].store(words[2], Relaxed);
+    }
+
+    #[inline(always)]
+    fn publish(&self, header: u64) {
+        // Releases the frame to `Reader::peek`.
+        self.header.store(header, Release);
+    }
+}
+
 /// The shared part of a queue. Both sizes are powers of two. All zeroes is an empty queue.
 #[repr(C)]
 pub struct Ring<const CELLS: usize, const BULK: usize> {
@@ -69,7 +85,7 @@ struct Cursor {
 }
 
 /// Where a frame is in a ring.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Place {
     /// The frame's number, which wraps.
     pub number: u16,
@@ -122,6 +138,12 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
         }
     }
 
+    /// Asks for the cache line of a cell that is about to be written.
+    #[inline(always)]
+    pub fn prepare_cell(&self, number: u16) {
+        prefetch_for_writing(ptr::from_ref(self.cell(number)).addr());
+    }
+
     /// Whether the frame `number` has been written.
     #[inline(always)]
     pub fn has(&self, number: u16) -> bool {
@@ -171,7 +193,7 @@ impl Reclaimed {
 }
 
 impl Writer {
-    /// Writes a frame whose body has `len` bytes and starts with `parts`, if there is room.
+    /// Writes a frame whose body has `len` bytes, if there is room. `fill` writes those.
     #[inline(always)]
     pub fn write<const CELLS: usize, const BULK: usize>(
         &mut self,
@@ -179,7 +201,7 @@ impl Writer {
         tag: u32,
         words: [u64; 3],
         len: usize,
-        parts: [Source<'_>; 2],
+        fill: impl FnOnce(Destination<'_>),
     ) -> Option<Place> {
         assert!(len <= Ring::<CELLS, BULK>::LONGEST_BODY);
         let (place, after) = Ring::<CELLS, BULK>::locate(self.written, len as u16);
@@ -189,25 +211,51 @@ impl Writer {
             return rarely(None);
         }
         // The cell is written last and in one go, because the reader keeps taking its line.
-        let (body, [first, second]) = (ring.body(place), parts);
-        body.part(0, first.len()).copy_from(first);
-        body.part(first.len(), second.len()).copy_from(second);
+        fill(ring.body(place));
         let cell = ring.cell(place.number);
-        cell.words[0].store(words[0], Relaxed);
-        cell.words[1].store(words[1], Relaxed);
-        cell.words[2].store(words[2], Relaxed);
-        // Releases the frame to `Reader::peek`.
-        cell.header.store(header(place.number, place.len, tag), Release);
+        cell.set_words(words);
+        cell.publish(header(place.number, place.len, tag));
         self.written = after;
         Some(place)
     }
 
-    /// Asks for the cache line of a cell that will be written soon, so that no lock has to wait
-    /// for that store.
+    /// [`write`](Self::write) for a `body` that fits in the cell. It gives the frame's number.
     #[inline(always)]
-    pub fn look_ahead<const CELLS: usize, const BULK: usize>(&self, ring: &Ring<CELLS, BULK>) {
-        const AHEAD: u16 = 16;
-        prefetch_for_writing(ring.cell(self.written.cells.wrapping_add(AHEAD)));
+    pub fn write_inline<const CELLS: usize, const BULK: usize>(
+        &mut self,
+        ring: &Ring<CELLS, BULK>,
+        tag: u32,
+        words: [u64; 3],
+        body: Source<'_>,
+    ) -> Option<u16> {
+        let number = self.written.cells;
+        if usize::from(number.wrapping_sub(self.reclaimed.cells)) >= CELLS {
+            return rarely(None);
+        }
+        self.written.cells = number.wrapping_add(1);
+        let (cell, header) = (ring.cell(number), header(number, body.len() as u16, tag));
+        cell.set_words(words);
+        cell.body.at(0, body.len()).copy_from(body);
+        cell.publish(header);
+        Some(number)
+    }
+
+    /// Asks for the cache line of the next cell.
+    #[inline(always)]
+    pub fn prepare_cell<const CELLS: usize, const BULK: usize>(&self, ring: &Ring<CELLS, BULK>) {
+        ring.prepare_cell(self.written.cells);
+    }
+
+    /// Asks for the room of a body of `len` bytes that is so far `ahead` of the next.
+    #[inline(always)]
+    pub fn prepare_body<const CELLS: usize, const BULK: usize>(
+        &self,
+        ring: &Ring<CELLS, BULK>,
+        ahead: u32,
+        len: usize,
+    ) {
+        let start = self.written.bulk.wrapping_add(ahead) as usize % BULK;
+        ring.bulk.at(start, len.min(BULK - start)).prefetch();
     }
 
     /// Takes back the frames that the reader has released since the last call, if any.

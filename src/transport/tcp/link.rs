@@ -3,12 +3,13 @@
 use std::ffi::CStr;
 use std::io;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
+use super::Tcp;
 use super::incoming::{Incoming, Surroundings};
 use super::outgoing::Outgoing;
-use super::{NOBODY, Tcp};
 use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::settings::TransportKind;
@@ -25,25 +26,47 @@ pub struct TcpLink {
     watched: bool,
     /// The transport's poller reports when the socket has room.
     awaits_room: bool,
+    /// While this is so, the transport's poller does not have the socket.
+    favoured: Arc<Favoured>,
+    arrivals_in_a_row: u32,
 }
 
-/// Always tripped while its link is the favourite, whose socket is tried without asking `epoll`.
-struct Favour(Arc<Tcp>, Rank);
+/// Always tripped while its link's socket is tried without asking `epoll`.
+#[derive(Default)]
+struct Favoured(AtomicBool);
 
-impl Tripwire for Favour {
+impl Tripwire for Favoured {
     fn is_tripped(&self) -> bool {
-        self.0.favourite.load(Relaxed) == self.1
+        self.0.load(Relaxed)
     }
 }
+
+/// A longer queue in the kernel only pushes itself out of the cache.
+const MOST_UNSENT: i32 = 1 << 20;
+
+/// A link that has had this many arrivals, and no other any between, becomes the favourite. That
+/// costs two system calls, and saves the kernel waking `epoll` for each packet.
+const WORTH_FAVOURING: u32 = 16;
 
 impl TcpLink {
     pub fn new(hub: Arc<Tcp>, peer: Rank, socket: Stream) -> io::Result<Self> {
         // Only the control socket judges silence.
         socket.keep_alive(hub.timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))?;
+        socket.limit_unsent(MOST_UNSENT);
         hub.sockets.add(&socket, peer.into())?;
-        hub.links.fetch_add(1, Relaxed);
+        hub.in_poller.fetch_add(1, Relaxed);
         let (outgoing, incoming) = (Outgoing::new(hub.clone()), Incoming::new());
-        Ok(Self { hub, peer, socket, outgoing, incoming, watched: false, awaits_room: false })
+        Ok(Self {
+            hub,
+            peer,
+            socket,
+            outgoing,
+            incoming,
+            watched: false,
+            awaits_room: false,
+            favoured: Arc::default(),
+            arrivals_in_a_row: 0,
+        })
     }
 
     /// A watched link that is blocked is polled anyway.
@@ -57,8 +80,39 @@ impl TcpLink {
         }
     }
 
-    fn lose_favour(&self) {
-        let _ = self.hub.favourite.compare_exchange(self.peer, NOBODY, Relaxed, Relaxed);
+    #[inline]
+    fn update_favour(&mut self, has_received: bool) {
+        if self.hub.latest_sender.load(Relaxed) != self.peer {
+            self.lose_favour();
+            if has_received {
+                self.hub.latest_sender.store(self.peer, Relaxed);
+            }
+        } else if has_received && self.watched && !self.favoured.is_tripped() {
+            self.arrivals_in_a_row += 1;
+            if self.arrivals_in_a_row >= WORTH_FAVOURING {
+                self.favoured.0.store(true, Relaxed);
+                self.leave_poller();
+            }
+        }
+    }
+
+    fn leave_poller(&mut self) {
+        self.hub.sockets.remove(&self.socket);
+        self.hub.in_poller.fetch_sub(1, Relaxed);
+        self.awaits_room = false;
+    }
+
+    fn lose_favour(&mut self) {
+        self.arrivals_in_a_row = 0;
+        if self.favoured.is_tripped() {
+            match self.hub.sockets.add(&self.socket, self.peer.into()) {
+                Ok(()) => {
+                    self.hub.in_poller.fetch_add(1, Relaxed);
+                    self.favoured.0.store(false, Relaxed);
+                }
+                Err(error) => _ = self.outgoing.failure.get_or_insert(error.into()),
+            }
+        }
     }
 }
 
@@ -93,9 +147,7 @@ impl Link for TcpLink {
         if received && !outgoing.blocked && (!delivered || outgoing.has_frames()) {
             outgoing.send(socket);
         }
-        if received && self.watched && hub.favourite.load(Relaxed) != self.peer {
-            hub.favourite.store(self.peer, Relaxed);
-        }
+        self.update_favour(received);
         self.update_interest();
         Ok(sent || received)
     }
@@ -125,7 +177,7 @@ impl Link for TcpLink {
     }
 
     fn tripwire(&self) -> Option<AnyTripwire> {
-        Some(AnyTripwire::Other(Arc::new(Favour(self.hub.clone(), self.peer))))
+        Some(AnyTripwire::Other(self.favoured.clone()))
     }
 
     fn name(&self) -> &'static CStr {
@@ -135,9 +187,9 @@ impl Link for TcpLink {
 
 impl Drop for TcpLink {
     fn drop(&mut self) {
-        self.lose_favour();
-        self.hub.links.fetch_sub(1, Relaxed);
-        self.hub.sockets.remove(&self.socket);
+        if !self.favoured.0.swap(false, Relaxed) {
+            self.leave_poller();
+        }
         // A child that is about to `exec` may hold the socket for a while yet.
         self.socket.hang_up();
     }

@@ -48,9 +48,9 @@ pub struct Tcp {
     pool: Pool,
     /// The links' sockets, by rank.
     sockets: Poller,
-    links: AtomicU32,
-    /// The peer that last sent something, while its link is watched.
-    favourite: AtomicU32,
+    /// How many those are. A link that is the favourite keeps its own.
+    in_poller: AtomicU32,
+    latest_sender: AtomicU32,
     /// The peers whose frames were read and not yet taken.
     reminders: NewsBoard,
     bell: Bell,
@@ -88,8 +88,8 @@ impl Tcp {
             local_host: network.choose(true).first().map_or(address, |each| each.net.addr()),
             pool: Pool::new(),
             sockets,
-            links: AtomicU32::new(0),
-            favourite: AtomicU32::new(NOBODY),
+            in_poller: AtomicU32::new(0),
+            latest_sender: AtomicU32::new(NOBODY),
             reminders: NewsBoard::new(size),
             bell,
             alarm,
@@ -128,8 +128,7 @@ impl Transport for Tcp {
 
     fn poll(&self, news: &mut dyn FnMut(Rank)) {
         self.reminders.drain(&mut *news);
-        let favourite = self.favourite.load(Relaxed);
-        if self.links.load(Relaxed) > u32::from(favourite != NOBODY) {
+        if self.in_poller.load(Relaxed) > 0 {
             // It fails only for a defect, and the alarm then keeps the progress thread trying.
             let _ = self.sockets.wait(Some(Duration::ZERO), |peer| news(peer as Rank));
         }

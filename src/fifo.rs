@@ -1,6 +1,6 @@
-//! The queue that completion ids wait in.
+//! The queue of the fast paths.
 //!
-//! Every message passes through two of these. With a capacity that is a power of two, and growth
+//! Every message passes through a few of these. With a capacity that is a power of two, and growth
 //! out of line, a push or a pop is half the instructions of `VecDeque`'s.
 
 use std::mem;
@@ -15,6 +15,11 @@ pub struct Fifo<T> {
 }
 
 impl<T: Default> Fifo<T> {
+    /// An empty queue that is not [full](Self::is_full).
+    pub fn with_room() -> Self {
+        Self { slots: (0..8).map(|_| T::default()).collect(), head: 0, tail: 0 }
+    }
+
     #[inline(always)]
     pub fn len(&self) -> usize {
         self.tail - self.head
@@ -25,11 +30,23 @@ impl<T: Default> Fifo<T> {
         self.head == self.tail
     }
 
+    /// Whether a push would have to allocate.
+    #[inline(always)]
+    pub fn is_full(&self) -> bool {
+        self.len() == self.slots.len()
+    }
+
     #[inline(always)]
     pub fn push(&mut self, value: T) {
-        if self.len() == self.slots.len() {
+        if self.is_full() {
             self.resize(2 * self.slots.len().max(4));
         }
+        self.push_into_room(value);
+    }
+
+    /// [`push`](Self::push) for a queue that is not [full](Self::is_full).
+    #[inline(always)]
+    pub fn push_into_room(&mut self, value: T) {
         // A vacant slot holds a default, which owns nothing.
         mem::forget(mem::replace(&mut self.slots[self.tail & (self.slots.len() - 1)], value));
         self.tail += 1;

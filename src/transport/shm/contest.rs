@@ -1,0 +1,140 @@
+//! Chooses the quicker of two ways to copy, by timing them.
+//!
+//! Which wins depends on whether the two processors share a cache, and so on where the ranks happen
+//! to run. So each link times some of its own copies, and now and then tries the way that has been
+//! slower.
+
+use std::time::{Duration, Instant};
+
+use super::layout::BULK;
+
+const TURNS_PER_TIMING: u32 = 8;
+const TIMINGS_PER_TRIAL: u32 = 3;
+const LAPS_PER_TRIAL: u32 = 128;
+const CLASSES: usize = 5;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Way {
+    /// Leaves the data in our cache, for the peer to fetch.
+    #[default]
+    Cached,
+    /// Does not.
+    Other,
+}
+
+impl Way {
+    fn opposite(self) -> Self {
+        if self == Self::Cached { Self::Other } else { Self::Cached }
+    }
+}
+
+/// What is known of copies of much the same length.
+#[derive(Clone, Copy, Default)]
+struct Contest {
+    /// Weighted nanoseconds per mebibyte by each way, or 0 if it has not been timed.
+    cost: [u64; 2],
+    /// Since the latest trial began, and which way was quicker then.
+    turns: u32,
+    leader: Way,
+}
+
+/// A copy that is being timed.
+#[derive(Clone, Copy)]
+pub struct Timing {
+    way: Way,
+    since: Instant,
+}
+
+impl Timing {
+    /// What went before was not the cost of this way.
+    pub fn restart(&mut self) {
+        self.since = Instant::now();
+    }
+}
+
+impl Contest {
+    /// The way for the next copy, and whether to time it. Until a way has gone a `lap` of the ring,
+    /// it meets the caches as the other left them.
+    fn choose(&mut self, lap: u32) -> (Way, bool) {
+        let (turn, trial) = (self.turns, lap + TIMINGS_PER_TRIAL);
+        self.turns = if turn < LAPS_PER_TRIAL * lap { turn + 1 } else { 0 };
+        if turn == 0 {
+            self.leader = self.quicker();
+        }
+        if turn < trial {
+            return (self.leader.opposite(), turn >= lap);
+        }
+        (self.quicker(), turn >= trial + lap && turn % TURNS_PER_TIMING == 0)
+    }
+
+    fn quicker(&self) -> Way {
+        if self.cost[Way::Cached as usize] <= self.cost[Way::Other as usize] {
+            Way::Cached
+        } else {
+            Way::Other
+        }
+    }
+
+    fn learn(&mut self, way: Way, time: Duration, len: usize) {
+        let measured = u64::try_from((time.as_nanos() << 20) / len as u128).unwrap_or(u64::MAX / 4);
+        let cost = &mut self.cost[way as usize];
+        // A copy is never quick by accident, but may well be slow by one.
+        *cost = match *cost {
+            0 => measured,
+            known if measured < known => measured.midpoint(known.min(2 * measured)),
+            known => known + (measured.min(2 * known) - known) / 4,
+        };
+    }
+}
+
+/// A contest for each factor of two in length, from `SHORTEST` up. The last has all beyond.
+#[derive(Default)]
+pub struct Contests<const SHORTEST: usize>([Contest; CLASSES]);
+
+impl<const SHORTEST: usize> Contests<SHORTEST> {
+    fn class(len: usize) -> usize {
+        ((len / SHORTEST).max(1).ilog2() as usize).min(CLASSES - 1)
+    }
+
+    /// The way to copy `len` bytes, and a timing if the copy is to be [recorded](Self::record).
+    pub fn choose(&mut self, len: usize) -> (Way, Option<Timing>) {
+        let class = Self::class(len);
+        let (way, is_timed) = self.0[class].choose(((BULK / SHORTEST) >> class) as u32 + 2);
+        (way, is_timed.then(|| Timing { way, since: Instant::now() }))
+    }
+
+    /// That copy has just ended. Each way's time counts by its weight.
+    pub fn record(&mut self, Timing { way, since }: Timing, len: usize, weights: [u32; 2]) {
+        self.0[Self::class(len)].learn(way, since.elapsed() * weights[way as usize], len);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// How many of 2,000 copies go the cached way, when the ways take these times.
+    fn cached(contest: &mut Contest, micros: [u64; 2]) -> usize {
+        let copy = |number: &u64| {
+            let (way, is_timed) = contest.choose(4);
+            let preempted = if number % 50 == 7 { 3000 } else { 0 };
+            if is_timed {
+                contest.learn(
+                    way,
+                    Duration::from_micros(micros[way as usize] + preempted),
+                    1 << 16,
+                );
+            }
+            way == Way::Cached
+        };
+        (0..2000).filter(copy).count()
+    }
+
+    #[test]
+    fn the_quicker_way_is_used_through_noise_and_after_a_change() {
+        let contest = &mut Contest::default();
+        assert!(cached(contest, [3, 6]) > 1900);
+        assert!(cached(contest, [12, 6]) < 100);
+        assert!(cached(contest, [3, 6]) > 1400);
+    }
+}
