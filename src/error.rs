@@ -71,7 +71,7 @@ pub enum Fault {
     #[error(transparent)]
     Pin(#[from] PinFailure),
     /// We have no memory for what the peer has sent, or is to be sent.
-    #[error("there is no memory for the data that goes by copy")]
+    #[error("this rank has no memory left for what it must keep")]
     Exhausted,
     /// A member of a collective cannot do its part.
     #[error("the collective needs rank {0}, which has gone or has failed in it")]
@@ -199,6 +199,8 @@ pub enum Error {
     Invalid { what: &'static str, value: i32 },
     #[error("{len} bytes at {address:#x} run past the end of the address space")]
     Overflow { address: u64, len: u64 },
+    #[error("{what} is not all mapped: {len} bytes at {address:#x}")]
+    Unmapped { what: &'static str, address: u64, len: u64 },
     #[error("no registration contains the {len} bytes at {address:#x}")]
     Unregistered { address: u64, len: u64 },
     #[error("{len} bytes at offset {offset} do not fit the offered buffer of {offered}")]

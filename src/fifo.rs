@@ -3,6 +3,7 @@
 //! Every message passes through a few of these. With a capacity that is a power of two, and growth
 //! out of line, a push or a pop is half the instructions of `VecDeque`'s.
 
+use std::collections::TryReserveError;
 use std::mem;
 
 /// A first-in, first-out queue.
@@ -15,9 +16,25 @@ pub struct Fifo<T> {
 }
 
 impl<T: Default> Fifo<T> {
-    /// An empty queue that is not [full](Self::is_full).
-    pub fn with_room() -> Self {
-        Self { slots: (0..8).map(|_| T::default()).collect(), head: 0, tail: 0 }
+    /// How many values it can hold without allocating.
+    #[inline(always)]
+    pub fn capacity(&self) -> usize {
+        self.slots.len()
+    }
+
+    /// Makes that at least `capacity`.
+    #[inline(always)]
+    pub fn make_room_for(&mut self, capacity: usize) -> Result<(), TryReserveError> {
+        if capacity > self.capacity() {
+            self.resize(capacity.max(8).next_power_of_two())
+        } else {
+            Ok(())
+        }
+    }
+
+    #[inline(always)]
+    pub fn try_push(&mut self, value: T) -> Result<(), TryReserveError> {
+        self.make_room_for(self.len() + 1).map(|()| self.push_into_room(value))
     }
 
     #[inline(always)]
@@ -30,21 +47,13 @@ impl<T: Default> Fifo<T> {
         self.head == self.tail
     }
 
-    /// Whether a push would have to allocate.
-    #[inline(always)]
-    pub fn is_full(&self) -> bool {
-        self.len() == self.slots.len()
-    }
-
+    /// For a queue that stays short, or has been given room.
     #[inline(always)]
     pub fn push(&mut self, value: T) {
-        if self.is_full() {
-            self.resize(2 * self.slots.len().max(4));
-        }
-        self.push_into_room(value);
+        self.try_push(value).expect("a short queue can always grow");
     }
 
-    /// [`push`](Self::push) for a queue that is not [full](Self::is_full).
+    /// [`push`](Self::push) for a queue that has the capacity.
     #[inline(always)]
     pub fn push_into_room(&mut self, value: T) {
         // A vacant slot holds a default, which owns nothing.
@@ -88,15 +97,18 @@ impl<T: Default> Fifo<T> {
     pub fn shrink_to(&mut self, keep: usize) {
         let capacity = keep.max(self.len()).next_power_of_two();
         if capacity < self.slots.len() {
-            self.resize(capacity);
+            // Failure costs only the room.
+            let _ = self.resize(capacity);
         }
     }
 
     #[cold]
-    fn resize(&mut self, capacity: usize) {
-        let len = self.len();
-        let slots = (0..capacity).map(|_| self.pop().unwrap_or_default()).collect();
-        *self = Self { slots, head: 0, tail: len };
+    fn resize(&mut self, capacity: usize) -> Result<(), TryReserveError> {
+        let (len, mut slots) = (self.len(), Vec::new());
+        slots.try_reserve_exact(capacity)?;
+        slots.resize_with(capacity, || self.pop().unwrap_or_default());
+        *self = Self { slots: slots.into(), head: 0, tail: len };
+        Ok(())
     }
 }
 

@@ -8,6 +8,8 @@ pub mod abi;
 pub mod bootstrap;
 pub mod error;
 mod fifo;
+#[cfg(any(test, fuzzing))]
+pub mod fuzzing;
 pub mod log;
 pub mod memory;
 pub mod numeric;
@@ -19,7 +21,8 @@ pub mod settings;
 pub mod sys;
 pub mod transport;
 
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
 mod testing;
 
 /// A process's number within its job, from 0.
@@ -29,4 +32,4 @@ pub type Rank = u32;
 pub const MOST_RANKS: u32 = 1 << 20;
 
 /// The version of everything that ranks say to each other. All ranks of a job must have the same.
-pub const WIRE_VERSION: u16 = 4;
+pub const WIRE_VERSION: u16 = 5;

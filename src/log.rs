@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Write};
 use std::sync::atomic::{AtomicU8, AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 use arrayvec::ArrayString;
 
@@ -58,6 +59,27 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
         rank => line.append(format_args!("photon[{rank}]: {label}: {message}")),
     }
     sys::stderr::write(line.terminated_by('\n').as_bytes());
+}
+
+/// How the line about a wait that is [`Stuck`] begins.
+pub const STUCK: &str = "a call has waited 10 s for";
+
+/// Tells when a wait has gone on for long enough to be explained.
+#[derive(Default)]
+pub struct Stuck {
+    since: Option<Instant>,
+    is_explained: bool,
+}
+
+impl Stuck {
+    /// A wait is taken to be stuck after this long.
+    pub const AFTER: Duration = Duration::from_secs(10);
+
+    /// True once: when that long has passed since the first call.
+    pub fn is_due(&mut self) -> bool {
+        self.since.get_or_insert_with(Instant::now).elapsed() >= Self::AFTER
+            && !std::mem::replace(&mut self.is_explained, true)
+    }
 }
 
 /// Text of bounded length that is cut short where it does not fit.

@@ -11,6 +11,7 @@ use crate::numeric::Element;
 use crate::protocol::Id;
 use crate::runtime::Runtime;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::protection;
 use crate::transport::Local;
 
 /// A place where the caller wants a result.
@@ -163,8 +164,17 @@ pub unsafe fn lend_mut(
     if Extent::new(address as u64, len)?.size() > isize::MAX as u64 {
         return Err(Error::Overflow { address: address as u64, len });
     }
+    check_mapped(address, len, what)?;
     // SAFETY: the caller's condition.
     Ok(unsafe { Destination::new(address, len as usize) })
+}
+
+/// Catches a length that is wild. Only for a long one is the system call worth it.
+#[inline]
+fn check_mapped(address: usize, len: u64, what: &'static str) -> Result<(), Error> {
+    const LONG: u64 = 256 << 10;
+    let is_sound = len < LONG || protection::is_mapped(address, len as usize);
+    if is_sound { Ok(()) } else { Err(Error::Unmapped { what, address: address as u64, len }) }
 }
 
 /// The entries of a caller's array.
@@ -181,6 +191,7 @@ pub unsafe fn read_array<T>(
     if array.is_null() && count > 0 {
         return Err(Error::Null(what));
     }
+    check_mapped(array.addr(), (count * size_of::<T>()) as u64, what)?;
     // SAFETY: the caller's condition.
     Ok((0..count).map(move |index| unsafe { array.add(index).read_unaligned() }))
 }

@@ -30,9 +30,12 @@ unsafe fn communicator(
     }
     // SAFETY: the caller's condition.
     let ranks = unsafe { read_array(ranks.cast::<c_int>(), count, "the list of ranks") }?;
-    runtime
-        .engine
-        .communicator(ranks.map(|rank| runtime.engine.rank_of(rank)).collect::<Result<_, _>>()?)
+    let mut members = Vec::new();
+    members.try_reserve_exact(ranks.len()).map_err(|_| Error::OutOfMemory)?;
+    for rank in ranks {
+        members.push(runtime.engine.rank_of(rank)?);
+    }
+    runtime.engine.communicator(members)
 }
 
 /// # Safety

@@ -20,8 +20,7 @@ use crate::sys::sync::rarely;
 #[inline(never)]
 unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
     let Post { proc, size, lbuf, rbuf, local, remote, flags } = *arguments;
-    call.in_job(|runtime @ Runtime { engine, .. }| {
-        runtime.attend_to_post(size);
+    call.in_job(|Runtime { engine, .. }| {
         let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
         check_request_flags(flags)?;
         // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and

@@ -32,6 +32,22 @@ pub unsafe extern "C" fn photon_peer_transport(proc: c_int, name: *mut *const c_
     })
 }
 
+/// Points `*reason` at a phrase that says why rank `proc` is reached by that transport.
+///
+/// It connects to that rank if need be.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_peer_transport_reason(
+    proc: c_int,
+    reason: *mut *const c_char,
+) -> c_int {
+    Call("photon_peer_transport_reason").in_job(|runtime| {
+        // SAFETY: the caller's pointer is null or writable.
+        let reason = unsafe { Out::required(reason, "the reason's pointer") }?;
+        let peer = runtime.engine.rank_of(proc)?;
+        runtime.wait_transport(peer).map(|_| reason.set(runtime.engine.reason(peer).as_ptr()))
+    })
+}
+
 /// Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on.
 ///
 /// It never waits, but it starts connecting to that rank, so that a later call will know.

@@ -4,6 +4,8 @@
 
 mod agreement;
 pub mod external;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod mpi;
 mod pmi;
 mod tcp;

@@ -8,10 +8,11 @@ use super::message::Message;
 use super::offers::Offers;
 use super::pipeline::{Pipeline, Queued, Then};
 use super::requests::Requests;
-use crate::error::{Fault, Refusal};
+use crate::error::{Error, Fault, Refusal};
 use crate::fifo::Fifo;
 use crate::memory::Registry;
 use crate::sys::bytes::Source;
+use crate::sys::heap;
 use crate::transport::{Record, Sink};
 
 pub struct Books {
@@ -26,6 +27,12 @@ pub struct Books {
     pub offers: Offers,
     pub inbox: Inbox,
     pub said_farewell: bool,
+    /// Why the connection has ended.
+    pub end: Option<Fault>,
+    /// Counts for the log: the requests ever made, those that are handles, and the failures.
+    pub posted: u64,
+    pub offers_taken: u64,
+    pub failed: u64,
     /// For the peer's atomics.
     registry: &'static Registry,
 }
@@ -36,13 +43,17 @@ impl Books {
             pipeline: Pipeline::default(),
             allowance: Allowance::new(peer_limit),
             debt: Debt::new(own_limit),
-            local_events: Fifo::with_room(),
+            local_events: Fifo::default(),
             remote_events: Fifo::default(),
             unfinished: 0,
             requests: Requests::default(),
             offers: Offers::default(),
             inbox: Inbox::default(),
             said_farewell: false,
+            end: None,
+            posted: 0,
+            offers_taken: 0,
+            failed: 0,
             registry,
         }
     }
@@ -51,6 +62,15 @@ impl Books {
     #[inline]
     pub fn live(&self) -> u32 {
         self.unfinished + self.local_events.len() as u32 + self.requests.live()
+    }
+
+    /// Makes sure that one more request can run to its end, whatever memory is left by then.
+    #[inline]
+    pub fn make_room_for_request(&mut self) -> Result<(), Error> {
+        let ids = self.local_events.make_room_for(self.live() as usize + 1);
+        // Many peers never hold an event back.
+        let held = if self.allowance.holds_any() { self.allowance.reserve() } else { Ok(()) };
+        if heap::is_short() || ids.and(held).is_err() { Err(Error::OutOfMemory) } else { Ok(()) }
     }
 
     /// Does what was to follow an operation that succeeded.
@@ -78,6 +98,9 @@ impl Books {
     }
 
     fn announce(&mut self, local: Option<Completion>, remote: Completion) {
+        if heap::is_short() || self.allowance.reserve().is_err() {
+            return self.fail(Then::Report { local, spent: false }, Fault::Exhausted);
+        }
         let report = Then::Report { local, spent: true };
         self.allowance.hold(Queued::record(remote.id().record(), report), false);
     }
@@ -99,6 +122,7 @@ impl Books {
                 _ => unreachable!("only the id of a put waits for its data"),
             },
             Then::Request(serial) => {
+                self.failed += 1;
                 return self.requests.end_transfer(serial, Err(fault), &mut self.pipeline);
             }
         };
@@ -116,19 +140,25 @@ impl Books {
 
     /// Fails everything that needs the peer. What it had sent stays.
     pub fn fail_all(&mut self, fault: Fault) {
+        self.end = Some(fault);
         while let Some(then) = self.pipeline.abandon() {
             self.fail(then, fault);
         }
         for then in self.allowance.abandon() {
             self.fail(then, fault);
         }
-        self.requests.fail_posted(fault);
+        self.failed += self.requests.fail_posted(fault);
         self.inbox.stirred = true;
     }
 
     #[inline(never)]
     fn act_on(&mut self, record: &Record<'_>) -> Result<(), Fault> {
         match Message::decode(*record)? {
+            Message::Offer { .. } | Message::Letter(_) | Message::Contribution { .. }
+                if heap::is_short() =>
+            {
+                return Err(Fault::Exhausted);
+            }
             Message::Offer { serial, tag, terms } => self.offers.add(serial, tag, terms),
             Message::Fin { serial, succeeded } => self.requests.fin_arrived(serial, succeeded)?,
             Message::Credit(count) => self.allowance.grant(count),
@@ -137,16 +167,13 @@ impl Books {
             Message::Chunk { total, bytes } => self.inbox.add_chunk(total, bytes)?,
             Message::Letter(bytes) => {
                 let message = self.inbox.unwrap(bytes)?;
-                self.inbox.messages.push_back(message);
+                self.inbox.add_message(message)?;
             }
             Message::Contribution { label, bytes } => {
                 let contribution = self.inbox.unwrap(bytes)?;
-                self.inbox.add_contribution(label, contribution);
+                self.inbox.add_contribution(label, contribution)?;
             }
-            Message::Breakdown(breakdown) => {
-                self.inbox.breakdowns.push(breakdown);
-                self.inbox.stirred = true;
-            }
+            Message::Breakdown(breakdown) => self.inbox.add_breakdown(breakdown)?,
             Message::Atomic { id, body } => self.carry_out_atomic(id, body)?,
             Message::Answer(answer) => {
                 let then = self.pipeline.finish_atomic(answer.ok());
@@ -165,24 +192,37 @@ impl Books {
         let (atomic, len) = order.atomic(operands[..].into())?;
         let answer = atomic.carry_out(len, self.registry);
         if answer.is_ok() && order.has_id() {
-            self.remote_events.push(Id::Value(id).into());
+            self.keep_remote_id(Id::Value(id))?;
         }
         self.pipeline.answer(answer);
         Ok(())
     }
 
     fn report_failure(&mut self, id: Option<Completion>, fault: Fault) {
-        self.local_events.push(id.unwrap_or_default().failed(fault));
+        let id = id.unwrap_or_default();
+        self.failed += 1;
+        self.local_events.push(if self.end.is_some() {
+            id.stranded(fault)
+        } else {
+            id.failed(fault)
+        });
+    }
+
+    #[inline(always)]
+    fn keep_remote_id(&mut self, id: Id<'_>) -> Result<(), Fault> {
+        if matches!(id, Id::Bytes(_)) && heap::is_short() {
+            return Err(Fault::Exhausted);
+        }
+        self.remote_events.try_push(id.into()).map_err(|_| Fault::Exhausted)
     }
 
     /// Gives back the memory of a past burst.
     pub fn trim(&mut self) {
         const KEEP: usize = 256;
         self.pipeline.trim(KEEP);
-        self.local_events.shrink_to(KEEP);
+        self.local_events.shrink_to(KEEP.max(self.live() as usize));
         self.remote_events.shrink_to(KEEP);
         self.requests.trim(KEEP);
-        self.offers.trim(KEEP);
         self.inbox.trim(KEEP);
     }
 }
@@ -191,8 +231,7 @@ impl Sink for Books {
     #[inline(always)]
     fn received(&mut self, record: &Record<'_>) -> Result<(), Fault> {
         let Some(id) = Id::of_record(record) else { return self.act_on(record) };
-        self.remote_events.push(id.into());
-        Ok(())
+        self.keep_remote_id(id)
     }
 
     fn finished(&mut self, outcome: Result<(), Refusal>) {
@@ -202,6 +241,9 @@ impl Sink for Books {
 
     fn lost(&mut self, refusal: Refusal) {
         self.allowance.refund();
-        self.report_failure(None, refusal.into());
+        match self.make_room_for_request() {
+            Ok(()) => self.report_failure(None, refusal.into()),
+            Err(_) => self.pipeline.has_lost_something = true,
+        }
     }
 }

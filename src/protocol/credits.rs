@@ -4,7 +4,7 @@
 //! probed. Without credit only the event waits: its data goes ahead, so that nothing else that is
 //! queued, a FIN least of all, is held up behind it.
 
-use std::collections::VecDeque;
+use std::collections::{TryReserveError, VecDeque};
 
 use super::message::Message;
 use super::pipeline::{Pipeline, Queued, Then};
@@ -69,6 +69,12 @@ impl Allowance {
         self.said_starved = false;
     }
 
+    /// Makes room to [`hold`](Self::hold) one more.
+    #[inline]
+    pub fn reserve(&mut self) -> Result<(), TryReserveError> {
+        self.held.try_reserve(1)
+    }
+
     /// The ticket that the next held event will have.
     pub fn next_ticket(&self) -> u64 {
         self.first_ticket + self.held.len() as u64
@@ -110,6 +116,10 @@ impl Allowance {
     /// Queues the events that may go now.
     pub fn release(&mut self, pipeline: &mut Pipeline) {
         while let Some(first) = self.held.front_mut().filter(|held| !held.blocked) {
+            // It can wait for the queue to shorten.
+            if pipeline.reserve(1, 0).is_err() {
+                return;
+            }
             if let Some(event) = first.event.take_if(|_| self.credits > 0) {
                 self.credits -= 1;
                 pipeline.push(event);
@@ -133,13 +143,14 @@ impl Allowance {
 /// The receiver's side. Credits go back in batches, or at once to a sender that waits for them.
 pub struct Debt {
     owed: u32,
+    paid: u64,
     batch: u32,
     sender_starved: bool,
 }
 
 impl Debt {
     pub fn new(limit: u32) -> Self {
-        Self { owed: 0, batch: limit.div_ceil(2), sender_starved: false }
+        Self { owed: 0, paid: 0, batch: limit.div_ceil(2), sender_starved: false }
     }
 
     /// An event has been probed. Says whether it is time to [`pay`](Self::pay).
@@ -155,6 +166,11 @@ impl Debt {
         self.owed + 1 < self.batch && !self.sender_starved
     }
 
+    /// How many events have ever been probed.
+    pub fn total(&self) -> u64 {
+        self.paid + u64::from(self.owed)
+    }
+
     pub fn sender_is_starved(&mut self, pipeline: &mut Pipeline) {
         self.sender_starved = true;
         self.pay(pipeline);
@@ -163,6 +179,7 @@ impl Debt {
     pub fn pay(&mut self, pipeline: &mut Pipeline) {
         if self.owed > 0 {
             pipeline.say(Message::Credit(self.owed));
+            self.paid += u64::from(self.owed);
             (self.owed, self.sender_starved) = (0, false);
         }
     }

@@ -17,14 +17,27 @@ pub enum Id<'a> {
 /// An id that is to be reported, and the failure that goes with it, if any.
 ///
 /// It is two words, so that it moves in registers. Whatever is rare is out of line.
-#[derive(Debug, Default)]
-pub struct Completion {
-    value: u64,
-    rare: Option<Box<Rare>>,
+#[derive(Debug)]
+pub struct Completion(Form);
+
+#[derive(Debug)]
+enum Form {
+    Plain(u64),
+    /// It failed with its peer. A million may at once, when there is no memory for a [`Rare`] each.
+    Stranded(u64),
+    Rare(Box<Rare>),
+}
+
+impl Default for Completion {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(Form::Plain(0))
+    }
 }
 
 #[derive(Debug, Default)]
 struct Rare {
+    value: u64,
     /// The bytes of an id by pointer, padded: programs read an aligned word whatever the length.
     words: Box<[u64]>,
     len: usize,
@@ -35,7 +48,7 @@ impl From<Id<'_>> for Completion {
     #[inline(always)]
     fn from(id: Id<'_>) -> Self {
         match id {
-            Id::Value(value) => Self { value, rare: None },
+            Id::Value(value) => Self(Form::Plain(value)),
             Id::Bytes(bytes) => Self::copy_of(bytes),
         }
     }
@@ -46,37 +59,62 @@ impl Completion {
     fn copy_of(bytes: Source<'_>) -> Self {
         let mut words = vec![0_u64; bytes.len().div_ceil(size_of::<u64>())].into_boxed_slice();
         Destination::from(&mut words.as_mut_bytes()[..bytes.len()]).copy_from(bytes);
-        Self { value: 0, rare: Some(Box::new(Rare { words, len: bytes.len(), fault: None })) }
+        Self(Form::Rare(Box::new(Rare { words, len: bytes.len(), ..Rare::default() })))
     }
 
     /// The same id, for an operation that failed.
-    pub(super) fn failed(mut self, fault: Fault) -> Self {
-        self.rare.get_or_insert_default().fault = Some(fault);
-        self
+    pub(super) fn failed(self, fault: Fault) -> Self {
+        let mut rare = match self.0 {
+            Form::Plain(value) | Form::Stranded(value) => {
+                Box::new(Rare { value, ..Rare::default() })
+            }
+            Form::Rare(rare) => rare,
+        };
+        rare.fault = Some(fault);
+        Self(Form::Rare(rare))
+    }
+
+    /// [`failed`](Self::failed) with the `fault` that ended the connection. It allocates nothing,
+    /// and must be [explained](Self::explained) before it is reported.
+    pub(super) fn stranded(self, fault: Fault) -> Self {
+        if let Form::Plain(value) = self.0 {
+            Self(Form::Stranded(value))
+        } else {
+            self.failed(fault)
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn explained(self, fault: impl FnOnce() -> Option<Fault>) -> Self {
+        match self.0 {
+            Form::Stranded(_) => self.failed(fault().unwrap_or(Fault::Internal)),
+            _ => self,
+        }
     }
 
     /// The id, if it is by value and its operation succeeded. Such a one owns nothing.
     #[inline(always)]
     pub fn as_plain(&self) -> Option<u64> {
-        self.rare.is_none().then_some(self.value)
+        if let Form::Plain(value) = self.0 { Some(value) } else { None }
     }
 
     /// The id, if it is by value and its operation succeeded; otherwise the whole.
     #[inline(always)]
     pub fn into_plain(self) -> Result<u64, Self> {
-        if self.rare.is_none() { Ok(self.value) } else { Err(self) }
+        self.as_plain().ok_or(self)
     }
 
     /// The id. Its bytes stay where they are when this is moved.
     pub fn id(&self) -> Id<'_> {
-        match &self.rare {
-            Some(rare) if rare.len > 0 => Id::Bytes(rare.words.as_bytes()[..rare.len].into()),
-            _ => Id::Value(self.value),
+        match &self.0 {
+            Form::Plain(value) | Form::Stranded(value) => Id::Value(*value),
+            Form::Rare(rare) if rare.len == 0 => Id::Value(rare.value),
+            Form::Rare(rare) => Id::Bytes(rare.words.as_bytes()[..rare.len].into()),
         }
     }
 
     /// Why the operation failed, if it did.
     pub fn fault(&self) -> Option<Fault> {
-        self.rare.as_ref()?.fault
+        if let Form::Rare(rare) = &self.0 { rare.fault } else { None }
     }
 }

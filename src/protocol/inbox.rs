@@ -50,9 +50,14 @@ pub struct Inbox {
     /// How many messages have been received, and the length of the latest.
     pub received: (u64, u64),
     contributions: VecDeque<(Label, Parcel)>,
-    pub breakdowns: Vec<Breakdown>,
+    pub breakdowns: VecDeque<Breakdown>,
     /// Something has happened that a collective may be waiting for.
     pub stirred: bool,
+}
+
+#[inline]
+fn keep<T>(queue: &mut VecDeque<T>, value: T) -> Result<(), Fault> {
+    queue.try_reserve(1).map(|()| queue.push_back(value)).map_err(|_| Fault::Exhausted)
 }
 
 impl Inbox {
@@ -81,9 +86,18 @@ impl Inbox {
     }
 
     #[inline]
-    pub fn add_contribution(&mut self, label: Label, parcel: Parcel) {
-        self.contributions.push_back((label, parcel));
+    pub fn add_contribution(&mut self, label: Label, parcel: Parcel) -> Result<(), Fault> {
         self.stirred = true;
+        keep(&mut self.contributions, (label, parcel))
+    }
+
+    pub fn add_message(&mut self, parcel: Parcel) -> Result<(), Fault> {
+        keep(&mut self.messages, parcel)
+    }
+
+    pub fn add_breakdown(&mut self, breakdown: Breakdown) -> Result<(), Fault> {
+        self.stirred = true;
+        keep(&mut self.breakdowns, breakdown)
     }
 
     #[inline]

@@ -13,6 +13,8 @@ mod collective;
 mod completion;
 mod credits;
 mod direct;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod id;
 mod inbox;
 mod limits;
@@ -25,6 +27,7 @@ mod rendezvous;
 mod requests;
 mod roster;
 mod session;
+mod standing;
 #[cfg(test)]
 mod tests;
 mod upkeep;
@@ -45,6 +48,7 @@ pub use self::offers::{Label, Ledger, Wanted};
 use self::peer::Peer;
 pub use self::requests::{Class, RequestId, Status};
 use self::roster::Roster;
+pub use self::standing::Standing;
 use crate::Rank;
 use crate::error::{Error, Fault};
 use crate::memory::Registry;
@@ -180,6 +184,16 @@ impl<H: Host> Engine<H> {
             self.peer(peer).set_tripwire(tripwire);
         }
         self.lock(peer).attach(link);
+    }
+
+    /// Notes why the link to `peer` is by the transport that it is.
+    pub fn note_reason(&self, peer: Rank, reason: &'static CStr) {
+        self.peer(peer).lock().reason = reason;
+    }
+
+    /// What was noted, once there is a link.
+    pub fn reason(&self, peer: Rank) -> &'static CStr {
+        self.peer(peer).lock().reason
     }
 
     /// Takes in what `peer` had sent, and fails whatever still needs it.

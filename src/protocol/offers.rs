@@ -1,6 +1,6 @@
 //! The offers that a peer has made and nobody has taken, and how they are matched.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::message::Terms;
 use crate::memory::Remote;
@@ -49,58 +49,85 @@ pub struct Offer {
     pub offered: Option<Offered>,
 }
 
+/// The offers of one sort, found in logarithmic time by age or by tag.
 #[derive(Default)]
-pub struct Offers([VecDeque<Offer>; 2]);
+struct Shelf {
+    by_age: BTreeMap<u64, Offer>,
+    by_tag: BTreeSet<(i32, u64)>,
+}
 
-fn tags_match(wanted: i32, offered: i32) -> bool {
-    wanted < 0 || wanted == offered
+impl Shelf {
+    /// The age of the oldest that matches. Any negative tag matches all.
+    fn find(&self, tag: i32, size: Option<u64>) -> Option<u64> {
+        let fits = |age: &u64| size.is_none_or(|size| size == self.by_age[age].label.size);
+        match tag {
+            ..0 => self.by_age.keys().copied().find(fits),
+            _ => self.by_tag.range((tag, 0)..=(tag, u64::MAX)).map(|&(_, age)| age).find(fits),
+        }
+    }
+
+    fn take(&mut self, age: u64) -> Option<Offer> {
+        self.by_age.remove(&age).inspect(|offer| _ = self.by_tag.remove(&(offer.label.tag, age)))
+    }
+}
+
+/// The shelf of the send requests, after one for each [`Ledger`]'s buffers.
+const NOTICES: usize = 2;
+
+#[derive(Default)]
+pub struct Offers {
+    shelves: [Shelf; 3],
+    added: u64,
+    len: usize,
 }
 
 impl Offers {
     #[inline]
-    pub fn is_empty(&self) -> bool {
-        self.0.iter().all(VecDeque::is_empty)
+    pub fn len(&self) -> usize {
+        self.len
     }
 
     pub fn add(&mut self, serial: u32, tag: i32, terms: Terms<'_>) {
-        let (ledger, size, offered) = match terms {
-            Terms::Receive(at, size) => (Ledger::Receive, size, Some(Offered::Buffer(at))),
-            Terms::Send(at, size) => (Ledger::Send, size, Some(Offered::Buffer(at))),
-            Terms::Eager(data) => {
-                (Ledger::Send, data.len() as u64, Some(Offered::Eager(data.to_vec().into())))
-            }
-            Terms::Notice(size) => (Ledger::Send, size, None),
+        let (shelf, size, offered) = match terms {
+            Terms::Receive(at, size) => (Ledger::Receive as usize, size, Some(Offered::Buffer(at))),
+            Terms::Send(at, size) => (Ledger::Send as usize, size, Some(Offered::Buffer(at))),
+            Terms::Eager(data) => (
+                Ledger::Send as usize,
+                data.len() as u64,
+                Some(Offered::Eager(data.to_vec().into())),
+            ),
+            Terms::Notice(size) => (NOTICES, size, None),
         };
-        self.0[ledger as usize].push_back(Offer { label: Label { serial, tag, size }, offered });
+        (self.added, self.len) = (self.added + 1, self.len + 1);
+        let shelf = &mut self.shelves[shelf];
+        shelf.by_age.insert(self.added, Offer { label: Label { serial, tag, size }, offered });
+        shelf.by_tag.insert((tag, self.added));
     }
 
     pub fn oldest(&self, ledger: Ledger) -> Option<Label> {
-        self.0[ledger as usize].front().map(|offer| offer.label)
+        let shelves =
+            [ledger as usize].into_iter().chain((ledger == Ledger::Send).then_some(NOTICES));
+        let firsts = shelves.filter_map(|shelf| self.shelves[shelf].by_age.first_key_value());
+        firsts.min_by_key(|&(age, _)| age).map(|(_, offer)| offer.label)
     }
 
-    /// The position of the oldest buffer that matches.
-    pub fn find(&self, wanted: Wanted) -> Option<usize> {
-        self.0[wanted.ledger as usize].iter().position(|Offer { label, offered }| {
-            offered.is_some()
-                && tags_match(wanted.tag, label.tag)
-                && wanted.size.is_none_or(|size| size == label.size)
-        })
+    /// Names the oldest buffer that matches.
+    pub fn find(&self, Wanted { ledger, tag, size }: Wanted) -> Option<u64> {
+        self.shelves[ledger as usize].find(tag, size)
     }
 
-    /// Takes the buffer that [`find`](Self::find) found.
-    pub fn take(&mut self, ledger: Ledger, position: usize) -> Option<(Label, Offered)> {
-        let Offer { label, offered } = self.0[ledger as usize].remove(position)?;
+    /// Takes the buffer that [`find`](Self::find) named.
+    pub fn take(&mut self, ledger: Ledger, found: u64) -> Option<(Label, Offered)> {
+        let Offer { label, offered } = self.remove(ledger as usize, found)?;
         Some((label, offered?))
     }
 
     /// Takes the oldest send request that matches.
     pub fn take_notice(&mut self, tag: i32) -> Option<Label> {
-        let queue = &mut self.0[Ledger::Send as usize];
-        let matches = |offer: &Offer| offer.offered.is_none() && tags_match(tag, offer.label.tag);
-        queue.remove(queue.iter().position(matches)?).map(|offer| offer.label)
+        self.remove(NOTICES, self.shelves[NOTICES].find(tag, None)?).map(|offer| offer.label)
     }
 
-    pub fn trim(&mut self, keep: usize) {
-        self.0.iter_mut().for_each(|queue| queue.shrink_to(keep));
+    fn remove(&mut self, shelf: usize, age: u64) -> Option<Offer> {
+        self.shelves[shelf].take(age).inspect(|_| self.len -= 1)
     }
 }

@@ -120,6 +120,8 @@ pub struct Pipeline {
     unanswered: VecDeque<(Then, Option<Destination<'static>>)>,
     /// Our answers to the peer's. They pass the backlog, which may be waiting for the peer's own.
     answers: VecDeque<Result<u64, Refusal>>,
+    /// There was no memory for something that cannot be refused, so the connection must end.
+    pub has_lost_something: bool,
 }
 
 /// What came of offering the next thing that waits to the link.
@@ -183,11 +185,19 @@ impl Pipeline {
 
     /// Queues a message whose fate nobody waits for.
     pub fn say(&mut self, message: Message<'_>) {
-        self.push(Queued::record(message.encode(&mut Scratch::default()), Then::Nothing));
+        match self.reserve(1, 0) {
+            Ok(()) => {
+                self.push(Queued::record(message.encode(&mut Scratch::default()), Then::Nothing))
+            }
+            Err(_) => self.has_lost_something = true,
+        }
     }
 
     pub fn answer(&mut self, answer: Result<u64, Refusal>) {
-        self.answers.push_back(answer);
+        match self.answers.try_reserve(1) {
+            Ok(()) => self.answers.push_back(answer),
+            Err(_) => self.has_lost_something = true,
+        }
     }
 
     #[inline]
@@ -266,6 +276,9 @@ impl Pipeline {
             let went = send(Message::Chunk { total: all.len() as u64, bytes });
             *sent += if went { bytes.len() } else { 0 };
             return moved_if(went);
+        }
+        if matches!(next.answer, Answer::Awaited(_)) && self.unanswered.try_reserve(1).is_err() {
+            return Submitted::Nothing;
         }
         let record = next.record.as_ref().map(OwnedRecord::borrow);
         let admission = match next.data {

@@ -65,15 +65,16 @@ impl<H: Host> Engine<H> {
     /// Takes the oldest matching offer of `peer`, if there is one yet, and gives a handle to it.
     pub fn take_offer(&self, peer: Rank, wanted: Wanted) -> Result<Option<RequestId>, Error> {
         let state = &mut *self.lock(peer);
-        let Some(position) = state.books.offers.find(wanted) else {
+        let Some(found) = state.books.offers.find(wanted) else {
             return state.transport(&self.host).map(|_| None);
         };
         state.admit()?;
+        state.books.offers_taken += 1;
         let unused = Request::awaiting(Class::Transfer, 0, 0);
         let books = &mut state.books;
         // The offer is taken only once nothing can fail any more.
         let serial = books.requests.add(Request { phase: Phase::Unused, pending: 0, ..unused })?;
-        let (label, offered) = books.offers.take(wanted.ledger, position).expect("just found");
+        let (label, offered) = books.offers.take(wanted.ledger, found).expect("just found");
         books.requests.update(serial, |request| {
             (request.tag, request.size) = (label.tag, label.size);
             request.handle =
@@ -185,6 +186,7 @@ impl<H: Host> Engine<H> {
         let state = &mut *self.lock_request(id)?;
         open_handle(state, id, peer)?;
         let books = &mut state.books;
+        books.pipeline.reserve(1, 0)?;
         books.requests.update(id.serial(), |request| {
             if release || request.phase != Phase::Awaited {
                 request.phase = Phase::Released;

@@ -1,6 +1,6 @@
 //! Requests that have an id, from their creation to their release.
 
-use std::collections::BTreeSet;
+use std::collections::VecDeque;
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
@@ -107,6 +107,8 @@ pub struct Request {
     pub parts: u32,
     pub fault: Option<Fault>,
     pub handle: Option<Handle>,
+    /// It is in the list of those that have ended.
+    pub is_listed: bool,
 }
 
 impl Request {
@@ -121,6 +123,7 @@ impl Request {
             parts: 1,
             fault: None,
             handle: None,
+            is_listed: false,
         }
     }
 
@@ -138,12 +141,30 @@ enum Claim {
     Release,
 }
 
+/// Requests in the order of their ending. One that is reported some other way stays listed until
+/// the list is swept, and [`Requests::add`] keeps room for that, so an end never allocates.
+#[derive(Default)]
+struct Ended {
+    listed: VecDeque<u32>,
+    /// How many requests have ended. Each is listed once.
+    count: usize,
+}
+
+impl Ended {
+    fn note(&mut self, serial: u32, request: &mut Request, had_ended: bool) {
+        self.count = self.count + usize::from(request.has_ended()) - usize::from(had_ended);
+        if request.has_ended() && !std::mem::replace(&mut request.is_listed, true) {
+            self.listed.push_back(serial);
+        }
+    }
+}
+
 /// The requests towards one peer.
 #[derive(Default)]
 pub struct Requests {
     table: FxHashMap<u32, Request>,
     /// For each class, those that have ended and are not yet reported.
-    ended: [BTreeSet<u32>; 2],
+    ended: [Ended; 2],
     live: u32,
     /// How many serial numbers have been passed.
     issued: u64,
@@ -157,11 +178,18 @@ impl Requests {
 
     #[inline]
     pub fn has_ended(&self, class: Class) -> bool {
-        !self.ended[class as usize].is_empty()
+        self.ended[class as usize].count > 0
     }
 
     pub fn add(&mut self, request: Request) -> Result<u32, Error> {
-        self.table.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+        let (listed, table) = (&mut self.ended[request.class as usize].listed, &mut self.table);
+        if listed.len() > 2 * table.len() + 16 {
+            listed.retain(|serial| table.contains_key(serial));
+        }
+        listed
+            .try_reserve(table.len() + 1)
+            .and(table.try_reserve(1))
+            .map_err(|_| Error::OutOfMemory)?;
         loop {
             self.issued += 1;
             let serial = self.issued as u32;
@@ -192,11 +220,7 @@ impl Requests {
         let result = change(request);
         let is_live = request.phase != Phase::Released;
         self.live = self.live + u32::from(is_live) - u32::from(was_live);
-        match (had_ended, request.has_ended()) {
-            (false, true) => drop(self.ended[request.class as usize].insert(serial)),
-            (true, false) => drop(self.ended[request.class as usize].remove(&serial)),
-            _ => {}
-        }
+        self.ended[request.class as usize].note(serial, request, had_ended);
         let owes_fin = request.handle.as_ref().is_some_and(|handle| handle.fin != Fin::Sent);
         if !is_live && request.pending == 0 && !owes_fin {
             self.table.remove(&serial);
@@ -228,10 +252,28 @@ impl Requests {
         if expected { Ok(()) } else { Err(Fault::Protocol("a FIN answers no posted buffer")) }
     }
 
-    /// No FIN will come any more.
-    pub fn fail_posted(&mut self, fault: Fault) {
-        for serial in Vec::from_iter(self.table.keys().copied()) {
-            self.update(serial, |request| end_post(request, Some(fault)));
+    /// No FIN will come any more. Gives the number of requests that were waiting for one.
+    pub fn fail_posted(&mut self, fault: Fault) -> u64 {
+        let (ended, mut failed) = (&mut self.ended[Class::Posted as usize], 0);
+        for (&serial, request) in &mut self.table {
+            if end_post(request, Some(fault)) {
+                ended.note(serial, request, false);
+                failed += 1;
+            }
+        }
+        failed
+    }
+
+    /// Takes the request of `class` that ended first off its list. It must then be released.
+    fn take_ended(&mut self, class: Class) -> Option<u32> {
+        loop {
+            let serial = self.ended[class as usize].listed.pop_front()?;
+            if let Some(request) = self.table.get_mut(&serial) {
+                request.is_listed = false;
+                if request.has_ended() {
+                    return Some(serial);
+                }
+            }
         }
     }
 
@@ -258,7 +300,9 @@ impl Requests {
     }
 
     pub fn trim(&mut self, keep: usize) {
-        self.table.shrink_to(keep);
+        if self.table.is_empty() && self.table.capacity() > keep {
+            (self.table, self.ended) = Default::default();
+        }
     }
 }
 
@@ -301,6 +345,11 @@ impl<H: Host> Engine<H> {
         state.books.requests.report(id.serial(), claim).map_err(|fault| state.error(fault))
     }
 
+    /// What completes a request.
+    pub fn class_of(&self, id: RequestId) -> Option<Class> {
+        self.lock_request(id).ok()?.books.requests.get(id.serial()).map(|request| request.class)
+    }
+
     /// Releases a request if it has ended, and says whether it is gone.
     pub fn reap(&self, id: RequestId) -> Result<bool, Error> {
         match self.status_of_message(id) {
@@ -327,7 +376,7 @@ impl<H: Host> Engine<H> {
         let take = |peer: &Peer| {
             let state = &mut *self.session(peer, peer.lock());
             let requests = &mut state.books.requests;
-            let serial = *requests.ended[class as usize].first()?;
+            let serial = requests.take_ended(class)?;
             Some((
                 serial,
                 requests.report(serial, Claim::Release).map_err(|fault| state.error(fault)),

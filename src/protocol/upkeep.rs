@@ -125,6 +125,11 @@ impl<H: Host> Engine<H> {
     /// An allocator's hook may call this while a thread with a peer's lock waits for that
     /// allocator. So it never allocates or blocks, and gives up on a lock when told to.
     pub fn apply_arrivals(&self, mut keep_trying: impl FnMut() -> bool) {
+        // News that moves from a tripwire to its transport can slip between the looks of one pass.
+        (0..2).for_each(|_| self.apply_arrivals_once(&mut keep_trying));
+    }
+
+    fn apply_arrivals_once(&self, keep_trying: &mut dyn FnMut() -> bool) {
         self.gather_news();
         for peer in self.active_peers().filter(|peer| peer.has_news()) {
             let mut state = peer.try_lock();
@@ -170,13 +175,18 @@ impl<H: Host> Engine<H> {
         {
             let engaged = !self.engaged.remove_if(state.rank, || state.books.live() == 0);
             state.activity = Activity { engaged, ..Activity::default() };
-            state.books.trim();
+            state.trim();
         }
+    }
+
+    /// Whether some thread is carrying a transfer on at this moment.
+    pub fn is_being_driven(&self) -> bool {
+        self.active_peers().any(|peer| peer.summary().contains(Summary::BUSY) && peer.is_locked())
     }
 
     /// Stops watching every link. The host must be dozing already.
     pub fn unwatch_all(&self) {
-        self.active_peers().for_each(|peer| set_watched(&mut peer.lock(), false));
+        self.active.iter().for_each(|rank| set_watched(&mut self.lock(rank), false));
     }
 
     /// Stops waiting for credit: a rank that is leaving waits for no call of a peer's.

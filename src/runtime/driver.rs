@@ -4,6 +4,7 @@
 //! the thread does its work, and then dozes until a peer or a call rings a bell.
 
 use std::cell::Cell;
+use std::ffi::CStr;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -33,7 +34,8 @@ const LINGER: Duration = Duration::from_micros(30);
 const PROBATION: Duration = Duration::from_micros(20);
 
 impl Subscriber for Engine<Station> {
-    fn connected(&self, peer: Rank, link: AnyLink) {
+    fn connected(&self, peer: Rank, link: AnyLink, reason: &'static CStr) {
+        self.note_reason(peer, reason);
         self.attach(peer, link);
     }
 
@@ -93,7 +95,8 @@ impl Driver<'_> {
         let station = self.engine.host();
         while !station.is_stopping() {
             station.set_dozing(false);
-            if station.take_attended() {
+            // A long post or poll does our work too, and we would only hinder it.
+            if station.take_attended() || self.engine.is_being_driven() {
                 self.stand_by()?;
             } else if self.work()? {
                 self.doze()?;

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod awaited;
 mod driver;
 mod selection;
 mod startup;
@@ -20,10 +21,11 @@ pub use self::driver::is_progress_thread;
 pub use self::startup::{Wishes, start};
 pub use self::station::Station;
 pub use self::survey::survey;
-use crate::log;
+use crate::log::Level;
 use crate::memory::{Pool, Registry};
 use crate::protocol::Engine;
 use crate::transport::Device;
+use crate::{Rank, log};
 
 /// Everything that exists between `photon_init` and `photon_finalize`.
 pub struct Runtime {
@@ -45,15 +47,6 @@ impl Runtime {
     #[inline]
     pub fn attend(&self) {
         self.engine.host().attend();
-    }
-
-    /// A run of long posts does the progress thread's work too, and would only be hindered by it.
-    #[inline]
-    pub fn attend_to_post(&self, len: u64) {
-        const LONG: u64 = 16 << 10;
-        if len >= LONG {
-            self.attend();
-        }
     }
 
     /// A poll has found nothing. Another rank may need this processor to change that.
@@ -120,8 +113,17 @@ impl Runtime {
             let seconds = self.timeout.as_secs_f64();
             log!(Warn, "leaving with operations that rank {peer} has not taken in {seconds} s");
         }
+        self.log_counts();
         self.engine.say_farewell();
         self.wait_until_flushed(deadline.min(Instant::now() + FOR_FAREWELLS));
+    }
+
+    fn log_counts(&self) {
+        for peer in (0..self.engine.size() as Rank).filter(|_| log::enabled(Level::Info)) {
+            if let Some(standing) = self.engine.standing(peer) {
+                log!(Info, "rank {peer}: {standing}");
+            }
+        }
     }
 
     /// Leaves the job as the process exits. Other threads may still be in calls.

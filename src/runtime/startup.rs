@@ -16,10 +16,13 @@ use crate::secret::{Nonce, Secret};
 use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::host::{self, Processors};
 use crate::sys::poller::{Bell, Poller};
-use crate::sys::random;
+use crate::sys::{heap, random};
 use crate::transport::Device;
 use crate::transport::control::{Address, Identity, Network, Porch, Switchboard};
 use crate::{MOST_RANKS, WIRE_VERSION, log};
+
+/// More than start-up needs at its height.
+const BYTES_PER_RANK: usize = 1 << 10;
 
 /// What each rank tells all the others before any opens a transport.
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -77,13 +80,16 @@ pub fn start(
 ) -> Result<Arc<Runtime>, SetupError> {
     let (rank, size) = (exchange.rank(), exchange.size());
     log::set_rank(rank);
+    if size > MOST_RANKS {
+        return Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}")));
+    }
+    // Without this much, even the exchange that would tell the others cannot be made.
+    check_memory(size, BYTES_PER_RANK / 16)?;
     check_versions(exchange)?;
-    let prepared = wishes.and_then(|wishes| match size {
-        ..=MOST_RANKS => {
-            let network = Network::of_this_host(&settings.tcp_interfaces)?;
-            Ok((Card::new(&wishes.limits).cannot("get random bytes")?, network, wishes))
-        }
-        _ => Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}"))),
+    let prepared = wishes.and_then(|wishes| {
+        check_memory(size, BYTES_PER_RANK)?;
+        let network = Network::of_this_host(&settings.tcp_interfaces)?;
+        Ok((Card::new(&wishes.limits).cannot("get random bytes")?, network, wishes))
     });
     let (card, network, Wishes { limits, preferences }) = agree(exchange, prepared)?;
     let cards: Box<[Card]> = gather(exchange, &card)?;
@@ -115,6 +121,11 @@ pub fn start(
         launched.iter().for_each(|runtime| runtime.stop_driver());
         registry.detach();
     })
+}
+
+fn check_memory(size: u32, bytes_per_rank: usize) -> Result<(), SetupError> {
+    let problem = || SetupError(format!("there is no memory to start a job of {size} ranks"));
+    heap::has_room_for(size as usize * bytes_per_rank + (1 << 20)).then_some(()).ok_or_else(problem)
 }
 
 fn gather<T: FromBytes + IntoBytes + Immutable + KnownLayout>(

@@ -5,7 +5,9 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Runtime;
+use super::awaited::Awaited;
 use crate::error::Error;
+use crate::log::{STUCK, Stuck};
 use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Share, Ticket, Wanted};
 use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
@@ -18,25 +20,31 @@ const POLLS_PER_CLOCK_READING: u32 = 16;
 /// A sleeper looks at its condition this often, for those that also depend on the time.
 const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
-/// A wait beside an offer that does not match is taken for a mistake after this long.
-const SUSPICIOUS: Duration = Duration::from_secs(10);
-
 impl Runtime {
-    /// Repeats `attempt` until it gives a value or `timeout` has passed. It is told for how long
-    /// the wait has been asleep, once it is about to be.
+    /// Repeats `attempt` until it gives a value or `timeout` has passed. It is told whether the
+    /// wait is about to sleep.
     fn poll_until<T>(
         &self,
         timeout: Option<Duration>,
-        mut attempt: impl FnMut(Option<Duration>) -> Option<T>,
+        awaited: &dyn Fn() -> Awaited,
+        mut attempt: impl FnMut(bool) -> Option<T>,
     ) -> Option<T> {
-        let (mut started, mut idle_since) = (None, None);
+        let mut stuck = Stuck::default();
+        let mut attempt = |is_drowsy| {
+            let outcome = attempt(is_drowsy);
+            if outcome.is_none() && is_drowsy && stuck.is_due() {
+                self.explain(awaited());
+            }
+            outcome
+        };
+        let (mut started, mut idle_since, mut reviewed) = (None, None, None);
         let mut polls = 0_u32;
         loop {
             self.attend();
             if self.engine.progress() {
                 idle_since = None;
             }
-            if let Some(value) = attempt(None) {
+            if let Some(value) = attempt(false) {
                 return Some(value);
             }
             polls = polls.wrapping_add(1);
@@ -46,6 +54,13 @@ impl Runtime {
             }
             let now = Instant::now();
             let started = *started.get_or_insert(now);
+            // Other traffic may keep the wait awake, and it must still look into its own case.
+            if now - *reviewed.get_or_insert(now) > LONGEST_SLEEP / 8 {
+                reviewed = Some(now);
+                if let Some(value) = attempt(true) {
+                    return Some(value);
+                }
+            }
             if timeout.is_some_and(|timeout| now - started >= timeout) {
                 return None;
             }
@@ -66,7 +81,7 @@ impl Runtime {
         &self,
         started: Instant,
         timeout: Option<Duration>,
-        attempt: &mut dyn FnMut(Option<Duration>) -> Option<T>,
+        attempt: &mut dyn FnMut(bool) -> Option<T>,
     ) -> Option<T> {
         let station = self.engine.host();
         let drowsy = station.sleepers.join();
@@ -75,7 +90,7 @@ impl Runtime {
         let mut nap = GRACE;
         loop {
             let waited = started.elapsed();
-            if let Some(value) = attempt(Some(waited)) {
+            if let Some(value) = attempt(true) {
                 return Some(value);
             }
             let left = timeout.map_or(Some(nap), |timeout| timeout.checked_sub(waited))?;
@@ -90,22 +105,30 @@ impl Runtime {
     fn wait_within<T>(
         &self,
         timeout: Option<Duration>,
-        mut attempt: impl FnMut(Option<Duration>) -> Result<Option<T>, Error>,
+        awaited: &dyn Fn() -> Awaited,
+        mut attempt: impl FnMut(bool) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let evicted = || self.engine.host().is_evicting().then_some(Err(Error::NotInitialized));
-        self.poll_until(timeout, |waited| attempt(waited).transpose().or_else(evicted)).transpose()
+        self.poll_until(timeout, awaited, |is_drowsy| {
+            attempt(is_drowsy).transpose().or_else(evicted)
+        })
+        .transpose()
     }
 
     fn wait_for<T>(
         &self,
-        attempt: impl FnMut(Option<Duration>) -> Result<Option<T>, Error>,
+        awaited: &dyn Fn() -> Awaited,
+        attempt: impl FnMut(bool) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
-        Ok(self.wait_within(None, attempt)?.expect("only a time-out gives nothing"))
+        Ok(self.wait_within(None, awaited, attempt)?.expect("only a time-out gives nothing"))
     }
 
     /// Waits for every accepted operation to finish. At the time-out, names a peer that has one.
     pub(super) fn wait_until_sent(&self) -> Option<Rank> {
-        self.poll_until(Some(self.timeout), |_| self.engine.unsent().is_none().then_some(()));
+        let awaited = || Awaited::Departure(self.engine.unsent());
+        self.poll_until(Some(self.timeout), &awaited, |_| {
+            self.engine.unsent().is_none().then_some(())
+        });
         self.engine.unsent()
     }
 
@@ -113,8 +136,12 @@ impl Runtime {
     /// names a peer of which that is not so. Not every link can say when, so this does not sleep.
     pub(super) fn wait_until_flushed(&self, deadline: Instant) -> Option<Rank> {
         let mut unflushed = self.engine.connected_peers();
+        let mut stuck = Stuck::default();
         wait_until(|| {
             self.engine.progress();
+            if stuck.is_due() {
+                self.explain(Awaited::Departure(unflushed.first().copied()));
+            }
             unflushed.retain(|&peer| !self.engine.flush(peer));
             unflushed.is_empty() || Instant::now() > deadline
         });
@@ -123,12 +150,13 @@ impl Runtime {
 
     /// Connects to `peer`, and names the transport.
     pub fn wait_transport(&self, peer: Rank) -> Result<&'static CStr, Error> {
-        self.wait_for(|_| self.engine.transport_to(peer))
+        self.wait_for(&|| Awaited::Connection(peer), |_| self.engine.transport_to(peer))
     }
 
     /// Waits for a request to end, and releases it.
     pub fn wait_request(&self, id: RequestId) -> Result<(), Error> {
-        self.wait_for(|_| Ok(self.engine.reap(id)?.then_some(())))
+        let awaited = || Awaited::Request(id, self.engine.class_of(id));
+        self.wait_for(&awaited, |_| Ok(self.engine.reap(id)?.then_some(())))
     }
 
     /// Joins a collective as the engine does, and waits for the end of one that blocks.
@@ -151,38 +179,28 @@ impl Runtime {
 
     #[inline(never)]
     fn wait_collective(&self, ticket: Ticket) -> Result<(), Error> {
-        let ended = self.wait_for(|_| Ok(self.engine.has_collective_ended(ticket)?.then_some(())));
+        let awaited = || Awaited::Collective(self.engine.awaited_member(ticket));
+        let ended = self
+            .wait_for(&awaited, |_| Ok(self.engine.has_collective_ended(ticket)?.then_some(())));
         ended.inspect_err(|_| self.engine.abandon_collective(ticket))
     }
 
     /// Waits for any request of `class` to end, and releases it. It may have failed.
     pub fn wait_any(&self, class: Class) -> Result<(RequestId, Result<(), Error>), Error> {
-        self.wait_for(|_| Ok(self.engine.reap_any(class)))
+        self.wait_for(&|| Awaited::AnyRequest(class), |_| Ok(self.engine.reap_any(class)))
     }
 
     /// Waits for a matching offer from `peer`, and gives a handle to it.
     pub fn wait_offer(&self, peer: Rank, wanted: Wanted) -> Result<RequestId, Error> {
-        let mut warned = false;
-        self.wait_for(|waited| {
-            let handle = self.engine.take_offer(peer, wanted)?;
-            if handle.is_none() && !warned && waited >= Some(SUSPICIOUS) {
-                warned = self.warn_of_mismatch(Some(peer), wanted);
-            }
-            Ok(handle)
-        })
+        self.wait_for(&|| Awaited::Offer(peer, wanted), |_| self.engine.take_offer(peer, wanted))
     }
 
     /// Waits for a send request with `tag`, and names its sender.
     pub fn wait_send_request(&self, tag: i32) -> Result<Rank, Error> {
-        let mut warned = false;
-        self.wait_for(|waited| {
+        self.wait_for(&|| Awaited::SendRequest(tag), |is_drowsy| {
             // In this order, the last words of the last rank to go are not missed.
-            let alone = waited.is_some() && self.engine.is_alone();
+            let alone = is_drowsy && self.engine.is_alone();
             let sender = self.engine.take_send_request(tag);
-            if sender.is_none() && !warned && waited >= Some(SUSPICIOUS) {
-                warned =
-                    self.warn_of_mismatch(None, Wanted { ledger: Ledger::Send, tag, size: None });
-            }
             if sender.is_none() && alone { Err(Error::Alone) } else { Ok(sender) }
         })
     }
@@ -195,11 +213,11 @@ impl Runtime {
         timeout: Option<Duration>,
     ) -> Result<Option<Event>, Error> {
         let mut first = true;
-        self.wait_within(timeout, |waited| {
+        self.wait_within(timeout, &|| Awaited::Event(sender, queues), |is_drowsy| {
             let senders_left = match sender {
                 _ if !queues.remote => Ok(()),
-                Some(peer) if first || waited.is_some() => self.engine.transport_to(peer).map(drop),
-                None if timeout.is_none() && waited.is_some() && self.engine.is_alone() => {
+                Some(peer) if first || is_drowsy => self.engine.transport_to(peer).map(drop),
+                None if timeout.is_none() && is_drowsy && self.engine.is_alone() => {
                     Err(Error::Alone)
                 }
                 _ => Ok(()),
@@ -218,21 +236,34 @@ impl Runtime {
         })
     }
 
+    /// Says what a wait that is stuck waits for.
     #[cold]
-    fn warn_of_mismatch(&self, peer: Option<Rank>, wanted: Wanted) -> bool {
-        let Some((sender, offer)) = self.engine.peek_offer(peer, wanted.ledger) else {
-            return false;
-        };
+    fn explain(&self, awaited: Awaited) {
+        match awaited.peer().and_then(|peer| self.engine.standing(peer)) {
+            Some(standing) => log!(Info, "{STUCK} {awaited}, which is {standing}"),
+            None => log!(Info, "{STUCK} {awaited}"),
+        }
+        match awaited {
+            Awaited::Offer(peer, wanted) => self.warn_of_mismatch(Some(peer), wanted),
+            Awaited::SendRequest(tag) => {
+                self.warn_of_mismatch(None, Wanted { ledger: Ledger::Send, tag, size: None });
+            }
+            _ => {}
+        }
+    }
+
+    /// A wait that is stuck beside an offer that does not match is taken for a mistake.
+    fn warn_of_mismatch(&self, peer: Option<Rank>, wanted: Wanted) {
+        let Some((sender, offer)) = self.engine.peek_offer(peer, wanted.ledger) else { return };
         let size = wanted.size.map_or_else(|| "any size".into(), |size| format!("size {size}"));
         log!(
             Warn,
             "a wait for tag {} and {size} has been stuck for {} s beside an offer from rank {sender} \
              with tag {} and size {}",
             wanted.tag,
-            SUSPICIOUS.as_secs(),
+            Stuck::AFTER.as_secs(),
             offer.tag,
             offer.size
         );
-        true
     }
 }

@@ -1,12 +1,17 @@
 //! Copying to and from another process's memory, and getting permission to.
 
-use std::{fs, iter, ptr};
+use std::{fs, io, iter, ptr};
 
 use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use super::bytes::{Destination, Source};
+use super::mapping::Mapping;
+use super::random;
+
+/// Masks an address to a page of any size.
+const PAGE_ALIGNED: usize = !0xffff;
 
 type Call = unsafe extern "C" fn(
     libc::pid_t,
@@ -17,45 +22,81 @@ type Call = unsafe extern "C" fn(
     libc::c_ulong,
 ) -> isize;
 
-/// Copies `local` to the address `remote` in `process`.
-pub fn write(process: Pid, local: Source<'_>, remote: u64) -> Result<(), Errno> {
-    // SAFETY: this call only reads the local range.
-    unsafe { copy(libc::process_vm_writev, process, local, remote) }
+/// A page at a random address, by which others can tell this process from one that has taken over
+/// its number.
+pub struct Landmark(Mapping);
+
+impl Landmark {
+    /// A new one.
+    pub fn new() -> io::Result<Self> {
+        // Programs, heaps, libraries and sanitizers keep to the ends of the address space.
+        let span = Mapping::private(1)?.address().next_power_of_two() / 4;
+        let wish = span + usize::from_ne_bytes(random::bytes()?) % span;
+        Mapping::private_near(wish & PAGE_ALIGNED, 1).map(Self)
+    }
+
+    /// Where it is.
+    pub fn address(&self) -> u64 {
+        self.0.address() as u64
+    }
 }
 
-/// Fills `local` from the address `remote` in `process`.
-pub fn read(process: Pid, local: Destination<'_>, remote: u64) -> Result<(), Errno> {
-    // SAFETY: a `Destination` may be written.
-    unsafe { copy(libc::process_vm_readv, process, local.as_source(), remote) }
+/// Another process. Each copy begins with a byte at its [`Landmark`], in the same system call. So
+/// one that meets a stranger, or a new program, fails before it has changed anything.
+#[derive(Clone, Copy)]
+pub struct Process {
+    /// Its number.
+    pub id: Pid,
+    /// The address of its landmark.
+    pub landmark: u64,
 }
 
-/// # Safety
-/// `local` must allow the access that `call` makes.
-unsafe fn copy(call: Call, process: Pid, local: Source<'_>, remote: u64) -> Result<(), Errno> {
-    let mut done = 0;
-    while done < local.len() {
-        let rest = |start: usize| libc::iovec {
-            iov_base: ptr::with_exposed_provenance_mut(start.wrapping_add(done)),
-            iov_len: local.len() - done,
+impl Process {
+    /// Copies `local` to its address `remote`.
+    pub fn write(self, local: Source<'_>, remote: u64) -> Result<(), Errno> {
+        // SAFETY: this call only reads the local range.
+        unsafe { self.copy(libc::process_vm_writev, local, remote) }
+    }
+
+    /// Fills `local` from its address `remote`.
+    pub fn read(self, local: Destination<'_>, remote: u64) -> Result<(), Errno> {
+        // SAFETY: a `Destination` may be written.
+        unsafe { self.copy(libc::process_vm_readv, local.as_source(), remote) }
+    }
+
+    /// # Safety
+    /// `local` must allow the access that `call` makes.
+    unsafe fn copy(self, call: Call, local: Source<'_>, remote: u64) -> Result<(), Errno> {
+        let vector = |start, iov_len| libc::iovec {
+            iov_base: ptr::with_exposed_provenance_mut(start),
+            iov_len,
         };
-        let (here, there) = (rest(local.address()), rest(remote as usize));
-        // SAFETY: `here` is part of `local`, and the kernel checks `there`.
-        match unsafe { call(process.as_raw_pid(), &here, 1, &there, 1, 0) } {
-            0 => return Err(Errno::FAULT),
-            moved @ 1.. => done += moved as usize,
-            _ => match Errno::from_io_error(&std::io::Error::last_os_error()) {
-                Some(Errno::INTR) => {}
-                error => return Err(error.unwrap_or(Errno::IO)),
-            },
+        let (mut byte, mut done) = (0_u8, 0);
+        let byte = (&raw mut byte).expose_provenance();
+        loop {
+            let rest = |start: usize| vector(start.wrapping_add(done), local.len() - done);
+            let here = [vector(byte, 1), rest(local.address())];
+            let there = [vector(self.landmark as usize, 1), rest(remote as usize)];
+            // SAFETY: `here` is our byte and part of `local`, and the kernel checks `there`.
+            match unsafe { call(self.id.as_raw_pid(), here.as_ptr(), 2, there.as_ptr(), 2, 0) } {
+                moved @ 1.. if done + moved as usize > local.len() => return Ok(()),
+                0 | 1 => return Err(Errno::FAULT),
+                moved @ 2.. => done += moved as usize - 1,
+                _ => match Errno::from_io_error(&io::Error::last_os_error()) {
+                    Some(Errno::INTR) => {}
+                    Some(Errno::FAULT) => return Err(Errno::SRCH),
+                    error => return Err(error.unwrap_or(Errno::IO)),
+                },
+            }
         }
     }
-    Ok(())
 }
 
-/// Whether the system refuses us access to the memory of `process`.
-pub fn is_refused(process: Pid) -> bool {
-    // Permission is checked first, so a fault at address 0 means that it was given.
-    !matches!(read(process, Destination::from(&mut [0][..]), 0), Ok(()) | Err(Errno::FAULT))
+/// Whether the system keeps us out of the memory of the process `id`.
+pub fn is_refused(id: Pid) -> bool {
+    // Permission is checked first, so a missing landmark means that it was given.
+    let outcome = Process { id, landmark: 0 }.read(Destination::from(&mut [][..]), 0);
+    !matches!(outcome, Ok(()) | Err(Errno::SRCH))
 }
 
 /// Lets `process` into our memory if Yama is what keeps it out, by admitting the descendants of
@@ -118,6 +159,20 @@ mod tests {
         assert_eq!(launcher(123, 1231, 0), Some(123));
         assert_eq!(launcher(1231, 1232, 12), Some(12));
         assert_eq!(launcher(12, 13, 0), None);
+    }
+
+    #[test]
+    fn a_process_without_the_landmark_is_neither_written_nor_read() {
+        let (landmark, mut memory) = (Landmark::new().unwrap(), [0_u8; 4]);
+        let process = Process { id: getpid(), landmark: landmark.address() };
+        let address = memory.as_mut_ptr().expose_provenance() as u64;
+        assert_eq!(process.write(b"ours"[..].into(), address), Ok(()));
+        assert_eq!(process.write(b"ours"[..].into(), 8), Err(Errno::FAULT));
+        drop(landmark);
+        let mut copy = [0; 4];
+        assert_eq!(process.write(b"lost"[..].into(), address), Err(Errno::SRCH));
+        assert_eq!(process.read((&mut copy[..]).into(), address), Err(Errno::SRCH));
+        assert_eq!((Source::from(&memory[..]).to_vec(), copy), (b"ours".into(), [0; 4]));
     }
 
     #[test]

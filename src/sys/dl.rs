@@ -62,9 +62,18 @@ pub struct Library {
 impl Library {
     /// Loads the library with this file name or path. The error is the loader's.
     pub fn load(name: &CStr) -> Result<Self, String> {
+        Self::open(name, libc::RTLD_LOCAL)
+    }
+
+    /// [`load`](Self::load) for a library whose plugins expect to find its symbols.
+    pub fn load_for_plugins(name: &CStr) -> Result<Self, String> {
+        Self::open(name, libc::RTLD_GLOBAL)
+    }
+
+    fn open(name: &CStr, scope: libc::c_int) -> Result<Self, String> {
         // Lazy binding would need more stack than our callers have.
         // SAFETY: the name is a C string, and names a library that was made to be loaded.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
+        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | scope) };
         let Some(handle) = NonNull::new(handle) else {
             // SAFETY: after a failure, `dlerror` gives a C string.
             return Err(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into_owned());

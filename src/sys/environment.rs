@@ -20,11 +20,15 @@ pub fn with_default<T>(entry: &'static CStr, call: impl FnOnce() -> T) -> T {
     // SAFETY: as above, and no entry is read after the null.
     let entry_at = |index| (!before.is_null()).then(|| unsafe { before.add(index).read() });
     let entries = (0..).map_while(|index| entry_at(index).filter(|entry| !entry.is_null()));
-    let longer = Vec::from_iter(entries.chain([entry.as_ptr(), ptr::null()])).leak().as_mut_ptr();
-    // Either exchange fails only if the program has just made a list of its own, which stays.
+    let made = Vec::from_iter(entries.chain([entry.as_ptr(), ptr::null()]));
+    let longer = made.clone().leak().as_mut_ptr();
     let _ = list.compare_exchange(before, longer, AcqRel, Acquire);
     let outcome = call();
-    let _ = list.compare_exchange(longer, before, AcqRel, Acquire);
+    // If the program has changed its environment meanwhile, that stays.
+    // SAFETY: the copy is never freed, and is as long as the original.
+    if made.iter().zip(0..).all(|(&entry, index)| unsafe { longer.add(index).read() } == entry) {
+        let _ = list.compare_exchange(longer, before, AcqRel, Acquire);
+    }
     outcome
 }
 

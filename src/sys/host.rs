@@ -14,7 +14,10 @@ pub fn boot_id() -> [u8; 16] {
 
 /// Identifies the network namespace within one boot. It is zero where `/proc` does not say.
 pub fn network_namespace() -> u64 {
-    fs::metadata("/proc/thread-self/ns/net").map_or(0, |namespace| namespace.ino())
+    // Kernels before 3.17 have only the second.
+    let link =
+        fs::metadata("/proc/thread-self/ns/net").or_else(|_| fs::metadata("/proc/self/ns/net"));
+    link.map_or(0, |namespace| namespace.ino())
 }
 
 /// A set of processors.

@@ -73,9 +73,14 @@ impl Mapping {
 
     /// `len` zeroed bytes of this process's own.
     pub fn private(len: usize) -> io::Result<Self> {
+        Self::private_near(0, len)
+    }
+
+    /// The same, at the address `wish` if that is free.
+    pub fn private_near(wish: usize, len: usize) -> io::Result<Self> {
+        let wish = ptr::without_provenance_mut(wish);
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start =
-            unsafe { mmap_anonymous(ptr::null_mut(), len, Self::ACCESS, MapFlags::PRIVATE) }?;
+        let start = unsafe { mmap_anonymous(wish, len, Self::ACCESS, MapFlags::PRIVATE) }?;
         Ok(Self::adopt(start, len))
     }
 

@@ -7,6 +7,7 @@ pub mod dl;
 pub mod environment;
 pub mod fd;
 pub mod gate;
+pub mod heap;
 pub mod host;
 pub mod interfaces;
 pub mod launch;

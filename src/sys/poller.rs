@@ -11,6 +11,8 @@ use rustix::io::Errno;
 
 use super::fd::Fd;
 
+const DAY: Duration = Duration::from_secs(24 * 60 * 60);
+
 /// A set of descriptors to wait on, each known by a token.
 pub struct Poller(Fd);
 
@@ -42,10 +44,11 @@ impl Poller {
         let _ = epoll::delete(&self.0, source);
     }
 
-    /// Waits, for ever if there is no `timeout`, and calls `ready` with the tokens to report.
+    /// Waits, for ever if there is no `timeout` and else for a day at most, and calls `ready` with the tokens to report.
     pub fn wait(&self, timeout: Option<Duration>, ready: impl FnMut(u64)) -> io::Result<()> {
         let mut events = [MaybeUninit::<Event>::uninit(); 64];
-        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout).ok());
+        // A wait of weeks would take a call that kernels before 5.11 lack.
+        let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout.min(DAY)).ok());
         match epoll::wait(&self.0, &mut events, timeout.as_ref()) {
             Ok((events, _)) => events.iter().map(|event| event.data.u64()).for_each(ready),
             Err(Errno::INTR) => {}

@@ -1,8 +1,11 @@
 //! Asking whether an access would fault, without making it.
 //!
-//! The futex call does that on every kernel, and no sandbox can forbid it.
+//! For one byte, the futex call does that on every kernel, and no sandbox can forbid it.
 
 use std::io;
+
+use rustix::io::Errno;
+use rustix::mm::{MsyncFlags, msync};
 
 /// Whether the byte at `address` can be read.
 pub fn is_readable(address: usize) -> bool {
@@ -14,6 +17,15 @@ pub fn is_writable(address: usize) -> bool {
     static UNWATCHED: u32 = 0;
     let add_nothing = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 1);
     succeeds(libc::FUTEX_WAKE_OP, (&raw const UNWATCHED).addr(), word_of(address), add_nothing)
+}
+
+/// Whether all the `len` bytes at `address` are mapped, in any way. The call has no other effect.
+pub fn is_mapped(address: usize, len: usize) -> bool {
+    let offset = address % rustix::param::page_size();
+    let start = std::ptr::without_provenance_mut(address - offset);
+    // SAFETY: Linux only checks the range.
+    let synced = unsafe { msync(start, len.saturating_add(offset), MsyncFlags::ASYNC) };
+    synced != Err(Errno::NOMEM)
 }
 
 fn word_of(address: usize) -> usize {

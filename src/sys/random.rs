@@ -1,8 +1,9 @@
 //! Random bytes from the kernel.
 
-use std::io;
+use std::fs::File;
+use std::io::{self, Read};
 
-use rustix::io::retry_on_intr;
+use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
 
 /// `N` bytes that nobody can predict.
@@ -10,7 +11,13 @@ pub fn bytes<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
     let mut filled = 0;
     while filled < N {
-        filled += retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty()))?;
+        match retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty())) {
+            // The kernel is old, or a filter is.
+            Err(Errno::NOSYS | Errno::PERM) => {
+                return File::open("/dev/urandom")?.read_exact(&mut bytes).map(|()| bytes);
+            }
+            other => filled += other?,
+        }
     }
     Ok(bytes)
 }

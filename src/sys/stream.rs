@@ -60,11 +60,20 @@ impl Stream {
         Self(socket)
     }
 
+    /// Two ends that need no network.
+    #[cfg(any(test, fuzzing))]
+    pub fn pair() -> [Self; 2] {
+        let ends = net::socketpair(net::AddressFamily::UNIX, net::SocketType::STREAM, FLAGS, None);
+        <[_; 2]>::from(ends.unwrap()).map(|end| Self(Fd::open(|| Ok(end)).unwrap()))
+    }
+
     /// Starts connecting to `target`, from `source` if one is given. Once the socket is writable,
     /// [`check_connected`](Self::check_connected) has the outcome.
     pub fn dial(source: Option<IpAddr>, target: SocketAddr) -> io::Result<Self> {
         let stream = Self::new(Fd::open(|| socket(target.ip()))?);
         if let Some(source) = source {
+            // Otherwise the port is lost to every other destination.
+            stream.hint(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             net::bind(&stream, &SocketAddr::new(source, 0))?;
         }
         match net::connect(&stream, &target) {
@@ -117,10 +126,14 @@ impl Stream {
     /// Has the kernel take no more while so many `bytes` have yet to leave. That does not limit
     /// what is in flight.
     pub fn limit_unsent(&self, bytes: libc::c_int) {
-        let (socket, value) = (self.as_fd().as_raw_fd(), (&raw const bytes).cast());
-        let len = size_of_val(&bytes) as libc::socklen_t;
-        // SAFETY: the option is an `int`. Failure costs only speed.
-        unsafe { libc::setsockopt(socket, libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, value, len) };
+        self.hint(libc::IPPROTO_TCP, libc::TCP_NOTSENT_LOWAT, bytes);
+    }
+
+    /// Sets an option that we can do without.
+    fn hint(&self, level: libc::c_int, option: libc::c_int, value: libc::c_int) {
+        let (socket, len) = (self.as_fd().as_raw_fd(), size_of_val(&value) as libc::socklen_t);
+        // SAFETY: the value is as long as the call is told.
+        unsafe { libc::setsockopt(socket, level, option, (&raw const value).cast(), len) };
     }
 
     /// Sends as many of `bytes` as there is room for.

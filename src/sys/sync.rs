@@ -25,6 +25,22 @@ pub fn light_fence() {
     std::sync::atomic::compiler_fence(Ordering::SeqCst);
 }
 
+#[cfg(loom)]
+std::thread_local! {
+    /// Lets a model show that it would catch a store that publishes too weakly.
+    pub static IS_WEAKENED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// The order of the store that publishes a frame.
+#[inline(always)]
+pub fn publishing() -> Ordering {
+    #[cfg(loom)]
+    if IS_WEAKENED.get() {
+        return Ordering::Relaxed;
+    }
+    Ordering::Release
+}
+
 /// Keeps a value apart from its neighbours: processors fetch cache lines in pairs.
 #[derive(Default)]
 #[repr(C, align(128))]

@@ -69,6 +69,9 @@ pub(super) fn is_lost_connection(error: Errno) -> bool {
         Errno::INTR
             | Errno::CONNABORTED
             | Errno::PROTO
+            | Errno::NOPROTOOPT
+            | Errno::NONET
+            | Errno::OPNOTSUPP
             | Errno::NETDOWN
             | Errno::NETUNREACH
             | Errno::HOSTDOWN

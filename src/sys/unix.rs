@@ -50,6 +50,14 @@ impl Listener {
 pub struct Socket(Fd);
 
 impl Socket {
+    /// Two ends that need no network.
+    #[cfg(any(test, fuzzing))]
+    pub fn pair() -> [Self; 2] {
+        let ends =
+            net::socketpair(net::AddressFamily::UNIX, net::SocketType::SEQPACKET, FLAGS, None);
+        <[_; 2]>::from(ends.unwrap()).map(|end| Self(Fd::open(|| Ok(end)).unwrap()))
+    }
+
     /// Connects to `name`. `WouldBlock` means that the listener's queue is full.
     pub fn connect(name: &[u8]) -> io::Result<Self> {
         let socket = new_socket()?;

@@ -5,7 +5,8 @@
 //! Everything that has a meaning to the application is built on that, once, in the protocol layer.
 
 mod any;
-#[cfg(test)]
+#[cfg(any(test, fuzzing))]
+#[cfg_attr(fuzzing, allow(dead_code))]
 mod bench;
 pub mod control;
 pub mod fabric;

@@ -7,8 +7,9 @@ use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use super::shm::Shm;
 use super::{Attention, HalfLink, Introduction, Transport};
 use crate::Rank;
-use crate::error::Fault;
+use crate::error::{Fault, OsError};
 use crate::settings::TransportKind;
+use crate::sys::heap;
 
 /// A rank's transports, best first.
 #[derive(Default)]
@@ -51,6 +52,9 @@ impl Transports {
         with: Introduction,
     ) -> Result<Box<dyn HalfLink>, Fault> {
         let transport = self.iter().find(|each| each.kind() == kind).ok_or(Fault::NoPath)?;
+        if heap::is_short() {
+            return Err(Fault::Connect(OsError(libc::ENOMEM)));
+        }
         self.others_used.fetch_or(kind != TransportKind::Shm, SeqCst);
         transport.clone().prepare(with)
     }

@@ -1,3 +1,6 @@
 //! `libphoton.so` and `libphoton.a`. Their entry points are in the `photon` crate's `abi` module.
 
-use photon as _;
+use photon::sys::heap::Heap;
+
+#[global_allocator]
+static HEAP: Heap = Heap;

@@ -3,7 +3,7 @@
 //! A launcher expects one greeting and one farewell from each process, and does not reliably take
 //! it back afterwards. So the [`session`] outlives `photon_finalize`, and ends at exit.
 
-mod pmi1;
+pub(super) mod pmi1;
 mod pmix;
 mod session;
 
@@ -16,7 +16,7 @@ use crate::error::SetupError;
 use crate::{Rank, log};
 
 /// A conversation with the launcher, in one of its protocols.
-trait Client: Send {
+pub(super) trait Client: Send {
     /// Where the launcher has put this process.
     fn place(&self) -> Place;
 

@@ -12,7 +12,7 @@ mod member;
 mod root;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(super) mod wire;
 
 use std::time::Duration;
 

@@ -31,6 +31,7 @@ use crate::error::{Error, Fault};
 use crate::numeric::Combine;
 use crate::rank_set::NewsBoard;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::heap;
 use crate::sys::lock::{Guard, Lock};
 
 /// Stands for the peer in the id of a collective's request.
@@ -118,6 +119,9 @@ impl<H: Host> Engine<H> {
         if let Some(&known) = table.by_members.get(&ranks[..]) {
             return Ok(known);
         }
+        if !heap::has_room_for(2 * size_of_val(&ranks[..])) {
+            return Err(Error::OutOfMemory);
+        }
         let mut sorted = ranks.clone();
         sorted.sort_unstable();
         if ranks.is_empty() || sorted.windows(2).any(|pair| pair[0] == pair[1]) {
@@ -127,6 +131,11 @@ impl<H: Host> Engine<H> {
         }
         if table.groups.len() == MOST_COMMUNICATORS {
             return Err(Error::Collective("there is no room for another communicator"));
+        }
+        if heap::is_short()
+            || table.groups.try_reserve(1).and(table.by_members.try_reserve(1)).is_err()
+        {
+            return Err(Error::OutOfMemory);
         }
         let (ranks, communicator) = (Arc::from(ranks), Communicator(table.groups.len()));
         let mut group = Group::new(Members::Listed(Arc::clone(&ranks)), self.rank);
@@ -177,6 +186,9 @@ impl<H: Host> Engine<H> {
         let Share { pattern, is_blocking, len: (len, unit), input, output, combine } =
             share(intent.kind, place)?;
 
+        if heap::is_short() || table.busy.try_reserve(1).is_err() {
+            return Err(Error::OutOfMemory);
+        }
         let mut run = table.spare.take().unwrap_or_default();
         run.prepare(Shape { pattern, place, len, unit }, input)?;
         group.runs.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
@@ -214,6 +226,12 @@ impl<H: Host> Engine<H> {
         let group = &self.collectives.table.lock().groups[communicator.0];
         let fault = group.fault_of(number).filter(|_| number < group.ended);
         fault.map_or(Ok(number < group.ended), |fault| Err(Error::CollectiveFailed(fault)))
+    }
+
+    /// The rank whose contribution the communicator of a collective needs next.
+    pub fn awaited_member(&self, Ticket(communicator, _): Ticket) -> Option<Rank> {
+        let group = &self.collectives.table.lock().groups[communicator.0];
+        group.runs.front()?.partner().map(|position| group.members.rank_at(position))
     }
 
     /// The caller of a collective has stopped waiting, so its output must not be written.

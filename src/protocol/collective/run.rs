@@ -100,7 +100,7 @@ impl Run {
 
     /// The member that the next step concerns.
     #[inline]
-    fn partner(&self) -> Option<usize> {
+    pub fn partner(&self) -> Option<usize> {
         self.plan
             .steps
             .get(self.next_step)
@@ -187,6 +187,7 @@ impl<H: Host> Engine<H> {
             let parcel = Queued::record(label.encode(&mut Scratch::default()), Then::Nothing)
                 .after(Chunks::copy_of(bytes)?);
             state.transport(&self.host)?;
+            state.books.pipeline.reserve(1, 0)?;
             state.books.pipeline.push(parcel);
             state.follow_up();
             Ok(())

@@ -124,6 +124,10 @@ impl Peer {
         self.state.try_lock()
     }
 
+    pub fn is_locked(&self) -> bool {
+        self.state.is_locked()
+    }
+
     /// Polls the link, and says whether anything moved.
     #[inline(always)]
     pub fn service(&self, state: &mut PeerState, host: &impl Host) -> bool {

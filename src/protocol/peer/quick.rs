@@ -42,6 +42,7 @@ impl Peer {
             }
         };
         books.allowance.use_credit();
+        books.posted += 1;
         state.activity.stir();
         self.published.store(word, Release);
         true
@@ -64,6 +65,7 @@ impl Peer {
             return None;
         }
         books.allowance.use_credit();
+        books.posted += 1;
         self.published.store(self.finish_put(books, local), Release);
         link.announce();
         Some(())
@@ -100,10 +102,9 @@ impl Peer {
     #[inline(always)]
     fn admit<'a>(&self, state: &'a mut PeerState) -> Option<(&'a mut AnyLink, &'a mut Books)> {
         let word = self.published.load(Relaxed);
-        let is_clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.limit.into();
+        let is_clear = word & bit(Summary::CLEAR) != 0 && word / ONE_LIVE < state.room;
         let Connection::Open(link) = &mut state.connection else { return None };
-        (is_clear && state.books.allowance.has_credit() && !state.books.local_events.is_full())
-            .then_some((link, &mut state.books))
+        (is_clear && state.books.allowance.has_credit()).then_some((link, &mut state.books))
     }
 
     /// Gives the word to publish.
@@ -116,8 +117,8 @@ impl Peer {
 
     #[inline(always)]
     pub fn take_local(&self) -> Option<Completion> {
-        let events = &mut self.lock().books.local_events;
-        let completion = events.pop()?;
+        let Books { local_events: events, end, .. } = &mut self.lock().books;
+        let completion = events.pop()?.explained(|| *end);
         let emptied = if events.is_empty() { bit(Summary::LOCAL_EVENTS) } else { 0 };
         self.published.store(self.published.load(Relaxed) - ONE_LIVE - emptied, Release);
         Some(completion)

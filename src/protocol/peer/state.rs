@@ -6,12 +6,13 @@ use std::{iter, mem};
 use super::Summary;
 use crate::error::{Error, Fault};
 use crate::memory::Registry;
-use crate::protocol::Host;
 use crate::protocol::books::Books;
 use crate::protocol::message::{Message, Scratch};
 use crate::protocol::pipeline::{Submitted, Then};
 use crate::protocol::requests::Class;
 use crate::protocol::upkeep::Activity;
+use crate::protocol::{Host, Standing};
+use crate::sys::heap;
 use crate::transport::{Admission, AnyLink, Link, Operation};
 use crate::{Rank, log};
 
@@ -24,7 +25,11 @@ pub(super) enum Connection {
 
 pub struct PeerState {
     pub rank: Rank,
-    pub(super) limit: u32,
+    limit: u32,
+    /// So many requests may be live without another look at the limit, or more room for their ids.
+    pub(super) room: u64,
+    /// Why the link is by the transport that it is.
+    pub reason: &'static CStr,
     /// Something has happened under the lock as it is held now.
     changed: bool,
     pub activity: Activity,
@@ -47,6 +52,8 @@ impl PeerState {
         Self {
             rank,
             limit: own_limit,
+            room: 0,
+            reason: c"the peer is this rank itself",
             connection: Connection::Unopened,
             books: Books::new(own_limit, peer_limit, registry),
             activity: Activity::default(),
@@ -59,14 +66,14 @@ impl PeerState {
         let books = &self.books;
         let (busy, clear) = match &self.connection {
             Connection::Open(link) => (
-                books.pipeline.has_backlog() || link.is_busy(),
+                books.pipeline.has_backlog() | books.pipeline.has_lost_something || link.is_busy(),
                 self.activity.is_watched() && !self.has_follow_ups(),
             ),
             _ => (false, false),
         };
         when(!books.local_events.is_empty(), Summary::LOCAL_EVENTS)
             | when(!books.remote_events.is_empty(), Summary::REMOTE_EVENTS)
-            | when(!books.offers.is_empty(), Summary::OFFERS)
+            | when(books.offers.len() > 0, Summary::OFFERS)
             | when(books.requests.has_ended(Class::Transfer), Summary::ENDED_TRANSFERS)
             | when(books.requests.has_ended(Class::Posted), Summary::ENDED_POSTS)
             | when(!books.inbox.messages.is_empty(), Summary::MESSAGES)
@@ -106,13 +113,47 @@ impl PeerState {
         if self.books.live() >= self.limit {
             return Err(Error::TooManyRequests { peer: self.rank, limit: self.limit });
         }
+        self.books.make_room_for_request()?;
+        self.reckon_room();
+        self.books.posted += 1;
         self.changed = true;
         Ok(())
+    }
+
+    #[inline]
+    fn reckon_room(&mut self) {
+        self.room = (self.books.local_events.capacity() as u64).min(self.limit.into());
+    }
+
+    /// Gives back the memory of a past burst.
+    pub fn trim(&mut self) {
+        self.books.trim();
+        self.reckon_room();
+    }
+
+    pub fn standing(&self) -> Standing {
+        let books = &self.books;
+        Standing {
+            connection: match &self.connection {
+                Connection::Unopened | Connection::Opening => Ok(None),
+                Connection::Open(link) => Ok(Some(link.name())),
+                Connection::Ended(fault) => Err(*fault),
+            },
+            posted: books.posted - books.offers_taken,
+            failed: books.failed,
+            live: books.live(),
+            taken: books.debt.total() + books.offers_taken,
+            untaken: books.remote_events.len() + books.offers.len() + books.inbox.messages.len(),
+            is_held_back: books.allowance.holds_any() && !books.allowance.has_credit(),
+        }
     }
 
     /// Asks for a connection if there is none, and gives the name of its transport if there is.
     pub fn transport(&mut self, host: &impl Host) -> Result<Option<&'static CStr>, Error> {
         if let Connection::Unopened = self.connection {
+            if heap::is_short() {
+                return Err(Error::OutOfMemory);
+            }
             self.connection = Connection::Opening;
             host.connect(self.rank);
         }
@@ -220,6 +261,7 @@ impl PeerState {
     pub(super) fn service(&mut self, host: &impl Host) -> bool {
         self.activity.polled = true;
         let polled = match &mut self.connection {
+            Connection::Open(_) if self.books.pipeline.has_lost_something => Err(Fault::Exhausted),
             Connection::Open(link) => link.poll(&mut self.books),
             _ => Ok(false),
         };

@@ -125,9 +125,8 @@ impl Model {
         let engine = self.job.engine(post.from);
         let live = engine.remaining(Some(post.to));
         let (to, value) = (Remote { key, ..remote }, number as u64 + 1);
-        let quickly = |data| {
-            engine.try_put(post.to, (data, true), &to, post.local_id.then_some(value), value)
-        };
+        let quickly =
+            |data| engine.try_put(post.to, (data, true), to, post.local_id.then_some(value), value);
         let plain = post.remote_id && !post.by_pointer && post.len > 0;
         let posted = match local {
             Local::Put(data) if plain && quickly(data) => Ok(()),

@@ -187,3 +187,20 @@ impl Job {
         }
     }
 }
+
+#[test]
+fn no_short_path_is_open_while_the_progress_thread_dozes() {
+    let mut job = Job::new(Setting { seed: 1, capacity: 5, max_rd: [16; RANKS as usize] });
+    job.engine(0).transport_to(1).unwrap();
+    job.answer_calls(0);
+    let (engine, data, to) =
+        (job.engine(0), job.arena(0).part(0, 8).as_source(), job.arena(1).remote(0));
+    let ids = super::Ids { local: None, remote: Some(super::Id::Value(1)) };
+    engine
+        .transfer_with_completion(1, (crate::transport::Local::Put(data), true), to, ids)
+        .unwrap();
+    assert!(engine.try_put(1, (data, true), to, None, 2));
+    engine.host.dozing.set(true);
+    engine.unwatch_all();
+    assert!(!engine.try_put(1, (data, true), to, None, 3));
+}

@@ -55,7 +55,7 @@ pub struct Dial {
     /// Something listens, but had no room for us.
     try_again: bool,
     hang_ups: u32,
-    /// The network has no way to the host, which may pass.
+    /// The network has no way to the host, or we have no free port, which may pass.
     unreachable: bool,
 }
 
@@ -160,7 +160,12 @@ impl Dial {
             // Only the peer says why it cannot talk.
             (_, Fault::Declined(_)) => self.fault = Some(fault),
             _ => {
-                self.unreachable |= fault == Fault::Connect(OsError(libc::EHOSTUNREACH));
+                self.unreachable |= matches!(
+                    fault,
+                    Fault::Connect(OsError(
+                        libc::EHOSTUNREACH | libc::ETIMEDOUT | libc::EADDRNOTAVAIL
+                    ))
+                );
                 self.fault = self.fault.or(Some(fault));
             }
         }

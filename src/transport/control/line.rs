@@ -3,8 +3,8 @@
 //! Both ends prove the job's secret. The dialer then offers its transports one by one, best first,
 //! until both ends have made a link by one and it has been seen to work.
 
+use std::ffi::CStr;
 use std::mem;
-use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -33,6 +33,26 @@ pub struct Identity {
     pub timeout: Duration,
     /// They make the links.
     pub transports: Arc<Transports>,
+}
+
+impl Identity {
+    /// Why `peer`, whose Unix socket `is_near` enough to answer, is reached by the transport `name`.
+    pub fn reason_for(&self, name: &CStr, peer: Rank, is_near: bool) -> &'static CStr {
+        let shm = TransportKind::Shm;
+        let mut preferred = self.transports.iter().take_while(|it| it.kind().c_name() != name);
+        match () {
+            () if name == shm.c_name() => c"the two ranks are on one host",
+            () if self.transports.shm().is_none() => {
+                c"this rank has no shm: PHOTON_TRANSPORT leaves it out, or it could not be opened"
+            }
+            () if !self.addresses[peer as usize].has(shm) => {
+                c"the peer has no shm: its PHOTON_TRANSPORT leaves it out, or it could not be opened"
+            }
+            () if !is_near => c"the peer is on another host, or in another network namespace",
+            () if preferred.all(|it| it.kind() != shm) => c"PHOTON_TRANSPORT puts it before shm",
+            () => c"shm failed, as PHOTON_LOG=info shows, or the peer's PHOTON_TRANSPORT puts it later",
+        }
+    }
 }
 
 /// What both ends vouch for. It names both, so a proof is of no use on another connection.
@@ -112,6 +132,8 @@ pub struct Line {
     pub socket: Socket,
     stage: Stage,
     transcript: Transcript,
+    /// A message that waits until its descriptors can go.
+    unsent: Option<Vec<u8>>,
 }
 
 impl Line {
@@ -119,12 +141,12 @@ impl Line {
     pub fn dialed(socket: Socket, me: &Identity, peer: Rank) -> Result<Self, Fault> {
         let transcript =
             Transcript { dialer: (me.rank, random::bytes()?), listener: (peer, Nonce::default()) };
-        Ok(Self { socket, stage: Stage::Connecting, transcript })
+        Ok(Self { socket, stage: Stage::Connecting, transcript, unsent: None })
     }
 
     /// Waits for a greeting on a socket that somebody else opened.
     pub fn accepted(socket: Socket) -> Self {
-        Self { socket, stage: Stage::Accepted, transcript: Transcript::default() }
+        Self { socket, stage: Stage::Accepted, transcript: Transcript::default(), unsent: None }
     }
 
     pub fn is_connecting(&self) -> bool {
@@ -138,11 +160,23 @@ impl Line {
 
     /// Tells the other end why we give up.
     pub fn decline(&self, error: OsError) {
-        let _ = self.send(&Message::Decline(error), &[]);
+        let _ = self.send(&Message::Decline(error));
     }
 
-    fn send(&self, message: &Message<'_>, descriptors: &[BorrowedFd<'_>]) -> Result<(), Fault> {
-        self.socket.send(&message.encode(), descriptors)
+    fn send(&self, message: &Message<'_>) -> Result<(), Fault> {
+        self.socket.send(&message.encode(), &[])
+    }
+
+    /// Sends the message that describes `half`. The kernel limits the descriptors that one user has
+    /// in flight, so it may have to wait for other ranks to read theirs.
+    fn send_half(&mut self, message: Vec<u8>, half: &dyn HalfLink) -> Result<(), Fault> {
+        self.unsent = try_send(&self.socket, message, half)?;
+        Ok(())
+    }
+
+    /// Whether it must be [resumed](Self::resume) for that.
+    pub fn has_unsent(&self) -> bool {
+        self.unsent.is_some()
     }
 
     fn watch_for_silence(&self, me: &Identity) -> Result<(), Fault> {
@@ -159,7 +193,7 @@ impl Line {
         }
         self.watch_for_silence(me)?;
         self.stage = Stage::Greeted;
-        match self.send(&Message::Hello { from: me.rank, nonce: self.transcript.dialer.1 }, &[]) {
+        match self.send(&Message::Hello { from: me.rank, nonce: self.transcript.dialer.1 }) {
             // If the listener has hung up already, reading will tell why.
             Err(Fault::Died) => Ok(()),
             sent => sent,
@@ -214,6 +248,11 @@ impl Line {
 
     /// Looks again at a path that is being tried.
     pub fn resume(&mut self, me: &Identity) -> Result<Progress, Fault> {
+        if let (Some(message), Stage::Offered(attempt) | Stage::Answered { attempt, .. }) =
+            (self.unsent.take(), &self.stage)
+        {
+            self.unsent = try_send(&self.socket, message, &*attempt.half)?;
+        }
         match mem::replace(&mut self.stage, Stage::Silent) {
             Stage::Trying(attempt) => self.try_path(me, attempt),
             Stage::Answered { attempt, link, ready } => self.await_path(attempt, link, ready),
@@ -230,7 +269,7 @@ impl Line {
         self.stage = Stage::Challenged;
         self.watch_for_silence(me)?;
         let proof = self.transcript.prove(Transcript::LISTENER, me);
-        self.send(&Message::Challenge { nonce, proof }, &[])
+        self.send(&Message::Challenge { nonce, proof })
     }
 
     /// Offers the best transport that both ends have.
@@ -266,9 +305,10 @@ impl Line {
         for kind in me.transports.iter().skip(first).map(|each| each.kind()).filter(is_possible) {
             match me.transports.prepare(kind, self.introduce(me, peer, true)) {
                 Ok(ours) => {
-                    let (half, descriptors) = ours.describe();
+                    let (half, _) = ours.describe();
                     let proof = self.transcript.prove(Transcript::DIALER, me);
-                    let sent = self.send(&Message::Offer { proof, kind, half }, &descriptors);
+                    let sent =
+                        self.send_half(Message::Offer { proof, kind, half }.encode(), &*ours);
                     self.stage = Stage::Offered(Attempt { kind, half: ours });
                     return sent.map(|()| Progress::Continuing);
                 }
@@ -283,7 +323,7 @@ impl Line {
 
     fn try_path(&mut self, me: &Identity, mut attempt: Attempt) -> Result<Progress, Fault> {
         match attempt.half.complete() {
-            Ok(Some(link)) => self.send(&Message::Ready, &[]).map(|()| Progress::Linked(link)),
+            Ok(Some(link)) => self.send(&Message::Ready).map(|()| Progress::Linked(link)),
             Ok(None) => {
                 self.stage = Stage::Trying(attempt);
                 Ok(Progress::Trying)
@@ -298,8 +338,7 @@ impl Line {
         let prepared = me.transports.prepare(kind, self.introduce(me, peer, false));
         match prepared.and_then(|mut ours| ours.join(&half, descriptors).map(|()| ours)) {
             Ok(ours) => {
-                let (half, descriptors) = ours.describe();
-                self.send(&Message::Answer { half }, &descriptors)?;
+                self.send_half(Message::Answer { half: ours.describe().0 }.encode(), &*ours)?;
                 self.await_path(Attempt { kind, half: ours }, None, false)
             }
             Err(fault) => self.pass(kind, fault),
@@ -328,7 +367,7 @@ impl Line {
         log!(Info, "{kind} does not reach rank {}: {why}", self.transcript.dialer.0);
         self.stage = Stage::Challenged;
         let error = why.as_our_error().unwrap_or(OsError(libc::EPROTO));
-        self.send(&Message::Pass { kind, error }, &[]).map(|()| Progress::Continuing)
+        self.send(&Message::Pass { kind, error }).map(|()| Progress::Continuing)
     }
 
     fn introduce(&self, me: &Identity, peer: Rank, dialed: bool) -> Introduction {
@@ -340,6 +379,18 @@ impl Line {
             hosts: self.socket.hosts(),
             proofs,
         }
+    }
+}
+
+/// Gives the message back if it is to be tried again.
+fn try_send(
+    socket: &Socket,
+    message: Vec<u8>,
+    half: &dyn HalfLink,
+) -> Result<Option<Vec<u8>>, Fault> {
+    match socket.send(&message, &half.describe().1) {
+        Err(Fault::Connect(OsError(libc::ETOOMANYREFS))) => Ok(Some(message)),
+        sent => sent.map(|()| None),
     }
 }
 

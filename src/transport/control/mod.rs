@@ -5,6 +5,8 @@
 
 mod address;
 mod dial;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod line;
 mod message;
 mod socket;
@@ -12,6 +14,7 @@ mod socket;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CStr;
 use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -27,7 +30,7 @@ use super::AnyLink;
 use crate::error::{Fault, OsError};
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::stream::Stream;
-use crate::sys::unix;
+use crate::sys::{tcp, unix};
 use crate::{Rank, log};
 
 /// The switchboard uses the poller's tokens from here on: first for listeners, then for lines.
@@ -43,8 +46,8 @@ const RESUME_AFTER: Duration = Duration::from_millis(1);
 
 /// Hears what becomes of the connections.
 pub trait Subscriber {
-    /// There is a link to `peer`.
-    fn connected(&self, peer: Rank, link: AnyLink);
+    /// There is a link to `peer`, whose transport was chosen for this `reason`.
+    fn connected(&self, peer: Rank, link: AnyLink, reason: &'static CStr);
 
     /// There is no link to `peer` any more, and will be none again.
     fn disconnected(&self, peer: Rank, fault: Fault);
@@ -163,7 +166,11 @@ impl Switchboard {
         subscriber: &impl Subscriber,
     ) {
         let Some((line, peer)) = self.lines.get_mut(&token) else { return };
-        match (act(line, &self.me), *peer) {
+        let progress = act(line, &self.me);
+        if line.has_unsent() {
+            self.reminders.insert(Reminder::Trial(token), Instant::now() + RESUME_AFTER);
+        }
+        match (progress, *peer) {
             (Ok(Progress::Proven), Some(peer)) => {
                 self.set_contact(peer, Contact::Line(token));
                 self.step(token, Line::offer, subscriber);
@@ -171,7 +178,10 @@ impl Switchboard {
             (Ok(Progress::Offered(offer)), Some(_)) => self.answer(token, offer, subscriber),
             (Ok(Progress::Offered(offer)), None) => self.consider(token, offer, subscriber),
             (Ok(Progress::Trying), _) => self.remind(Reminder::Trial(token), RESUME_AFTER),
-            (Ok(Progress::Linked(link)), Some(peer)) => subscriber.connected(peer, link),
+            (Ok(Progress::Linked(link)), Some(peer)) => {
+                let reason = self.me.reason_for(link.name(), peer, line.socket.is_unix());
+                subscriber.connected(peer, link, reason);
+            }
             (Ok(_), _) => {}
             (Err(fault), _) => self.line_failed(token, fault, subscriber),
         }
@@ -255,11 +265,12 @@ impl Switchboard {
             }
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(error) => {
+                let is_lasting = tcp::is_descriptor_limit(&error);
                 self.spare = None;
-                let declined =
-                    listener.accept().map(|socket| Line::accepted(socket).decline(error.into()));
+                let decline = |socket| Line::accepted(socket).decline(error.into());
+                let has_declined = is_lasting && listener.accept().map(decline).is_ok();
                 self.spare = Bell::new().ok();
-                if declined.is_err() {
+                if !has_declined {
                     self.poller.remove(listener);
                     self.remind(Reminder::Listener(token), ACCEPT_AGAIN_AFTER);
                 }

@@ -22,7 +22,7 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 struct Calls(RefCell<Vec<Result<&'static CStr, Fault>>>);
 
 impl Subscriber for Calls {
-    fn connected(&self, _: Rank, link: AnyLink) {
+    fn connected(&self, _: Rank, link: AnyLink, _: &'static CStr) {
         self.0.borrow_mut().push(Ok(link.name()));
     }
 

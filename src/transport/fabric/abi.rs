@@ -68,6 +68,7 @@ constants! {
     FI_EOTHER: c_int = 256;
     FI_EAVAIL: c_int = 259;
     FI_ENOKEY: c_int = 266;
+    FI_EOVERRUN: c_int = 268;
 }
 
 pub type Any = *mut c_void;
@@ -115,9 +116,15 @@ structs! {
         size: usize,
         domain:
             unsafe extern "C" fn(*mut fid_fabric, *mut fi_info, *mut *mut fid_domain, Any) -> c_int,
-        passive_ep: Unused, eq_open: Unused, wait_open: Unused,
+        passive_ep: Unused,
+        eq_open:
+            unsafe extern "C" fn(*mut fid_fabric, *mut fi_eq_attr, *mut *mut fid_eq, Any) -> c_int,
+        wait_open: Unused,
         trywait: Option<unsafe extern "C" fn(*mut fid_fabric, *mut *mut fid, c_int) -> c_int>,
     }
+
+    fi_eq_attr { size: usize, flags: u64, wait_obj: c_int, signaling_vector: c_int, wait_set: Any }
+    fid_eq { fid: fid }
 
     fid_domain { fid: fid, ops: *const fi_ops_domain, mr: *const fi_ops_mr }
     fi_ops_domain {
@@ -223,6 +230,7 @@ mod tests {
         }
         let ours_to_make = [
             ("fi_av_attr", size_of::<fi_av_attr>()),
+            ("fi_eq_attr", size_of::<fi_eq_attr>()),
             ("fi_cq_attr", size_of::<fi_cq_attr>()),
             ("fi_cq_msg_entry", size_of::<fi_cq_msg_entry>()),
             ("fi_msg_rma", size_of::<fi_msg_rma>()),

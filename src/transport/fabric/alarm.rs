@@ -14,6 +14,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(25);
 
 /// A pause is this many times shorter than the quiet before it, and so adds little to a wait.
 const QUIET_PER_PAUSE: u32 = 4;
+const QUIET_PER_PAUSE_AT_WORK: u32 = 256;
 
 /// A timer that is set for longer than this is brought forward by new work.
 const BRISK: Duration = Duration::from_millis(1);
@@ -46,10 +47,12 @@ impl Setting {
         }
     }
 
-    /// How long to sleep before polling, for a provider that will not say when.
-    pub fn back_off(&self) -> Duration {
+    /// How long to sleep before polling, for a provider that will not say when. One that
+    /// `has_work` of ours may be moving it only when polled, with no event to show for it.
+    pub fn back_off(&self, has_work: bool) -> Duration {
         let quiet = if self.is_stirred { Duration::ZERO } else { self.quiet_since.elapsed() };
-        (quiet / QUIET_PER_PAUSE).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+        let per_pause = if has_work { QUIET_PER_PAUSE_AT_WORK } else { QUIET_PER_PAUSE };
+        (quiet / per_pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
     }
 }
 
@@ -69,7 +72,7 @@ impl Alarm {
     ) {
         if let Some(descriptor) = descriptor.filter(|_| !setting.is_listening) {
             setting.is_listening = self.all.add(descriptor, 0).is_ok();
-            pause = pause.or((!setting.is_listening).then(|| setting.back_off()));
+            pause = pause.or((!setting.is_listening).then(|| setting.back_off(false)));
         }
         if mem::take(&mut setting.is_stirred) {
             setting.quiet_since = Instant::now();

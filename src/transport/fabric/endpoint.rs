@@ -14,6 +14,7 @@ use super::contexts::{Contexts, Purpose};
 use super::domain::Domain;
 use super::library::{Code, Functions, Owned, call, check};
 use crate::error::Fault;
+use crate::log;
 use crate::sys::bytes::Source;
 use crate::transport::rdma::{Action, Event, QueueId, Receive, Work};
 
@@ -29,6 +30,8 @@ pub struct Endpoint {
     raw: Owned<fid_ep>,
     peers: Owned<fid_av>,
     completions: Owned<fid_cq>,
+    /// Nothing reads it: a peer that fails shows on its control socket.
+    _errors: Option<Owned<fid_eq>>,
     domain: Arc<Domain>,
     functions: Arc<Functions>,
     /// The descriptor that the completion queue offers to sleep on.
@@ -54,7 +57,10 @@ impl Endpoint {
         // object.
         unsafe {
             let open_queue = |wait_obj| {
-                let size = domain.offer.transmits + receives;
+                // cxi needs several entries for each unexpected message.
+                let is_cxi = domain.offer.provider == "cxi";
+                let size =
+                    (domain.offer.transmits + receives).max(if is_cxi { 1 << 17 } else { 0 });
                 let mut wanted =
                     fi_cq_attr { size, format: FI_CQ_FORMAT_MSG, wait_obj, ..mem::zeroed() };
                 Owned::new(|made| call!(domain.raw, ops, cq_open(&mut wanted, made, NONE)))
@@ -75,9 +81,16 @@ impl Endpoint {
             let raw = Owned::new(|made| call!(domain.raw, ops, endpoint(info, made, NONE)))?;
             call!(raw, fid.ops, bind(peers.fid(), 0))?;
             call!(raw, fid.ops, bind(completions.fid(), FI_SEND | FI_RECV))?;
+            // efa aborts the process at an error that it has no queue to report in.
+            let open_errors = || {
+                let mut wanted: fi_eq_attr = mem::zeroed();
+                Owned::new(|made| call!(domain.fabric, ops, eq_open(&mut wanted, made, NONE)))
+            };
+            let _errors = (domain.offer.provider == "efa").then(open_errors).transpose()?;
+            _errors.iter().try_for_each(|it| call!(raw, fid.ops, bind(it.fid(), 0)).map(drop))?;
             call!(raw, fid.ops, control(FI_ENABLE, NONE))?;
             let events = VecDeque::with_capacity(POLL_BATCH);
-            Ok(Self { raw, peers, completions, domain, functions, wait, contexts, events })
+            Ok(Self { raw, peers, completions, _errors, domain, functions, wait, contexts, events })
         }
     }
 
@@ -204,8 +217,15 @@ impl Endpoint {
         let mut room: [fi_cq_err_entry; 2] = unsafe { mem::zeroed() };
         // SAFETY: the queue is open.
         let found = unsafe { call!(self.completions, ops, readerr(room.as_mut_ptr(), 0)) } == Ok(1);
+        let (code, detail) = (room[0].err.saturating_abs(), room[0].prov_errno);
         if found {
-            self.note(room[0].op_context, Err(self.fault(Code(room[0].err.saturating_abs()))));
+            let fault = self.fault(Code(code));
+            if code != libc::ECANCELED {
+                log!(Info, "{fault} (the provider's code is {detail})");
+            }
+            // Completions have been lost, and nothing says whose.
+            self.events.extend((code == FI_EOVERRUN).then_some(Event::Broken(fault)));
+            self.note(room[0].op_context, Err(fault));
         }
         found
     }

@@ -131,6 +131,9 @@ impl<T> Owned<T> {
 impl<T> Drop for Owned<T> {
     fn drop(&mut self) {
         // SAFETY: the condition of `new`. After a failure the object is leaked.
-        on_large_stack(|| unsafe { ((*(*self.fid()).ops).close)(self.fid()) });
+        let closed = on_large_stack(|| unsafe { ((*(*self.fid()).ops).close)(self.fid()) });
+        if let Err(Code(code)) = check(closed) {
+            crate::log!(Info, "the provider keeps an object open, with error {code}");
+        }
     }
 }

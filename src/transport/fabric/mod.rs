@@ -174,7 +174,7 @@ impl Adapter for Fabric {
             // Not every provider wakes us for all that its own work needs.
             let needs_polling = !may_sleep || is_refused || endpoint.contexts.has_work();
             let pause = match endpoint.events.is_empty() {
-                true => needs_polling.then(|| watch.setting.back_off()),
+                true => needs_polling.then(|| watch.setting.back_off(endpoint.contexts.has_work())),
                 false => Some(Duration::ZERO),
             };
             // Nothing is expected until the progress thread itself has made a lane.

@@ -8,6 +8,8 @@
 mod adapter;
 mod buffers;
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod half;
 mod incoming;
 mod lease;

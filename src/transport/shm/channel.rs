@@ -4,14 +4,13 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU16};
 
 use rustix::io::Errno;
-use rustix::process::Pid;
 
 use super::layout::{Board, Side};
 use crate::Rank;
 use crate::error::Refusal;
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
-use crate::sys::cross_memory;
+use crate::sys::cross_memory::Process;
 use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
@@ -25,7 +24,7 @@ pub struct Channel {
     pub(super) peer_board: Shared<Board>,
     pub(super) peer_pool: MemoryFile,
     pub(super) peer_bell: Bell,
-    pub(super) peer_process: Option<Pid>,
+    pub(super) peer_process: Option<Process>,
     pub(super) own_rank: Rank,
     pub(super) job_size: u32,
     /// The number of the next frame that we read, for the tripwire.
@@ -78,12 +77,12 @@ impl Channel {
 
     /// Copies to the peer's `address`, which the caller has a right to.
     pub(super) fn write(&self, source: Source<'_>, address: u64) -> Result<(), Obstacle> {
-        Ok(cross_memory::write(self.peer_process.ok_or(Errno::SRCH)?, source, address)?)
+        Ok(self.peer_process.ok_or(Errno::SRCH)?.write(source, address)?)
     }
 
     /// Copies from the peer's `address`, which the caller has a right to.
     pub(super) fn read(&self, destination: Destination<'_>, address: u64) -> Result<(), Obstacle> {
-        Ok(cross_memory::read(self.peer_process.ok_or(Errno::SRCH)?, destination, address)?)
+        Ok(self.peer_process.ok_or(Errno::SRCH)?.read(destination, address)?)
     }
 
     /// Keeps the peer from releasing the registration of `key` while `act` checks and uses it.

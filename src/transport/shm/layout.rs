@@ -33,6 +33,8 @@ const_assert!(LONGEST_PACKED <= LONGEST_FRAGMENT);
 pub struct Board {
     /// Nonzero while the application is polling.
     pub attended: Isolated<AtomicU32>,
+    /// The address of the rank's [`Landmark`](crate::sys::cross_memory::Landmark).
+    pub landmark: Isolated<AtomicU64>,
     pub doorbell: Doorbell<{ words_for(MOST_RANKS) }>,
     grants: [Grant; PUBLISHED_SLOTS],
     places_in_pool: [AtomicU64; PUBLISHED_SLOTS],

@@ -72,6 +72,18 @@ fn loom_frames_arrive_whole_and_their_room_is_reused_only_after_release() {
 }
 
 #[test]
+#[should_panic(expected = "Causality violation")]
+fn loom_a_weaker_publishing_store_is_caught() {
+    crate::sys::sync::IS_WEAKENED.set(true);
+    explore(|| {
+        let ring = Arc::new(Tiny::default());
+        let writers = ring.clone();
+        thread::spawn(move || write(&mut Writer::default(), &writers, 1, LONG));
+        eventually(|| Reader::default().peek(&ring).unwrap());
+    });
+}
+
+#[test]
 fn loom_an_answer_in_place_comes_back_with_its_frame() {
     explore(|| {
         let ring = Arc::new(Tiny::default());

@@ -9,6 +9,8 @@ mod claims;
 mod contest;
 mod direct;
 mod doorbell;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod incoming;
 mod layout;
 mod link;
@@ -24,7 +26,7 @@ mod window;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
@@ -35,17 +37,18 @@ pub use self::channel::Channel;
 use self::layout::{Board, Side};
 pub use self::link::ShmLink;
 use super::{AnyLink, Attention, Device, HalfLink, Introduction, Transport};
-use crate::Rank;
 use crate::error::Fault;
+use crate::log::{STUCK, Stuck};
 use crate::memory::{Exposure, Extent, Key, Registry};
 use crate::rank_set::LocalRanks;
 use crate::settings::TransportKind;
-use crate::sys::cross_memory;
+use crate::sys::cross_memory::{self, Landmark, Process};
 use crate::sys::lock::wait_until;
 use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
 use crate::sys::unix::Descriptors;
+use crate::{Rank, log};
 
 /// One rank's end of the transport.
 pub struct Shm {
@@ -54,6 +57,7 @@ pub struct Shm {
     registry: &'static Registry,
     board: Shared<Board>,
     board_file: MemoryFile,
+    _landmark: Landmark,
     pool_file: Arc<MemoryFile>,
     bell: Bell,
     sleeps: AtomicU32,
@@ -65,13 +69,16 @@ pub struct Shm {
 impl Shm {
     /// The transport for `rank` of `size`. It must be attached to `registry` before it is used.
     pub fn new(rank: Rank, size: u32, registry: &'static Registry) -> io::Result<Self> {
-        let (board, board_file) = Shared::create(c"photon-board")?;
+        let (board, board_file) = Shared::<Board>::create(c"photon-board")?;
+        let landmark = Landmark::new()?;
+        board.landmark.store(landmark.address(), Release);
         Ok(Self {
             rank,
             size,
             registry,
             board,
             board_file,
+            _landmark: landmark,
             pool_file: Arc::new(MemoryFile::create(c"photon-pool")?),
             bell: Bell::new()?,
             sleeps: AtomicU32::new(0),
@@ -166,7 +173,17 @@ impl Exposure for Shm {
         fence(SeqCst);
         let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
         self.channels().fold(true, |drained, channel| {
-            wait_until(|| !channel.is_touching(key) || is_late());
+            let (mut stuck, peer) = (Stuck::default(), channel.peer);
+            wait_until(|| {
+                let is_over = !channel.is_touching(key) || is_late();
+                if !is_over && stuck.is_due() {
+                    log!(
+                        Info,
+                        "{STUCK} rank {peer} to end a copy to or from memory that is being released"
+                    );
+                }
+                is_over
+            });
             drained && (deadline.is_none() || !channel.is_touching(key))
         })
     }
@@ -211,14 +228,16 @@ impl Half {
         let (shm, with) = (self.shm.clone(), self.with);
         let mut descriptors = descriptors.into_iter();
         let mut next = || descriptors.next().ok_or(Errno::PROTO);
+        let peer_board: Shared<Board> = Shared::map(&next()?.into())?;
+        let landmark = peer_board.landmark.load(Acquire);
         let channel = Arc::new(Channel {
-            peer_board: Shared::map(&next()?.into())?,
+            peer_board,
             peer_bell: next()?.into(),
             theirs: Shared::map(&next()?.into())?,
             peer_pool: next()?.into(),
             ours: self.side.take().ok_or(Errno::ISCONN)?,
             peer: with.peer,
-            peer_process: with.process,
+            peer_process: with.process.map(|id| Process { id, landmark }),
             own_rank: shm.rank,
             job_size: shm.size,
             next_frame: 0.into(),

@@ -15,7 +15,7 @@ use std::ptr;
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
-use crate::sys::sync::{AtomicU64, Isolated, prefetch_for_writing, rarely};
+use crate::sys::sync::{AtomicU64, Isolated, prefetch_for_writing, publishing, rarely};
 
 /// The longest body that fits in a cell.
 pub const INLINE: usize = 32;
@@ -64,7 +64,7 @@ impl Cell {
     #[inline(always)]
     fn publish(&self, header: u64) {
         // Releases the frame to `Reader::peek`.
-        self.header.store(header, Release);
+        self.header.store(header, publishing());
     }
 }
 

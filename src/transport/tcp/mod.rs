@@ -5,6 +5,8 @@
 //! operation. A long payload is sent from where it lies and received in place.
 
 mod frame;
+#[cfg(any(test, fuzzing))]
+pub(crate) mod fuzz;
 mod half;
 mod incoming;
 mod link;

@@ -20,6 +20,13 @@ pub struct Gid {
     pub is_roce_v2: bool,
 }
 
+/// The place of the first partition key of which the port is a full member. Two limited members
+/// cannot talk, and the first key is often such a one.
+pub fn choose_partition(mut keys: impl Iterator<Item = u16>) -> u16 {
+    const FULL_MEMBER: u16 = 1 << 15;
+    keys.position(|key| key > FULL_MEMBER).unwrap_or(0) as u16
+}
+
 /// One port of one device.
 #[derive(Clone, Debug)]
 pub struct Port {
@@ -29,6 +36,8 @@ pub struct Port {
     pub obstacle: Option<String>,
     pub medium: Medium,
     pub lid: u16,
+    /// The place in its table of the partition to use.
+    pub partition: u16,
     /// Every packet needs a global route header, as on a virtual function.
     pub needs_route_header: bool,
     /// As the library codes it: larger is longer.
@@ -172,12 +181,22 @@ mod tests {
             obstacle: None,
             medium: Medium::Ethernet,
             lid: 0,
+            partition: 0,
             needs_route_header: false,
             mtu: 3,
             longest_message: 1 << 30,
             speed,
             gids: Vec::new(),
         }
+    }
+
+    #[test]
+    fn the_first_partition_with_full_membership_is_chosen() {
+        let chosen = |keys: &[u16]| choose_partition(keys.iter().copied());
+        assert_eq!(
+            [chosen(&[0xffff, 0x8001]), chosen(&[0x7fff, 0x8000, 0x8001]), chosen(&[0x7fff])],
+            [0, 2, 0]
+        );
     }
 
     fn ranked(demanded: Option<&str>, preferred: &str) -> Result<String, String> {

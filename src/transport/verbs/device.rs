@@ -6,7 +6,7 @@ use std::{fs, slice};
 
 use rdma_sys::*;
 
-use super::choice::{Gid, Medium, Port};
+use super::choice::{Gid, Medium, Port, choose_partition};
 use super::library::{Blank, GidEntry, Owned, RecentVerbs, Verbs, check, last_error};
 use crate::error::OsError;
 
@@ -77,6 +77,7 @@ fn unusable(device: String, number: u8, obstacle: String) -> Port {
         obstacle: Some(obstacle),
         medium: Medium::InfiniBand,
         lid: 0,
+        partition: 0,
         needs_route_header: false,
         mtu: 0,
         longest_message: 0,
@@ -173,12 +174,22 @@ impl Context {
             obstacle: None,
             medium: if is_ethernet { Medium::Ethernet } else { Medium::InfiniBand },
             lid: port.lid,
+            partition: choose_partition(
+                (0..port.pkey_tbl_len).map(|at| self.partition_key(number, at)),
+            ),
             needs_route_header: port.flags & PORT_NEEDS_ROUTE_HEADER != 0,
             mtu: port.active_mtu as u8,
             longest_message: port.max_msg_sz,
             speed: lanes * rate,
             gids,
         }
+    }
+
+    fn partition_key(&self, port: u8, index: u16) -> u16 {
+        let mut key = 0;
+        // SAFETY: the device is open, and the key is writable. A failure leaves one that is invalid.
+        unsafe { (self.verbs.ibv_query_pkey)(self.as_ptr(), port, index.into(), &mut key) };
+        u16::from_be(key)
     }
 
     /// The entries in use on all ports, which have `room` for so many.

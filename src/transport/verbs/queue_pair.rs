@@ -102,7 +102,8 @@ impl QueuePair {
         self.connect(terms, |attributes| {
             let mask = match attributes.qp_state {
                 IBV_QPS_INIT => {
-                    attributes.port_num = port_num;
+                    (attributes.port_num, attributes.pkey_index) =
+                        (port_num, self.adapter.port.partition);
                     Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT
                 }
                 IBV_QPS_RTR => {

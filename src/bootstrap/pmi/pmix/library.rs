@@ -94,8 +94,9 @@ pub struct Pmix(Functions);
 impl Pmix {
     /// The error is the loader's.
     pub fn load() -> Result<Self, String> {
+        // The plugins of PMIx 3.1 and older are not linked against it.
         // SAFETY: the types are those of pmix.h.
-        unsafe { Functions::find(&Library::load(NAME)?) }.map(Self)
+        unsafe { Functions::find(&Library::load_for_plugins(NAME)?) }.map(Self)
     }
 
     /// Connects to the launcher, or shares the connection that the process has. It starts threads.
