@@ -28,6 +28,13 @@ const char *photon_last_error(void);
 int photon_peer_transport(int proc, const char **name);
 
 /**
+ * Points `*reason` at a phrase that says why rank `proc` is reached by that transport.
+ *
+ * It connects to that rank if need be.
+ */
+int photon_peer_transport_reason(int proc, const char **reason);
+
+/**
  * Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on.
  *
  * It never waits, but it starts connecting to that rank, so that a later call will know.

@@ -71,6 +71,7 @@ RETURNS(void, photon_io_print_info, void *);
 
 RETURNS(const char *, photon_last_error, void);
 TAKES(photon_peer_transport, int, const char **);
+TAKES(photon_peer_transport_reason, int, const char **);
 TAKES(photon_peer_status, int);
 TAKES(photon_wait_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int,
       int);

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 
 pub use self::driver::is_progress_thread;
-pub use self::startup::{Wishes, start};
+pub use self::startup::{Wishes, check_size, start};
 pub use self::station::Station;
 pub use self::survey::survey;
 use crate::log::Level;

@@ -80,11 +80,7 @@ pub fn start(
 ) -> Result<Arc<Runtime>, SetupError> {
     let (rank, size) = (exchange.rank(), exchange.size());
     log::set_rank(rank);
-    if size > MOST_RANKS {
-        return Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}")));
-    }
-    // Without this much, even the exchange that would tell the others cannot be made.
-    check_memory(size, BYTES_PER_RANK / 16)?;
+    check_size(size)?;
     check_versions(exchange)?;
     let prepared = wishes.and_then(|wishes| {
         check_memory(size, BYTES_PER_RANK)?;
@@ -121,6 +117,14 @@ pub fn start(
         launched.iter().for_each(|runtime| runtime.stop_driver());
         registry.detach();
     })
+}
+
+/// Fails if a job of `size` cannot even make the exchange that would tell the others so.
+pub fn check_size(size: u32) -> Result<(), SetupError> {
+    if size > MOST_RANKS {
+        return Err(SetupError(format!("a job may have {MOST_RANKS} ranks, not {size}")));
+    }
+    check_memory(size, BYTES_PER_RANK / 16)
 }
 
 fn check_memory(size: u32, bytes_per_rank: usize) -> Result<(), SetupError> {

@@ -103,6 +103,17 @@ impl Mapping {
         Self { address: start.expose_provenance(), len }
     }
 
+    /// Lets go of the pages, for one that other threads may still read. They read zeroes.
+    ///
+    /// # Safety
+    /// Nothing may write to it afterwards.
+    pub unsafe fn blank_out(&self) {
+        let (start, flags) = (ptr::with_exposed_provenance_mut(self.address), MapFlags::FIXED);
+        // SAFETY: it replaces this mapping alone. Failure costs only memory.
+        let _ =
+            unsafe { mmap_anonymous(start, self.len, ProtFlags::READ, MapFlags::PRIVATE | flags) };
+    }
+
     /// Keeps it out of core files, which would otherwise fill in every page.
     pub fn undumped(self) -> Self {
         // SAFETY: the advice applies to this mapping alone.

@@ -29,6 +29,15 @@ impl<T: Shareable> Shared<T> {
     pub fn map(file: &MemoryFile) -> io::Result<Self> {
         Ok(Self(Mapping::of_file(file, 0, size_of::<T>())?.undumped(), PhantomData))
     }
+
+    /// See [`Mapping::blank_out`].
+    ///
+    /// # Safety
+    /// As for that.
+    pub unsafe fn blank_out(&self) {
+        // SAFETY: the caller's condition, and zeroes are a valid `T`.
+        unsafe { self.0.blank_out() };
+    }
 }
 
 impl<T: Shareable> Deref for Shared<T> {

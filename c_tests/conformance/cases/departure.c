@@ -55,12 +55,15 @@ CASE(all_ranks_exit_without_finalize, .uses_launcher = true) {
 }
 
 CASE(first_and_last_message_races_with_finalize, .min_ranks = 2) {
-    for (size_t round = 0; round < scaled(200) / rank_count + 1; round++) {
+    chance skew = new_chance(my_rank);
+    for (size_t round = 0; round < scaled(200) * settings.effort / rank_count + 1; round++) {
         start();
-        if (my_rank == 0)
-            for (int peer = 1; peer < rank_count; peer++)
-                await_event(LEDGER);
-        else
+        usleep(any_magnitude(&skew, 1000) - 1);
+        /* Every other round, the last rank is never used. */
+        int senders = rank_count - 1 - round % 2;
+        for (int i = 0; my_rank == 0 && i < senders; i++)
+            CHECK_EQ(await_event(LEDGER).id.u64, round);
+        if (my_rank > 0 && my_rank <= senders)
             notify(0, round);
         finalize();
     }

@@ -2,11 +2,34 @@
 #include "harness/harness.h"
 
 #include <errno.h>
+#include <stdlib.h>
+#include <sys/syscall.h>
 
 #define OVER_SHARED_MEMORY .min_ranks = 2, .max_ranks = 3, .transports = "shm"
 
 CASE(calls_missing_from_the_kernel, OVER_SHARED_MEMORY) {
     deny_cross_memory(ENOSYS);
+    start();
+    check_traffic();
+}
+
+CASE(log_names_the_fallback, EXACTLY(2), .transports = "shm", .may_print = true) {
+    setenv("PHOTON_LOG", "info", true);
+    deny_cross_memory(EPERM);
+    struct ring ring = start_ring(LARGE);
+    capture_messages();
+    check_put_round(ring);
+    check_contains(captured_messages(), "copying through the ring");
+}
+
+CASE(only_reading_is_denied, OVER_SHARED_MEMORY) {
+    deny_call(SYS_process_vm_readv, EPERM);
+    start();
+    check_traffic();
+}
+
+CASE(only_writing_is_denied, OVER_SHARED_MEMORY) {
+    deny_call(SYS_process_vm_writev, EPERM);
     start();
     check_traffic();
 }

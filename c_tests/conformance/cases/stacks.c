@@ -1,34 +1,7 @@
 /* Calls from user-level threads with small stacks, as HPX-5 makes them. */
 #include "harness/harness.h"
 
-#include <sys/mman.h>
-#include <ucontext.h>
-#include <unistd.h>
-
-/* The library's promise, and room for the frames of the case and its helpers. */
-#define STACK_SIZE (8 * KIB + 768)
-
 static struct ring ring;
-
-static buffer new_stack_above_guard_page(void) {
-    size_t page = (size_t)sysconf(_SC_PAGESIZE);
-    buffer pages = new_pages(page + STACK_SIZE);
-    CHECK_EQ(mprotect(bytes_of(pages), page, PROT_NONE), 0);
-    return slice(pages, page, STACK_SIZE);
-}
-
-static void run_on(buffer stack, void (*body)(void)) {
-    ucontext_t caller, user_thread;
-    CHECK_EQ(getcontext(&user_thread), 0);
-    user_thread.uc_stack = (stack_t){.ss_sp = bytes_of(stack), .ss_size = stack.size};
-    user_thread.uc_link = &caller;
-    makecontext(&user_thread, body, 0);
-    CHECK_EQ(swapcontext(&caller, &user_thread), 0);
-}
-
-static void run_on_small_stack(void (*body)(void)) {
-    run_on(new_stack_above_guard_page(), body);
-}
 
 static void use_completions(void) {
     FOR_EACH_SIZE(size) {

@@ -109,3 +109,18 @@ CASE(init_fails_on_a_machine_without_a_device, .transports = "verbs", .may_print
     check_contains(photon_last_error(), "verbs");
     check_contains(photon_last_error(), "RDMA device");
 }
+
+CASE(unusable_device_is_passed_over_in_silence_unless_named, EXACTLY(4), .transports = "shm,verbs",
+     .adapter = "unusable", .only_by_name = true, .may_print = true) {
+    unsetenv("PHOTON_TRANSPORT");
+    capture_messages();
+    start();
+    check_traffic();
+    finalize();
+    CHECK_EQ(count_lines(captured_messages()), 0);
+
+    struct photon_config_t config = default_config();
+    setenv("PHOTON_TRANSPORT", "verbs", true);
+    FAILS(try_start(&config));
+    check_contains(photon_last_error(), "is not active");
+}

@@ -21,7 +21,7 @@
 /* The arrival count of a rank that has exited, so that no barrier waits for it. */
 #define EXITED UINT32_MAX
 
-enum { MAX_RANKS = 64, MAX_FRAMES = 32, MAX_GATHERED = 64 * 1024 };
+enum { MAX_RANKS = 128, MAX_FRAMES = 32, MAX_GATHERED = 64 * 1024 };
 
 struct settings {
     char transport[64];
@@ -30,6 +30,8 @@ struct settings {
     int hosts;
     int scale;
     int patience;
+    int effort;
+    int seed;
     bool deny_cross_memory;
 };
 
@@ -38,6 +40,7 @@ struct seat {
     _Atomic pid_t pid;
     atomic_bool finished;     /* reached the end of its case */
     atomic_bool to_be_killed; /* by its case, on purpose */
+    _Atomic double killed_at;
     char failure[1024];
     uintptr_t frames[MAX_FRAMES]; /* of the failure, as offsets into the program */
     int frame_count;

@@ -71,6 +71,13 @@ struct event await_event_or_error(int peer, int flags, id_callback callback) {
     }
 }
 
+void discard_events(int peer) {
+    struct event event;
+    do
+        event = try_probe(peer, PHOTON_PROBE_ANY, NULL);
+    while (event.found || event.result != PHOTON_OK);
+}
+
 struct event probe(int peer, int flags) {
     struct event event = try_probe(peer, flags, NULL);
     OK(event.result);

@@ -51,6 +51,9 @@ typedef void (*id_callback)(photon_cid);
 struct event try_probe(int peer, int flags, id_callback callback);
 struct event await_event_or_error(int peer, int flags, id_callback callback);
 
+/* Takes the ids and failures that are left of a peer that is gone. */
+void discard_events(int peer);
+
 struct event probe(int peer, int flags);
 struct event await_event(int flags);
 

@@ -4,6 +4,7 @@
 
 #include "calls.h"
 #include "case.h"
+#include "chance.h"
 #include "collectives.h"
 #include "elements.h"
 #include "frame.h"

@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
 
@@ -116,8 +117,28 @@ static void signal_rank(int rank, int signal_number) {
 
 void kill_rank(int rank) {
     seats[rank].to_be_killed = true;
+    seats[rank].killed_at = seconds_now();
     signal_rank(rank, SIGKILL);
     await_exit_of(rank);
+}
+
+double time_of_killing(int rank) {
+    return seats[rank].killed_at;
+}
+
+void play_rank_in_child(void (*body)(int), int index) {
+    pid_t child = fork();
+    if (child == 0) {
+        prctl(PR_SET_PDEATHSIG, SIGKILL);
+        body(index);
+        _exit(EXIT_SUCCESS);
+    }
+    int status;
+    CHECK_EQ(waitpid(child, &status, 0), child);
+    if (seats[my_rank].failure[0])
+        _exit(EXIT_FAILURE);
+    if (status != 0)
+        fail("the child for step %d ended with status %#x", index, status);
 }
 
 static bool is_stopped(int rank) {

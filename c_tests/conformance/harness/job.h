@@ -25,6 +25,12 @@ void kill_rank(int rank);
 void stop_rank(int rank);
 void resume_rank(int rank);
 
+/* When `kill_rank` was called for it. */
+double time_of_killing(int rank);
+
+/* Runs `body(index)` in a child that stands in for this rank, for what cannot be undone. */
+void play_rank_in_child(void (*body)(int), int index);
+
 /* A size or count, cut down for slow machines. Never 0. */
 size_t scaled(size_t amount);
 

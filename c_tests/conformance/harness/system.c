@@ -7,12 +7,16 @@
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 #include <time.h>
+#include <ucontext.h>
 #include <unistd.h>
 
 struct thread_start {
@@ -48,18 +52,70 @@ void run_threads(void (*body)(int), int count) {
         join(threads[i]);
 }
 
-void deny_cross_memory(int error) {
+void deny_call(int number, int error) {
     struct sock_filter rules[] = {
         BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(struct seccomp_data, nr)),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_readv, 2, 0),
-        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, SYS_process_vm_writev, 1, 0),
+        BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 1, 0),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW),
         BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error),
     };
     struct sock_fprog filter = {.len = COUNT_OF(rules), .filter = rules};
     CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
     CHECK_EQ(syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_TSYNC, &filter), 0);
+}
+
+void deny_cross_memory(int error) {
+    deny_call(SYS_process_vm_readv, error);
+    deny_call(SYS_process_vm_writev, error);
     CHECK_EQ(syscall(SYS_process_vm_readv, getpid(), NULL, 0, NULL, 0, 0), -1);
+}
+
+void enter_namespaces(int flags) {
+    char user[32], group[32];
+    sprintf(user, "0 %u 1", geteuid());
+    sprintf(group, "0 %u 1", getegid());
+    CHECK_EQ(unshare(CLONE_NEWUSER | flags), 0);
+    write_file("/proc/self/setgroups", "deny");
+    write_file("/proc/self/uid_map", user);
+    write_file("/proc/self/gid_map", group);
+}
+
+void set_limit(int resource, size_t value) {
+    struct rlimit limit;
+    CHECK_EQ(getrlimit(resource, &limit), 0);
+    limit.rlim_cur = value < limit.rlim_max ? value : limit.rlim_max;
+    CHECK_EQ(setrlimit(resource, &limit), 0);
+}
+
+const char *read_file(const char *path) {
+    static char text[4096];
+    int file = open(path, O_RDONLY | O_CLOEXEC);
+    ssize_t length = read(file, text, sizeof text - 1);
+    CHECK(length >= 0 && close(file) == 0);
+    text[length] = '\0';
+    return text;
+}
+
+void write_file(const char *path, const char *text) {
+    int file = open(path, O_WRONLY | O_CREAT | O_CLOEXEC, 0600);
+    CHECK(write(file, text, strlen(text)) >= 0 && close(file) == 0);
+}
+
+void run_on(buffer stack, void (*body)(void)) {
+    ucontext_t caller, user_thread;
+    CHECK_EQ(getcontext(&user_thread), 0);
+    user_thread.uc_stack = (stack_t){.ss_sp = bytes_of(stack), .ss_size = stack.size};
+    user_thread.uc_link = &caller;
+    makecontext(&user_thread, body, 0);
+    CHECK_EQ(swapcontext(&caller, &user_thread), 0);
+}
+
+void run_on_small_stack(void (*body)(void)) {
+    /* The library's promise, and room for the frames of the case and its helpers. */
+    size_t size = 8 * KIB + 768, page = (size_t)getpagesize();
+    buffer pages = new_pages(page + size);
+    CHECK_EQ(mprotect(bytes_of(pages), page, PROT_NONE), 0);
+    run_on(slice(pages, page, size), body);
 }
 
 static int real_stderr;
@@ -100,6 +156,20 @@ struct descriptors open_descriptors(void) {
     for (int each = 0; each < MAX_DESCRIPTORS; each++)
         descriptors.is_open[each] = fcntl(each, F_GETFD) != -1;
     return descriptors;
+}
+
+int count_descriptors(void) {
+    struct descriptors now = open_descriptors();
+    int count = 0;
+    for (int each = 0; each < MAX_DESCRIPTORS; each++)
+        count += now.is_open[each];
+    return count;
+}
+
+size_t resident_bytes(void) {
+    size_t pages;
+    CHECK_EQ(sscanf(read_file("/proc/self/statm"), "%*u %zu", &pages), 1);
+    return pages * getpagesize();
 }
 
 int count_threads(void) {

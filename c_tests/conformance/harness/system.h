@@ -2,6 +2,8 @@
 #ifndef CONFORMANCE_SYSTEM_H
 #define CONFORMANCE_SYSTEM_H
 
+#include "memory.h"
+
 #include <pthread.h>
 #include <stdbool.h>
 #include <stddef.h>
@@ -13,8 +15,25 @@ void join(pthread_t thread);
 /* Runs `body(0)` to `body(count - 1)` at once, and waits for them all. */
 void run_threads(void (*body)(int), int count);
 
+/* Makes a system call fail on every thread, for good. */
+void deny_call(int number, int error);
+
 /* Makes process_vm_readv and process_vm_writev fail on every thread, as containers often do. */
 void deny_cross_memory(int error);
+
+/* Becomes root of a new user namespace, and enters these others. There must be one thread. */
+void enter_namespaces(int flags);
+
+/* Sets the soft limit. */
+void set_limit(int resource, size_t value);
+
+/* The text is valid until the next call. */
+const char *read_file(const char *path);
+void write_file(const char *path, const char *text);
+
+/* Runs `body` above a guard page, with as much stack as the library promises to need. */
+void run_on_small_stack(void (*body)(void));
+void run_on(buffer stack, void (*body)(void));
 
 /* The second call gives what was written to stderr since the first. */
 void capture_messages(void);
@@ -31,7 +50,9 @@ struct descriptors {
 };
 
 struct descriptors open_descriptors(void);
+int count_descriptors(void);
 int count_threads(void);
+size_t resident_bytes(void);
 
 /* Calls `visit`, unless it is NULL, with the path of each shared mapping, and counts them. */
 int visit_shared_mappings(void (*visit)(const char *path));

@@ -22,6 +22,9 @@ static const char USAGE[] =
     "  --adapter MODEL        preload the shim, which makes the RDMA device act as MODEL\n"
     "  --scale N              divide the larger sizes and counts by N (1)\n"
     "  --patience N           multiply pauses and the cases' own time limits by N (1)\n"
+    "  --effort N             multiply the counts of the cases that are meant to run long (1)\n"
+    "  --seed N               decides the random choices (1)\n"
+    "  --repeat N             run each job N times, with one seed after another (1)\n"
     "  --deadline SECONDS     the time allowed for each job (30)\n"
     "  --jobs N               run N jobs at a time (1)\n"
     "  --deny-cross-memory    make process_vm_readv and process_vm_writev fail\n"
@@ -33,7 +36,7 @@ struct options {
     struct job_plan plan;
     int rank_counts[MAX_RANKS];
     int rank_count_total;
-    int jobs;
+    int jobs, repeats;
     char **filters;
     bool list, verbose;
 };
@@ -77,6 +80,9 @@ static struct options parse_options(int count, char **arguments) {
         {"adapter", required_argument, NULL, 'a'},
         {"scale", required_argument, NULL, 's'},
         {"patience", required_argument, NULL, 'p'},
+        {"effort", required_argument, NULL, 'e'},
+        {"seed", required_argument, NULL, 'S'},
+        {"repeat", required_argument, NULL, 'R'},
         {"deadline", required_argument, NULL, 'D'},
         {"jobs", required_argument, NULL, 'j'},
         {"deny-cross-memory", no_argument, NULL, 'd'},
@@ -87,9 +93,11 @@ static struct options parse_options(int count, char **arguments) {
         {0},
     };
     struct options options = {
-        .plan.settings = {.transport = "shm", .hosts = 1, .scale = 1, .patience = 1},
+        .plan.settings = {.transport = "shm", .hosts = 1, .scale = 1, .patience = 1,
+                          .effort = 1, .seed = 1},
         .plan.deadline = 30,
         .jobs = 1,
+        .repeats = 1,
         .rank_counts = {1, 2, 3, 8},
         .rank_count_total = 4,
     };
@@ -103,6 +111,9 @@ static struct options parse_options(int count, char **arguments) {
         case 'a': options.plan.adapter = optarg; break;
         case 's': chosen->scale = parse_number(optarg, 1000); break;
         case 'p': chosen->patience = parse_number(optarg, 1000); break;
+        case 'e': chosen->effort = parse_number(optarg, 100000); break;
+        case 'S': chosen->seed = parse_number(optarg, 1 << 30); break;
+        case 'R': options.repeats = parse_number(optarg, 100000); break;
         case 'D': options.plan.deadline = parse_number(optarg, 86400); break;
         case 'j': options.jobs = parse_number(optarg, 64); break;
         case 'd': chosen->deny_cross_memory = true; break;
@@ -135,7 +146,7 @@ static bool applies(const struct job_plan *plan) {
            (!test->transports || list_has(test->transports, plan->settings.transport));
 }
 
-/* Adds the case's jobs, one for each rank count that it applies to, and gives how many. */
+/* Adds the case's jobs, for each rank count that it applies to and each seed, and gives how many. */
 static int plan_jobs(const struct test_case *test, const struct options *options,
                      struct job_plan *plans) {
     struct job_plan plan = options->plan;
@@ -150,8 +161,10 @@ static int plan_jobs(const struct test_case *test, const struct options *options
     int count = 0;
     for (int i = 0; i < options->rank_count_total; i++) {
         plan.settings.ranks = options->rank_counts[i];
-        if (applies(&plan))
-            plans[count++] = plan;
+        for (int repeat = 0; applies(&plan) && repeat < options->repeats; repeat++) {
+            plans[count] = plan;
+            plans[count++].settings.seed += repeat;
+        }
     }
     return count;
 }
@@ -166,7 +179,8 @@ int main(int count, char **arguments) {
     for (const struct test_case *test = first_case(); test; test = test->next) {
         if (!is_chosen(test, options.filters))
             continue;
-        if (!(plans = reallocarray(plans, total + options.rank_count_total, sizeof *plans)))
+        int most = total + options.rank_count_total * options.repeats;
+        if (!(plans = reallocarray(plans, most, sizeof *plans)))
             err(EXIT_FAILURE, "reallocarray");
         int added = plan_jobs(test, &options, plans + total);
         if (added && options.list)

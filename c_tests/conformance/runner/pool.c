@@ -24,8 +24,8 @@ static bool run_job(const struct job_plan *plan, bool verbose) {
     bool passed = supervise(plan, report);
     fclose(report);
     if (verbose || !passed)
-        printf("%s %s --ranks %d (%.2f s)\n%s", passed ? "ok  " : "FAIL", plan->name,
-               plan->settings.ranks, seconds_now() - began, reasons);
+        printf("%s %s --ranks %d --seed %d (%.2f s)\n%s", passed ? "ok  " : "FAIL", plan->name,
+               plan->settings.ranks, plan->settings.seed, seconds_now() - began, reasons);
     fflush(stdout);
     free(reasons);
     return passed;

@@ -46,6 +46,8 @@ int ibv_query_port(struct ibv_context *context, uint8_t number, struct _compat_i
     struct ibv_port_attr *port = (struct ibv_port_attr *)old;
     port->max_msg_sz = MIN(port->max_msg_sz, model->message_size);
     port->active_mtu = MIN(port->active_mtu, model->mtu);
+    if (model->message_size == 0)
+        port->state = IBV_PORT_DOWN;
     if (model->infiniband)
         present_as_infiniband(port);
     return 0;

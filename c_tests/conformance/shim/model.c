@@ -11,6 +11,8 @@ static const struct model MODELS[] = {
     /* name, message, inline, sends, completions, receives, reads, MTU, InfiniBand */
     {"plain", ANY, ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false},
     {"infiniband", ANY, ANY, ANY, ANY, ANY, ANY, IBV_MTU_2048, true},
+    /* Its port is down. */
+    {"unusable", 0, 0, ANY, ANY, ANY, ANY, IBV_MTU_4096, false},
     /* Longer messages must be cut, and none may go inline. */
     {"short-messages", 16384, 0, ANY, ANY, ANY, ANY, IBV_MTU_1024, false},
     /* Any burst fills every queue. */

@@ -134,6 +134,8 @@ pub struct Line {
     transcript: Transcript,
     /// A message that waits until its descriptors can go.
     unsent: Option<Vec<u8>>,
+    /// Why we could not take the latest offer, which is the cause if the dialer then hangs up.
+    pub own_failure: Option<Fault>,
 }
 
 impl Line {
@@ -141,12 +143,18 @@ impl Line {
     pub fn dialed(socket: Socket, me: &Identity, peer: Rank) -> Result<Self, Fault> {
         let transcript =
             Transcript { dialer: (me.rank, random::bytes()?), listener: (peer, Nonce::default()) };
-        Ok(Self { socket, stage: Stage::Connecting, transcript, unsent: None })
+        Ok(Self { socket, stage: Stage::Connecting, transcript, unsent: None, own_failure: None })
     }
 
     /// Waits for a greeting on a socket that somebody else opened.
     pub fn accepted(socket: Socket) -> Self {
-        Self { socket, stage: Stage::Accepted, transcript: Transcript::default(), unsent: None }
+        Self {
+            socket,
+            stage: Stage::Accepted,
+            transcript: Transcript::default(),
+            unsent: None,
+            own_failure: None,
+        }
     }
 
     pub fn is_connecting(&self) -> bool {
@@ -335,6 +343,7 @@ impl Line {
     /// Accepts an offer that came on this line, or asks for another.
     pub fn answer(&mut self, me: &Identity, offer: Offer) -> Result<Progress, Fault> {
         let Offer { peer, kind, half, descriptors } = offer;
+        self.own_failure = None;
         let prepared = me.transports.prepare(kind, self.introduce(me, peer, false));
         match prepared.and_then(|mut ours| ours.join(&half, descriptors).map(|()| ours)) {
             Ok(ours) => {
@@ -365,7 +374,7 @@ impl Line {
 
     fn pass(&mut self, kind: TransportKind, why: Fault) -> Result<Progress, Fault> {
         log!(Info, "{kind} does not reach rank {}: {why}", self.transcript.dialer.0);
-        self.stage = Stage::Challenged;
+        (self.stage, self.own_failure) = (Stage::Challenged, Some(why));
         let error = why.as_our_error().unwrap_or(OsError(libc::EPROTO));
         self.send(&Message::Pass { kind, error }).map(|()| Progress::Continuing)
     }

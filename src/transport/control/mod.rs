@@ -59,7 +59,7 @@ enum Contact {
     Dialing(Box<Dial>),
     /// This line is the one that counts.
     Line(u64),
-    /// It is over, for this reason if the failure was ours.
+    /// It is over, for this reason if it could not be set up.
     Ended(Option<OsError>),
 }
 
@@ -315,6 +315,7 @@ impl Switchboard {
 
     fn line_failed(&mut self, token: u64, fault: Fault, subscriber: &impl Subscriber) {
         let (line, peer) = &self.lines[&token];
+        let fault = line.own_failure.unwrap_or(fault);
         if let Some(error) = fault.as_our_error() {
             line.decline(error);
         }
@@ -336,9 +337,12 @@ impl Switchboard {
     }
 
     fn end(&mut self, peer: Rank, fault: Fault, subscriber: &impl Subscriber) {
-        self.set_contact(peer, Contact::Ended(fault.as_our_error()));
+        // A peer that could not accept a call does not know whose it was, and may call back.
+        let error =
+            if let Fault::Declined(error) = fault { Some(error) } else { fault.as_our_error() };
+        self.set_contact(peer, Contact::Ended(error));
         if let Some((token, _)) = self.crossed.remove(&peer) {
-            self.turn_away(token, fault.as_our_error());
+            self.turn_away(token, error);
         }
         subscriber.disconnected(peer, fault);
     }

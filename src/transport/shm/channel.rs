@@ -11,6 +11,7 @@ use crate::error::Refusal;
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::cross_memory::Process;
+use crate::sys::lock::Lock;
 use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
@@ -22,8 +23,9 @@ pub struct Channel {
     pub(super) theirs: Shared<Side>,
     pub(super) peer: Rank,
     pub(super) peer_board: Shared<Board>,
-    pub(super) peer_pool: MemoryFile,
-    pub(super) peer_bell: Bell,
+    /// These two are closed when the link ends.
+    pub(super) peer_pool: Lock<Option<MemoryFile>>,
+    pub(super) peer_bell: Lock<Option<Bell>>,
     pub(super) peer_process: Option<Process>,
     pub(super) own_rank: Rank,
     pub(super) job_size: u32,
@@ -66,7 +68,27 @@ impl Channel {
     #[cold]
     #[inline(never)]
     fn call(&self) {
-        self.peer_board.doorbell.call(self.job_size, self.own_rank, || self.peer_bell.ring());
+        self.peer_board.doorbell.call(self.job_size, self.own_rank, || self.ring_bell());
+    }
+
+    pub(super) fn ring_bell(&self) {
+        self.peer_bell.lock().iter().for_each(Bell::ring);
+    }
+
+    /// Gives back the descriptors and the memory. Those who read without a lock find no news.
+    ///
+    /// # Safety
+    /// The link must have done with it.
+    pub(super) unsafe fn end(&self) {
+        self.ended.store(true, Release);
+        self.next_frame.store(0, Relaxed);
+        drop((self.peer_pool.lock().take(), self.peer_bell.lock().take()));
+        // SAFETY: only the link writes to them.
+        unsafe {
+            self.ours.blank_out();
+            self.theirs.blank_out();
+            self.peer_board.blank_out();
+        }
     }
 
     /// Whether the peer's application is polling.

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Release;
 
 use super::Shm;
 use super::channel::Channel;
@@ -142,6 +141,7 @@ impl Link for ShmLink {
 
 impl Drop for ShmLink {
     fn drop(&mut self) {
-        self.channel.ended.store(true, Release);
+        // SAFETY: this is the link.
+        unsafe { self.channel.end() };
     }
 }

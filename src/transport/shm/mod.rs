@@ -232,9 +232,9 @@ impl Half {
         let landmark = peer_board.landmark.load(Acquire);
         let channel = Arc::new(Channel {
             peer_board,
-            peer_bell: next()?.into(),
+            peer_bell: Some(next()?.into()).into(),
             theirs: Shared::map(&next()?.into())?,
-            peer_pool: next()?.into(),
+            peer_pool: Some(next()?.into()).into(),
             ours: self.side.take().ok_or(Errno::ISCONN)?,
             peer: with.peer,
             peer_process: with.process.map(|id| Process { id, landmark }),

@@ -289,7 +289,7 @@ impl Outbox {
     pub fn nudge(&mut self, channel: &Channel) {
         if self.is_waiting() && !self.stall.nudged && channel.is_attended() {
             self.stall.nudged = true;
-            channel.peer_bell.ring();
+            channel.ring_bell();
         }
     }
 }

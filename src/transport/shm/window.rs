@@ -46,9 +46,10 @@ impl Window {
     fn part(&mut self, channel: &Channel, offset: usize, len: usize) -> Option<Destination<'_>> {
         let end = offset.checked_add(len)?;
         if self.mapping.as_ref().is_none_or(|mapping| mapping.bytes().len() < end) {
-            let size =
-                usize::try_from(channel.peer_pool.size().ok()?).ok().filter(|&size| size >= end)?;
-            self.mapping = Some(Mapping::of_file(&channel.peer_pool, 0, size).ok()?.undumped());
+            let pool = channel.peer_pool.lock();
+            let pool = pool.as_ref()?;
+            let size = usize::try_from(pool.size().ok()?).ok().filter(|&size| size >= end)?;
+            self.mapping = Some(Mapping::of_file(pool, 0, size).ok()?.undumped());
         }
         Some(self.mapping.as_ref()?.bytes().part(offset, len))
     }

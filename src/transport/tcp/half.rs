@@ -100,7 +100,11 @@ impl Half {
                     match listener.accept() {
                         Ok(stream) => callers.push_back(Caller(stream, Vec::new())),
                         Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                        Err(error) => return Err(refused(error)),
+                        Err(error) => {
+                            // The caller is to hear the cause before it is cut off.
+                            self.stage = Some(Stage::Listening(listener, callers));
+                            return Err(refused(error));
+                        }
                     }
                 }
                 let mut undecided = VecDeque::new();
