@@ -105,7 +105,7 @@ uninstall: ## Remove what `make install` installed
 	@$(refresh_loader_cache)
 
 DIST_FILES := $(wildcard .ci .gitignore *.md *.toml Cargo.lock LICENSE Makefile \
-  benches c_tests crates docs examples include pkgconfig proptest-regressions scripts src tests)
+  benches c_tests crates docs examples fuzz/Cargo.* fuzz/fuzz_targets include pkgconfig proptest-regressions scripts src tests)
 
 dist: ## Pack the sources into build/photon-VERSION.tar.gz
 	@mkdir -p $(BUILD)
@@ -117,11 +117,11 @@ dist: ## Pack the sources into build/photon-VERSION.tar.gz
 # These spend their time compiling, and under -j run side by side.
 COMPILING_SUITES := test-packaging test-loom test-abi
 # These have deadlines and ranks that spin, and run one at a time.
-SUITES := test-rust test-conformance $(if $(with_verbs),test-verbs) test-fabric test-launchers test-mpi \
-  test-examples
+SUITES := test-rust test-conformance test-failures $(if $(with_verbs),test-verbs) test-fabric \
+  test-launchers test-mpi test-examples
 GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs bench-fabric
 
-.PHONY: demo test lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
+.PHONY: demo test fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
 $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
 	@scripts/install-packages $* $(if $(with_verbs),verbs)
@@ -140,7 +140,7 @@ $(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(HEADERS)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
-test: packages-for-test ## Run the suites below but test-rdma-whole, then the demo
+test: packages-for-test ## Run each test- target below but test-rdma-whole, then the demo
 	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
@@ -159,9 +159,12 @@ test-abi: packages-for-test all $(BUILD)/conformance ## Layouts, signatures, exp
 	CARGO="$(cargo)" c_tests/abi/run.sh $(BUILD)
 
 test-conformance: packages-for-test ## The behaviour of every call, from C
-test-verbs: packages-for-test-verbs ## The same over verbs: on this machine's RDMA device, or in a virtual machine
+test-failures: packages-for-test ## Deaths, stops and exhaustion with many seeds, and a part under Valgrind
+test-verbs: packages-for-test-verbs ## The conformance suite over verbs: on this machine's RDMA device, or in a virtual machine
 test-fabric: packages-for-test-fabric ## The same over libfabric's providers, and stand-ins for others
 test-rdma-whole: ## The passes over an RDMA device that take too long for `make test`
+soak: packages-for-test ## 100 million checked operations, 1,000 killings, and transfers of over 4 GiB
+memcheck: packages-for-test ## The conformance suite under Valgrind
 include c_tests/conformance/suite.mk
 
 test-launchers: packages-for-test $(STAGED) ## Programs with and without MPI, under the launchers of both MPIs
@@ -175,6 +178,13 @@ test-examples: packages-for-test $(EXAMPLES) ## The examples, which check their 
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
 	c_tests/packaging/run.sh "$(cargo_output)"
+
+FUZZ_SECONDS ?= 60
+
+fuzz: ## Fuzz each decoder for FUZZ_SECONDS; needs cargo-fuzz
+	@$(cargo) fuzz --version >/dev/null 2>&1 || { echo "Run 'cargo install cargo-fuzz' first." >&2; exit 1; }
+	for target in $$($(cargo) fuzz list); do \
+	  $(cargo) fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; done
 
 lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings and shellcheck
 	$(cargo) fmt --all --check

@@ -33,13 +33,22 @@ $(BUILD)/fabric-stub.so $(BUILD)/fabric-stub-incomplete.so: $(CONFORMANCE_DIR)/f
 # A few cases sleep for seconds, and a second job keeps the processors busy meanwhile.
 CONFORMANCE := $(BUILD)/conformance --jobs 2 $(CONFORMANCE_FLAGS)
 
-.PHONY: test-conformance test-verbs test-fabric test-rdma-whole
+.PHONY: test-conformance test-failures test-verbs test-fabric test-rdma-whole soak memcheck
 test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm --ranks 2,3 --deny-cross-memory
 	$(CONFORMANCE) --transport tcp --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --scale 4
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --jobs 1 networks/
+
+test-failures: $(BUILD)/conformance $(STAGED)
+	$(CONFORMANCE_DIR)/under-stress $(BUILD) $(CONFORMANCE_FLAGS)
+
+soak: $(BUILD)/conformance $(STAGED)
+	STRESS_PASSES="$${STRESS_PASSES:-long-soak many-deaths many-endings huge}" $(MAKE) test-failures
+
+memcheck: $(BUILD)/conformance $(STAGED)
+	STRESS_PASSES=memcheck-whole $(MAKE) test-failures
 
 test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
 	$(CONFORMANCE_DIR)/over-verbs $(BUILD) $(CONFORMANCE_FLAGS)
@@ -49,5 +58,5 @@ test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
 	  $(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)
 
 test-rdma-whole:
-	VERBS_PASSES="plain-4 cma-whole" $(MAKE) test-verbs
+	VERBS_PASSES="plain-4 cma-whole stuck" $(MAKE) test-verbs
 	FABRIC_PASSES=rdma-whole $(MAKE) test-fabric

@@ -4,9 +4,6 @@
 
 use std::io;
 
-use rustix::io::Errno;
-use rustix::mm::{MsyncFlags, msync};
-
 /// Whether the byte at `address` can be read.
 pub fn is_readable(address: usize) -> bool {
     succeeds(libc::FUTEX_CMP_REQUEUE, word_of(address), word_of(address), 0)
@@ -20,12 +17,19 @@ pub fn is_writable(address: usize) -> bool {
 }
 
 /// Whether all the `len` bytes at `address` are mapped, in any way. The call has no other effect.
+///
+/// One `msync` would say the same, but Valgrind takes that for a read of every byte.
+#[inline(never)]
 pub fn is_mapped(address: usize, len: usize) -> bool {
-    let offset = address % rustix::param::page_size();
-    let start = std::ptr::without_provenance_mut(address - offset);
-    // SAFETY: Linux only checks the range.
-    let synced = unsafe { msync(start, len.saturating_add(offset), MsyncFlags::ASYNC) };
-    synced != Err(Errno::NOMEM)
+    let (page, end) = (rustix::param::page_size(), address.saturating_add(len));
+    let mut unused = [0; 256];
+    let step = unused.len() * page;
+    (address - address % page..end).step_by(step).all(|start| {
+        let (len, start) = (step.min(end - start), std::ptr::without_provenance_mut(start));
+        // SAFETY: the kernel checks the range, and there is a byte for each of its pages.
+        let result = unsafe { libc::mincore(start, len, unused.as_mut_ptr()) };
+        result == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
+    })
 }
 
 fn word_of(address: usize) -> usize {

@@ -3,6 +3,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -87,6 +88,8 @@ CASE(posts_to_a_stopped_peer_are_refused_when_memory_is_spent, EXACTLY(2), SHORT
 
 CASE(rank_with_no_memory_for_what_arrives_drops_that_peer, EXACTLY(3), SHORT_OF_SOMETHING) {
     const int kinds[] = {0, 2, 3, 4, 5, 7};
+    /* A thread's own arena would have 64 MiB put by. */
+    mallopt(M_ARENA_MAX, 1);
     start_unbounded();
     if (my_rank == 1)
         allow_more_memory(2 * MIB);
