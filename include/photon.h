@@ -38,6 +38,16 @@ extern "C" {
 #define PHOTON_ERROR_RESOURCE 4
 
 /**
+ * The time that a call on an endpoint or a listener was given has run out.
+ */
+#define PHOTON_ERROR_TIMEOUT 16
+
+/**
+ * The endpoint's connection has ended, or the listener has been closed.
+ */
+#define PHOTON_ERROR_CLOSED 32
+
+/**
  * A flag for cancelling a request.
  */
 #define PHOTON_SHUTDOWN 8

@@ -9,6 +9,7 @@ use crate::sys::bytes::Destination;
 /// The records of a ledger, and the frames that carry them through a ring and through an adapter.
 pub fn records(bytes: &[u8]) {
     crate::protocol::fuzz::records(Input(bytes));
+    crate::endpoint::fuzz::records(Input(bytes));
     crate::transport::shm::fuzz::frames(Input(bytes));
     crate::transport::rdma::fuzz::frames(Input(bytes));
 }
@@ -18,10 +19,11 @@ pub fn tcp_frames(bytes: &[u8]) {
     crate::transport::tcp::fuzz::frames(Input(bytes));
 }
 
-/// What a stranger says on a control socket, and to the start-up exchange.
+/// What a stranger says on a control socket, to the start-up exchange and to a listener.
 pub fn handshakes(bytes: &[u8]) {
     crate::transport::control::fuzz::greetings(Input(bytes));
     crate::bootstrap::fuzz::greetings(Input(bytes));
+    crate::endpoint::fuzz::greetings(Input(bytes));
 }
 
 /// What a PMI-1 launcher answers.

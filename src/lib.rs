@@ -6,6 +6,7 @@
 
 pub mod abi;
 pub mod bootstrap;
+pub mod endpoint;
 pub mod error;
 mod fifo;
 #[cfg(any(test, fuzzing))]

@@ -1,6 +1,7 @@
 // Every size, offset and number of Photon 1.1's ABI, asserted of the headers. It only has to compile.
 // src/abi/types/layout.rs holds the library to the same figures.
 #include <photon.h>
+#include <photon_endpoint.h>
 #include <photon_io.h>
 #include <stddef.h>
 
@@ -215,3 +216,31 @@ VALUE(PHOTON_MTU, 5);
 VALUE(PHOTON_GET_ALIGN, 6);
 VALUE(PHOTON_PUT_ALIGN, 7);
 VALUE(PHOTON_COMP_ORDER, 8);
+
+// What the endpoints add.
+VALUE(PHOTON_ERROR_TIMEOUT, 16);
+VALUE(PHOTON_ERROR_CLOSED, 32);
+VALUE(PHOTON_WINDOW_READ, 1);
+VALUE(PHOTON_WINDOW_WRITE, 2);
+VALUE(PHOTON_WINDOW_LITTLE_ENDIAN, 0);
+VALUE(PHOTON_WINDOW_BIG_ENDIAN, 1);
+VALUE(PHOTON_LOG_ERROR, 1);
+VALUE(PHOTON_LOG_WARN, 2);
+VALUE(PHOTON_LOG_INFO, 3);
+
+SIZE(struct photon_window_t, PHOTON_WINDOW_WIRE_SIZE);
+MEMBER(struct photon_window_t, offset, 0, 8, uint64_t);
+MEMBER(struct photon_window_t, token, 8, 4, uint32_t);
+MEMBER(struct photon_window_t, length, 12, 4, uint32_t);
+
+// Members may be added after these.
+MEMBER(struct photon_endpoint_options_t, size, 0, 4, uint32_t);
+MEMBER(struct photon_endpoint_options_t, send_depth, 4, 4, uint32_t);
+MEMBER(struct photon_endpoint_options_t, receive_depth, 8, 4, uint32_t);
+MEMBER(struct photon_endpoint_options_t, max_message_size, 12, 4, uint32_t);
+MEMBER(struct photon_endpoint_options_t, max_reads, 16, 4, uint32_t);
+MEMBER(struct photon_endpoint_options_t, timeout_ms, 20, 4, uint32_t);
+MEMBER(struct photon_endpoint_options_t, secret, 24, 8, const void *);
+MEMBER(struct photon_endpoint_options_t, secret_size, 32, 8, uint64_t);
+MEMBER(struct photon_endpoint_options_t, log, 40, 8, void (*)(void *, int, const char *));
+MEMBER(struct photon_endpoint_options_t, log_context, 48, 8, void *);

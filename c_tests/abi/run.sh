@@ -49,6 +49,12 @@ suite_calls_every_function() {
     diff $here/exports.txt -
 }
 
+sweeps_spoil_every_function() {
+  local sweeps=(c_tests/conformance/cases/*sweep.c)
+  { grep -ohP 'photon_\w+(?=\()' "${sweeps[@]}" && grep -ohP '^ +X\(\K\w+' "${sweeps[@]}" | sed s/^/photon_/; } |
+    sort -u | diff $here/exports.txt -
+}
+
 # forms_reach_the_library MPI COMPILER...: MPI is openmpi, mpich or none.
 forms_reach_the_library() {
   local -a mpi=()
@@ -100,6 +106,7 @@ check "the headers declare the same" mentions_every_function '^(?!static)\w[\w ]
 check "signatures.c covers the same" mentions_every_function '^(TAKES\(|RETURNS\([^,]*, )\K\w+' $here/signatures.c
 check "docs/functions.md has a row for each" documents_every_function
 check "the conformance suite calls each" suite_calls_every_function
+check "and gives each bad arguments" sweeps_spoil_every_function
 check "the soname is libphoton.so.0" has_entry SONAME '[libphoton.so.0]'
 check "the symbols have no versions" has_no_entry VERDEF
 check "the shared library needs only the C runtime" needs_only_the_c_runtime

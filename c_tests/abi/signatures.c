@@ -1,5 +1,6 @@
 // The type of every function, asserted of the headers. It only has to compile.
 #include <photon.h>
+#include <photon_endpoint.h>
 #include <photon_ext.h>
 #include <photon_io.h>
 
@@ -80,3 +81,25 @@ TAKES(photon_compare_swap, int, photonBuffer, uint64_t, uint64_t, uint64_t *, ph
 TAKES(photon_pool_alloc, uint64_t, photonBuffer);
 TAKES(photon_pool_free, photonBuffer);
 TAKES(photon_pool_stats, struct photon_pool_stats_t *);
+
+TAKES(photon_listen, const char *, uint16_t, const struct photon_endpoint_options_t *,
+      photonListener *);
+TAKES(photon_listener_port, photonListener, uint16_t *);
+TAKES(photon_accept, photonListener, int, photonEndpoint *);
+TAKES(photon_listener_close, photonListener);
+TAKES(photon_connect, const char *, uint16_t, const struct photon_endpoint_options_t *, int,
+      photonEndpoint *);
+TAKES(photon_endpoint_transport, photonEndpoint, const char **);
+TAKES(photon_endpoint_max_message_size, photonEndpoint, uint64_t *);
+TAKES(photon_endpoint_send, photonEndpoint, const void *, uint64_t, int);
+TAKES(photon_endpoint_recv, photonEndpoint, void *, uint64_t, uint64_t *, int);
+TAKES(photon_endpoint_wait_disconnect, photonEndpoint, int);
+TAKES(photon_endpoint_close, photonEndpoint);
+TAKES(photon_window_register, photonEndpoint, void *, uint32_t, int, struct photon_window_t *);
+TAKES(photon_window_deregister, photonEndpoint, const struct photon_window_t *);
+TAKES(photon_window_write, photonEndpoint, const void *, uint32_t, const struct photon_window_t *,
+      uint32_t);
+TAKES(photon_window_read, photonEndpoint, void *, uint32_t, const struct photon_window_t *,
+      uint32_t);
+TAKES(photon_window_encode, const struct photon_window_t *, int, void *);
+TAKES(photon_window_decode, const void *, int, struct photon_window_t *);

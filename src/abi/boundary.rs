@@ -88,13 +88,18 @@ impl Call {
 
     /// Fails with an error that has only words.
     pub fn fail(self, error: &dyn Display) -> c_int {
-        LAST_ERROR.with_borrow_mut(|last| last.word(self.0, error));
+        self.remember(error);
         self.print(error);
         PHOTON_ERROR
     }
 
+    /// Keeps such an error for `photon_last_error`.
+    pub fn remember(self, error: &dyn Display) {
+        LAST_ERROR.with_borrow_mut(|last| last.word(self.0, error));
+    }
+
     /// Programs written for the original know nothing of `photon_last_error`.
-    fn print(self, error: &dyn Display) {
+    pub fn print(self, error: &dyn Display) {
         static PRINTED: AtomicU32 = AtomicU32::new(0);
         let verbose = log::enabled(Level::Info);
         if verbose || PRINTED.load(Relaxed) < MOST_PRINTED {

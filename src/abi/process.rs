@@ -2,6 +2,7 @@
 
 use std::{mem, panic};
 
+use super::handles::{ENDPOINTS, LISTENERS};
 use crate::bootstrap;
 use crate::memory::Registry;
 use crate::runtime::Runtime;
@@ -61,5 +62,7 @@ unsafe extern "C" fn in_child() {
         fd::OPEN.raw().reset_after_fork();
         fd::OPEN.lock().close_all();
         REGISTRY.after_fork();
+        LISTENERS.abandon_after_fork();
+        ENDPOINTS.abandon_after_fork();
     }
 }

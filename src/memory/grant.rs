@@ -35,7 +35,8 @@ impl Key {
         Self { id, token: 0 }.with_adapter_key(Self::UNPINNED)
     }
 
-    pub(super) fn with_adapter_key(self, adapter_key: u64) -> Self {
+    /// The key with the same id, by which the adapter knows the range as `adapter_key`.
+    pub fn with_adapter_key(self, adapter_key: u64) -> Self {
         Self { token: adapter_key ^ self.mask(), ..self }
     }
 

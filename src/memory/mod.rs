@@ -2,12 +2,14 @@
 
 mod grant;
 mod index;
+mod lender;
 mod pin;
 mod pool;
 mod registry;
 
 pub use grant::{Grant, Key, Remote};
 pub use index::Extent;
-pub use pin::{Pin, Pinner, Rights};
+pub use lender::Lender;
+pub use pin::{Loan, Permission, Pin, Pinner, Rights};
 pub use pool::{CLASSES as POOL_CLASSES, Pool};
 pub use registry::{Access, Exposure, KeyRecord, Registry};

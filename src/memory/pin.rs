@@ -26,6 +26,25 @@ pub struct Pin {
     pub region: Box<dyn Any + Send + Sync>,
 }
 
+/// What the one peer that a range is lent to may do with it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Permission {
+    /// It may read.
+    pub read: bool,
+    /// It may write.
+    pub write: bool,
+}
+
+/// One peer's use of a range through an adapter. Once it is dropped, no byte is touched again.
+pub struct Loan {
+    /// Names the range in the peer's work.
+    pub key: u32,
+    /// The adapter has yet to report that the key works.
+    pub is_pending: bool,
+    /// Revokes when dropped.
+    pub hold: Box<dyn Any + Send + Sync>,
+}
+
 /// A transport whose adapter must be told of memory before it can use it.
 pub trait Pinner: Send + Sync {
     /// Pins `extent`, which is not empty. It may allocate.

@@ -16,11 +16,10 @@ use super::station::{Errand, Station};
 use crate::error::Fault;
 use crate::protocol::Engine;
 use crate::sys::poller::Poller;
-use crate::sys::signals::AllBlocked;
 use crate::sys::sync::GRACE;
 use crate::transport::control::{FIRST_TOKEN, Subscriber, Switchboard};
 use crate::transport::{AnyLink, Attention};
-use crate::{Rank, log};
+use crate::{Rank, log, sys};
 
 const OWN_BELL: u64 = 0;
 /// Each transport has a token from here on.
@@ -66,8 +65,7 @@ pub fn spawn(
     for (token, transport) in (FIRST_ALARM..).zip(station.transports.iter()) {
         poller.add(transport.alarm(), token)?;
     }
-    let _inherited = AllBlocked::enter();
-    thread::Builder::new().name("photon".into()).spawn(move || {
+    sys::thread::spawn("photon", move || {
         IS_DRIVER.set(true);
         let (engine, crowded) = (&runtime.engine, runtime.crowded);
         let mut driver = Driver { engine, crowded, poller, switchboard, tended: Instant::now() };

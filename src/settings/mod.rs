@@ -121,12 +121,17 @@ impl Settings {
     /// A bad value leaves its default in place. The error comes with usable settings because
     /// start-up must still reach the other ranks, to fail on all of them.
     pub fn from_env() -> (Self, Result<(), SetupError>) {
-        let environment = ours(std::env::vars_os());
-        let (settings, outcome) = Self::read(&environment);
-        log::set_level(settings.log);
-        for warning in unknown_names(&environment) {
+        let read = Self::from_env_quietly();
+        for warning in unknown_names(&ours(std::env::vars_os())) {
             log!(Warn, "{warning}");
         }
+        read
+    }
+
+    /// [`from_env`](Self::from_env) without the warnings.
+    pub fn from_env_quietly() -> (Self, Result<(), SetupError>) {
+        let (settings, outcome) = Self::read(&ours(std::env::vars_os()));
+        log::set_level(settings.log);
         (settings, outcome)
     }
 

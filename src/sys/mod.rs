@@ -26,5 +26,6 @@ pub mod stderr;
 pub mod stream;
 pub mod sync;
 pub mod tcp;
+pub mod thread;
 pub mod timer;
 pub mod unix;

@@ -1,4 +1,4 @@
-//! The TCP connections of a running job. No call blocks, and the child of a `fork` keeps none.
+//! The TCP connections of a running job, and of endpoints. No call blocks, and the child of a `fork` keeps none.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -23,11 +23,19 @@ pub struct Listener(Fd);
 impl Listener {
     /// Listens on a free port of `host`. The wildcard of IPv6 takes IPv4 too.
     pub fn bind(host: IpAddr) -> io::Result<Self> {
+        Self::bind_port(host, 0)
+    }
+
+    /// [`bind`](Self::bind) for a `port` that is 0, free or lately closed.
+    pub fn bind_port(host: IpAddr, port: u16) -> io::Result<Self> {
         let socket = Fd::open(|| socket(host))?;
         if host == Ipv6Addr::UNSPECIFIED {
             sockopt::set_ipv6_v6only(&socket, false)?;
         }
-        net::bind(&socket, &SocketAddr::new(host, 0))?;
+        // Before a free port is chosen, this would let the kernel pick one that is in use.
+        sockopt::set_socket_reuseaddr(&socket, port != 0)?;
+        net::bind(&socket, &SocketAddr::new(host, port))?;
+        sockopt::set_socket_reuseaddr(&socket, true)?;
         net::listen(&socket, i32::MAX)?;
         Ok(Self(socket))
     }
@@ -102,6 +110,12 @@ impl Stream {
     pub fn hosts(&self) -> io::Result<(IpAddr, IpAddr)> {
         let host = |address| SocketAddr::try_from(address).map(|it| it.ip().to_canonical());
         Ok((host(net::getsockname(self)?)?, host(net::getpeername(self)?.ok_or(Errno::NOTCONN)?)?))
+    }
+
+    /// The address and port of the other end.
+    pub fn peer(&self) -> io::Result<SocketAddr> {
+        let peer = SocketAddr::try_from(net::getpeername(self)?.ok_or(Errno::NOTCONN)?)?;
+        Ok(SocketAddr::new(peer.ip().to_canonical(), peer.port()))
     }
 
     /// Has the kernel send something whenever the connection has been idle for `interval`, so that

@@ -29,6 +29,7 @@ static const char USAGE[] =
     "  --jobs N               run N jobs at a time (1)\n"
     "  --deny-cross-memory    make process_vm_readv and process_vm_writev fail\n"
     "  --rank-wrapper PROGRAM start each rank as PROGRAM COMMAND..., with " RANK_VARIABLE " set\n"
+    "  --except LIST          leave out the cases whose names contain any of these\n"
     "  --list                 name the cases instead of running them\n"
     "  --verbose              name each case that passes, with its time\n";
 
@@ -38,6 +39,7 @@ struct options {
     int rank_count_total;
     int jobs, repeats;
     char **filters;
+    const char *exceptions;
     bool list, verbose;
 };
 
@@ -87,6 +89,7 @@ static struct options parse_options(int count, char **arguments) {
         {"jobs", required_argument, NULL, 'j'},
         {"deny-cross-memory", no_argument, NULL, 'd'},
         {"rank-wrapper", required_argument, NULL, 'w'},
+        {"except", required_argument, NULL, 'x'},
         {"list", no_argument, NULL, 'l'},
         {"verbose", no_argument, NULL, 'v'},
         {"help", no_argument, NULL, 'h'},
@@ -118,6 +121,7 @@ static struct options parse_options(int count, char **arguments) {
         case 'j': options.jobs = parse_number(optarg, 64); break;
         case 'd': chosen->deny_cross_memory = true; break;
         case 'w': options.plan.rank_wrapper = optarg; break;
+        case 'x': options.exceptions = optarg; break;
         case 'l': options.list = true; break;
         case 'v': options.verbose = true; break;
         case 'h': fputs(USAGE, stdout); exit(EXIT_SUCCESS);
@@ -134,6 +138,14 @@ static bool is_chosen(const struct test_case *test, char **filters) {
         if (strstr(full_name(test), *filter))
             return true;
     return !*filters && !test->only_by_name;
+}
+
+static bool is_excepted(const struct test_case *test, const char *exceptions) {
+    const char *name = full_name(test);
+    for (const char *item = exceptions; item; item = next_item(item))
+        if (memmem(name, strlen(name), item, strcspn(item, ",")))
+            return true;
+    return false;
 }
 
 static bool applies(const struct job_plan *plan) {
@@ -177,7 +189,7 @@ int main(int count, char **arguments) {
     struct job_plan *plans = NULL;
     int total = 0;
     for (const struct test_case *test = first_case(); test; test = test->next) {
-        if (!is_chosen(test, options.filters))
+        if (!is_chosen(test, options.filters) || is_excepted(test, options.exceptions))
             continue;
         int most = total + options.rank_count_total * options.repeats;
         if (!(plans = reallocarray(plans, most, sizeof *plans)))

@@ -29,6 +29,9 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
     device->max_srq_wr = MIN(device->max_srq_wr, model->receive_depth);
     device->max_qp_rd_atom = MIN(device->max_qp_rd_atom, model->reads);
     device->max_qp_init_rd_atom = MIN(device->max_qp_init_rd_atom, model->reads);
+    if (!model->has_windows)
+        device->device_cap_flags &=
+            ~(IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2A | IBV_DEVICE_MEM_WINDOW_TYPE_2B);
     return 0;
 }
 

@@ -15,7 +15,7 @@ struct model {
     int send_depth, completion_depth, receive_depth;
     int reads; /* outstanding, in each direction */
     enum ibv_mtu mtu;
-    bool infiniband;
+    bool infiniband, has_windows;
 };
 
 extern const struct model *model;

@@ -164,6 +164,7 @@ static void account_for(struct pair *pair, const struct ibv_send_wr *request) {
     counts.inline_requests += is_inline;
     counts.writes += request->opcode == IBV_WR_RDMA_WRITE;
     counts.writes += request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
+    counts.binds += request->opcode == IBV_WR_BIND_MW;
     counts.reads += request->opcode == IBV_WR_RDMA_READ;
 }
 

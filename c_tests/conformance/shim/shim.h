@@ -19,6 +19,7 @@ struct shim_counts {
     long doorbells; /* calls of ibv_post_send */
     long requests, inline_requests;
     long writes, reads; /* the requests that are RDMA */
+    long binds;         /* of memory windows */
     long send_completions;
     long queue_pairs;    /* that exist now */
     long cm_connections; /* calls of rdma_connect and rdma_accept */

@@ -10,6 +10,10 @@ pub const PHOTON_ERROR_NOINIT: c_int = 1;
 pub const PHOTON_ERROR: c_int = 2;
 /// "Try again". No post returns it: what cannot go at once is queued.
 pub const PHOTON_ERROR_RESOURCE: c_int = 4;
+/// The time that a call on an endpoint or a listener was given has run out.
+pub const PHOTON_ERROR_TIMEOUT: c_int = 16;
+/// The endpoint's connection has ended, or the listener has been closed.
+pub const PHOTON_ERROR_CLOSED: c_int = 32;
 
 /// A flag for cancelling a request.
 pub const PHOTON_SHUTDOWN: c_int = 8;

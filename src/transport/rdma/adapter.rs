@@ -5,8 +5,8 @@ use std::fmt::Display;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
-use crate::error::Fault;
-use crate::memory::Pinner;
+use crate::error::{Fault, OsError, PinFailure};
+use crate::memory::{Extent, Loan, Permission, Pinner};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::Device;
@@ -90,6 +90,8 @@ pub enum Event {
     },
     /// The work in this slot of a queue has succeeded.
     Done(QueueId, u8),
+    /// A queue's pending [`Loan`] has taken effect.
+    Lent(QueueId),
     /// A queue has failed.
     Failed(QueueId, Fault),
     /// Every queue has.
@@ -175,6 +177,13 @@ pub trait Queue: Send + Display {
     /// Shares the link's own `buffers`, for a queue whose work may outlive it.
     fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {
         let _ = buffers;
+    }
+
+    /// Lets the peer use `extent`, which is not empty. The adapter must have been opened for this
+    /// queue alone, and no other loan may be pending.
+    fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
+        let _ = permission;
+        Err(PinFailure { len: extent.size(), cause: OsError(libc::EOPNOTSUPP) })
     }
 
     /// The path has carried a frame each way.

@@ -11,9 +11,9 @@ use super::mailbox::Ticket;
 use super::send_queue::SendQueue;
 use super::{Lease, Rdma};
 use crate::error::{Fault, OsError};
-use crate::log;
 use crate::sys::unix::Descriptors;
-use crate::transport::{AnyLink, HalfLink, Introduction, Link};
+use crate::transport::{AnyLink, HalfLink, Link};
+use crate::{Rank, log};
 
 enum Stage {
     Connecting(Box<dyn Queue>, Lease),
@@ -22,7 +22,8 @@ enum Stage {
 
 pub struct Half {
     hub: Arc<Rdma>,
-    with: Introduction,
+    peer: Rank,
+    dialed: bool,
     stage: Option<Stage>,
     /// Our ticket, and then the queue's own description.
     description: Vec<u8>,
@@ -32,12 +33,12 @@ pub struct Half {
 }
 
 impl Half {
-    pub fn new(hub: Arc<Rdma>, with: Introduction) -> Result<Self, Fault> {
-        let lease = Lease::new(hub.clone(), with.peer)?;
-        let queue = hub.adapter.clone().open_queue(lease.ticket.queue(), with.dialed)?;
+    pub fn new(hub: Arc<Rdma>, peer: Rank, dialed: bool) -> Result<Self, Fault> {
+        let lease = Lease::new(hub.clone(), peer)?;
+        let queue = hub.adapter.clone().open_queue(lease.ticket.queue(), dialed)?;
         let description = [&lease.ticket.0.to_le_bytes(), queue.describe()].concat();
         let stage = Some(Stage::Connecting(queue, lease));
-        Ok(Self { hub, with, stage, description, their_ticket: Ticket(0), deadline: None })
+        Ok(Self { hub, peer, dialed, stage, description, their_ticket: Ticket(0), deadline: None })
     }
 
     /// Says whether the link works.
@@ -52,7 +53,7 @@ impl Half {
         }
         match &mut self.stage {
             Some(Stage::Trying(link)) => {
-                let works = link.try_path(self.with.dialed)?;
+                let works = link.try_path(self.dialed)?;
                 // A peer whose adapter has our frame is only slow.
                 self.deadline.take_if(|_| link.flush());
                 Ok(works)
@@ -61,49 +62,59 @@ impl Half {
         }
     }
 
-    /// A fault has no room for the addresses, which are what shows a wrong route.
-    fn warn(&self, fault: Fault) {
-        let path = match &self.stage {
-            Some(Stage::Connecting(queue, _)) => queue.to_string(),
-            Some(Stage::Trying(link)) => link.path(),
-            None => return,
-        };
-        let (kind, peer) = (self.hub.adapter.kind(), self.with.peer);
-        log!(Warn, "{kind} cannot reach rank {peer} {path}: {fault}");
-    }
-}
-
-impl HalfLink for Half {
-    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
-        (&self.description, Vec::new())
+    pub fn description(&self) -> &[u8] {
+        &self.description
     }
 
-    fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
+    /// Starts connecting to the half that the peer described.
+    pub fn meet(&mut self, theirs: &[u8]) -> Result<(), Fault> {
         let (Some((&ticket, theirs)), Some(Stage::Connecting(queue, _))) =
             (theirs.split_first_chunk(), &mut self.stage)
         else {
             return Err(Fault::Protocol("its half of the link is malformed"));
         };
         self.their_ticket = Ticket(u64::from_le_bytes(ticket));
-        self.deadline = self.with.dialed.then(|| Instant::now() + self.hub.timeout);
-        queue.join(theirs).inspect_err(|&fault| self.warn(fault))
+        self.deadline = self.dialed.then(|| Instant::now() + self.hub.timeout);
+        queue.join(theirs)
+    }
+
+    /// The link, once its path is known to work.
+    pub fn finish(&mut self) -> Result<Option<Box<RdmaLink>>, Fault> {
+        let (now, works) = (Instant::now(), self.advance()?);
+        if !works && self.deadline.is_some_and(|deadline| now > deadline) {
+            return Err(Fault::Connect(OsError(libc::ETIMEDOUT)));
+        }
+        let Some(Stage::Trying(mut link)) = self.stage.take_if(|_| works) else { return Ok(None) };
+        link.mark_proven();
+        Ok(Some(link))
+    }
+
+    /// A fault has no room for the addresses, which are what shows a wrong route.
+    pub fn path(&self) -> String {
+        match &self.stage {
+            Some(Stage::Connecting(queue, _)) => queue.to_string(),
+            Some(Stage::Trying(link)) => link.path(),
+            None => String::new(),
+        }
+    }
+
+    fn warn(&self, fault: Fault) {
+        let (kind, peer) = (self.hub.adapter.kind(), self.peer);
+        log!(Warn, "{kind} cannot reach rank {peer} {}: {fault}", self.path());
+    }
+}
+
+impl HalfLink for Half {
+    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
+        (self.description(), Vec::new())
+    }
+
+    fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
+        self.meet(theirs).inspect_err(|&fault| self.warn(fault))
     }
 
     fn complete(&mut self) -> Result<Option<AnyLink>, Fault> {
-        let now = Instant::now();
-        let works = match self.advance() {
-            Ok(false) if self.deadline.is_some_and(|deadline| now > deadline) => {
-                Err(Fault::Connect(OsError(libc::ETIMEDOUT)))
-            }
-            works => works,
-        };
-        let works = works.inspect_err(|&fault| self.warn(fault))?;
-        Ok(match self.stage.take_if(|_| works) {
-            Some(Stage::Trying(mut link)) => {
-                link.mark_proven();
-                Some(AnyLink::Other(link))
-            }
-            _ => None,
-        })
+        let link = self.finish().inspect_err(|&fault| self.warn(fault))?;
+        Ok(link.map(|link| AnyLink::Other(link)))
     }
 }

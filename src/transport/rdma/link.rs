@@ -11,9 +11,10 @@ use super::outgoing::Outgoing;
 use super::relay::Relay;
 use super::send_queue::SendQueue;
 use super::{Lease, Rdma};
-use crate::error::{Fault, Refusal};
+use crate::error::{Fault, PinFailure, Refusal};
+use crate::memory::{Extent, Loan, Permission};
 use crate::sys::bytes::Source;
-use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink};
+use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink, Tripwire};
 
 pub struct RdmaLink {
     outgoing: Outgoing,
@@ -100,6 +101,20 @@ impl RdmaLink {
 
     pub fn mark_proven(&mut self) {
         self.outgoing.queue.mark_proven();
+    }
+
+    pub fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
+        self.outgoing.queue.lend(extent, permission)
+    }
+
+    /// Whether a poll would find anything of the adapter's.
+    pub fn has_mail(&self) -> bool {
+        self.lease.mailbox.is_tripped() || self.lease.mail.failure.is_some()
+    }
+
+    /// Says, once, that a poll has found the pending loan in effect.
+    pub fn take_lent(&mut self) -> bool {
+        mem::take(&mut self.lease.mail.lent)
     }
 
     /// Says whether the path is known to work. The end that `dialed` sends a frame to find out, and

@@ -26,12 +26,14 @@ pub struct Mail {
     pub arrivals: VecDeque<Arrival>,
     /// A bit for each slot whose work has succeeded.
     pub done: u128,
+    /// The pending loan has taken effect.
+    pub lent: bool,
     pub failure: Option<Fault>,
 }
 
 impl Mail {
     pub fn with_room_for(buffers: usize) -> Self {
-        Self { arrivals: VecDeque::with_capacity(buffers), done: 0, failure: None }
+        Self { arrivals: VecDeque::with_capacity(buffers), done: 0, lent: false, failure: None }
     }
 
     pub fn fail(&mut self, fault: Fault) {
@@ -103,6 +105,7 @@ impl Mailbox {
         self.has_mail.store(false, Relaxed);
         taken.arrivals.extend(mail.arrivals.drain(..));
         taken.done |= mem::take(&mut mail.done);
+        taken.lent |= mem::take(&mut mail.lent);
         taken.failure = taken.failure.or(mail.failure.take());
     }
 }

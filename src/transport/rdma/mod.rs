@@ -21,6 +21,7 @@ pub(super) mod mock;
 mod outgoing;
 mod relay;
 mod send_queue;
+mod solo;
 #[cfg(test)]
 mod tests;
 
@@ -40,6 +41,7 @@ pub use self::frame::LONGEST_FRAME;
 use self::half::Half;
 use self::lease::Lease;
 use self::mailbox::{Arrival, Mail, Mailbox, Ticket};
+pub use self::solo::{Solo, SoloHalf};
 use super::{Attention, Device, HalfLink, Introduction, Transport, Tripwire};
 use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, Pin, Registry, Rights};
@@ -51,6 +53,9 @@ use crate::{Rank, log};
 
 /// The receive buffers that a rank has unless the config or the device says otherwise.
 pub const USUAL_RECEIVES: usize = 512;
+
+/// Those that one peer can fill, with some to spare.
+pub const SOLO_RECEIVES: usize = frame::WINDOW as usize + 2 * RECEIVE_BATCH;
 
 /// Receive buffers go back to the adapter so many at a time.
 pub const RECEIVE_BATCH: usize = 16;
@@ -182,6 +187,9 @@ impl Rdma {
             Event::Done(id, slot) => {
                 self.deliver(id.peer(), of_queue(id), |mail| mail.done |= 1 << slot);
             }
+            Event::Lent(id) => {
+                self.deliver(id.peer(), of_queue(id), |mail| mail.lent = true);
+            }
             Event::Failed(id, fault) => {
                 self.deliver(id.peer(), of_queue(id), |mail| mail.fail(fault));
             }
@@ -210,7 +218,7 @@ impl Transport for Rdma {
     }
 
     fn prepare(self: Arc<Self>, with: Introduction) -> Result<Box<dyn HalfLink>, Fault> {
-        Ok(Box::new(Half::new(self, with)?))
+        Ok(Box::new(Half::new(self, with.peer, with.dialed)?))
     }
 
     fn poll(&self, news: &mut dyn FnMut(Rank)) {

@@ -7,7 +7,8 @@ use zerocopy::IntoBytes;
 use super::adapter::{Action, Capacity, Queue, Target, Work};
 use super::buffers::Buffers;
 use super::frame::Header;
-use crate::error::Fault;
+use crate::error::{Fault, PinFailure};
+use crate::memory::{Extent, Loan, Permission};
 use crate::sys::bytes::{Destination, Source};
 
 /// Where a completion speaks for the work before it, one in this many is asked for.
@@ -47,6 +48,10 @@ impl SendQueue {
 
     pub fn mark_proven(&mut self) {
         self.queue.proven();
+    }
+
+    pub fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
+        self.queue.lend(extent, permission)
     }
 
     pub fn has_room(&self) -> bool {

@@ -1,27 +1,21 @@
 //! See [`crate::fuzzing`].
 
-use std::sync::Arc;
-use std::time::Duration;
-
 use zerocopy::IntoBytes;
 
-use super::Tcp;
+use super::Framer;
 use super::frame::{Header, Kind};
-use super::incoming::{Incoming, Surroundings};
-use super::outgoing::Outgoing;
 use crate::fuzzing::{Input, Victim};
 use crate::sys::stream::Stream;
 use crate::transport::bench::Reports;
-use crate::transport::control::Network;
 use crate::transport::{Local, Operation, Record};
 
 pub fn frames(mut input: Input<'_>) {
     use Kind::*;
     let (victim, [ours, theirs]) = (Victim::new(), Stream::pair());
-    let hub = Tcp::new((2, victim.registry), &Network::default(), false, Duration::MAX).unwrap();
-    let (mut outgoing, mut incoming) = (Outgoing::new(Arc::new(hub)), Incoming::new());
+    let mut framer = Framer::for_a_stranger(&ours, victim.registry);
     let (remote, mut sink) = (victim.place(&mut input), Reports::default());
     // For answers to refer to.
+    let outgoing = &mut framer.outgoing;
     outgoing.submit(&Operation::Packed { data: [1][..].into(), to: remote, record: None }, &ours);
     outgoing.submit(
         &Operation::Transfer { local: Local::Get(victim.part(8)), remote, record: None },
@@ -38,13 +32,9 @@ pub fn frames(mut input: Input<'_>) {
         for part in bytes.chunks(usize::from(input.byte()) + 16) {
             let _ = theirs.send(part);
             if input.byte() % 2 == 1 {
-                incoming.copy_ahead(&ours, victim.registry);
+                framer.incoming.copy_ahead(&ours, &victim.registry);
             }
-            let (socket, registry, outgoing) = (&ours, victim.registry, &mut outgoing);
-            outgoing.send(socket);
-            let mut around =
-                Surroundings { socket, registry, outgoing, sink: &mut sink, delivered: false };
-            if incoming.poll(&mut around).is_err() {
+            if framer.poll(&ours, &mut sink).is_err() {
                 return victim.check_guards();
             }
         }

@@ -5,7 +5,7 @@ use std::io;
 use super::frame::{Head, Header, Kind};
 use super::outgoing::Outgoing;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Registry, Remote};
+use crate::memory::{Lender, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::stream::Stream;
 use crate::transport::Sink;
@@ -37,14 +37,13 @@ impl Landing {
     fn fill(
         &mut self,
         left: u64,
-        registry: &Registry,
+        memory: &impl Lender,
         write: impl FnOnce(Destination<'_>) -> usize,
     ) -> Option<usize> {
         match self {
             Self::Put(to) => {
                 // All the rest is checked, so that a put that overruns changes nothing.
-                let written =
-                    registry.open(*to, left).and_then(|access| access.destination().map(write));
+                let written = memory.write(*to, left, write);
                 let written = written.inspect(|&len| to.address += len as u64);
                 written.map_err(|refusal| *self = Self::Nowhere(refusal)).ok()
             }
@@ -58,9 +57,9 @@ impl Landing {
     }
 
     #[inline]
-    fn copy(&mut self, left: u64, data: &[u8], registry: &Registry) {
+    fn copy(&mut self, left: u64, data: &[u8], memory: &impl Lender) {
         if !data.is_empty() {
-            self.fill(left, registry, |rest| {
+            self.fill(left, memory, |rest| {
                 rest.part(0, data.len()).land(Source::from(data));
                 data.len()
             });
@@ -82,10 +81,9 @@ struct Partial {
 }
 
 /// What frames act on.
-pub struct Surroundings<'a> {
+pub struct Surroundings<'a, M> {
     pub socket: &'a Stream,
-    pub registry: &'a Registry,
-    pub outgoing: &'a mut Outgoing,
+    pub outgoing: &'a mut Outgoing<M>,
     pub sink: &'a mut dyn Sink,
     /// A record has been delivered.
     pub delivered: bool,
@@ -106,10 +104,10 @@ impl Incoming {
     }
 
     /// Reads and takes what has come, and says whether that was anything.
-    pub fn poll(&mut self, around: &mut Surroundings<'_>) -> Result<bool, Fault> {
+    pub fn poll(&mut self, around: &mut Surroundings<'_, impl Lender>) -> Result<bool, Fault> {
         let mut moved = self.has_buffered() && self.take_buffered(around)?;
         for _ in 0..MOST_READS {
-            let may_have_more = match self.read(around.socket, around.registry) {
+            let may_have_more = match self.read(around.socket, &around.outgoing.memory) {
                 Ok(filled_all) => filled_all,
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
                 Err(error) => return Err(super::fault_of(error)),
@@ -124,11 +122,11 @@ impl Incoming {
     }
 
     /// Says whether the socket filled all that it was offered.
-    fn read(&mut self, socket: &Stream, registry: &Registry) -> io::Result<bool> {
+    fn read(&mut self, socket: &Stream, memory: &impl Lender) -> io::Result<bool> {
         let room = &mut self.buffer[self.filled..];
         if let Some(Partial { landing, left: left @ SHORTEST_IN_PLACE.., .. }) = &mut self.partial {
             let (in_place, mut received) = (*left as usize - LANDS_LAST, Ok(0));
-            let written = landing.fill(*left, registry, |rest| {
+            let written = landing.fill(*left, memory, |rest| {
                 received =
                     socket.receive_parts(&[rest.part(0, in_place), (&mut room[..PEEK]).into()]);
                 received.as_ref().map_or(0, |&len| len.min(in_place))
@@ -151,12 +149,12 @@ impl Incoming {
     }
 
     /// Takes all that the buffer has, but for a head that is not whole. Says whether it took any.
-    fn take_buffered(&mut self, around: &mut Surroundings<'_>) -> Result<bool, Fault> {
+    fn take_buffered(&mut self, around: &mut Surroundings<'_, impl Lender>) -> Result<bool, Fault> {
         let mut bytes = &self.buffer[..self.filled];
         if let Some(partial) = &mut self.partial {
             let data;
             (data, bytes) = split_at_most(bytes, partial.left);
-            partial.landing.copy(partial.left, data, around.registry);
+            partial.landing.copy(partial.left, data, &around.outgoing.memory);
             partial.left -= data.len() as u64;
         }
         if let Some(Partial { kind, header, body, landing, .. }) =
@@ -173,7 +171,7 @@ impl Incoming {
             let data;
             (data, bytes) = split_at_most(rest, len);
             if !is_copied || head.kind == Kind::Data {
-                landing.copy(len, data, around.registry);
+                landing.copy(len, data, &around.outgoing.memory);
             }
             match len - data.len() as u64 {
                 0 => around.conclude(head, landing.verdict())?,
@@ -196,7 +194,7 @@ impl Incoming {
 
     /// Reads what fits, and does the copying of the whole puts in it, up to any that is refused. It
     /// takes no frame.
-    pub fn copy_ahead(&mut self, socket: &Stream, registry: &Registry) {
+    pub fn copy_ahead(&mut self, socket: &Stream, memory: &impl Lender) {
         if self.partial.is_some() {
             return;
         }
@@ -211,7 +209,7 @@ impl Incoming {
                 return;
             }
             if head.kind != Kind::Data {
-                landing.copy(len, data, registry);
+                landing.copy(len, data, memory);
             }
             let Ok(()) = landing.verdict() else { return };
             self.copied_ahead = self.filled - rest.len();
@@ -223,7 +221,7 @@ fn split_at_most(bytes: &[u8], len: u64) -> (&[u8], &[u8]) {
     bytes.split_at(len.min(bytes.len() as u64) as usize)
 }
 
-impl Surroundings<'_> {
+impl<M: Lender> Surroundings<'_, M> {
     /// Acts on a frame whose data has landed, or has been refused.
     #[inline]
     fn conclude(

@@ -7,22 +7,19 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::Tcp;
-use super::incoming::{Incoming, Surroundings};
-use super::outgoing::Outgoing;
+use super::{Framer, Tcp};
 use crate::Rank;
 use crate::error::{Fault, Refusal};
+use crate::memory::Registry;
 use crate::settings::TransportKind;
-use crate::sys::protection;
 use crate::sys::stream::Stream;
-use crate::transport::{Admission, AnyTripwire, Link, Local, Operation, Sink, Tripwire};
+use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink, Tripwire};
 
 pub struct TcpLink {
     hub: Arc<Tcp>,
     peer: Rank,
     socket: Stream,
-    outgoing: Outgoing,
-    incoming: Incoming,
+    framer: Framer<&'static Registry>,
     watched: bool,
     /// The transport's poller reports when the socket has room.
     awaits_room: bool,
@@ -41,8 +38,8 @@ impl Tripwire for Favoured {
     }
 }
 
-/// A longer queue in the kernel only pushes itself out of the cache.
-const MOST_UNSENT: i32 = 1 << 20;
+/// The most fragments that may wait for the socket.
+const FLOOD: usize = 256;
 
 /// A link that has had this many arrivals, and no other any between, becomes the favourite. That
 /// costs two system calls, and saves the kernel waking `epoll` for each packet.
@@ -52,16 +49,14 @@ impl TcpLink {
     pub fn new(hub: Arc<Tcp>, peer: Rank, socket: Stream) -> io::Result<Self> {
         // Only the control socket judges silence.
         socket.keep_alive(hub.timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))?;
-        socket.limit_unsent(MOST_UNSENT);
         hub.sockets.add(&socket, peer.into())?;
         hub.in_poller.fetch_add(1, Relaxed);
-        let (outgoing, incoming) = (Outgoing::new(hub.clone()), Incoming::new());
+        let framer = Framer::new(&socket, hub.registry, hub.pool.clone(), FLOOD);
         Ok(Self {
             hub,
             peer,
             socket,
-            outgoing,
-            incoming,
+            framer,
             watched: false,
             awaits_room: false,
             favoured: Arc::default(),
@@ -72,11 +67,12 @@ impl TcpLink {
     /// A watched link that is blocked is polled anyway.
     #[inline]
     fn update_interest(&mut self) {
-        let wanted = self.outgoing.has_frames() && !self.watched;
-        if wanted != self.awaits_room && (self.outgoing.blocked || !wanted) {
+        let wanted = self.framer.outgoing.has_frames() && !self.watched;
+        if wanted != self.awaits_room && (self.framer.outgoing.blocked || !wanted) {
             self.awaits_room = wanted;
             let updated = self.hub.sockets.want_writable(&self.socket, self.peer.into(), wanted);
-            self.outgoing.failure = self.outgoing.failure.or(updated.err().map(Fault::from));
+            self.framer.outgoing.failure =
+                self.framer.outgoing.failure.or(updated.err().map(Fault::from));
         }
     }
 
@@ -110,7 +106,7 @@ impl TcpLink {
                     self.hub.in_poller.fetch_add(1, Relaxed);
                     self.favoured.0.store(false, Relaxed);
                 }
-                Err(error) => _ = self.outgoing.failure.get_or_insert(error.into()),
+                Err(error) => _ = self.framer.outgoing.failure.get_or_insert(error.into()),
             }
         }
     }
@@ -118,60 +114,38 @@ impl TcpLink {
 
 impl Link for TcpLink {
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
-        // Part of the answer is copied by us, and not by the kernel, which would report a fault.
-        if let Operation::Transfer { local: Local::Get(into), .. } = operation {
-            let start = into.as_source().address();
-            if !(protection::is_writable(start) && protection::is_writable(start + into.len() - 1))
-            {
-                return Err(Refusal::Protected);
-            }
-        }
-        let admission = self.outgoing.submit(operation, &self.socket);
+        let admission = self.framer.submit(operation, &self.socket)?;
         self.update_interest();
         Ok(admission)
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        let Self { hub, socket, outgoing, .. } = self;
-        let sent = outgoing.send(socket);
-        let mut around =
-            Surroundings { socket, registry: hub.registry, outgoing, sink, delivered: false };
-        let received = self.incoming.poll(&mut around);
-        let delivered = around.delivered;
-        // What the peer had sent is taken before a failure to send is reported.
-        let received = match (received, outgoing.failure) {
-            (Ok(false) | Err(_), Some(failure)) => return Err(failure),
-            (received, _) => received?,
-        };
-        // The application is likely to answer a record, and the verdict then goes with its answer.
-        if received && !outgoing.blocked && (!delivered || outgoing.has_frames()) {
-            outgoing.send(socket);
-        }
+        let (sent, received) = self.framer.poll(&self.socket, sink)?;
         self.update_favour(received);
         self.update_interest();
         Ok(sent || received)
     }
 
     fn apply_arrivals(&mut self) {
-        self.incoming.copy_ahead(&self.socket, self.hub.registry);
-        if self.incoming.has_buffered() {
+        self.framer.incoming.copy_ahead(&self.socket, &self.hub.registry);
+        if self.framer.incoming.has_buffered() {
             self.hub.remind(self.peer);
         }
     }
 
     fn flush(&mut self) -> bool {
-        self.outgoing.flush(&self.socket)
+        self.framer.flush(&self.socket)
     }
 
     fn is_busy(&self) -> bool {
-        self.outgoing.is_busy()
+        self.framer.is_busy()
     }
 
     fn set_watched(&mut self, watched: bool) {
         self.watched = watched;
         if !watched {
             self.lose_favour();
-            self.outgoing.rest();
+            self.framer.outgoing.rest();
         }
         self.update_interest();
     }

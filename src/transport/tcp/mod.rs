@@ -5,6 +5,7 @@
 //! operation. A long payload is sent from where it lies and received in place.
 
 mod frame;
+mod framer;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod half;
@@ -25,6 +26,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
+pub use self::framer::Framer;
 use self::half::Half;
 use self::pool::Pool;
 use super::control::{Network, stream_fault};
@@ -47,7 +49,7 @@ pub struct Tcp {
     device: Device,
     /// The address for peers on this host.
     local_host: IpAddr,
-    pool: Pool,
+    pool: Arc<Pool>,
     /// The links' sockets, by rank.
     sockets: Poller,
     /// How many those are. A link that is the favourite keeps its own.
@@ -88,7 +90,7 @@ impl Tcp {
                 gid,
             },
             local_host: network.choose(true).first().map_or(address, |each| each.net.addr()),
-            pool: Pool::new(),
+            pool: Arc::new(Pool::new()),
             sockets,
             in_poller: AtomicU32::new(0),
             latest_sender: AtomicU32::new(NOBODY),

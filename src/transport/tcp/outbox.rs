@@ -8,7 +8,7 @@ use zerocopy::IntoBytes;
 
 use super::frame::Header;
 use super::pool::{EAGER, Fragment, LARGEST, Pool};
-use crate::memory::{Registry, Remote};
+use crate::memory::{Lender, Remote};
 use crate::sys::bytes::Source;
 use crate::sys::stream::{MOST_PARTS, Stream};
 
@@ -110,8 +110,7 @@ impl Outbox {
 
     /// Offers the socket as much as one call can, and says whether it took all of that. An answer
     /// whose memory has been released meanwhile gives `EFAULT`, as bad memory of any kind does.
-    pub fn send(&mut self, socket: &Stream, registry: &Registry, pool: &Pool) -> io::Result<bool> {
-        let bad_memory = |_| io::Error::from_raw_os_error(libc::EFAULT);
+    pub fn send(&mut self, socket: &Stream, memory: &impl Lender, pool: &Pool) -> io::Result<bool> {
         let is_answer = |segment: &Segment| matches!(segment, Segment::Answer(..));
         // Each call holds one registration open.
         let count = self
@@ -120,24 +119,23 @@ impl Outbox {
             .take(MOST_PARTS)
             .position(is_answer)
             .map_or(MOST_PARTS, |at| at + 1);
-        let access = match self.segments.get(count - 1) {
-            Some(&Segment::Answer(from, len)) => {
-                Some(registry.open(from, len as u64).map_err(bad_memory)?)
-            }
-            _ => None,
+        let send_with = |answer: Source<'_>| {
+            let bytes = |segment: &Segment| match segment {
+                Segment::Packed(number, range) => Source::from(
+                    &self.fragments[(number - self.first_fragment) as usize][range.clone()],
+                ),
+                Segment::Caller(source) => *source,
+                Segment::Answer(..) => answer,
+            };
+            socket.send_parts(&mut self.segments.iter().take(count).map(bytes))
         };
-        let answer =
-            access.as_ref().map(|access| access.source()).transpose().map_err(bad_memory)?;
-        let bytes = |segment: &Segment| match segment {
-            Segment::Packed(number, range) => Source::from(
-                &self.fragments[(number - self.first_fragment) as usize][range.clone()],
-            ),
-            Segment::Caller(source) => *source,
-            Segment::Answer(..) => answer.expect("it was opened above"),
+        let taken = match self.segments.get(count - 1) {
+            Some(&Segment::Answer(from, len)) => memory
+                .read(from, len as u64, send_with)
+                .map_err(|_| io::Error::from_raw_os_error(libc::EFAULT))??,
+            _ => send_with(Source::EMPTY)?,
         };
         let offered: usize = self.segments.iter().take(count).map(Segment::len).sum();
-        let taken = socket.send_parts(&mut self.segments.iter().take(count).map(bytes))?;
-        drop(access);
         self.consume(taken, pool);
         Ok(taken == offered)
     }

@@ -5,11 +5,11 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::Tcp;
 use super::frame::{Header, Kind};
 use super::outbox::Outbox;
+use super::pool::Pool;
 use crate::error::{Fault, Refusal};
-use crate::memory::Remote;
+use crate::memory::{Lender, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::stream::Stream;
 use crate::transport::{Admission, Local, Operation, Record, Sink};
@@ -20,9 +20,6 @@ const LONGEST_COPIED: usize = 2 << 10;
 /// An operation waits while the link has so many unanswered, or so many fragments unsent.
 const MOST_STARTED: usize = 512;
 const MOST_FRAGMENTS: usize = 2;
-
-/// Answers are queued whatever the backlog, and a healthy peer never causes this much.
-const FLOOD: usize = 256;
 
 /// An operation is part of a burst if it follows the last this closely, with no poll between.
 const BURST_GAP: Duration = Duration::from_micros(10);
@@ -42,8 +39,11 @@ struct Burst {
     last_sent: Instant,
 }
 
-pub struct Outgoing {
-    hub: Arc<Tcp>,
+pub struct Outgoing<M> {
+    pub memory: M,
+    pool: Arc<Pool>,
+    /// A healthy peer never causes a backlog of so many fragments.
+    flood: usize,
     outbox: Outbox,
     started: VecDeque<Started>,
     /// Puts that have landed here, and are not yet in a verdict.
@@ -57,10 +57,12 @@ pub struct Outgoing {
     pub failure: Option<Fault>,
 }
 
-impl Outgoing {
-    pub fn new(hub: Arc<Tcp>) -> Self {
+impl<M: Lender> Outgoing<M> {
+    pub fn new(memory: M, pool: Arc<Pool>, flood: usize) -> Self {
         Self {
-            hub,
+            memory,
+            pool,
+            flood,
             outbox: Outbox::default(),
             started: VecDeque::new(),
             landed: 0,
@@ -148,7 +150,7 @@ impl Outgoing {
     #[inline]
     fn pack(&mut self, header: &Header, parts: [Source<'_>; 2]) {
         self.pack_verdict();
-        self.outbox.pack(header, parts, &self.hub.pool);
+        self.outbox.pack(header, parts, &self.pool);
     }
 
     #[inline]
@@ -156,7 +158,7 @@ impl Outgoing {
         if self.landed > 0 {
             let verdict =
                 Header::new(Kind::Verdict).with_verdict(Ok(()), std::mem::take(&mut self.landed));
-            self.outbox.pack(&verdict, [Source::EMPTY; 2], &self.hub.pool);
+            self.outbox.pack(&verdict, [Source::EMPTY; 2], &self.pool);
         }
     }
 
@@ -190,7 +192,7 @@ impl Outgoing {
             if self.outbox.is_empty() || self.failure.is_some() {
                 break;
             }
-            let sent = self.outbox.send(socket, self.hub.registry, &self.hub.pool);
+            let sent = self.outbox.send(socket, &self.memory, &self.pool);
             self.blocked = !matches!(sent, Ok(true));
             match sent {
                 Ok(true) => {}
@@ -215,10 +217,8 @@ impl Outgoing {
     }
 
     pub fn answer_get(&mut self, from: Remote, len: u64) -> Result<(), Fault> {
-        let registry = self.hub.registry;
         let header = Header::new(Kind::Data).about(len as usize, Remote::NOWHERE);
-        if let Err(refusal) = registry.open(from, len).and_then(|access| access.source().map(drop))
-        {
+        if let Err(refusal) = self.memory.read(from, len, |_| ()) {
             return self.refuse(Kind::Verdict, Err(refusal));
         }
         self.pack(&header, [Source::EMPTY; 2]);
@@ -235,7 +235,7 @@ impl Outgoing {
     }
 
     fn check_flood(&self) -> Result<(), Fault> {
-        if self.outbox.fragments() > FLOOD {
+        if self.outbox.fragments() > self.flood {
             Err(Fault::Protocol("it never reads its answers"))
         } else {
             Ok(())
@@ -278,6 +278,6 @@ impl Outgoing {
 
     /// Nobody will poll for a while.
     pub fn rest(&mut self) {
-        self.outbox.rest(&self.hub.pool);
+        self.outbox.rest(&self.pool);
     }
 }

@@ -24,6 +24,9 @@ const POLL_BATCH: usize = 16;
 /// The first queue for sends serves this many peers, and each later one as many as all before it.
 const FIRST_SEATS: usize = 8;
 
+/// Stands for the binding of a window. No other work has so high a slot.
+pub const BIND_SLOT: u8 = u8::MAX;
+
 /// The id of the work in `slot` of a queue pair.
 pub fn work_id(queue: QueueId, slot: u8) -> u64 {
     u64::from(queue.0) << u8::BITS | u64::from(slot)
@@ -118,6 +121,9 @@ impl Completions {
         let sent = |completion: &ibv_wc| {
             let queue = QueueId((completion.wr_id >> u8::BITS) as u32);
             match completion.status {
+                ibv_wc_status::IBV_WC_SUCCESS if completion.wr_id as u8 == BIND_SLOT => {
+                    Event::Lent(queue)
+                }
                 ibv_wc_status::IBV_WC_SUCCESS => Event::Done(queue, completion.wr_id as u8),
                 status => Event::Failed(queue, Fault::Adapter(self.explain(status))),
             }

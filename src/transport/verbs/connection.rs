@@ -11,7 +11,9 @@ use super::VerbsAdapter;
 use super::choice::{self, Endpoint, Medium};
 use super::manager::Call;
 use super::queue_pair::{Path, QueuePair, Terms};
-use crate::error::{Fault, OsError};
+use super::window;
+use crate::error::{Fault, OsError, PinFailure};
+use crate::memory::{Extent, Loan, Permission};
 use crate::secret::Nonce;
 use crate::sys::{interfaces, random};
 use crate::transport::rdma::{Capacity, Queue, QueueId, Work};
@@ -53,7 +55,8 @@ pub struct Connection {
     queue: QueuePair,
     call: Option<Call>,
     dialed: bool,
-    depth: usize,
+    adapter: Arc<VerbsAdapter>,
+    loans: u32,
     ours: Description,
     theirs: Option<Description>,
 }
@@ -84,7 +87,7 @@ impl Connection {
             port: listening.unwrap_or(0).into(),
             password: random::bytes()?,
         };
-        Ok(Self { queue, call, dialed, depth: adapter.depth, ours, theirs: None })
+        Ok(Self { queue, call, dialed, adapter, loans: 0, ours, theirs: None })
     }
 
     fn terms(&self, theirs: &Description) -> Terms {
@@ -137,7 +140,7 @@ impl Queue for Connection {
         let longest_transfer =
             self.ours.longest_message.get().min(theirs.longest_message.get()) as usize;
         Ok(Some(Capacity {
-            depth: self.depth,
+            depth: self.adapter.depth - usize::from(self.adapter.lends),
             longest_inline: self.queue.longest_inline,
             // Some devices take a length of 2 GiB for none.
             longest_transfer: longest_transfer.min(1 << 30),
@@ -151,6 +154,12 @@ impl Queue for Connection {
     fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
         let refused = |_| Fault::Adapter("the queue pair takes no more work");
         self.queue.post(batch).map(|()| batch.len()).map_err(refused)
+    }
+
+    fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
+        assert!(self.adapter.lends);
+        self.loans = self.loans.wrapping_add(1);
+        window::lend(&self.adapter.domain, &mut self.queue, (extent, permission), self.loans)
     }
 }
 

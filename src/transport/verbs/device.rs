@@ -13,6 +13,7 @@ use crate::error::OsError;
 // Constants of `verbs.h` that the bindings lack.
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
+const WINDOWS_OF_TYPE_2: u32 = 1 << 23 | 1 << 24;
 const PORT_NEEDS_ROUTE_HEADER: u8 = 1;
 
 /// What a device can hold.
@@ -25,6 +26,8 @@ pub struct Limits {
     pub reads_out: u8,
     /// Reads that one may be answering.
     pub reads_in: u8,
+    /// Whether it has memory windows of type 2, which belong to one queue pair.
+    pub has_windows: bool,
 }
 
 /// An open device.
@@ -113,6 +116,7 @@ impl Context {
             shared_receive_queue: count(attributes.max_srq_wr),
             reads_out: reads(attributes.max_qp_init_rd_atom),
             reads_in: reads(attributes.max_qp_rd_atom),
+            has_windows: attributes.device_cap_flags & WINDOWS_OF_TYPE_2 != 0,
         };
         if attributes.max_srq <= 0 || limits.shared_receive_queue == 0 {
             return Err("has no shared receive queue".into());

@@ -10,6 +10,7 @@ mod manager;
 mod queue_pair;
 mod setup;
 mod survey;
+mod window;
 
 use std::ffi::CString;
 use std::net::IpAddr;
@@ -27,7 +28,7 @@ use self::completions::Completions;
 use self::connection::Connection;
 use self::domain::Domain;
 use self::library::{Blank, Manager, Owned};
-pub use self::setup::open;
+pub use self::setup::{has_usable_port, open, open_solo};
 pub use self::survey::survey;
 use super::Device;
 use super::rdma::{Adapter, Event, Queue, QueueId, RECEIVE_BATCH, Receive};
@@ -49,6 +50,8 @@ struct VerbsAdapter {
     managed: Option<(&'static Manager, IpAddr)>,
     /// The depth of each send queue.
     depth: usize,
+    /// It serves one peer, and keeps a place in the send queue for lending memory to it.
+    lends: bool,
     timeout: Duration,
     /// How long a packet may go unacknowledged, as the library codes it.
     ack_timeout: u8,

@@ -11,7 +11,7 @@ use rdma_sys::*;
 
 use super::VerbsAdapter;
 use super::choice::Addressing;
-use super::completions::work_id;
+use super::completions::{BIND_SLOT, work_id};
 use super::library::{Blank, Owned, check};
 use crate::error::OsError;
 use crate::transport::rdma::{Action, QueueId, Work};
@@ -189,6 +189,17 @@ impl QueuePair {
         }
         // SAFETY: the chain is valid during the call, and its bytes for as long as `Work` says.
         check(unsafe { ibv_post_send(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
+    }
+
+    /// Posts the binding of a window, in the place that is kept for one.
+    ///
+    /// # Safety
+    /// What the request points to must be live.
+    pub unsafe fn post_bind(&mut self, mut request: ibv_send_wr) -> Result<(), OsError> {
+        request.wr_id = work_id(self.id, BIND_SLOT);
+        request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
+        // SAFETY: the caller's condition.
+        check(unsafe { ibv_post_send(self.raw.as_ptr(), &mut request, &mut ptr::null_mut()) })
     }
 }
 

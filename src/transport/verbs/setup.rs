@@ -18,8 +18,8 @@ use super::queue_pair::RETRIES;
 use crate::error::{OsError, PinFailure, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings};
-use crate::sys::interfaces::{self, Interface};
-use crate::transport::rdma::{DEEPEST_QUEUE, LONGEST_FRAME, Opened, USUAL_RECEIVES};
+use crate::sys::interfaces;
+use crate::transport::rdma::{DEEPEST_QUEUE, LONGEST_FRAME, Opened, SOLO_RECEIVES, USUAL_RECEIVES};
 
 /// About what a device pins for each entry of a queue.
 pub(super) const BYTES_PER_ENTRY: usize = 256;
@@ -27,27 +27,76 @@ pub(super) const BYTES_PER_ENTRY: usize = 256;
 const MOST_RECEIVE_QUEUES: usize = 8;
 const MOST_COMPLETION_QUEUES: usize = 16;
 
-/// Opens the best port that is allowed.
+/// What an adapter is opened for.
+struct Plan {
+    /// The preferred devices, joined by `+`.
+    devices: String,
+    /// The preferred IP addresses.
+    named: Vec<IpAddr>,
+    use_manager: bool,
+    receives: usize,
+    depth: usize,
+    spread: usize,
+    reads: u8,
+    lends: bool,
+}
+
+/// Opens the best port that is allowed, for a job.
 pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, SetupError> {
     let wishes = &preferences.verbs;
+    let (host, interface) = (interfaces::list().unwrap_or_default(), wishes.interface.read());
+    let named = host.iter().filter(|each| each.name == interface).map(|each| each.net.addr());
+    let plan = Plan {
+        devices: wishes.devices.read(),
+        named: named.collect(),
+        use_manager: wishes.use_manager,
+        receives: USUAL_RECEIVES * wishes.receive_queues.clamp(1, MOST_RECEIVE_QUEUES),
+        depth: DEEPEST_QUEUE,
+        spread: wishes.completion_queues.clamp(1, MOST_COMPLETION_QUEUES),
+        reads: u8::MAX,
+        lends: false,
+    };
+    open_as_planned(settings, plan)
+}
+
+/// Opens a port for one peer, which may have so many `reads` under way. The port that has the
+/// address `near` is preferred.
+pub fn open_solo(settings: &Settings, near: IpAddr, reads: u8) -> Result<Opened, SetupError> {
+    let plan = Plan {
+        devices: String::new(),
+        named: vec![near],
+        use_manager: true,
+        receives: SOLO_RECEIVES,
+        depth: 32,
+        spread: 1,
+        reads,
+        lends: true,
+    };
+    open_as_planned(settings, plan)
+}
+
+/// Says why no port can be opened, without making any queue.
+pub fn has_usable_port(settings: &Settings) -> Result<(), SetupError> {
+    let (_, ports) = Verbs::load().and_then(device::survey).map_err(SetupError)?;
+    choice::rank_ports(&ports, settings.verbs_device.as_deref(), "").map(drop).map_err(SetupError)
+}
+
+fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError> {
+    let Plan { named, spread, lends, .. } = plan;
     let (contexts, ports) = Verbs::load().and_then(device::survey).map_err(SetupError)?;
     let demanded = settings.verbs_device.as_deref();
-    let mut ports =
-        choice::rank_ports(&ports, demanded, &wishes.devices.read()).map_err(SetupError)?;
+    let mut ports = choice::rank_ports(&ports, demanded, &plan.devices).map_err(SetupError)?;
     // A port that cannot hold a frame is no use, and none is known to exist.
     ports.retain(|port| port.longest_message as usize >= LONGEST_FRAME);
     let best =
         *ports.first().ok_or_else(|| SetupError::new("the port's largest message is too short"))?;
 
     let host = interfaces::list().unwrap_or_default();
-    let interface = wishes.interface.read();
-    let is_named = |each: &&Interface| each.name == interface;
-    let named = Vec::from_iter(host.iter().filter(is_named).map(|each| each.net.addr()));
     let choose_gid =
         |port| choice::choose_gid(port, settings.verbs_gid_index, &named).map_err(SetupError);
     let (mut port, mut managed, mut caveat) = (best, None, None);
     // The manager chooses the GID itself.
-    if wishes.use_manager && settings.verbs_gid_index.is_none() {
+    if plan.use_manager && settings.verbs_gid_index.is_none() {
         let own = choose_gid(best).map(|gid| gid.address.to_canonical());
         let others = Vec::from_iter(own.into_iter().chain(host.iter().map(|each| each.net.addr())));
         match find_managed_port(&ports, &named, &others) {
@@ -59,12 +108,13 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
     log!(Info, "verbs uses {port} with GID {} ({})", gid.index, gid.address);
 
     let context = contexts.into_iter().find(|context| context.name == port.device);
-    let context = context.expect("a usable port has an open device");
-    let limits = context.limits;
-    let receives = USUAL_RECEIVES * wishes.receive_queues.clamp(1, MOST_RECEIVE_QUEUES);
-    let receives = receives.min(limits.shared_receive_queue).min(limits.completion_queue);
-    let depth = DEEPEST_QUEUE.min(limits.send_queue).min(limits.completion_queue).max(1);
-    let spread = wishes.completion_queues.clamp(1, MOST_COMPLETION_QUEUES);
+    let mut context = context.expect("a usable port has an open device");
+    let limits = &mut context.limits;
+    (limits.reads_in, limits.reads_out) =
+        (limits.reads_in.min(plan.reads), limits.reads_out.min(plan.reads));
+    let receives = plan.receives.min(limits.shared_receive_queue).min(limits.completion_queue);
+    let depth =
+        plan.depth.min(limits.send_queue).min(limits.completion_queue).max(1 + usize::from(lends));
     let make = |context: Context| {
         let domain = Domain::new(context)?;
         let completions = Completions::new(domain.clone(), receives, depth, spread)?;
@@ -81,6 +131,7 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
             gid,
             managed,
             depth,
+            lends,
             timeout: settings.timeout,
             ack_timeout: ack_timeout(settings.timeout),
         })
@@ -90,7 +141,7 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
             Some(failure) => SetupError::new(failure),
             None => SetupError(format!("cannot make the queues of {port}: {cause}")),
         })?;
-    Ok(Opened { adapter: Arc::new(adapter), receives, pins: true, caveat })
+    Ok(Opened { adapter: Arc::new(adapter), receives, pins: !lends, caveat })
 }
 
 /// Queues are pinned too, and the limit on that shows only as a lack of memory.

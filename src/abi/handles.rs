@@ -1,0 +1,115 @@
+//! Listeners and endpoints by their handles, and how calls on them end.
+//!
+//! A handle is a serial number, so one that is stale or forged is an error and not a crash.
+
+#![expect(non_camel_case_types, reason = "these are the C names")]
+
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use super::boundary::Call;
+use super::types::*;
+use crate::endpoint::{Endpoint, Error, Listener, Logger};
+use crate::log::Level;
+use crate::sys::lock::Lock;
+
+/// What a listener's handle seems to point to.
+pub enum photon_listener_t {}
+/// A listener.
+pub type photonListener = *mut photon_listener_t;
+
+/// What an endpoint's handle seems to point to.
+pub enum photon_endpoint_t {}
+/// An endpoint.
+pub type photonEndpoint = *mut photon_endpoint_t;
+
+pub static LISTENERS: Table<Listener> = Table::new("listener", Listener::logger);
+pub static ENDPOINTS: Table<Endpoint> = Table::new("endpoint", Endpoint::logger);
+
+pub struct Table<T> {
+    open: Lock<BTreeMap<usize, Arc<T>>>,
+    kind: &'static str,
+    logger: fn(&T) -> &Logger,
+}
+
+impl<T> Table<T> {
+    const fn new(kind: &'static str, logger: fn(&T) -> &Logger) -> Self {
+        Self { open: Lock::new(BTreeMap::new()), kind, logger }
+    }
+
+    pub fn add<H>(&self, object: T) -> *mut H {
+        /// Handles look like aligned pointers, for programs that keep flags in the low bits.
+        static NEXT: AtomicUsize = AtomicUsize::new(1 << 16);
+        let (number, object) = (NEXT.fetch_add(16, Relaxed), Arc::new(object));
+        self.open.lock().insert(number, object);
+        ptr::without_provenance_mut(number)
+    }
+
+    /// Runs the body of a call on an open object.
+    pub fn run<H>(
+        &self,
+        call: Call,
+        handle: *mut H,
+        body: impl FnOnce(&T) -> Result<(), Error>,
+    ) -> c_int {
+        let object = self.open.lock().get(&handle.addr()).cloned();
+        self.run_on(call, object, body)
+    }
+
+    /// [`run`](Self::run) for the last call on it.
+    pub fn retire<H>(
+        &self,
+        call: Call,
+        handle: *mut H,
+        body: impl FnOnce(&T) -> Result<(), Error>,
+    ) -> c_int {
+        let object = self.open.lock().remove(&handle.addr());
+        self.run_on(call, object, body)
+    }
+
+    fn run_on(
+        &self,
+        call: Call,
+        object: Option<Arc<T>>,
+        body: impl FnOnce(&T) -> Result<(), Error>,
+    ) -> c_int {
+        let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
+        run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
+    }
+
+    /// Forgets the parent's objects, whose threads and descriptors are not here.
+    ///
+    /// # Safety
+    /// This must be the only thread.
+    pub unsafe fn abandon_after_fork(&self) {
+        // SAFETY: whoever held the lock is gone, and what it left half done is never read.
+        unsafe {
+            self.open.raw().reset_after_fork();
+            self.open.data_ptr().write(BTreeMap::new());
+        }
+    }
+}
+
+/// Runs the body of a call whose failure goes to `logger`.
+pub fn run_logged(call: Call, logger: &Logger, body: impl FnOnce() -> Result<(), Error>) -> c_int {
+    let mut outcome = Ok(());
+    let code = call.run(|| {
+        outcome = body();
+        Ok(())
+    });
+    let Err(error) = outcome else { return code };
+    call.remember(&error);
+    match error {
+        // Programs expect these three, and look at the code.
+        Error::TimedOut(_) => return PHOTON_ERROR_TIMEOUT,
+        Error::Closed(_) | Error::Ended(_) => return PHOTON_ERROR_CLOSED,
+        Error::Argument(crate::error::Error::MessageTooLong { .. }) => {}
+        _ if logger.0.is_some() => logger.say(Level::Error, format_args!("{}: {error}", call.0)),
+        _ => call.print(&error),
+    }
+    PHOTON_ERROR
+}

@@ -1,0 +1,148 @@
+//! Lending memory to an endpoint's peer, and using what it has lent.
+
+use std::ffi::{c_int, c_void};
+
+use super::arguments::{Out, address_of, lend, lend_mut};
+use super::boundary::Call;
+use super::handles::{ENDPOINTS, photonEndpoint};
+use super::types::*;
+use crate::endpoint::{ByteOrder, Window};
+use crate::error::Error;
+use crate::memory::Permission;
+use crate::transport::Local;
+
+impl From<Window> for photon_window_t {
+    fn from(Window { offset, token, length }: Window) -> Self {
+        Self { offset, token, length }
+    }
+}
+
+/// # Safety
+/// `window` must be null or readable.
+unsafe fn read_window(window: *const photon_window_t) -> Result<Window, Error> {
+    // SAFETY: the caller's condition.
+    let window = (!window.is_null()).then(|| unsafe { window.read_unaligned() });
+    let photon_window_t { offset, token, length } = window.ok_or(Error::Null("the window"))?;
+    Ok(Window { offset, token, length })
+}
+
+fn read_order(order: c_int) -> Result<ByteOrder, Error> {
+    match order {
+        PHOTON_WINDOW_LITTLE_ENDIAN => Ok(ByteOrder::Little),
+        PHOTON_WINDOW_BIG_ENDIAN => Ok(ByteOrder::Big),
+        value => Err(Error::Invalid { what: "the byte order", value }),
+    }
+}
+
+fn read_rights(rights: c_int) -> Result<Permission, Error> {
+    if rights == 0 || rights & !(PHOTON_WINDOW_READ | PHOTON_WINDOW_WRITE) != 0 {
+        return Err(Error::Invalid { what: "the rights", value: rights });
+    }
+    Ok(Permission {
+        read: rights & PHOTON_WINDOW_READ != 0,
+        write: rights & PHOTON_WINDOW_WRITE != 0,
+    })
+}
+
+/// Lends `size` bytes to this endpoint's peer, and to nobody else.
+///
+/// `rights` is `PHOTON_WINDOW_READ`, `PHOTON_WINDOW_WRITE` or both. Pass `*out` to the peer in any
+/// way. The memory must stay mapped until the window is deregistered or the endpoint is closed.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_register(
+    ep: photonEndpoint,
+    addr: *mut c_void,
+    size: u32,
+    rights: c_int,
+    out: *mut photon_window_t,
+) -> c_int {
+    // SAFETY: the caller's pointers are null or sound, and the bytes are written only with that right.
+    ENDPOINTS.run(Call("photon_window_register"), ep, |endpoint| unsafe {
+        let out = Out::required(out, "the window's pointer")?;
+        let bytes = lend_mut(address_of(addr), size.into(), "the range")?;
+        out.set(endpoint.lend(bytes, read_rights(rights)?)?.into());
+        Ok(())
+    })
+}
+
+/// Takes a window back, also after the connection has ended. No byte of it is read or written again.
+///
+/// An access that is under way fails, and the connection may end with it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_deregister(
+    ep: photonEndpoint,
+    window: *const photon_window_t,
+) -> c_int {
+    ENDPOINTS.run(Call("photon_window_deregister"), ep, |endpoint| {
+        // SAFETY: the caller's pointer is null or readable.
+        endpoint.revoke(unsafe { read_window(window) }?)
+    })
+}
+
+/// Writes `size` bytes into the peer's window from its byte `at` on, and returns once they are there.
+///
+/// `data` needs no registration. An access that the window does not allow changes nothing. It gives
+/// `PHOTON_ERROR`, or `PHOTON_ERROR_CLOSED` if it has ended the connection.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_write(
+    ep: photonEndpoint,
+    data: *const c_void,
+    size: u32,
+    remote: *const photon_window_t,
+    at: u32,
+) -> c_int {
+    // SAFETY: the caller's pointers are null or readable, and nothing uses them after the call.
+    ENDPOINTS.run(Call("photon_window_write"), ep, |endpoint| unsafe {
+        let bytes = lend(data.expose_provenance(), size.into(), "the data")?;
+        endpoint.transfer(Local::Put(bytes), read_window(remote)?, at)
+    })
+}
+
+/// Reads `size` bytes of the peer's window from its byte `at` on. It is otherwise like a write.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_read(
+    ep: photonEndpoint,
+    data: *mut c_void,
+    size: u32,
+    remote: *const photon_window_t,
+    at: u32,
+) -> c_int {
+    // SAFETY: the caller's pointers are null or sound, and nothing uses them after the call.
+    ENDPOINTS.run(Call("photon_window_read"), ep, |endpoint| unsafe {
+        let bytes = lend_mut(address_of(data), size.into(), "the buffer")?;
+        endpoint.transfer(Local::Get(bytes), read_window(remote)?, at)
+    })
+}
+
+/// Writes a window's 16 wire bytes: its offset, its token and its length.
+///
+/// `order` is `PHOTON_WINDOW_LITTLE_ENDIAN` or `PHOTON_WINDOW_BIG_ENDIAN`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_encode(
+    window: *const photon_window_t,
+    order: c_int,
+    bytes: *mut c_void,
+) -> c_int {
+    // SAFETY: the caller's pointers are null or sound.
+    Call("photon_window_encode").run(|| unsafe {
+        Out::required(bytes.cast(), "the bytes")?
+            .set(read_window(window)?.encode(read_order(order)?));
+        Ok(())
+    })
+}
+
+/// Reads a window from its 16 wire bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_decode(
+    bytes: *const c_void,
+    order: c_int,
+    out: *mut photon_window_t,
+) -> c_int {
+    // SAFETY: the caller's pointers are null or sound.
+    Call("photon_window_decode").run(|| unsafe {
+        let bytes = *bytes.cast::<[u8; 16]>().as_ref().ok_or(Error::Null("the bytes"))?;
+        Out::required(out, "the window's pointer")?
+            .set(Window::decode(bytes, read_order(order)?).into());
+        Ok(())
+    })
+}

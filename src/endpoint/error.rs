@@ -1,0 +1,63 @@
+//! Why a call on an endpoint or a listener failed.
+
+use std::io;
+
+use crate::error::{self, Fault, OsError, PinFailure, Refusal, SetupError};
+
+/// Why a call on an endpoint or a listener failed.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message is the documentation")]
+pub enum Error {
+    #[error(transparent)]
+    Argument(#[from] error::Error),
+    #[error(transparent)]
+    Setup(#[from] SetupError),
+    #[error(transparent)]
+    Pin(#[from] PinFailure),
+    #[error("the time ran out while waiting for {0}")]
+    TimedOut(&'static str),
+    #[error("the {0} has been closed")]
+    Closed(&'static str),
+    #[error("the connection has ended: {}", explain_end(.0))]
+    Ended(Fault),
+    #[error("that is no open {0}")]
+    NoSuch(&'static str),
+    #[error(
+        "a message of {size} bytes exceeds the limit of {limit} (max_message_size, at either end)"
+    )]
+    TooLong { size: usize, limit: u32 },
+    #[error("{size} bytes at {at} do not fit a window of {length}")]
+    PastTheEnd { size: usize, at: u32, length: u32 },
+    #[error("the access was refused: {}", explain_refusal(*.0))]
+    Refused(Refusal),
+    #[error("the range is protected against the rights that it is to be lent with")]
+    Protected,
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Self {
+        SetupError::new(OsError::from(error)).into()
+    }
+}
+
+fn explain_end(fault: &Fault) -> &dyn std::fmt::Display {
+    match fault {
+        Fault::Left => &"the peer has closed it",
+        Fault::Died => &"the peer has died or dropped it",
+        Fault::Silent => &"the peer has stopped answering (timeout_ms)",
+        Fault::Exhausted => &"there is no memory for the peer's message",
+        Fault::Refused(_) => &"memory was revoked or unmapped while it was being sent",
+        other => other,
+    }
+}
+
+fn explain_refusal(refusal: Refusal) -> &'static str {
+    match refusal {
+        Refusal::StaleKey => "the window was revoked, or never lent to this endpoint",
+        Refusal::OutOfRange => "the range is outside the window",
+        Refusal::Protected => "the window lacks that right, or the memory is protected",
+        Refusal::Unpinnable => {
+            "the local range cannot be pinned: it is protected, or over the limit (ulimit -l)"
+        }
+    }
+}

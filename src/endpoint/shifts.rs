@@ -1,0 +1,221 @@
+//! Who drives a connection: a caller that is waiting anyway, or else the endpoint's own thread.
+//!
+//! One caller at a time sleeps on the descriptors, and the others on a condition. While any is
+//! there, the thread's descriptors are muted, so that news wakes only somebody who wants it.
+
+use std::io;
+use std::os::fd::AsFd;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use arrayvec::ArrayVec;
+use parking_lot::{Condvar, Mutex, MutexGuard};
+use rustix::event::{PollFd, PollFlags};
+
+use super::carrier::Need;
+use super::connection::Connection;
+use crate::error::Fault;
+use crate::sys::poller::{Bell, Poller};
+use crate::sys::stream::Stream;
+use crate::sys::tcp::wait_for_any;
+use crate::transport::Transport;
+
+/// A caller that has what it came for leaves the rest to the thread after so many advances.
+const PARTING_ADVANCES: usize = 3;
+
+/// The thread looks so long for more of a stream, and a caller for its answer, before sleeping.
+const LINGER: Duration = Duration::from_micros(50);
+
+/// When to give up.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Deadline(pub Instant);
+
+impl Deadline {
+    /// So long from now, or never.
+    pub fn after(timeout: Option<Duration>) -> Self {
+        const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
+        Self(Instant::now() + timeout.unwrap_or(CENTURY))
+    }
+
+    pub fn has_passed(self) -> bool {
+        Instant::now() >= self.0
+    }
+
+    pub fn left(self) -> Duration {
+        self.0.saturating_duration_since(Instant::now())
+    }
+}
+
+struct State {
+    connection: Connection,
+    /// The callers that are driving, or waiting for one that is.
+    callers: usize,
+    /// What the caller that sleeps on the descriptors waits for.
+    sleeper: Option<Need>,
+    /// What wakes the thread.
+    standby: Option<Need>,
+}
+
+pub struct Shifts {
+    state: Mutex<State>,
+    changed: Condvar,
+    socket: Arc<Stream>,
+    adapter: Option<Arc<dyn Transport>>,
+    /// Wakes the caller that sleeps on the descriptors.
+    bell: Bell,
+    /// The thread sleeps on this. Muting does not hide the socket's end from it.
+    standby: Poller,
+}
+
+impl Shifts {
+    pub fn new(
+        connection: Connection,
+        socket: Arc<Stream>,
+        adapter: Option<Arc<dyn Transport>>,
+    ) -> io::Result<Self> {
+        let standby = Poller::new()?;
+        standby.add(&socket, 0)?;
+        adapter.iter().try_for_each(|adapter| standby.add(adapter.alarm(), 0))?;
+        let state = State { connection, callers: 0, sleeper: None, standby: Some(Need::News) };
+        let (state, changed) = (Mutex::new(state), Condvar::new());
+        Ok(Self { state, changed, socket, adapter, bell: Bell::new()?, standby })
+    }
+
+    /// Has `act` use the connection, and sets going whatever that has queued.
+    pub fn with<T>(&self, act: impl FnOnce(&mut Connection) -> T) -> T {
+        let state = &mut self.state.lock();
+        let result = act(&mut state.connection);
+        self.leave(state);
+        result
+    }
+
+    /// Drives the connection until `attempt` gives something. It gets two tries whatever the time.
+    pub fn wait<T>(
+        &self,
+        deadline: Deadline,
+        mut attempt: impl FnMut(&mut Connection) -> Option<T>,
+    ) -> Option<T> {
+        let state = &mut self.state.lock();
+        let mut outcome = attempt(&mut state.connection);
+        if outcome.is_none() {
+            state.callers += 1;
+            self.set_standby(state, None);
+            let mut moved_at = Instant::now();
+            loop {
+                let is_quiet = self.advance(state, &mut moved_at);
+                outcome = attempt(&mut state.connection);
+                if outcome.is_some() || deadline.has_passed() {
+                    break;
+                }
+                match is_quiet {
+                    true => self.sleep(state, deadline),
+                    false => MutexGuard::bump(state),
+                }
+            }
+            state.callers -= 1;
+        }
+        self.leave(state);
+        outcome
+    }
+
+    /// The thread's work. It lasts as long as the connection, and gives the cause of its end.
+    pub fn serve(&self) -> Fault {
+        loop {
+            let (mut state, mut moved_at) = (self.state.lock(), Instant::now());
+            while state.callers == 0 && !self.advance(&mut state, &mut moved_at) {
+                MutexGuard::bump(&mut state);
+            }
+            self.leave(&mut state);
+            if let Some(fault) = state.connection.fault() {
+                return fault;
+            }
+            MutexGuard::unlock_fair(state);
+            if let Err(error) = self.standby.wait(None, drop) {
+                self.with(|connection| connection.end(error.into()));
+            }
+        }
+    }
+
+    /// Says whether nothing has moved for long enough to sleep.
+    fn advance(&self, state: &mut State, moved_at: &mut Instant) -> bool {
+        let moved = state.connection.advance();
+        if moved {
+            self.announce(state);
+            *moved_at = Instant::now();
+        }
+        !moved && (state.sleeper.is_some() || moved_at.elapsed() > LINGER)
+    }
+
+    fn announce(&self, state: &State) {
+        self.changed.notify_all();
+        if state.sleeper.is_some() {
+            self.bell.ring();
+        }
+    }
+
+    fn sleep(&self, state: &mut MutexGuard<'_, State>, deadline: Deadline) {
+        // The last attempt may have queued something.
+        if state.connection.advance() {
+            return self.announce(state);
+        }
+        let need = state.connection.rest();
+        match state.sleeper {
+            _ if need == Need::Poll => {}
+            Some(theirs) => {
+                if theirs != need {
+                    self.bell.ring();
+                }
+                self.changed.wait_until(state, deadline.0);
+            }
+            None => {
+                state.sleeper = Some(need);
+                let slept = MutexGuard::unlocked(state, || self.await_descriptors(need, deadline));
+                state.sleeper = None;
+                slept.unwrap_or_else(|error| state.connection.end(error.into()));
+            }
+        }
+    }
+
+    fn await_descriptors(&self, need: Need, deadline: Deadline) -> io::Result<()> {
+        let room = if need == Need::Room { PollFlags::OUT } else { PollFlags::empty() };
+        let mut watched = ArrayVec::<_, 3>::new();
+        watched.push(PollFd::new(&self.bell, PollFlags::IN));
+        watched.push(PollFd::new(&self.socket, PollFlags::IN | room));
+        let alarm = self.adapter.as_ref().map(|adapter| adapter.alarm());
+        watched.extend(alarm.map(|alarm| PollFd::from_borrowed_fd(alarm, PollFlags::IN)));
+        wait_for_any(&mut watched, deadline.0)?;
+        if !watched[0].revents().is_empty() {
+            self.bell.silence();
+        }
+        Ok(())
+    }
+
+    /// Leaves the connection in somebody's hands.
+    fn leave(&self, state: &mut State) {
+        let connection = &mut state.connection;
+        let is_quiet = (0..PARTING_ADVANCES).any(|_| !connection.advance());
+        let need = if is_quiet { connection.rest() } else { Need::Poll };
+        self.set_standby(state, (state.callers == 0).then_some(need));
+        if state.connection.fault().is_some() {
+            self.socket.hang_up();
+        }
+        self.announce(state);
+    }
+
+    /// A poll is asked for by waiting for room, which the socket has or will get.
+    fn set_standby(&self, state: &mut State, need: Option<Need>) {
+        let before = std::mem::replace(&mut state.standby, need);
+        // Neither call can fail for a descriptor that is in the set.
+        let set = |source, wants_room: Option<bool>| match wants_room {
+            Some(wants_room) => _ = self.standby.want_writable(source, 0, wants_room),
+            None => _ = self.standby.mute(source, 0),
+        };
+        if before != need {
+            set(self.socket.as_fd(), need.map(|need| need != Need::News));
+        }
+        if let Some(adapter) = self.adapter.as_ref().filter(|_| before.is_some() != need.is_some())
+        {
+            set(adapter.alarm(), need.map(|_| false));
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Lending a range to the peer of one queue pair.
+
+use std::ffi::c_int;
+use std::ptr;
+use std::sync::Arc;
+
+use rdma_sys::{
+    ibv_access_flags as Access, ibv_mw, ibv_mw_bind_info, ibv_mw_type, ibv_send_wr, ibv_wr_opcode,
+};
+
+use super::domain::{Domain, Region, when};
+use super::library::{Blank, Owned};
+use super::queue_pair::QueuePair;
+use crate::error::PinFailure;
+use crate::memory::{Extent, Loan, Permission};
+
+/// Lends through a window if one can be had, and otherwise through a region of its own. The region
+/// is the same range either way, so its bounds hold where a device ignores the window's.
+///
+/// `serial` counts the queue pair's loans.
+pub fn lend(
+    domain: &Arc<Domain>,
+    queue: &mut QueuePair,
+    (extent, permission): (Extent, Permission),
+    serial: u32,
+) -> Result<Loan, PinFailure> {
+    let local = when(permission.write, Access::IBV_ACCESS_LOCAL_WRITE);
+    let remote = when(permission.read, Access::IBV_ACCESS_REMOTE_READ)
+        | when(permission.write, Access::IBV_ACCESS_REMOTE_WRITE);
+    let Some(window) = allocate(domain) else {
+        let region = domain.register(extent, local | remote)?;
+        return Ok(Loan { key: region.remote_key, is_pending: false, hold: Box::new(region) });
+    };
+    let region = domain.register(extent, local | Access::IBV_ACCESS_MW_BIND.0)?;
+    // SAFETY: the window is live.
+    let key = vary(unsafe { (*window.as_ptr()).rkey }, serial);
+    let mut request = ibv_send_wr { opcode: ibv_wr_opcode::IBV_WR_BIND_MW, ..Blank::blank() };
+    let bind_info = ibv_mw_bind_info {
+        mr: region.raw.as_ptr(),
+        addr: extent.start,
+        length: extent.size(),
+        mw_access_flags: remote,
+    };
+    request.bind_mw_tso_union.bind_mw =
+        rdma_sys::bind_mw_t { mw: window.as_ptr(), rkey: key, bind_info };
+    // SAFETY: the window and the region are live, and in the queue pair's domain.
+    unsafe { queue.post_bind(request) }
+        .map_err(|cause| PinFailure { len: extent.size(), cause })?;
+    // A region cannot be released while a window is bound to it.
+    let in_order_of_release: (Owned<ibv_mw>, Region) = (window, region);
+    Ok(Loan { key, is_pending: true, hold: Box::new(in_order_of_release) })
+}
+
+/// The low byte of a window's key is ours to choose. Devices soon use the rest again, so the byte
+/// keeps a revoked key dead for 254 more loans. It is never the one that the window came with.
+fn vary(key: u32, serial: u32) -> u32 {
+    key & !0xff | key.wrapping_add(1 + serial % 255) & 0xff
+}
+
+fn allocate(domain: &Domain) -> Option<Owned<ibv_mw>> {
+    unsafe extern "C" fn release(window: *mut ibv_mw) -> c_int {
+        // SAFETY: it is called once, for a live window.
+        unsafe { rdma_sys::ibv_dealloc_mw(window) }
+    }
+    domain.context.limits.has_windows.then_some(())?;
+    // SAFETY: the domain is live, and the window's region keeps it so.
+    unsafe {
+        let window = rdma_sys::ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
+        Owned::new(window.unwrap_or(ptr::null_mut()), release).ok()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use super::*;
+
+    #[test]
+    fn a_window_that_is_used_again_has_255_keys_and_none_is_its_first() {
+        for first in [0x1200, 0x12fe, u32::MAX] {
+            let keys = BTreeSet::from_iter((1000..1255).map(|serial| vary(first, serial)));
+            assert_eq!(keys.len(), 255);
+            assert!(keys.iter().all(|&key| key != first && key >> 8 == first >> 8));
+        }
+    }
+}
