@@ -121,7 +121,7 @@ SUITES := test-rust test-conformance test-failures $(if $(with_verbs),test-verbs
   test-launchers test-mpi test-examples
 GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs bench-fabric
 
-.PHONY: demo test fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
+.PHONY: demo examples test fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
 $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
 	@scripts/install-packages $* $(if $(with_verbs),verbs)
@@ -134,11 +134,14 @@ demo: packages-for-demo ## Move and check data between two ranks; print latency 
 	@$(MAKE) $(BUILD)/programs/demo
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/demo
 
-EXAMPLES := $(addprefix $(BUILD)/programs/,halo active_messages)
+EXAMPLES := $(addprefix $(BUILD)/programs/,halo active_messages block_server block_client)
 
-$(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(HEADERS) $(STAGED)
+examples: $(EXAMPLES) ## Build the examples into build/programs
+
+$(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(wildcard examples/*.h) $(HEADERS) \
+  $(STAGED)
 	@mkdir -p $(@D)
-	$(CC) $(CFLAGS) $< $(link_photon) -o $@
+	$(CC) $(CFLAGS) -pthread $< $(link_photon) -o $@
 
 test: packages-for-test ## Run each test- target below but test-rdma-whole, then the demo
 	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
@@ -200,10 +203,11 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel sweep bench-transfers bench-collectives bench-pool bench-scale bench-verbs bench-fabric
+.PHONY: bench duel sweep bench-transfers bench-collectives bench-pool bench-windows bench-load \
+  bench-scale bench-verbs bench-fabric
 
-bench: duel ## The duel, the other transfers, the collectives, the pool, a large job, then the hot paths
-	@$(MAKE) -j1 bench-transfers bench-collectives bench-pool bench-scale
+bench: duel ## The duel, each bench- target below that needs no device or provider, then the hot paths
+	@$(MAKE) -j1 bench-transfers bench-collectives bench-pool bench-windows bench-load bench-scale
 	$(cargo) bench --package photon-hot-paths
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
@@ -223,7 +227,14 @@ $(BUILD)/programs/collectives $(BUILD)/programs/transfers: $(BUILD)/programs/%: 
 bench-pool: packages-for-bench $(BUILD)/programs/pool ## Compare the pool with allocating and registering
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/pool
 
-$(BUILD)/programs/pool: benches/pool.c benches/rounds.h $(HEADERS) $(STAGED)
+bench-windows: packages-for-bench $(BUILD)/programs/windows ## Compare an endpoint's windows with puts and gets, over tcp
+	PHOTON_TRANSPORT=tcp $(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/windows
+
+bench-load: packages-for-bench $(BUILD)/programs/load ## What ten times the registrations, requests and bytes cost
+	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/load
+
+$(addprefix $(BUILD)/programs/,pool windows load): $(BUILD)/programs/%: benches/%.c benches/rounds.h $(HEADERS) \
+  $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 

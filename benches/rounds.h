@@ -44,7 +44,7 @@ struct medians {
   double ours, theirs;
 };
 
-static struct medians race(void (*ours)(void), void (*theirs)(void), int repeats) {
+static inline struct medians race(void (*ours)(void), void (*theirs)(void), int repeats) {
   double our_times[ROUNDS], their_times[ROUNDS];
   for (int round = 0; round < ROUNDS; round++) {
     our_times[round] = time_each(ours, repeats);
@@ -53,12 +53,12 @@ static struct medians race(void (*ours)(void), void (*theirs)(void), int repeats
   return (struct medians){median(our_times), median(their_times)};
 }
 
-static void print_heading(const char *ours, const char *theirs) {
+static inline void print_heading(const char *ours, const char *theirs) {
   printf("%-26s %12s %12s %10s   (nanoseconds, medians of %d rounds)\n", "", ours, theirs, "speed", ROUNDS);
 }
 
 // A goal of 0 is none.
-static void print_row(const char *name, struct medians times, double goal) {
+static inline void print_row(const char *name, struct medians times, double goal) {
   const double ratio = times.theirs / times.ours;
   printf("%-26s %12.1f %12.1f %9.2fx", name, times.ours, times.theirs, ratio);
   if (goal > 0) printf("   %s %gx", ratio >= goal ? "meets" : "MISSES", goal);

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Runs the examples that photon-run starts. Each checks its own result.
+# Runs the examples that need no MPI.
 #
 #   examples.sh BUILD_DIRECTORY
 # shellcheck disable=SC2317 # The tests are called through `check`.
@@ -21,4 +21,5 @@ for transport in shm tcp; do
       says $transport $ranks active_messages "Every answer was right"
   done
 done
+check "a file through the block server, over tcp" c_tests/block_copy.sh "$build" tcp
 summarize examples

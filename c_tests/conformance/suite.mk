@@ -50,7 +50,7 @@ soak: $(BUILD)/conformance $(STAGED)
 memcheck: $(BUILD)/conformance $(STAGED)
 	STRESS_PASSES=memcheck-whole $(MAKE) test-failures
 
-test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(STAGED)
+test-verbs: $(BUILD)/conformance $(BUILD)/verbs-shim.so $(EXAMPLES) $(STAGED)
 	$(CONFORMANCE_DIR)/over-verbs $(BUILD) $(CONFORMANCE_FLAGS)
 
 test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
@@ -58,5 +58,5 @@ test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
 	  $(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)
 
 test-rdma-whole:
-	VERBS_PASSES="plain-4 cma-whole stuck" $(MAKE) test-verbs
+	VERBS_PASSES="plain-4 cma-whole stuck crowd" $(MAKE) test-verbs
 	FABRIC_PASSES=rdma-whole $(MAKE) test-fabric

@@ -44,13 +44,13 @@ impl Endpoint {
         logger.say(Level::Info, format_args!("{peer}: connected over {transport}"));
         let (served, told) = (shifts.clone(), logger.clone());
         let thread = thread::spawn("photon-endpoint", move || {
-            let fault = served.serve();
-            let is_usual = matches!(fault, Fault::Left | Fault::Died);
-            let level = if is_usual { Level::Info } else { Level::Warn };
-            match served.with(|connection| connection.obstacle()) {
-                Some(why) => told.say(level, format_args!("{peer}: {why}")),
-                None => unreachable!("it has ended"),
-            }
+            let (level, why) = match served.serve() {
+                // Either end may have closed it.
+                Fault::Left => (Level::Info, served.with(|connection| connection.obstacle())),
+                Fault::Died => (Level::Info, Some(Error::Ended(Fault::Died))),
+                fault => (Level::Warn, Some(Error::Ended(fault))),
+            };
+            why.iter().for_each(|why| told.say(level, format_args!("{peer}: {why}")));
         })?;
         Ok(Self { shifts, thread: Mutex::new(Some(thread)), terms, timeout, transport, logger })
     }
@@ -178,12 +178,19 @@ impl Endpoint {
     fn see_through<T>(
         &self,
         patience: Duration,
-        attempt: impl FnMut(&mut Connection) -> Option<Result<T, Error>>,
+        mut attempt: impl FnMut(&mut Connection) -> Option<Result<T, Error>>,
     ) -> Result<T, Error> {
-        self.shifts.wait(Deadline::after(Some(patience)), attempt).unwrap_or_else(|| {
-            self.shifts.with(|connection| connection.end(Fault::Silent));
-            Err(Error::TimedOut("the peer, so the connection has ended"))
-        })
+        const OVERDUE: Duration = Duration::from_millis(250);
+        let deadline = Deadline::after(Some(patience));
+        loop {
+            match self.shifts.wait(Deadline::after(Some(OVERDUE)).min(deadline), &mut attempt) {
+                Some(outcome) => return outcome,
+                None if deadline.has_passed() => break,
+                None => self.shifts.with(Connection::nudge),
+            }
+        }
+        self.shifts.with(|connection| connection.end(Fault::Silent));
+        Err(Error::TimedOut("the peer, so the connection has ended"))
     }
 }
 

@@ -49,6 +49,9 @@ pub trait Carrier: Send {
         token: u32,
     ) -> Result<Option<(Window, Option<Loan>)>, Error>;
 
+    /// An answer is overdue.
+    fn nudge(&mut self) {}
+
     /// Says, once, that the pending loan has taken effect.
     fn take_lent(&mut self) -> bool {
         false
@@ -137,10 +140,11 @@ impl Carrier for OverVerbs {
     }
 
     fn rest(&mut self) -> Need {
-        self.socket_end = self.socket_end.or_else(|| match self.socket.receive(&mut [0]) {
-            Ok(_) => Some(Fault::Protocol("it talks on a socket that should be quiet")),
-            Err(error) => (error.kind() != ErrorKind::WouldBlock).then(|| stream_fault(error)),
-        });
+        match self.socket.receive(&mut [0; 64]) {
+            Ok(_) => self.link.test_queue(),
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            Err(error) => _ = self.socket_end.get_or_insert(stream_fault(error)),
+        }
         if self.link.arm() || self.socket_end.is_some() { Need::Poll } else { Need::News }
     }
 
@@ -154,6 +158,13 @@ impl Carrier for OverVerbs {
         let loan = self.link.lend(extent, permission)?;
         let window = Window { offset: extent.start, token: loan.key, length: bytes.len() as u32 };
         Ok(Some((window, Some(loan))))
+    }
+
+    /// When a window is revoked in the middle of a read, Soft-RoCE stops the owner's queue pair and
+    /// tells neither end. A byte on the socket has the owner look.
+    fn nudge(&mut self) {
+        // A broken socket shows when it is read.
+        let _ = self.socket.send(&[0]);
     }
 
     fn take_lent(&mut self) -> bool {

@@ -155,6 +155,11 @@ impl Connection {
         self.carrier.as_mut().map_or(Need::News, |carrier| carrier.rest())
     }
 
+    /// An answer is overdue.
+    pub fn nudge(&mut self) {
+        self.carrier.iter_mut().for_each(|carrier| carrier.nudge());
+    }
+
     /// Queues a transfer. Its bytes are in use until it has an outcome.
     pub fn begin(&mut self, local: Local, remote: Remote) -> Ticket {
         self.tickets += 1;

@@ -107,6 +107,12 @@ impl RdmaLink {
         self.outgoing.queue.lend(extent, permission)
     }
 
+    /// Sends an empty frame, which fails if the queue has failed without a word.
+    pub fn test_queue(&mut self) {
+        self.outgoing.doubt();
+        self.flush();
+    }
+
     /// Whether a poll would find anything of the adapter's.
     pub fn has_mail(&self) -> bool {
         self.lease.mailbox.is_tripped() || self.lease.mail.failure.is_some()

@@ -378,6 +378,11 @@ impl Outgoing {
         (self.is_leaving, self.unflushed) = (true, true);
     }
 
+    /// Has the next flush send a frame, though there has been no message.
+    pub fn doubt(&mut self) {
+        self.unflushed = true;
+    }
+
     /// Says whether every message is at the peer, and if not has the next staging find out.
     pub fn flush(&mut self) -> bool {
         self.wants_flush = self.unflushed;

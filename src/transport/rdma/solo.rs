@@ -82,6 +82,11 @@ impl Solo {
         self.link.has_mail()
     }
 
+    /// Makes the queue report its failure, if it has failed without a word.
+    pub fn test_queue(&mut self) {
+        self.link.test_queue();
+    }
+
     /// As [`Queue::lend`](super::Queue::lend).
     pub fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
         self.link.lend(extent, permission)

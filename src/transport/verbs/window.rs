@@ -27,11 +27,13 @@ pub fn lend(
     let local = when(permission.write, Access::IBV_ACCESS_LOCAL_WRITE);
     let remote = when(permission.read, Access::IBV_ACCESS_REMOTE_READ)
         | when(permission.write, Access::IBV_ACCESS_REMOTE_WRITE);
-    let Some(window) = allocate(domain) else {
+    // Linux lets a region take windows only if its pages are writable.
+    let bindable = || domain.register(extent, local | Access::IBV_ACCESS_MW_BIND.0).ok();
+    let Some((window, region)) = allocate(domain).and_then(|window| Some((window, bindable()?)))
+    else {
         let region = domain.register(extent, local | remote)?;
         return Ok(Loan { key: region.remote_key, is_pending: false, hold: Box::new(region) });
     };
-    let region = domain.register(extent, local | Access::IBV_ACCESS_MW_BIND.0)?;
     // SAFETY: the window is live.
     let key = vary(unsafe { (*window.as_ptr()).rkey }, serial);
     let mut request = ibv_send_wr { opcode: ibv_wr_opcode::IBV_WR_BIND_MW, ..Blank::blank() };
@@ -63,7 +65,7 @@ fn allocate(domain: &Domain) -> Option<Owned<ibv_mw>> {
         unsafe { rdma_sys::ibv_dealloc_mw(window) }
     }
     domain.context.limits.has_windows.then_some(())?;
-    // SAFETY: the domain is live, and the window's region keeps it so.
+    // SAFETY: the domain is live, and the caller keeps it so for as long as the window.
     unsafe {
         let window = rdma_sys::ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
         Owned::new(window.unwrap_or(ptr::null_mut()), release).ok()

@@ -1,0 +1,41 @@
+// What the block server and its client say to each other. The data itself is in no message: each
+// request names a window, which the client has lent for that request alone.
+#ifndef BLOCK_PROTOCOL_H
+#define BLOCK_PROTOCOL_H
+
+#include <endian.h>
+#include <photon_endpoint.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { BLOCK_SIZE = 1 << 20, FOR_EVER = -1 };
+
+enum operation {
+  READ_BLOCK,  // the server writes the file's bytes into the window
+  WRITE_BLOCK, // the server reads the window into the file
+  SET_LENGTH,  // the file ends at the position
+};
+
+// Numbers are little-endian.
+struct request {
+  uint64_t operation, position;
+  uint8_t window[PHOTON_WINDOW_WIRE_SIZE];
+};
+
+struct reply {
+  uint32_t error; // an errno of the server's, or 0
+  uint32_t moved; // bytes
+};
+
+// Both ends take the secret, if there is one, from BLOCK_SECRET.
+static struct photon_endpoint_options_t block_options(void) {
+  const char *secret = getenv("BLOCK_SECRET");
+  return (struct photon_endpoint_options_t){
+      .size = sizeof(struct photon_endpoint_options_t),
+      .max_message_size = sizeof(struct request),
+      .secret = secret,
+      .secret_size = secret ? strlen(secret) : 0,
+  };
+}
+
+#endif
