@@ -11,31 +11,31 @@
 enum { BLOCK_SIZE = 1 << 20, FOR_EVER = -1 };
 
 enum operation {
-  READ_BLOCK,  // the server writes the file's bytes into the window
-  WRITE_BLOCK, // the server reads the window into the file
-  SET_LENGTH,  // the file ends at the position
+    READ_BLOCK,  // the server writes the file's bytes into the window
+    WRITE_BLOCK, // the server reads the window into the file
+    SET_LENGTH,  // the file ends at the position
 };
 
 // Numbers are little-endian.
 struct request {
-  uint64_t operation, position;
-  uint8_t window[PHOTON_WINDOW_WIRE_SIZE];
+    uint64_t operation, position;
+    uint8_t window[PHOTON_WINDOW_WIRE_SIZE];
 };
 
 struct reply {
-  uint32_t error; // an errno of the server's, or 0
-  uint32_t moved; // bytes
+    uint32_t error; // an errno of the server's, or 0
+    uint32_t moved; // bytes
 };
 
 // Both ends take the secret, if there is one, from BLOCK_SECRET.
 static struct photon_endpoint_options_t block_options(void) {
-  const char *secret = getenv("BLOCK_SECRET");
-  return (struct photon_endpoint_options_t){
-      .size = sizeof(struct photon_endpoint_options_t),
-      .max_message_size = sizeof(struct request),
-      .secret = secret,
-      .secret_size = secret ? strlen(secret) : 0,
-  };
+    const char *secret = getenv("BLOCK_SECRET");
+    return (struct photon_endpoint_options_t){
+        .size = sizeof(struct photon_endpoint_options_t),
+        .max_message_size = sizeof(struct request),
+        .secret = secret,
+        .secret_size = secret ? strlen(secret) : 0,
+    };
 }
 
 #endif

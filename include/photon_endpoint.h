@@ -157,7 +157,7 @@ int photon_listener_close(photonListener listener);
 /**
  * Connects to the listener on `port` of `host`, which is a name or an address.
  *
- * It fails at once if nothing listens there. The options need not outlive the call.
+ * The timeout must allow for a few round trips. It fails at once if nothing listens there. The options need not outlive the call.
  */
 int photon_connect(const char *host,
                    uint16_t port,
@@ -204,8 +204,9 @@ int photon_endpoint_wait_disconnect(photonEndpoint ep, int timeout_ms);
  * Delivers what was sent, ends the connection, revokes its windows and frees the endpoint.
  *
  * It needs no call of the peer's. If the peer's host does not take the messages within the options'
- * `timeout_ms`, the result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. Calls that are
- * waiting on other threads return `PHOTON_ERROR_CLOSED`.
+ * `timeout_ms`, the result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. It is no error
+ * that the connection has ended already, or that the peer leaves first. Calls that are waiting on
+ * other threads return `PHOTON_ERROR_CLOSED`.
  */
 int photon_endpoint_close(photonEndpoint ep);
 

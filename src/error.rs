@@ -155,6 +155,7 @@ impl Display for OsError {
         io::Error::from_raw_os_error(self.0).fmt(f)?;
         match self.0 {
             libc::EMFILE => f.write_str("; raise the descriptor limit (ulimit -n)"),
+            libc::ENOMEM => f.write_str("; check the memory limit (ulimit -v)"),
             libc::EFBIG => f.write_str("; raise the file size limit (ulimit -f)"),
             _ => Ok(()),
         }
@@ -209,7 +210,7 @@ pub enum Error {
     IdTooLong { len: u32, limit: u32 },
     #[error("{limit} requests to rank {peer} are live already (cap.max_rd): complete some first")]
     TooManyRequests { peer: Rank, limit: u32 },
-    #[error("there is no room for another registration")]
+    #[error("there is no room for another registration: memory is spent, or there are 16777216")]
     RegistryFull,
     #[error(transparent)]
     Pin(#[from] PinFailure),

@@ -95,7 +95,7 @@ pub extern "C" fn photon_listener_close(listener: photonListener) -> c_int {
 
 /// Connects to the listener on `port` of `host`, which is a name or an address.
 ///
-/// It fails at once if nothing listens there. The options need not outlive the call.
+/// The timeout must allow for a few round trips. It fails at once if nothing listens there. The options need not outlive the call.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_connect(
     host: *const c_char,
@@ -197,8 +197,9 @@ pub extern "C" fn photon_endpoint_wait_disconnect(ep: photonEndpoint, timeout_ms
 /// Delivers what was sent, ends the connection, revokes its windows and frees the endpoint.
 ///
 /// It needs no call of the peer's. If the peer's host does not take the messages within the options'
-/// `timeout_ms`, the result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. Calls that are
-/// waiting on other threads return `PHOTON_ERROR_CLOSED`.
+/// `timeout_ms`, the result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. It is no error
+/// that the connection has ended already, or that the peer leaves first. Calls that are waiting on
+/// other threads return `PHOTON_ERROR_CLOSED`.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_endpoint_close(ep: photonEndpoint) -> c_int {
     on_large_stack(|| {

@@ -57,28 +57,22 @@ impl<T> Table<T> {
         body: impl FnOnce(&T) -> Result<(), Error>,
     ) -> c_int {
         let object = self.open.lock().get(&handle.addr()).cloned();
-        self.run_on(call, object, body)
+        let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
+        run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
     }
 
-    /// [`run`](Self::run) for the last call on it.
+    /// [`run`](Self::run) for the last call on it. The handle is good until that has ended, so that
+    /// another thread can still take a window back.
     pub fn retire<H>(
         &self,
         call: Call,
         handle: *mut H,
         body: impl FnOnce(&T) -> Result<(), Error>,
     ) -> c_int {
-        let object = self.open.lock().remove(&handle.addr());
-        self.run_on(call, object, body)
-    }
-
-    fn run_on(
-        &self,
-        call: Call,
-        object: Option<Arc<T>>,
-        body: impl FnOnce(&T) -> Result<(), Error>,
-    ) -> c_int {
-        let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
-        run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
+        self.run(call, handle, |object| {
+            let outcome = body(object);
+            self.open.lock().remove(&handle.addr()).ok_or(Error::NoSuch(self.kind)).and(outcome)
+        })
     }
 
     /// Forgets the parent's objects, whose threads and descriptors are not here.

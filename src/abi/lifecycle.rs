@@ -45,6 +45,7 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     let (settings, valid) = Settings::from_env();
     let claimed = config.place()?;
     runtime::check_size(claimed.map(|place| place.size).or(settings.size).unwrap_or(1))?;
+    log!(Info, "photon_init waits for the other ranks");
     // A bad setting is the likelier cause of a failed exchange, so it is the one to name.
     let mut exchange = bootstrap::open(config.method()?, claimed, &settings)
         .map_err(|error| valid.clone().err().unwrap_or(error))?;

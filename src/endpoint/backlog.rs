@@ -2,11 +2,9 @@
 
 use std::collections::VecDeque;
 use std::io;
-use std::sync::Arc;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use parking_lot::{Condvar, Mutex};
-
-use super::shifts::Deadline;
+use super::deadline::Deadline;
 use super::{Endpoint, Error};
 use crate::sys::poller::Bell;
 use crate::sys::stream::Stream;
@@ -34,18 +32,22 @@ impl Backlog {
         Ok(Self { queue: Mutex::default(), changed: Condvar::new(), bell: Bell::new()? })
     }
 
+    fn lock(&self) -> MutexGuard<'_, Queue> {
+        self.queue.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
     pub fn is_closed(&self) -> bool {
-        self.queue.lock().is_closed
+        self.lock().is_closed
     }
 
     pub fn has_room(&self) -> bool {
-        let queue = self.queue.lock();
+        let queue = self.lock();
         queue.arriving.len() + queue.ready.len() < LONGEST
     }
 
     /// Keeps a place for a client until its [`arrive`](Self::arrive).
     pub fn expect(&self, socket: &Arc<Stream>) {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock();
         if queue.is_closed {
             socket.hang_up();
         }
@@ -54,7 +56,7 @@ impl Backlog {
 
     /// The client on `socket` is connected, or has failed.
     pub fn arrive(&self, socket: &Arc<Stream>, mut endpoint: Option<Endpoint>) {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock();
         queue.arriving.retain(|other| !Arc::ptr_eq(other, socket));
         if !queue.is_closed {
             queue.ready.extend(endpoint.take());
@@ -62,12 +64,13 @@ impl Backlog {
         drop(queue);
         self.changed.notify_one();
         self.bell.ring();
+        endpoint.into_iter().for_each(Endpoint::abandon);
     }
 
     pub fn take(&self, deadline: Deadline) -> Result<Endpoint, Error> {
-        let mut queue = self.queue.lock();
         let is_barren = |queue: &mut Queue| queue.ready.is_empty() && !queue.is_closed;
-        self.changed.wait_while_until(&mut queue, is_barren, deadline.0);
+        let waited = self.changed.wait_timeout_while(self.lock(), deadline.left(), is_barren);
+        let (mut queue, _) = waited.unwrap_or_else(PoisonError::into_inner);
         match queue.ready.pop_front() {
             Some(oldest) => {
                 self.bell.ring();
@@ -80,7 +83,7 @@ impl Backlog {
 
     /// Ends every wait, and gives the clients that were never taken.
     pub fn close(&self) -> VecDeque<Endpoint> {
-        let mut queue = self.queue.lock();
+        let mut queue = self.lock();
         queue.is_closed = true;
         queue.arriving.iter().for_each(|socket| socket.hang_up());
         self.changed.notify_all();

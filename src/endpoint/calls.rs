@@ -5,27 +5,27 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::connection::Connection;
+use super::deadline::Deadline;
 use super::messages::Terms;
 use super::options::Logger;
 use super::setup::Established;
-use super::shifts::{Deadline, Shifts};
+use super::shifts::Shifts;
 use super::{Error, Window};
 use crate::error::Fault;
 use crate::log::Level;
 use crate::memory::Permission;
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::lock::Lock;
 use crate::sys::{protection, thread};
 use crate::transport::Local;
 
 /// One end of a connection. Any number of threads may use it.
 pub struct Endpoint {
     shifts: Arc<Shifts>,
-    /// Taken by the first close.
-    thread: Mutex<Option<JoinHandle<()>>>,
+    /// Taken by the first close to finish.
+    thread: Lock<Option<JoinHandle<()>>>,
     terms: Terms,
     timeout: Duration,
     transport: TransportKind,
@@ -40,7 +40,8 @@ impl Endpoint {
         logger: Logger,
     ) -> Result<Self, Error> {
         let transport = adapter.as_ref().map_or(TransportKind::Tcp, |adapter| adapter.kind());
-        let shifts = Arc::new(Shifts::new(Connection::new(carrier, terms), socket, adapter)?);
+        let shifts =
+            Arc::new(Shifts::new(Connection::new(carrier, terms), socket, adapter, timeout)?);
         logger.say(Level::Info, format_args!("{peer}: connected over {transport}"));
         let (served, told) = (shifts.clone(), logger.clone());
         let thread = thread::spawn("photon-endpoint", move || {
@@ -52,7 +53,7 @@ impl Endpoint {
             };
             why.iter().for_each(|why| told.say(level, format_args!("{peer}: {why}")));
         })?;
-        Ok(Self { shifts, thread: Mutex::new(Some(thread)), terms, timeout, transport, logger })
+        Ok(Self { shifts, thread: Lock::new(Some(thread)), terms, timeout, transport, logger })
     }
 
     /// What carries it.
@@ -96,8 +97,9 @@ impl Endpoint {
 
     /// Waits until the connection has ended.
     pub fn await_end(&self, timeout: Option<Duration>) -> Result<(), Error> {
-        self.wait(timeout, "the connection to end", |connection| {
-            connection.obstacle().map(|_| Ok(()))
+        self.wait(timeout, "the connection to end", |connection| match connection.obstacle()? {
+            Error::Ended(_) => Some(Ok(())),
+            closed => Some(Err(closed)),
         })
     }
 
@@ -107,10 +109,7 @@ impl Endpoint {
         bytes: Destination<'static>,
         permission: Permission,
     ) -> Result<Window, Error> {
-        let allows =
-            if permission.write { protection::is_writable } else { protection::is_readable };
-        let start = bytes.as_source().address();
-        if !bytes.is_empty() && ![start, start + bytes.len() - 1].into_iter().all(allows) {
+        if !protection::allows(bytes.as_source().address(), bytes.len(), permission.write) {
             return Err(Error::Protected);
         }
         let window = self.see_through(self.timeout, |it| it.try_lend(bytes, permission))?;
@@ -152,16 +151,22 @@ impl Endpoint {
     pub fn close(&self) -> Result<(), Error> {
         /// Nothing wakes us when the peer's kernel acknowledges.
         const NAP: Duration = Duration::from_millis(1);
-        let Some(thread) = self.thread.lock().take() else { return Ok(()) };
-        self.shifts.with(Connection::start_closing);
+        let had_ended = self.shifts.with(Connection::start_closing);
         let (deadline, mut is_flushed) = (Deadline::after(Some(self.timeout)), false);
         while !is_flushed && !deadline.has_passed() {
             let attempt = |connection: &mut Connection| connection.is_flushed().then_some(());
             is_flushed = self.shifts.wait(Deadline::after(Some(NAP)), attempt).is_some();
         }
+        let fault = self.shifts.with(Connection::finish_closing);
+        let thread = self.thread.lock().take();
+        thread.into_iter().for_each(thread::join_unless_current);
+        let is_in_time = had_ended || (is_flushed && fault != Some(Fault::Silent));
+        is_in_time.then_some(()).ok_or(Error::TimedOut("the peer to take the last messages"))
+    }
+
+    /// Closes one that has sent nothing, without waiting for the peer.
+    pub(super) fn abandon(self) {
         self.shifts.with(Connection::finish_closing);
-        thread::join_unless_current(thread);
-        is_flushed.then_some(()).ok_or(Error::TimedOut("the peer to take the last messages"))
     }
 
     fn wait<T>(

@@ -1,10 +1,12 @@
 //! The two kinds of link that can carry a connection.
 
 use std::collections::hash_map::Entry;
-use std::io::ErrorKind;
+use std::io::{self, ErrorKind};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Error;
+use super::deadline::Deadline;
 use super::window::{Window, Windows};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Extent, Loan, Permission};
@@ -66,11 +68,17 @@ pub trait Carrier: Send {
 pub struct OverTcp {
     socket: Arc<Stream>,
     framer: Framer<Windows>,
+    timeout: Duration,
+    /// When to ask next whether the peer's host has fallen silent.
+    next_check: Deadline,
 }
 
 impl OverTcp {
-    pub fn new(socket: Arc<Stream>) -> Self {
-        Self { framer: Framer::for_a_stranger(&socket, Windows::default()), socket }
+    pub fn new(socket: Arc<Stream>, timeout: Duration) -> io::Result<Self> {
+        // The kernel would take a stopped peer, whose window is full, for a silent host.
+        socket.only_probe()?;
+        let framer = Framer::for_a_stranger(&socket, Windows::default());
+        Ok(Self { socket, framer, timeout, next_check: Deadline::after(Some(timeout)) })
     }
 }
 
@@ -80,7 +88,14 @@ impl Carrier for OverTcp {
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        self.framer.poll(&self.socket, sink).map(|(sent, received)| sent || received)
+        let (sent, received) = self.framer.poll(&self.socket, sink)?;
+        if !received && self.next_check.has_passed() {
+            self.next_check = Deadline::after(Some(self.timeout / 12));
+            if self.socket.is_silent(self.timeout) {
+                return Err(Fault::Silent);
+            }
+        }
+        Ok(sent || received)
     }
 
     fn flush(&mut self) -> bool {

@@ -222,10 +222,13 @@ impl Connection {
         Ok(loan)
     }
 
-    /// Takes on nothing new, and has a farewell follow what it has accepted.
-    pub fn start_closing(&mut self) {
-        self.is_closing = true;
-        self.books.messages.part();
+    /// Takes on nothing new, and has a farewell follow what it has accepted. Says whether it had
+    /// ended already.
+    pub fn start_closing(&mut self) -> bool {
+        if !std::mem::replace(&mut self.is_closing, true) {
+            self.books.messages.part();
+        }
+        self.fault().is_some()
     }
 
     /// Whether all of that has reached the peer's host, or never will.
@@ -234,9 +237,12 @@ impl Connection {
         self.carrier.as_mut().map_or(true, |carrier| has_parted && carrier.flush())
     }
 
-    /// Ends it, and takes every window back.
-    pub fn finish_closing(&mut self) {
+    /// Ends it, and takes every window back. Gives what had ended it before, if anything.
+    pub fn finish_closing(&mut self) -> Option<Fault> {
+        let before = self.fault();
+        self.is_closing = true;
         self.end(Fault::Left);
         self.lent.clear();
+        before
     }
 }

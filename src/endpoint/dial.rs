@@ -8,10 +8,10 @@ use std::time::Duration;
 use rustix::event::PollFlags;
 use zerocopy::IntoBytes;
 
+use super::deadline::Deadline;
 use super::devices::Offer;
 use super::greeting::{Card, Hello, Preamble, Welcome};
 use super::setup::{Meeting, failure_of};
-use super::shifts::Deadline;
 use super::{Endpoint, Error, Options};
 use crate::error::{Context, SetupError};
 use crate::secret::Nonce;

@@ -6,16 +6,15 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::backlog::Backlog;
+use super::deadline::Deadline;
 use super::devices::Offer;
 use super::dial::resolve;
 use super::lobby::{House, Lobby};
-use super::shifts::Deadline;
 use super::{Endpoint, Error, Logger, Options};
 use crate::error::{Context, OsError};
 use crate::settings::Settings;
+use crate::sys::lock::Lock;
 use crate::sys::{interfaces, stream, thread};
 
 /// A port that clients connect to. They need no call of the server's for that.
@@ -23,7 +22,7 @@ pub struct Listener {
     port: u16,
     house: Arc<House>,
     /// Taken by the first close.
-    thread: Mutex<Option<JoinHandle<()>>>,
+    thread: Lock<Option<JoinHandle<()>>>,
 }
 
 impl Listener {
@@ -42,7 +41,7 @@ impl Listener {
         let house = Arc::new(House { options, settings, offer, backlog: Backlog::new()? });
         let served = house.clone();
         let thread = thread::spawn("photon-listener", move || Lobby::serve(&served, doors))?;
-        Ok(Self { port, house, thread: Mutex::new(Some(thread)) })
+        Ok(Self { port, house, thread: Lock::new(Some(thread)) })
     }
 
     /// The port that it has.
@@ -62,8 +61,9 @@ impl Listener {
 
     /// Gives the port up, and closes the connections that have not been taken.
     pub fn close(&self) {
-        drop(self.house.backlog.close());
-        self.thread.lock().take().into_iter().for_each(thread::join_unless_current);
+        self.house.backlog.close().into_iter().for_each(Endpoint::abandon);
+        let thread = self.thread.lock().take();
+        thread.into_iter().for_each(thread::join_unless_current);
     }
 }
 

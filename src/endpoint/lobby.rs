@@ -14,10 +14,10 @@ use rustix::event::{PollFd, PollFlags};
 use zerocopy::IntoBytes;
 
 use super::backlog::Backlog;
+use super::deadline::Deadline;
 use super::devices::Offer;
 use super::greeting::{Card, Hello, Preamble};
 use super::setup::{Meeting, failure_of};
-use super::shifts::Deadline;
 use super::{Endpoint, Error, Options};
 use crate::error::{OsError, SetupError};
 use crate::log::Level;

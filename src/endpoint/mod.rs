@@ -10,6 +10,7 @@ mod backlog;
 mod calls;
 mod carrier;
 mod connection;
+mod deadline;
 mod devices;
 mod dial;
 mod error;

@@ -12,11 +12,11 @@ use zerocopy::{FromBytes, IntoBytes};
 
 use super::Error;
 use super::carrier::{Carrier, OverTcp, OverVerbs};
+use super::deadline::Deadline;
 use super::devices::open_solo;
 use super::greeting::Card;
 use super::messages::Terms;
 use super::options::Options;
-use super::shifts::Deadline;
 use crate::error::{Fault, OsError, SetupError};
 use crate::log::Level;
 use crate::settings::Settings;
@@ -115,7 +115,7 @@ impl Meeting {
             let rule = "PHOTON_TRANSPORT at one end rules out tcp, and verbs does not work";
             return Err(SetupError(format!("{rule}: {why}")).into());
         }
-        let carrier = Box::new(OverTcp::new(self.socket.clone()));
+        let carrier = Box::new(OverTcp::new(self.socket.clone(), settings.timeout)?);
         Ok(Established { socket: self.socket, carrier, adapter: None, terms })
     }
 

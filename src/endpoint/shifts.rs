@@ -9,13 +9,15 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use arrayvec::ArrayVec;
-use parking_lot::{Condvar, Mutex, MutexGuard};
 use rustix::event::{PollFd, PollFlags};
 
 use super::carrier::Need;
 use super::connection::Connection;
+use super::deadline::Deadline;
 use crate::error::Fault;
+use crate::sys::lock::{Guard, Lock};
 use crate::sys::poller::{Bell, Poller};
+use crate::sys::sleepers::Sleepers;
 use crate::sys::stream::Stream;
 use crate::sys::tcp::wait_for_any;
 use crate::transport::Transport;
@@ -25,26 +27,6 @@ const PARTING_ADVANCES: usize = 3;
 
 /// The thread looks so long for more of a stream, and a caller for its answer, before sleeping.
 const LINGER: Duration = Duration::from_micros(50);
-
-/// When to give up.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Deadline(pub Instant);
-
-impl Deadline {
-    /// So long from now, or never.
-    pub fn after(timeout: Option<Duration>) -> Self {
-        const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
-        Self(Instant::now() + timeout.unwrap_or(CENTURY))
-    }
-
-    pub fn has_passed(self) -> bool {
-        Instant::now() >= self.0
-    }
-
-    pub fn left(self) -> Duration {
-        self.0.saturating_duration_since(Instant::now())
-    }
-}
 
 struct State {
     connection: Connection,
@@ -57,14 +39,16 @@ struct State {
 }
 
 pub struct Shifts {
-    state: Mutex<State>,
-    changed: Condvar,
+    state: Lock<State>,
+    changed: Sleepers,
     socket: Arc<Stream>,
     adapter: Option<Arc<dyn Transport>>,
     /// Wakes the caller that sleeps on the descriptors.
     bell: Bell,
     /// The thread sleeps on this. Muting does not hide the socket's end from it.
     standby: Poller,
+    /// Nothing wakes a sleeper when the peer's host falls silent.
+    longest_sleep: Duration,
 }
 
 impl Shifts {
@@ -72,13 +56,22 @@ impl Shifts {
         connection: Connection,
         socket: Arc<Stream>,
         adapter: Option<Arc<dyn Transport>>,
+        timeout: Duration,
     ) -> io::Result<Self> {
         let standby = Poller::new()?;
         standby.add(&socket, 0)?;
         adapter.iter().try_for_each(|adapter| standby.add(adapter.alarm(), 0))?;
         let state = State { connection, callers: 0, sleeper: None, standby: Some(Need::News) };
-        let (state, changed) = (Mutex::new(state), Condvar::new());
-        Ok(Self { state, changed, socket, adapter, bell: Bell::new()?, standby })
+        let (state, changed) = (Lock::new(state), Sleepers::default());
+        Ok(Self {
+            state,
+            changed,
+            socket,
+            adapter,
+            bell: Bell::new()?,
+            standby,
+            longest_sleep: timeout / 6,
+        })
     }
 
     /// Has `act` use the connection, and sets going whatever that has queued.
@@ -109,7 +102,7 @@ impl Shifts {
                 }
                 match is_quiet {
                     true => self.sleep(state, deadline),
-                    false => MutexGuard::bump(state),
+                    false => Guard::bump(state),
                 }
             }
             state.callers -= 1;
@@ -123,13 +116,13 @@ impl Shifts {
         loop {
             let (mut state, mut moved_at) = (self.state.lock(), Instant::now());
             while state.callers == 0 && !self.advance(&mut state, &mut moved_at) {
-                MutexGuard::bump(&mut state);
+                Guard::bump(&mut state);
             }
             self.leave(&mut state);
             if let Some(fault) = state.connection.fault() {
                 return fault;
             }
-            MutexGuard::unlock_fair(state);
+            drop(state);
             if let Err(error) = self.standby.wait(None, drop) {
                 self.with(|connection| connection.end(error.into()));
             }
@@ -147,29 +140,31 @@ impl Shifts {
     }
 
     fn announce(&self, state: &State) {
-        self.changed.notify_all();
+        self.changed.wake();
         if state.sleeper.is_some() {
             self.bell.ring();
         }
     }
 
-    fn sleep(&self, state: &mut MutexGuard<'_, State>, deadline: Deadline) {
+    fn sleep(&self, state: &mut Guard<'_, State>, deadline: Deadline) {
         // The last attempt may have queued something.
         if state.connection.advance() {
             return self.announce(state);
         }
-        let need = state.connection.rest();
+        let (need, deadline) =
+            (state.connection.rest(), deadline.min(Deadline::after(Some(self.longest_sleep))));
         match state.sleeper {
             _ if need == Need::Poll => {}
             Some(theirs) => {
                 if theirs != need {
                     self.bell.ring();
                 }
-                self.changed.wait_until(state, deadline.0);
+                let drowsy = self.changed.join();
+                Guard::unlocked(state, || drowsy.sleep(deadline.left()));
             }
             None => {
                 state.sleeper = Some(need);
-                let slept = MutexGuard::unlocked(state, || self.await_descriptors(need, deadline));
+                let slept = Guard::unlocked(state, || self.await_descriptors(need, deadline));
                 state.sleeper = None;
                 slept.unwrap_or_else(|error| state.connection.end(error.into()));
             }

@@ -97,8 +97,13 @@ impl Books {
             .start(Then::Report { local: local.map(|id| Id::Value(id).into()), spent: true });
     }
 
+    /// Makes sure that the ids of all gets can be held once their data has come.
+    pub fn make_room_to_announce(&mut self) -> Result<(), Error> {
+        self.allowance.reserve_for(self.unfinished as usize).map_err(|_| Error::OutOfMemory)
+    }
+
     fn announce(&mut self, local: Option<Completion>, remote: Completion) {
-        if heap::is_short() || self.allowance.reserve().is_err() {
+        if self.allowance.reserve().is_err() {
             return self.fail(Then::Report { local, spent: false }, Fault::Exhausted);
         }
         let report = Then::Report { local, spent: true };

@@ -121,12 +121,10 @@ impl<H: Host> Engine<H> {
             (Local::Put(data), Some(id)) => {
                 self.put_ahead_of_id(state, put(data, remote, packed, None), local_id, id)
             }
-            (Local::Get(_), Some(id)) => self.transfer(
-                state,
-                local,
-                remote,
-                Then::Announce { local: local_id, remote: id.into() },
-            ),
+            (Local::Get(_), Some(id)) => state.books.make_room_to_announce().and_then(|()| {
+                let then = Then::Announce { local: local_id, remote: id.into() };
+                self.transfer(state, local, remote, then)
+            }),
             (_, None) => {
                 self.transfer(state, local, remote, Then::Report { local: local_id, spent: false })
             }

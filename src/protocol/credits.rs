@@ -72,7 +72,13 @@ impl Allowance {
     /// Makes room to [`hold`](Self::hold) one more.
     #[inline]
     pub fn reserve(&mut self) -> Result<(), TryReserveError> {
-        self.held.try_reserve(1)
+        self.reserve_for(1)
+    }
+
+    /// Makes room for so many more.
+    #[inline]
+    pub fn reserve_for(&mut self, count: usize) -> Result<(), TryReserveError> {
+        self.held.try_reserve(count)
     }
 
     /// The ticket that the next held event will have.

@@ -15,8 +15,6 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
-
 pub use self::driver::is_progress_thread;
 pub use self::startup::{Wishes, check_size, start};
 pub use self::station::Station;
@@ -24,6 +22,7 @@ pub use self::survey::survey;
 use crate::log::Level;
 use crate::memory::{Pool, Registry};
 use crate::protocol::Engine;
+use crate::sys::lock::Lock;
 use crate::transport::Device;
 use crate::{Rank, log};
 
@@ -39,7 +38,7 @@ pub struct Runtime {
     timeout: Duration,
     /// There are more ranks on this host than processors for them.
     crowded: bool,
-    driver: Mutex<Option<JoinHandle<()>>>,
+    driver: Lock<Option<JoinHandle<()>>>,
 }
 
 impl Runtime {

@@ -2,7 +2,6 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -15,6 +14,7 @@ use crate::protocol::{Engine, Limits};
 use crate::secret::{Nonce, Secret};
 use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::host::{self, Processors};
+use crate::sys::lock::Lock;
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::{heap, random};
 use crate::transport::Device;
@@ -240,7 +240,7 @@ fn launch(
         registry,
         timeout,
         crowded: neighbours().count() > processors.count(),
-        driver: Mutex::new(None),
+        driver: Lock::new(None),
     });
     *runtime.driver.lock() = Some(driver::spawn(runtime.clone(), poller, switchboard)?);
     Ok(runtime)

@@ -4,10 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 
-use parking_lot::Mutex;
-
 use crate::Rank;
 use crate::protocol::Host;
+use crate::sys::lock::Lock;
 use crate::sys::poller::Bell;
 use crate::sys::sleepers::Sleepers;
 use crate::sys::sync::{Isolated, light_fence};
@@ -31,7 +30,7 @@ pub struct Station {
     roused: AtomicBool,
     evicting: AtomicBool,
     stopping: AtomicBool,
-    errands: Isolated<Mutex<Vec<Errand>>>,
+    errands: Isolated<Lock<Vec<Errand>>>,
 }
 
 impl Station {

@@ -2,11 +2,11 @@
 
 use std::{fs, io, iter, ptr};
 
-use parking_lot::Mutex;
 use rustix::io::Errno;
 use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use super::bytes::{Destination, Source};
+use super::lock::Lock;
 use super::mapping::Mapping;
 use super::random;
 
@@ -103,7 +103,7 @@ pub fn is_refused(id: Pid) -> bool {
 /// the nearest ancestor that it shares with us: the launcher.
 pub fn admit(process: Pid) {
     // A process has one such exception, so a later one must cover the earlier ones too.
-    static ADMITTED: Mutex<Option<Pid>> = Mutex::new(None);
+    static ADMITTED: Lock<Option<Pid>> = Lock::new(None);
 
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
     if scope.trim() == "1" {

@@ -2,14 +2,13 @@
 //!
 //! Releasing it is a plain store. A mutex that can park its waiters needs a read-modify-write
 //! there, which would wait for the cache miss of the ring store just before it. This lock also
-//! never allocates, so an allocator's hook may take it.
+//! never allocates, so an allocator's hook may take it, and it keeps no table of waiters that a
+//! `fork` could leave stale.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 use std::{hint, thread};
-
-use parking_lot::lock_api;
 
 /// A value that one thread at a time may use.
 pub type Lock<T> = lock_api::Mutex<RawLock, T>;
@@ -61,6 +60,22 @@ unsafe impl lock_api::RawMutex for RawLock {
     #[inline]
     unsafe fn unlock(&self) {
         self.held.store(false, Release);
+    }
+}
+
+// SAFETY: both leave the lock as `unlock` and `lock` do.
+unsafe impl lock_api::RawMutexFair for RawLock {
+    unsafe fn unlock_fair(&self) {
+        self.held.store(false, Release);
+        wait_until(|| self.waiters.load(Relaxed) == 0 || self.held.load(Relaxed));
+    }
+
+    unsafe fn bump(&self) {
+        if self.waiters.load(Relaxed) > 0 {
+            // SAFETY: the caller holds the lock.
+            unsafe { self.unlock_fair() };
+            lock_api::RawMutex::lock(self);
+        }
     }
 }
 

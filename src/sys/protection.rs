@@ -16,6 +16,22 @@ pub fn is_writable(address: usize) -> bool {
     succeeds(libc::FUTEX_WAKE_OP, (&raw const UNWATCHED).addr(), word_of(address), add_nothing)
 }
 
+/// Whether the `len` bytes at `address` can be read, and written too if it `wants_writing`. Before
+/// Linux 5.14 only the first and the last are tried.
+pub fn allows(address: usize, len: usize, wants_writing: bool) -> bool {
+    let (advice, is_allowed): (_, fn(usize) -> bool) = match wants_writing {
+        true => (libc::MADV_POPULATE_WRITE, is_writable),
+        false => (libc::MADV_POPULATE_READ, is_readable),
+    };
+    let offset = address % rustix::param::page_size();
+    let start = std::ptr::without_provenance_mut(address - offset);
+    // SAFETY: the kernel checks the range, and changes no byte of it.
+    let populates = |len| unsafe { libc::madvise(start, len, advice) } == 0;
+    len == 0
+        || populates(offset + len)
+        || (!populates(0) && is_allowed(address) && is_allowed(address + len - 1))
+}
+
 /// Whether all the `len` bytes at `address` are mapped, in any way. The call has no other effect.
 ///
 /// One `msync` would say the same, but Valgrind takes that for a read of every byte.

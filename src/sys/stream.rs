@@ -137,6 +137,31 @@ impl Stream {
         self.keep_alive(interval)
     }
 
+    /// Undoes [`watch_for_silence`](Self::watch_for_silence) but for its probes, for a connection
+    /// whose window may stay full. [`is_silent`](Self::is_silent) then judges.
+    pub fn only_probe(&self) -> io::Result<()> {
+        Ok(sockopt::set_tcp_user_timeout(self, 0)?)
+    }
+
+    /// Whether the other host has been asked again and again, and not answered for `timeout`.
+    pub fn is_silent(&self, timeout: Duration) -> bool {
+        // SAFETY: all zeroes is valid, and the call writes no more than it is told.
+        let info = unsafe {
+            let mut info: libc::tcp_info = mem::zeroed();
+            let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+            libc::getsockopt(
+                self.as_fd().as_raw_fd(),
+                libc::IPPROTO_TCP,
+                libc::TCP_INFO,
+                into,
+                &mut len,
+            );
+            info
+        };
+        (info.tcpi_probes > 1 || info.tcpi_retransmits > 1)
+            && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout
+    }
+
     /// Has the kernel take no more while so many `bytes` have yet to leave. That does not limit
     /// what is in flight.
     pub fn limit_unsent(&self, bytes: libc::c_int) {

@@ -7,8 +7,6 @@ use std::collections::{BTreeSet, VecDeque};
 use std::ffi::CStr;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{
     Admission, AnyTripwire, Link, Local, Operation, OwnedRecord, Record, Sink, Tripwire, loopback,
 };
@@ -16,9 +14,10 @@ use crate::Rank;
 use crate::error::{Fault, Refusal};
 use crate::memory::{Registry, Remote};
 use crate::sys::bytes::Source;
+use crate::sys::lock::Lock;
 
 /// The peers whose unwatched links have news for one rank.
-pub type News = Arc<Mutex<BTreeSet<Rank>>>;
+pub type News = Arc<Lock<BTreeSet<Rank>>>;
 
 /// A rank, as its links know it.
 #[derive(Clone)]
@@ -53,7 +52,7 @@ struct Wire {
 /// One end of a wire.
 #[derive(Clone)]
 pub struct Simulated {
-    wire: Arc<Mutex<Wire>>,
+    wire: Arc<Lock<Wire>>,
     ends: [End; 2],
     side: usize,
 }
@@ -62,12 +61,8 @@ impl Simulated {
     /// Both ends of a wire that holds `capacity` operations each way.
     pub fn pair(ends: [End; 2], capacity: usize, seed: u64) -> [Self; 2] {
         let random = fastrand::Rng::with_seed(seed);
-        let wire = Arc::new(Mutex::new(Wire {
-            inboxes: Default::default(),
-            random,
-            capacity,
-            cut: false,
-        }));
+        let wire =
+            Arc::new(Lock::new(Wire { inboxes: Default::default(), random, capacity, cut: false }));
         [0, 1].map(|side| Self { wire: wire.clone(), ends: ends.clone(), side })
     }
 

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use photon::sys::lock::Lock;
 use rustix::process::{self, Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 
@@ -79,13 +79,13 @@ impl Outcome {
 
 /// Everything that has come from a stream so far.
 struct Capture {
-    bytes: Arc<Mutex<Vec<u8>>>,
+    bytes: Arc<Lock<Vec<u8>>>,
     reader: JoinHandle<()>,
 }
 
 impl Capture {
     fn new(mut stream: impl Read + Send + 'static) -> Self {
-        let bytes = Arc::new(Mutex::new(Vec::new()));
+        let bytes = Arc::new(Lock::new(Vec::new()));
         let shared = Arc::clone(&bytes);
         let reader = thread::spawn(move || {
             let mut buffer = [0; 4096];

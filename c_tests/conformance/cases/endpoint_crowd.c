@@ -102,6 +102,8 @@ static void run_wave(uint16_t port, size_t tens) {
 
 CASE(server_keeps_serving_and_stays_steady, BETWEEN_TWO, .only_by_name = true) {
     at_once = MAX(scaled(100), 5), timeout_ms = 1000 * settings.patience;
+    /* Trimming gives back the free end of the first arena alone. */
+    mallopt(M_ARENA_MAX, 1);
     struct rlimit limit;
     CHECK_EQ(getrlimit(RLIMIT_NOFILE, &limit), 0);
     set_limit(RLIMIT_NOFILE, limit.rlim_max);
@@ -110,10 +112,12 @@ CASE(server_keeps_serving_and_stays_steady, BETWEEN_TWO, .only_by_name = true) {
 
     run_wave(port, scaled(20));
     int descriptors = count_descriptors(), mappings = visit_shared_mappings(NULL);
-    size_t resident = resident_bytes();
+    size_t resident = resident_bytes(), heap = mallinfo2().uordblks;
     run_wave(port, scaled(80));
     CHECK_EQ(count_descriptors(), descriptors);
     CHECK_EQ(visit_shared_mappings(NULL), mappings);
+    /* What glibc keeps for the listener's thread counts as in use, and can come to this much. */
+    CHECK_AT_MOST(mallinfo2().uordblks, heap + 256 * KIB);
     CHECK_AT_MOST(resident_bytes(), resident + 2 * MIB);
     while (count_threads() > (my_rank == SERVER ? 2 : 1))
         sleep_ms(1);

@@ -1,10 +1,15 @@
 /* Messages between a client and a server, and the end of their connection. */
 #include "harness/endpoints.h"
 
+#include <net/if.h>
+#include <sched.h>
+#include <sys/ioctl.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 static photonEndpoint endpoint;
+static window still_lent;
 
 CASE(boundaries_and_order_are_kept_both_ways, BETWEEN_TWO) {
     const size_t sizes[] = {0, 1, 0, 8, 1984, 2049, 16384, 16385, 32768, scaled(MIB), 3};
@@ -139,9 +144,73 @@ CASE(killed_peer_is_noticed_within_a_second, BETWEEN_TWO) {
     OK(photon_endpoint_close(endpoint));
 }
 
-static void wait_in_vain(int unused) {
+/* Collective: the client stops, and the server sends more than the sockets can hold. */
+static buffer send_to_a_stopped_peer(void) {
+    endpoint = pair_up(OPTIONS(.timeout_ms = 1000 * settings.patience));
+    buffer message = new_unregistered(MIB);
+    still_lent = lend(endpoint, message, PHOTON_WINDOW_READ);
+    barrier();
+    if (my_rank == SERVER)
+        stop_rank(CLIENT);
+    for (size_t i = 0; my_rank == SERVER && i < 16; i++)
+        send_bytes(endpoint, fill(message, pattern(SERVER, i)));
+    return message;
+}
+
+CASE(stopped_peer_is_not_dead, BETWEEN_TWO) {
+    buffer message = send_to_a_stopped_peer();
+    if (my_rank == SERVER) {
+        TIMES_OUT(2500, photon_endpoint_wait_disconnect(endpoint, 2500));
+        resume_rank(CLIENT);
+    }
+    for (size_t i = 0; my_rank == CLIENT && i < 16; i++) {
+        receive_bytes(endpoint, message);
+        check_pattern(message, pattern(SERVER, i));
+    }
+    barrier();
+    OK(photon_endpoint_close(endpoint));
+}
+
+static void take_window_back(int unused) {
     (void)unused;
     FAILS_WITH(PHOTON_ERROR_CLOSED, try_receive(endpoint, FOR_EVER));
+    OK(photon_window_deregister(endpoint, &still_lent));
+}
+
+CASE(close_that_cannot_deliver_says_so_and_windows_can_be_revoked_meanwhile, BETWEEN_TWO) {
+    send_to_a_stopped_peer();
+    if (my_rank == SERVER) {
+        pthread_t worker = spawn(take_window_back, 0);
+        TIMES_OUT(1000, photon_endpoint_close(endpoint));
+        join(worker);
+        resume_rank(CLIENT);
+    }
+    barrier();
+}
+
+static void set_loopback(bool is_up) {
+    struct ifreq request = {.ifr_name = "lo", .ifr_flags = is_up ? IFF_UP : 0};
+    CHECK_EQ(ioctl(socket(AF_INET, SOCK_DGRAM, 0), SIOCSIFFLAGS, &request), 0);
+}
+
+CASE(silent_host_is_given_up_after_the_timeout, EXACTLY(1), .transports = "tcp",
+     .may_print = true) {
+    enter_namespaces(CLONE_NEWNET);
+    set_loopback(true);
+    photonEndpoint idle =
+        connect_to(open_listener(OPTIONS(.timeout_ms = 1000)), OPTIONS(.timeout_ms = 1000));
+    endpoint = accept_one();
+    set_loopback(false);
+    send_bytes(endpoint, NOTHING);
+    FAILS_WITH(PHOTON_ERROR_CLOSED, try_receive(endpoint, 4000));
+    check_contains(photon_last_error(), "stopped answering");
+    FAILS_WITH(PHOTON_ERROR_CLOSED, try_receive(idle, 4000));
+}
+
+static void wait_in_vain(int is_for_the_end) {
+    FAILS_WITH(PHOTON_ERROR_CLOSED, is_for_the_end
+                                        ? photon_endpoint_wait_disconnect(endpoint, FOR_EVER)
+                                        : try_receive(endpoint, FOR_EVER));
 }
 
 CASE(close_ends_the_waits_of_other_threads_and_leaves_nothing, BETWEEN_TWO) {
@@ -206,6 +275,33 @@ CASE(endpoint_works_before_beside_and_after_a_job, BETWEEN_TWO) {
     finish();
     greet_each_other();
     OK(photon_endpoint_close(endpoint));
+}
+
+static void listen_for_a_while(int unused) {
+    (void)unused;
+    photonListener own;
+    OK(photon_listen(LOOPBACK, 0, NULL, &own));
+    TIMES_OUT(5, photon_accept(own, 5, &(photonEndpoint){0}));
+    OK(photon_listener_close(own));
+}
+
+static void listen_on_many_threads(int count) {
+    run_threads(listen_for_a_while, count);
+}
+
+static void accept_in_vain(int unused) {
+    (void)unused;
+    CHECK(photon_accept(listener, FOR_EVER, &(photonEndpoint){0}) != PHOTON_OK);
+}
+
+CASE(forked_child_makes_its_own_while_the_parent_waits, EXACTLY(1), WITH_ENDPOINTS) {
+    open_listener(NULL);
+    pthread_t waiter = spawn(accept_in_vain, 0);
+    linger();
+    for (size_t i = 0; i < scaled(40); i++)
+        play_rank_in_child(listen_on_many_threads, 8);
+    OK(photon_listener_close(listener));
+    join(waiter);
 }
 
 CASE(forked_child_has_no_endpoint_and_harms_none, BETWEEN_TWO) {

@@ -6,6 +6,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <unistd.h>
 
 static photonEndpoint endpoint;
 
@@ -192,6 +193,9 @@ CASE(constant_memory_is_lent_only_for_reading, BETWEEN_TWO) {
     endpoint = pair_up(NULL);
     FAILS(photon_window_register(endpoint, (void *)TEXT, sizeof TEXT, BOTH_RIGHTS, &lent));
     check_contains(photon_last_error(), "protected");
+    buffer pages = new_pages(3 * getpagesize());
+    CHECK_EQ(mprotect(bytes_of(slot(pages, 1, getpagesize())), 1, PROT_READ), 0);
+    FAILS(photon_window_register(endpoint, bytes_of(pages), pages.size, BOTH_RIGHTS, &lent));
     lent = share(buffer_at((void *)TEXT, sizeof TEXT), PHOTON_WINDOW_READ);
     if (my_rank == SERVER) {
         FAILS(try_read(endpoint, buffer_at((void *)TEXT, sizeof TEXT), lent, 0));

@@ -86,6 +86,27 @@ CASE(posts_to_a_stopped_peer_are_refused_when_memory_is_spent, EXACTLY(2), SHORT
     }
 }
 
+CASE(what_was_accepted_goes_on_when_memory_is_spent, EXACTLY(2), SHORT_OF_SOMETHING) {
+    start_unbounded();
+    size_t accepted = 0, all[2];
+    if (my_rank == 0) {
+        photon_cid long_id = by_pointer(slice(ring.source, 0, 200));
+        stop_rank(1);
+        allow_more_memory(4 * MIB);
+        while (!photon_get_with_completion(1, MEDIUM, &ring.target, &ring.next_source, long_id,
+                                           by_value(accepted), 0))
+            accepted++;
+        resume_rank(1);
+        for (size_t i = 0; i < accepted; i++)
+            await_event(EVQ);
+        lift_limit(RLIMIT_AS);
+    }
+    allgather(&accepted, all, sizeof accepted);
+    CHECK(all[0] > 1000);
+    if (my_rank == 1)
+        expect_remotes(all[0], 0);
+}
+
 CASE(rank_with_no_memory_for_what_arrives_drops_that_peer, EXACTLY(3), SHORT_OF_SOMETHING) {
     const int kinds[] = {0, 2, 3, 4, 5, 7};
     /* A thread's own arena would have 64 MiB put by. */
@@ -146,6 +167,7 @@ CASE(registrations_stop_at_their_limit, EXACTLY(1), SHORT_OF_SOMETHING, .only_by
     for (size_t i = 0; i < LIMIT; i++)
         OK(photon_register_buffer(bytes_of(vast) + i, 1));
     FAILS(photon_register_buffer(bytes_of(vast) + LIMIT, 1));
+    check_contains(photon_last_error(), "16777216");
 }
 
 CASE(init_without_threads_fails_on_every_rank, .max_ranks = 2, SHORT_OF_SOMETHING) {

@@ -14,11 +14,14 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { THREADS = 3, MOST_RANKS = 4, BATCH = 48, USUAL_OPERATIONS = 400000, LANE = 160 << 10 };
+enum { THREADS = 3, MOST_RANKS = 4, BATCH = 48, USUAL_OPERATIONS = 400000 };
+
+/* With an even seed, the longest transfers take several chunks. */
+#define LANE (settings.seed % 2 ? 160 * KIB : 1200 * KIB)
 
 /* A lane ends in the number of the latest put that reached its end. It is big-endian, so that it is
  * no lower while a later put is halfway through it. */
-enum { STAMP_AT = LANE - sizeof(uint64_t) };
+#define STAMP_AT (LANE - sizeof(uint64_t))
 
 enum id_sort { STAMPED_PUT, OTHER_PUT, FINISHED_GET, ID_SORTS };
 enum errand { TAKE, GIVE, RENEW, ERRANDS };
@@ -290,7 +293,10 @@ static void get_part(struct worker *me, struct operation *get, int flags) {
 }
 
 static void check_outcome(struct operation *operation) {
-    if (operation->request)
+    /* These need no call of the peer's, so some are waited for without serving. */
+    if (operation->request % 3 == 1)
+        OK(photon_wait(operation->request));
+    else if (operation->request)
         await_request(operation->request);
     while (operation->awaits_id)
         serve(), sched_yield();

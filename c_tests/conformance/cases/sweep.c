@@ -81,7 +81,7 @@ static buffer *local(void) {
     X(post_os_getv_direct, TRANSFER | COUNT | OUT, a.peer, &a.bytes, &a.size,                      \
       (photonBuffer *)&a.descriptor, a.count, 0, a.out)                                            \
     X(test, OUT, a.request, a.out, NULL, a.second_out)                                             \
-    X(wait, BLOCKS, a.request)                                                                     \
+    X(wait, REQUEST | BLOCKS, a.request)                                                                     \
     X(cancel, REQUEST, a.request, a.flags)                                                         \
     X(wait_any, OUT | SECOND_OUT | BLOCKS, a.out, a.second_out)                                    \
     X(wait_any_ledger, OUT | SECOND_OUT | BLOCKS, a.out, a.second_out)                             \
@@ -160,7 +160,7 @@ enum { WAYS = 4 };
 
 static void spoil(enum field field, int way) {
     const int number = (int[WAYS]){-2, INT_MIN, INT_MAX, 1 << 28}[way];
-    const photon_rid stale[WAYS] = {0, UINT64_MAX, (photon_rid)1 << 61 | 12345, 5};
+    const photon_rid stale[WAYS] = {0, UINT64_MAX, (photon_rid)1 << 61 | 12345, 50000000};
     switch (field) {
     case PEER: a.peer = number; break;
     case COUNT: a.count = number; break;
@@ -180,6 +180,7 @@ static void spoil(enum field field, int way) {
 }
 
 static void try_call(const struct call *call, bool must_fail, enum field spoiled) {
+    set_stale_error();
     int result = call->make();
     if (result == PHOTON_OK && must_fail)
         fail("%s succeeds with field %#x spoiled", call->name, spoiled);
@@ -217,6 +218,22 @@ static void sweep(void) {
     CHECK(in_job || photon_finalize() == PHOTON_ERROR_NOINIT);
 }
 
+/* With sound arguments these return only if there is something for them. */
+static void sweep_waits(void) {
+    photon_rid request;
+    make_sound(1);
+    OK(photon_post_send_request_rdma(0, 8, INT_MAX, &request));
+    OK(photon_wait_send_request_rdma(INT_MAX));
+    OK(call_wait_any());
+    post_recv(0, ring.source, 77), post_send(0, ring.source, 77);
+    a.size = ring.source.size;
+    for (int i = 0; i < 2; i++) {
+        OK(i ? call_wait_send_buffer_rdma() : call_wait_recv_buffer_rdma());
+        release_handle(*(photon_rid *)memcpy(&request, a.out, sizeof request), 0);
+        OK(call_wait_any_ledger());
+    }
+}
+
 CASE(every_call_survives_every_spoiled_argument_in_every_state, EXACTLY(1), .may_print = true) {
     ring.source = new_unregistered(64);
     memset(bytes_of(ring.source), 0, ring.source.size);
@@ -231,6 +248,7 @@ CASE(every_call_survives_every_spoiled_argument_in_every_state, EXACTLY(1), .may
     register_range(ring.source);
     ring.next_target = new_registered(64);
     run_on_small_stack(sweep);
+    run_on_small_stack(sweep_waits);
     run_on_small_stack(finalize);
     run_on_small_stack(sweep);
 }

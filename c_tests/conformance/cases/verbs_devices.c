@@ -102,6 +102,23 @@ CASE(gid_is_the_routable_one_unless_overridden_on_soft_roce, OVER_VERBS, .adapte
     }
 }
 
+CASE(path_that_cannot_work_shows_both_gids_on_soft_roce, EXACTLY(2), .transports = "verbs",
+     .only_by_name = true, .may_print = true) {
+    const char *name;
+    setenv("PHOTON_VERBS_GID_INDEX", my_rank ? "1" : "0", true);
+    capture_messages();
+    start();
+    if (my_rank == 1)
+        FAILS(photon_peer_transport(0, &name));
+    barrier();
+    finalize();
+    const char *said = captured_messages();
+    if (my_rank == 0) {
+        check_contains(said, "verbs cannot reach rank 1 from GID fe80::");
+        check_contains(said, " to GID ::ffff:");
+    }
+}
+
 CASE(init_fails_on_a_machine_without_a_device, .transports = "verbs", .may_print = true,
      .only_by_name = true) {
     struct photon_config_t config = default_config();

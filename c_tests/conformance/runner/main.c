@@ -30,6 +30,7 @@ static const char USAGE[] =
     "  --deny-cross-memory    make process_vm_readv and process_vm_writev fail\n"
     "  --rank-wrapper PROGRAM start each rank as PROGRAM COMMAND..., with " RANK_VARIABLE " set\n"
     "  --except LIST          leave out the cases whose names contain any of these\n"
+    "  --once                 run each case only at the first job size that it applies to\n"
     "  --list                 name the cases instead of running them\n"
     "  --verbose              name each case that passes, with its time\n";
 
@@ -40,7 +41,7 @@ struct options {
     int jobs, repeats;
     char **filters;
     const char *exceptions;
-    bool list, verbose;
+    bool once, list, verbose;
 };
 
 /* "topic/name", where the topic is the case's file. Valid until the next call. */
@@ -90,6 +91,7 @@ static struct options parse_options(int count, char **arguments) {
         {"deny-cross-memory", no_argument, NULL, 'd'},
         {"rank-wrapper", required_argument, NULL, 'w'},
         {"except", required_argument, NULL, 'x'},
+        {"once", no_argument, NULL, 'o'},
         {"list", no_argument, NULL, 'l'},
         {"verbose", no_argument, NULL, 'v'},
         {"help", no_argument, NULL, 'h'},
@@ -122,6 +124,7 @@ static struct options parse_options(int count, char **arguments) {
         case 'd': chosen->deny_cross_memory = true; break;
         case 'w': options.plan.rank_wrapper = optarg; break;
         case 'x': options.exceptions = optarg; break;
+        case 'o': options.once = true; break;
         case 'l': options.list = true; break;
         case 'v': options.verbose = true; break;
         case 'h': fputs(USAGE, stdout); exit(EXIT_SUCCESS);
@@ -171,7 +174,7 @@ static int plan_jobs(const struct test_case *test, const struct options *options
         plan.settings.hosts = 1;
 
     int count = 0;
-    for (int i = 0; i < options->rank_count_total; i++) {
+    for (int i = 0; i < options->rank_count_total && !(options->once && count); i++) {
         plan.settings.ranks = options->rank_counts[i];
         for (int repeat = 0; applies(&plan) && repeat < options->repeats; repeat++) {
             plans[count] = plan;

@@ -5,16 +5,15 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use parking_lot::Mutex;
-
 use super::Client;
 use crate::bootstrap::Place;
 use crate::error::SetupError;
+use crate::sys::lock::Lock;
 
 /// The first failure is final, since it leaves this rank out of step with the others.
 type Connected = Result<Box<dyn Client>, SetupError>;
 
-static SESSION: Mutex<Option<Connected>> = Mutex::new(None);
+static SESSION: Lock<Option<Connected>> = Lock::new(None);
 
 /// A key cannot be written twice, so each allgather of each `photon_init` has a number.
 static ROUNDS: AtomicU32 = AtomicU32::new(0);

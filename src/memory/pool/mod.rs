@@ -9,12 +9,11 @@ mod store;
 use std::collections::BTreeMap;
 use std::sync::{Arc, OnceLock};
 
-use parking_lot::Mutex;
-
 use self::class::FreeChunks;
 use self::store::{Part, Store};
 use super::{Extent, Key, Registry, Remote};
 use crate::error::Error;
+use crate::sys::lock::Lock;
 use crate::sys::mapping::MemoryFile;
 
 /// The size of each class's chunks, and how many it may have.
@@ -67,7 +66,7 @@ struct Ledger {
 pub struct Pool {
     registry: &'static Registry,
     classes: [Class; CLASSES.len()],
-    ledger: Mutex<Ledger>,
+    ledger: Lock<Ledger>,
 }
 
 impl Class {
@@ -99,7 +98,7 @@ impl Pool {
         };
         let ledger =
             Ledger { store: Store::new(file), separate: BTreeMap::new(), separate_allocations: 0 };
-        Self { registry, classes: CLASSES.map(class), ledger: Mutex::new(ledger) }
+        Self { registry, classes: CLASSES.map(class), ledger: Lock::new(ledger) }
     }
 
     /// The place of `size` registered bytes.

@@ -8,8 +8,6 @@ use std::fmt::{self, Display};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use super::{
     Action, Adapter, Addressing, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Work,
 };
@@ -17,6 +15,7 @@ use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::lock::Lock;
 use crate::sys::poller::Bell;
 use crate::transport::Device;
 
@@ -157,7 +156,7 @@ impl Network {
 
 #[derive(Clone)]
 pub struct Mock {
-    network: Arc<Mutex<Network>>,
+    network: Arc<Lock<Network>>,
     side: usize,
     bell: Arc<Bell>,
 }
@@ -165,7 +164,7 @@ pub struct Mock {
 impl Mock {
     pub fn pair(capacity: Capacity, seed: u64) -> [Self; 2] {
         let random = fastrand::Rng::with_seed(seed);
-        let network = Arc::new(Mutex::new(Network { sides: Default::default(), capacity, random }));
+        let network = Arc::new(Lock::new(Network { sides: Default::default(), capacity, random }));
         [0, 1].map(|side| Self {
             network: network.clone(),
             side,

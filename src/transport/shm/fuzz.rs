@@ -15,7 +15,7 @@ pub fn frames(mut input: Input<'_>) {
     }
     let (victim, arena) = (Victim::new(), UNUSED.with(|arena| *arena));
     let ranks = [0, 1].map(|rank| Arc::new(Shm::new(rank, 2, victim.registry).unwrap()));
-    let [_, mut reader] =
+    let [_keeps_the_ring, mut reader] =
         bench::connect(ranks.clone().map(|shm| (arena, shm as _)), [false; 2]).unwrap();
     let (channel, mut writer) = (ranks[0].channels().next().unwrap(), Writer::default());
     while !input.is_spent() {

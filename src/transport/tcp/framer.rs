@@ -87,3 +87,40 @@ impl<M: Lender> Framer<M> {
         self.outgoing.is_busy()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use zerocopy::IntoBytes;
+
+    use super::super::frame::{Header, Kind};
+    use super::*;
+    use crate::fuzzing::Victim;
+    use crate::memory::Remote;
+    use crate::transport::bench::Reports;
+
+    #[test]
+    fn a_get_cannot_succeed_without_its_data() {
+        let (victim, [ours, theirs], mut sink) =
+            (Victim::new(), Stream::pair(), Reports::default());
+        let mut framer = Framer::for_a_stranger(&ours, victim.registry);
+        let (local, remote) = (Local::Get(victim.part(8)), Remote::NOWHERE);
+        framer.submit(&Operation::Transfer { local, remote, record: None }, &ours).unwrap();
+        theirs.send(Header::new(Kind::Verdict).with_verdict(Ok(()), 1).as_bytes()).unwrap();
+        let outcome = framer.poll(&ours, &mut sink);
+        assert_eq!(outcome, Err(Fault::Protocol("it answers a get without the data")));
+        assert_eq!(sink.finished, []);
+    }
+
+    #[test]
+    fn a_peer_that_never_reads_is_dropped_whatever_it_asks_for() {
+        for kind in [Kind::AwaitedPut, Kind::Get] {
+            let (victim, [ours, theirs]) = (Victim::new(), Stream::pair());
+            let mut framer = Framer::for_a_stranger(&ours, victim.registry);
+            let outcome = (0..100_000).try_for_each(|_| {
+                theirs.send(Header::new(kind).as_bytes()).unwrap();
+                framer.poll(&ours, &mut Reports::default()).map(drop)
+            });
+            assert_eq!(outcome, Err(Fault::Protocol("it never reads its answers")));
+        }
+    }
+}

@@ -240,7 +240,7 @@ impl<M: Lender> Surroundings<'_, M> {
             Kind::Get => self.outgoing.answer_get(header.remote(), header.len.get()),
             Kind::Data => self.outgoing.finish(landed, self.sink),
             Kind::Verdict => (0..header.word.get())
-                .try_for_each(|_| self.outgoing.finish(header.verdict(), self.sink)),
+                .try_for_each(|_| self.outgoing.hear_verdict(header.verdict(), self.sink)),
             Kind::Lost => {
                 header.verdict().err().into_iter().for_each(|refusal| self.sink.lost(refusal));
                 Ok(())

@@ -209,7 +209,10 @@ impl<M: Lender> Outgoing<M> {
     pub fn answer_put(&mut self, kind: Kind, verdict: Result<(), Refusal>) -> Result<(), Fault> {
         match (kind, verdict) {
             (Kind::Put, Ok(())) => {}
-            (_, Ok(())) => self.landed += 1,
+            (_, Ok(())) => {
+                self.landed += 1;
+                return self.check_flood();
+            }
             (Kind::Put, Err(_)) => return self.refuse(Kind::Lost, verdict),
             (_, Err(_)) => return self.refuse(Kind::Verdict, verdict),
         }
@@ -251,6 +254,18 @@ impl<M: Lender> Outgoing<M> {
     pub fn destination_of_answer(&self, len: u64) -> Result<Destination<'static>, Fault> {
         let into = self.oldest()?.into.filter(|into| into.len() as u64 == len);
         into.ok_or(Fault::Protocol("it sends data that was not asked for"))
+    }
+
+    /// The peer says that our oldest operation has ended so. A get succeeds only by its data.
+    pub fn hear_verdict(
+        &mut self,
+        verdict: Result<(), Refusal>,
+        sink: &mut dyn Sink,
+    ) -> Result<(), Fault> {
+        if verdict.is_ok() && self.oldest()?.into.is_some() {
+            return Err(Fault::Protocol("it answers a get without the data"));
+        }
+        self.finish(verdict, sink)
     }
 
     /// Our oldest operation has ended so.

@@ -56,7 +56,7 @@ pub struct Connection {
     call: Option<Call>,
     dialed: bool,
     adapter: Arc<VerbsAdapter>,
-    loans: u32,
+    window_serial: u8,
     ours: Description,
     theirs: Option<Description>,
 }
@@ -87,7 +87,7 @@ impl Connection {
             port: listening.unwrap_or(0).into(),
             password: random::bytes()?,
         };
-        Ok(Self { queue, call, dialed, adapter, loans: 0, ours, theirs: None })
+        Ok(Self { queue, call, dialed, adapter, window_serial: 0, ours, theirs: None })
     }
 
     fn terms(&self, theirs: &Description) -> Terms {
@@ -158,8 +158,12 @@ impl Queue for Connection {
 
     fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
         assert!(self.adapter.lends);
-        self.loans = self.loans.wrapping_add(1);
-        window::lend(&self.adapter.domain, &mut self.queue, (extent, permission), self.loans)
+        window::lend(
+            &self.adapter.domain,
+            &mut self.queue,
+            (extent, permission),
+            &mut self.window_serial,
+        )
     }
 }
 

@@ -20,7 +20,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use parking_lot::Mutex;
 use rdma_sys::{ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_sge, ibv_srq};
 
 use self::choice::{Gid, Port};
@@ -36,11 +35,12 @@ use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
+use crate::sys::lock::Lock;
 
 /// One port, and what its queue pairs share. Each member is dropped before those it was made from.
 struct VerbsAdapter {
     /// The queue pairs of links that have ended.
-    stopped: Mutex<Vec<Owned<ibv_qp>>>,
+    stopped: Lock<Vec<Owned<ibv_qp>>>,
     receives: Owned<ibv_srq>,
     completions: Completions,
     domain: Arc<Domain>,

@@ -4,7 +4,6 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use parking_lot::Mutex;
 use rdma_sys::ibv_srq_init_attr;
 
 use super::VerbsAdapter;
@@ -19,6 +18,7 @@ use crate::error::{OsError, PinFailure, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
+use crate::sys::lock::Lock;
 use crate::transport::rdma::{DEEPEST_QUEUE, LONGEST_FRAME, Opened, SOLO_RECEIVES, USUAL_RECEIVES};
 
 /// About what a device pins for each entry of a queue.
@@ -119,7 +119,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
         let domain = Domain::new(context)?;
         let completions = Completions::new(domain.clone(), receives, depth, spread)?;
         Ok(VerbsAdapter {
-            stopped: Mutex::default(),
+            stopped: Lock::default(),
             receives: shared_receive_queue(&domain, receives)?,
             completions,
             domain,

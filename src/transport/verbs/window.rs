@@ -17,12 +17,12 @@ use crate::memory::{Extent, Loan, Permission};
 /// Lends through a window if one can be had, and otherwise through a region of its own. The region
 /// is the same range either way, so its bounds hold where a device ignores the window's.
 ///
-/// `serial` counts the queue pair's loans.
+/// `serial` is the low byte of the latest window's key.
 pub fn lend(
     domain: &Arc<Domain>,
     queue: &mut QueuePair,
     (extent, permission): (Extent, Permission),
-    serial: u32,
+    serial: &mut u8,
 ) -> Result<Loan, PinFailure> {
     let local = when(permission.write, Access::IBV_ACCESS_LOCAL_WRITE);
     let remote = when(permission.read, Access::IBV_ACCESS_REMOTE_READ)
@@ -53,10 +53,11 @@ pub fn lend(
     Ok(Loan { key, is_pending: true, hold: Box::new(in_order_of_release) })
 }
 
-/// The low byte of a window's key is ours to choose. Devices soon use the rest again, so the byte
-/// keeps a revoked key dead for 254 more loans. It is never the one that the window came with.
-fn vary(key: u32, serial: u32) -> u32 {
-    key & !0xff | key.wrapping_add(1 + serial % 255) & 0xff
+/// The low byte of a window's key is ours to choose, but for the one that it came with. Devices soon
+/// use the rest again, so the byte keeps a revoked key dead for at least 127 more loans.
+fn vary(key: u32, serial: &mut u8) -> u32 {
+    *serial = serial.wrapping_add(if serial.wrapping_add(1) == key as u8 { 2 } else { 1 });
+    key & !0xff | u32::from(*serial)
 }
 
 fn allocate(domain: &Domain) -> Option<Owned<ibv_mw>> {
@@ -79,11 +80,13 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_window_that_is_used_again_has_255_keys_and_none_is_its_first() {
-        for first in [0x1200, 0x12fe, u32::MAX] {
-            let keys = BTreeSet::from_iter((1000..1255).map(|serial| vary(first, serial)));
-            assert_eq!(keys.len(), 255);
-            assert!(keys.iter().all(|&key| key != first && key >> 8 == first >> 8));
+    fn a_window_that_is_used_again_has_a_new_key_whatever_it_comes_with() {
+        for step in 0..=255 {
+            let (mut serial, mut keys) = (250, BTreeSet::new());
+            for first in (0..128).map(|loan| 0x1200 | (251 + loan * step) & 0xff) {
+                let key = vary(first, &mut serial);
+                assert!(key != first && key >> 8 == 0x12 && keys.insert(key));
+            }
         }
     }
 }

@@ -7,11 +7,10 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Barrier};
 use std::thread;
 
-use parking_lot::Mutex;
-
 use super::*;
 use crate::bootstrap::pmi::Client as _;
 use crate::sys::fd::Fd;
+use crate::sys::lock::Lock;
 use crate::testing::pattern;
 
 const PATIENT: Duration = Duration::from_secs(20);
@@ -22,9 +21,9 @@ struct Launcher {
     value_room: usize,
     /// A command, and what is sent in place of its reply. Nothing at all means hanging up.
     quirk: Option<(&'static str, String)>,
-    store: Mutex<HashMap<String, String>>,
+    store: Lock<HashMap<String, String>>,
     barrier: Barrier,
-    heard: Mutex<Vec<String>>,
+    heard: Lock<Vec<String>>,
 }
 
 impl Launcher {
