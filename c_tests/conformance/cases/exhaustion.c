@@ -23,6 +23,13 @@ static void allow_more_memory(size_t bytes) {
     set_limit(RLIMIT_AS, strtoul(read_file("/proc/self/statm"), NULL, 10) * getpagesize() + bytes);
 }
 
+static void spend_all_memory(void) {
+    static void *volatile taken;
+    allow_more_memory(0);
+    while ((taken = malloc(64))) {
+    }
+}
+
 static void allow_more_descriptors(int count) {
     struct descriptors now = open_descriptors();
     int limit = 0;
@@ -87,15 +94,16 @@ CASE(posts_to_a_stopped_peer_are_refused_when_memory_is_spent, EXACTLY(2), SHORT
 }
 
 CASE(what_was_accepted_goes_on_when_memory_is_spent, EXACTLY(2), SHORT_OF_SOMETHING) {
+    mallopt(M_ARENA_MAX, 1);
     start_unbounded();
     size_t accepted = 0, all[2];
     if (my_rank == 0) {
         photon_cid long_id = by_pointer(slice(ring.source, 0, 200));
         stop_rank(1);
-        allow_more_memory(4 * MIB);
         while (!photon_get_with_completion(1, MEDIUM, &ring.target, &ring.next_source, long_id,
                                            by_value(accepted), 0))
-            accepted++;
+            if (++accepted == 1100)
+                spend_all_memory();
         resume_rank(1);
         for (size_t i = 0; i < accepted; i++)
             await_event(EVQ);
