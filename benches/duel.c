@@ -511,7 +511,8 @@ int main(int argc, char **argv) {
   if (denied) deny_cross_memory();
 
   ucx_open(), bare_open(), photon_open();
-  for (const char **name = argc > 2 ? (const char **)argv + 2 : usual; *name; name++) duel(*name);
+  for (const char **name = argc > 2 ? (const char **)argv + 2 : usual; *name; name++)
+    if (argc > 2 || !threaded || **name == 's') duel(*name);
   barrier(NULL);
   if (!me) wait(NULL);
   _exit(0);

@@ -45,13 +45,6 @@ pub struct Timing {
     since: Instant,
 }
 
-impl Timing {
-    /// What went before was not the cost of this way.
-    pub fn restart(&mut self) {
-        self.since = Instant::now();
-    }
-}
-
 impl Contest {
     /// The way for the next copy, and whether to time it. Until a way has gone a `lap` of the ring,
     /// it meets the caches as the other left them.

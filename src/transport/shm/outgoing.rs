@@ -1,11 +1,8 @@
 //! The half of a link that carries out our operations, by the best route for each.
 
-use std::ops::RangeInclusive;
-
 use rustix::io::Errno;
 
 use super::channel::{Channel, Obstacle};
-use super::contest::{Contests, Timing, Way};
 use super::direct::{Direct, Plan, Step};
 use super::layout::LONGEST_FRAGMENT;
 use super::outbox::{Fragment, Outbox};
@@ -17,9 +14,11 @@ use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
 
-/// For shorter puts the ring always wins, and for longer ones the direct copy.
-const CONTESTED: RangeInclusive<usize> = SHORTEST_CONTESTED + 1..=128 << 10;
-const SHORTEST_CONTESTED: usize = LONGEST_WHOLE;
+/// Up to this, the ring's two overlapping copies beat a system call, if the target is polling.
+const LONGEST_BY_RING: usize = 80 << 10;
+
+/// A target that begins to poll is asked for help if this much of a copy is left.
+const WORTH_ASKING_LATE: usize = 128 << 10;
 
 /// Below this, a second system call costs more than sharing the copy saves.
 const SHORTEST_SHARED: usize = 24 << 10;
@@ -42,8 +41,6 @@ struct Current {
     remote: Remote,
     record: Option<OwnedRecord>,
     stage: Stage,
-    /// If the choice of route is to learn from it.
-    timing: Option<Timing>,
 }
 
 #[derive(Clone, Copy)]
@@ -74,8 +71,6 @@ pub struct Outgoing {
     /// The system does not let us copy to or from the peer.
     denied: bool,
     last_job: u16,
-    /// Between the ring and a direct copy.
-    routes: Contests<SHORTEST_CONTESTED>,
     pub window: Window,
 }
 
@@ -208,16 +203,13 @@ impl Outgoing {
     ) -> Result<Admission, Refusal> {
         let len = local.bytes().len();
         let direct_possible = check(channel, remote, len)? && !self.denied;
-        let (by_ring, timing) = match local {
-            _ if self.window.may_show(channel, remote) => (false, None),
-            _ if !direct_possible => (true, None),
-            Local::Put(_) if CONTESTED.contains(&len) && channel.is_attended() => {
-                let (way, timing) = self.routes.choose(len);
-                (way == Way::Cached, timing)
-            }
-            _ if len > SHORTEST_CONTESTED => (false, None),
+        let by_ring = match local {
+            _ if self.window.may_show(channel, remote) => false,
+            _ if !direct_possible => true,
+            Local::Put(_) if len <= LONGEST_BY_RING && channel.is_attended() => true,
+            _ if len > LONGEST_WHOLE => false,
             // A direct copy would have to wait for the frames ahead of it.
-            _ => (channel.is_attended() || self.outbox.has_unapplied(), None),
+            _ => channel.is_attended() || self.outbox.has_unapplied(),
         };
         let stage = if by_ring { Stage::Ring(0) } else { Stage::Fence };
         if let (Stage::Ring(_), Local::Put(data), ..=LONGEST_WHOLE) = (stage, local, len) {
@@ -225,7 +217,7 @@ impl Outgoing {
             return Ok(if written { Admission::Started } else { Admission::Full });
         }
         let record = record.map(OwnedRecord::from);
-        match self.step(channel, Current { local, remote, record, stage, timing }) {
+        match self.step(channel, Current { local, remote, record, stage }) {
             Advance::Ended(outcome) => outcome.map(|()| Admission::Finished),
             _ => Ok(Admission::Started),
         }
@@ -257,14 +249,8 @@ impl Outgoing {
     #[inline(always)]
     fn step(&mut self, channel: &Channel, mut current: Current) -> Advance {
         let advance = self.advance(channel, &mut current);
-        match (&advance, current.timing) {
-            (Advance::Waited | Advance::Moved, _) => self.current = Some(current),
-            (Advance::HandedOver | Advance::Ended(Ok(())), Some(timing)) => {
-                let len = current.local.bytes().len();
-                // The ring's time leaves out the target's copy of the last fragment.
-                self.routes.record(timing, len, [9, 8]);
-            }
-            _ => {}
+        if matches!(advance, Advance::Waited | Advance::Moved) {
+            self.current = Some(current);
         }
         advance
     }
@@ -275,8 +261,6 @@ impl Outgoing {
                 &mut Stage::Ring(offset) => return self.write_fragments(channel, current, offset),
                 Stage::Fence if self.outbox.has_unapplied() => {
                     self.outbox.await_all(channel);
-                    // The wait is the cost of changing routes, not of this one.
-                    current.timing.iter_mut().for_each(Timing::restart);
                     return Advance::Waited;
                 }
                 Stage::Fence if self.window.may_show(channel, current.remote) => Stage::Mapped(0),
@@ -287,7 +271,7 @@ impl Outgoing {
                 },
                 // The target may have begun to poll since the copy did.
                 &mut Stage::Direct(Direct::Alone(done @ 1..))
-                    if current.local.bytes().len() - done > *CONTESTED.end()
+                    if current.local.bytes().len() - done > WORTH_ASKING_LATE
                         && channel.is_attended() =>
                 {
                     current.local = current.local.part(done, current.local.bytes().len() - done);
