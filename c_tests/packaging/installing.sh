@@ -30,7 +30,7 @@ files_under() { find "$1" ! -type d -printf '%P\n' | sort; }
 # holds_an_installation PREFIX LIBDIR_WITHIN_IT
 holds_an_installation() {
   printf '%s\n' bin/photon-{info,perf,run} include/photon{,_api,_atomics,_attributes,_collectives,_config}.h \
-    include/photon_{ext,handles,io,late,wc}.h \
+    include/photon_{endpoint,ext,handles,io,late,wc}.h \
     "$2"/{libphoton.{a,so,so.0,so.0.0.0},pkgconfig/photon.pc} | sort | diff - <(files_under "$1")
   [[ $(readlink "$1/$2/libphoton.so" "$1/$2/libphoton.so.0" | uniq) == libphoton.so.0.0.0 ]]
   [[ -z $(find "$1" ! -perm -o=r) ]]
