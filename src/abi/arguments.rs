@@ -3,6 +3,7 @@
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
 
+use super::process::REGISTRY;
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
@@ -13,6 +14,9 @@ use crate::runtime::Runtime;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::protection;
 use crate::transport::Local;
+
+/// From this length on, a system call to check a range is worth it.
+const LONG: u64 = 256 << 10;
 
 /// A place where the caller wants a result.
 #[derive(Clone, Copy)]
@@ -148,6 +152,25 @@ pub unsafe fn lend(address: usize, len: u64, what: &'static str) -> Result<Sourc
     unsafe { lend_mut(address, len, what) }.map(Destination::as_source)
 }
 
+/// [`lend`] for a descriptor's bytes. If they are registered, that makes no system call.
+///
+/// # Safety
+/// As for that.
+#[inline]
+pub unsafe fn lend_described(
+    at: Remote,
+    len: u64,
+    what: &'static str,
+) -> Result<Source<'static>, Error> {
+    // SAFETY: the caller's condition.
+    unsafe {
+        match len >= LONG && REGISTRY.open(at, len).is_ok() {
+            true => Ok(Source::new(at.address as usize, len as usize)),
+            false => lend(at.address as usize, len, what),
+        }
+    }
+}
+
 /// [`lend`] for bytes that are to be written.
 ///
 /// # Safety
@@ -169,10 +192,9 @@ pub unsafe fn lend_mut(
     Ok(unsafe { Destination::new(address, len as usize) })
 }
 
-/// Catches a length that is wild. Only for a long one is the system call worth it.
+/// Catches a length that is wild.
 #[inline]
 fn check_mapped(address: usize, len: u64, what: &'static str) -> Result<(), Error> {
-    const LONG: u64 = 256 << 10;
     let is_sound = len < LONG || protection::is_mapped(address, len as usize);
     if is_sound { Ok(()) } else { Err(Error::Unmapped { what, address: address as u64, len }) }
 }

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::arguments::{check_request_flags, element_of, lend, place};
+use super::arguments::{check_request_flags, element_of, lend_described, place};
 use super::boundary::Call;
 use super::types::*;
 use crate::error::Error;
@@ -44,7 +44,7 @@ pub unsafe extern "C" fn photon_atomic(
             let here = place(lbuf, "the local descriptor")?;
             let size = (&raw const (*lbuf).size).read_unaligned();
             (
-                lend(here.address as usize, size, "the local address")?,
+                lend_described(here, size, "the local address")?,
                 place(rbuf, "the remote descriptor")?,
             )
         };
