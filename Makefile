@@ -153,7 +153,7 @@ rust-tests: packages-for-test
 test-rust: packages-for-test ## The unit and property tests
 	$(cargo) test --package photon $(features)
 
-test-loom: ## The models of the lock-free code
+test-loom: packages-for-test ## The models of the lock-free code
 	RUSTFLAGS="--cfg loom" \
 	  $(cargo) test --target-dir "$(CARGO_TARGET_DIR)/loom" --package photon --no-default-features \
 	  --lib loom_models

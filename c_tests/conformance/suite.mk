@@ -13,7 +13,7 @@ $(CONFORMANCE_OBJECTS): $(BUILD)/%.o: %.c $(CONFORMANCE_HEADERS)
 
 # Lazy binding would run the dynamic linker on the small stacks that some cases use.
 $(BUILD)/conformance: $(CONFORMANCE_OBJECTS) | $(STAGED)
-	$(CC) -pthread $(LDFLAGS) $^ -L$(BUILD)/lib -lphoton -Wl,-rpath,'$$ORIGIN/lib' -Wl,-z,now -o $@
+	$(CC) -pthread $(LDFLAGS) $^ -L$(BUILD)/lib -lphoton -ldl -Wl,-rpath,'$$ORIGIN/lib' -Wl,-z,now -o $@
 
 $(BUILD)/verbs-shim.so: $(wildcard $(CONFORMANCE_DIR)/shim/*.c) $(CONFORMANCE_HEADERS) | $(STAGED)
 	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $(filter %.c,$^) -ldl -o $@

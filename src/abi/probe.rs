@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::ffi::c_int;
+use std::mem::ManuallyDrop;
 use std::ptr;
 
 use super::arguments::{Out, rank_or_any, set_member};
@@ -10,6 +11,7 @@ use crate::Rank;
 use crate::error::Error;
 use crate::protocol::{Completion, Event, Id, Queues};
 use crate::runtime::Runtime;
+use crate::sys::thread::AtExit;
 
 /// The arguments that the probing and the waiting call share.
 pub struct Probe {
@@ -136,9 +138,13 @@ impl Probe {
 #[cold]
 fn keep_readable(completion: Completion) {
     thread_local! {
-        static LATEST: Cell<Option<Completion>> = const { Cell::new(None) };
+        static LATEST: Cell<Option<ManuallyDrop<Completion>>> = const { Cell::new(None) };
     }
-    let _ = LATEST.try_with(|latest| latest.set(Some(completion)));
+    static RELEASE: AtExit = AtExit::new(|| drop(LATEST.take().map(ManuallyDrop::into_inner)));
+    match LATEST.replace(Some(ManuallyDrop::new(completion))) {
+        Some(earlier) => drop(ManuallyDrop::into_inner(earlier)),
+        None => RELEASE.arm(),
+    }
 }
 
 #[inline(always)]

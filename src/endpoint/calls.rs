@@ -2,7 +2,6 @@
 
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::connection::Connection;
@@ -18,14 +17,15 @@ use crate::memory::Permission;
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::lock::Lock;
-use crate::sys::{protection, thread};
+use crate::sys::protection;
+use crate::sys::thread::{self, Thread};
 use crate::transport::Local;
 
 /// One end of a connection. Any number of threads may use it.
 pub struct Endpoint {
     shifts: Arc<Shifts>,
     /// Taken by the first close to finish.
-    thread: Lock<Option<JoinHandle<()>>>,
+    thread: Lock<Option<Thread>>,
     terms: Terms,
     timeout: Duration,
     transport: TransportKind,
@@ -44,7 +44,7 @@ impl Endpoint {
             Arc::new(Shifts::new(Connection::new(carrier, terms), socket, adapter, timeout)?);
         logger.say(Level::Info, format_args!("{peer}: connected over {transport}"));
         let (served, told) = (shifts.clone(), logger.clone());
-        let thread = thread::spawn("photon-endpoint", move || {
+        let thread = thread::spawn(c"photon-endpoint", move || {
             let (level, why) = match served.serve() {
                 // Either end may have closed it.
                 Fault::Left => (Level::Info, served.with(|connection| connection.obstacle())),
@@ -159,7 +159,7 @@ impl Endpoint {
         }
         let fault = self.shifts.with(Connection::finish_closing);
         let thread = self.thread.lock().take();
-        thread.into_iter().for_each(thread::join_unless_current);
+        thread.into_iter().for_each(Thread::join);
         let is_in_time = had_ended || (is_flushed && fault != Some(Fault::Silent));
         is_in_time.then_some(()).ok_or(Error::TimedOut("the peer to take the last messages"))
     }

@@ -3,7 +3,6 @@
 use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
-use std::thread::JoinHandle;
 use std::time::Duration;
 
 use super::backlog::Backlog;
@@ -15,14 +14,15 @@ use super::{Endpoint, Error, Logger, Options};
 use crate::error::{Context, OsError};
 use crate::settings::Settings;
 use crate::sys::lock::Lock;
-use crate::sys::{interfaces, stream, thread};
+use crate::sys::thread::{self, Thread};
+use crate::sys::{interfaces, stream};
 
 /// A port that clients connect to. They need no call of the server's for that.
 pub struct Listener {
     port: u16,
     house: Arc<House>,
     /// Taken by the first close.
-    thread: Lock<Option<JoinHandle<()>>>,
+    thread: Lock<Option<Thread>>,
 }
 
 impl Listener {
@@ -40,7 +40,7 @@ impl Listener {
         let port = doors[0].port()?;
         let house = Arc::new(House { options, settings, offer, backlog: Backlog::new()? });
         let served = house.clone();
-        let thread = thread::spawn("photon-listener", move || Lobby::serve(&served, doors))?;
+        let thread = thread::spawn(c"photon-listener", move || Lobby::serve(&served, doors))?;
         Ok(Self { port, house, thread: Lock::new(Some(thread)) })
     }
 
@@ -63,7 +63,7 @@ impl Listener {
     pub fn close(&self) {
         self.house.backlog.close().into_iter().for_each(Endpoint::abandon);
         let thread = self.thread.lock().take();
-        thread.into_iter().for_each(thread::join_unless_current);
+        thread.into_iter().for_each(Thread::join);
     }
 }
 

@@ -8,7 +8,7 @@ use std::ffi::CStr;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Runtime;
@@ -17,6 +17,7 @@ use crate::error::Fault;
 use crate::protocol::Engine;
 use crate::sys::poller::Poller;
 use crate::sys::sync::GRACE;
+use crate::sys::thread::Thread;
 use crate::transport::control::{FIRST_TOKEN, Subscriber, Switchboard};
 use crate::transport::{AnyLink, Attention};
 use crate::{Rank, log, sys};
@@ -59,13 +60,13 @@ pub fn spawn(
     runtime: Arc<Runtime>,
     poller: Arc<Poller>,
     switchboard: Switchboard,
-) -> io::Result<JoinHandle<()>> {
+) -> io::Result<Thread> {
     let station = runtime.engine.host();
     poller.add(&station.bell, OWN_BELL)?;
     for (token, transport) in (FIRST_ALARM..).zip(station.transports.iter()) {
         poller.add(transport.alarm(), token)?;
     }
-    sys::thread::spawn("photon", move || {
+    sys::thread::spawn(c"photon", move || {
         IS_DRIVER.set(true);
         let (engine, crowded) = (&runtime.engine, runtime.crowded);
         let mut driver = Driver { engine, crowded, poller, switchboard, tended: Instant::now() };

@@ -12,7 +12,7 @@ mod waiting;
 
 use std::cell::Cell;
 use std::sync::Arc;
-use std::thread::{self, JoinHandle};
+use std::thread;
 use std::time::{Duration, Instant};
 
 pub use self::driver::is_progress_thread;
@@ -23,6 +23,7 @@ use crate::log::Level;
 use crate::memory::{Pool, Registry};
 use crate::protocol::Engine;
 use crate::sys::lock::Lock;
+use crate::sys::thread::Thread;
 use crate::transport::Device;
 use crate::{Rank, log};
 
@@ -38,7 +39,7 @@ pub struct Runtime {
     timeout: Duration,
     /// There are more ranks on this host than processors for them.
     crowded: bool,
-    driver: Lock<Option<JoinHandle<()>>>,
+    driver: Lock<Option<Thread>>,
 }
 
 impl Runtime {
@@ -149,8 +150,7 @@ impl Runtime {
     fn stop_driver(&self) {
         self.engine.host().stop();
         if let Some(driver) = self.driver.lock().take() {
-            // The thread catches its own panics.
-            let _ = driver.join();
+            driver.join();
         }
     }
 }

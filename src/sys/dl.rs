@@ -16,7 +16,12 @@ impl Scope {
     pub fn all() -> impl Iterator<Item = Self> {
         let libraries = loaded_libraries().into_iter();
         let libraries = libraries.filter_map(|path| Self::of_loaded(Some(&path)));
-        Self::of_loaded(None).into_iter().chain(libraries)
+        Self::global().into_iter().chain(libraries)
+    }
+
+    /// The program, and the libraries whose symbols are open to all.
+    pub fn global() -> Option<Self> {
+        Self::of_loaded(None)
     }
 
     fn of_loaded(path: Option<&CStr>) -> Option<Self> {

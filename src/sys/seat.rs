@@ -4,15 +4,13 @@
 //! the cost of a short put. So a thread sits, if it can, where its thread pointer hashes to.
 
 use std::cell::Cell;
-use std::ffi::c_void;
-use std::ptr;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use zerocopy::FromZeros;
 
 use super::pages::StableArray;
+use super::thread::AtExit;
 
 #[derive(FromZeros)]
 #[repr(C, align(128))]
@@ -95,14 +93,8 @@ impl Seat {
     }
 
     fn take() -> &'static Self {
-        // A key's destructor, unlike a thread-local's, is registered without calling `malloc`.
-        static AT_THREAD_EXIT: OnceLock<Option<libc::pthread_key_t>> = OnceLock::new();
-
-        unsafe extern "C" fn vacate(_: *mut c_void) {
-            if let Some(seat) = OWN.take() {
-                seat.owner.store(0, Release);
-            }
-        }
+        static VACATE: AtExit =
+            AtExit::new(|| OWN.take().iter().for_each(|seat| seat.owner.store(0, Release)));
 
         let thread = thread_pointer();
         let seat = std::iter::once(hashed_seat(thread))
@@ -110,15 +102,7 @@ impl Seat {
             .find(|seat| seat.owner.compare_exchange(0, thread, SeqCst, Relaxed).is_ok())
             .expect("there is no memory for another thread's state");
         OWN.set(Some(seat));
-        let key = AT_THREAD_EXIT.get_or_init(|| {
-            let mut key = 0;
-            // SAFETY: `key` is writable, and `vacate` is never unloaded.
-            (unsafe { libc::pthread_key_create(&mut key, Some(vacate)) } == 0).then_some(key)
-        });
-        if let Some(key) = *key {
-            // SAFETY: the key exists. The value only has to be non-null for `vacate` to run.
-            unsafe { libc::pthread_setspecific(key, ptr::from_ref(seat).cast()) };
-        }
+        VACATE.arm();
         seat
     }
 }
@@ -127,7 +111,7 @@ impl Seat {
 mod tests {
     use std::collections::BTreeSet;
     use std::sync::Barrier;
-    use std::thread;
+    use std::{ptr, thread};
 
     use super::*;
 

@@ -1,20 +1,131 @@
-//! Threads of the library's own.
+//! Threads of the library's own, and what is done when any thread ends.
+//!
+//! glibc aborts the process if it has no memory to register the destructor of a thread-local. So no
+//! thread-local here has one, and these threads are not the standard library's, which do.
 
-use std::io;
-use std::thread::{self, Builder, JoinHandle};
+use std::ffi::{CStr, c_int, c_void};
+use std::mem::{self, MaybeUninit};
+use std::panic::{self, AssertUnwindSafe};
+use std::sync::OnceLock;
+use std::{io, ptr};
 
+use libc::{pthread_attr_t, pthread_key_t, pthread_t};
+
+use super::dl::Scope;
 use super::signals::AllBlocked;
 
-/// Starts a thread that takes no signals.
-pub fn spawn(name: &str, body: impl FnOnce() + Send + 'static) -> io::Result<JoinHandle<()>> {
-    let _inherited = AllBlocked::enter();
-    Builder::new().name(name.into()).spawn(body)
+const STACK: usize = 2 << 20;
+
+/// A thread that has been started. Dropping this lets it run on.
+pub struct Thread(pthread_t);
+
+fn checked(code: c_int) -> io::Result<()> {
+    if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) }
 }
 
-/// Waits for a thread to end, unless a callback on that very thread is asking.
-pub fn join_unless_current(other: JoinHandle<()>) {
-    if other.thread().id() != thread::current().id() {
-        // A panic there has been printed already.
-        let _ = other.join();
+/// What glibc takes out of each stack, most of it for the program's thread-locals.
+fn stack_overhead(attributes: *const pthread_attr_t) -> usize {
+    type Query = unsafe extern "C" fn(*const pthread_attr_t) -> usize;
+    // SAFETY: that is its signature, and the attributes are initialized.
+    let ask = |scope: Scope| unsafe {
+        Some(scope.function::<Query>(c"__pthread_get_minstack")?(attributes))
+    };
+    Scope::global().and_then(ask).unwrap_or(0)
+}
+
+/// Starts a thread that takes no signals.
+pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::Result<Thread> {
+    extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
+        // SAFETY: `spawn` has given this box up.
+        let (name, body) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
+        let _ = rustix::thread::set_name(name);
+        // A panic has been printed already.
+        let _ = panic::catch_unwind(AssertUnwindSafe(body));
+        ptr::null_mut()
+    }
+
+    let _inherited = AllBlocked::enter();
+    let (mut attributes, mut id) = (MaybeUninit::uninit(), MaybeUninit::uninit());
+    let attributes = attributes.as_mut_ptr();
+    // SAFETY: the attributes are used between their start and their end. The box is the new
+    // thread's if there is one, and then so is the id.
+    unsafe {
+        checked(libc::pthread_attr_init(attributes))?;
+        // If the size is refused, the default stands.
+        libc::pthread_attr_setstacksize(attributes, STACK + stack_overhead(attributes));
+        let start = Box::into_raw(Box::new((name, body)));
+        let code = libc::pthread_create(id.as_mut_ptr(), attributes, run::<F>, start.cast());
+        libc::pthread_attr_destroy(attributes);
+        checked(code).inspect_err(|_| drop(Box::from_raw(start)))?;
+        Ok(Thread(id.assume_init()))
+    }
+}
+
+impl Thread {
+    /// Waits for it to end, unless a callback on that very thread is asking.
+    pub fn join(self) {
+        // SAFETY: it is neither joined nor detached, and once joined is not detached either.
+        unsafe {
+            if libc::pthread_equal(self.0, libc::pthread_self()) == 0 {
+                libc::pthread_join(self.0, ptr::null_mut());
+                mem::forget(self);
+            }
+        }
+    }
+}
+
+impl Drop for Thread {
+    fn drop(&mut self) {
+        // SAFETY: it is neither joined nor detached.
+        unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Something for a thread to do as it ends.
+pub struct AtExit {
+    action: fn(),
+    key: OnceLock<Option<pthread_key_t>>,
+}
+
+impl AtExit {
+    /// No thread does the `action` until it has asked to.
+    pub const fn new(action: fn()) -> Self {
+        Self { action, key: OnceLock::new() }
+    }
+
+    /// Has this thread do it. Where there is no memory or key for that, it is not done.
+    pub fn arm(&'static self) {
+        unsafe extern "C" fn act(this: *mut c_void) {
+            // SAFETY: it is the value that `arm` set.
+            (unsafe { &*this.cast::<AtExit>() }.action)();
+        }
+
+        let key = self.key.get_or_init(|| {
+            let mut key = 0;
+            // SAFETY: `key` is writable, and `act` is never unloaded.
+            (unsafe { libc::pthread_key_create(&mut key, Some(act)) } == 0).then_some(key)
+        });
+        if let Some(key) = *key {
+            // SAFETY: the key exists.
+            unsafe { libc::pthread_setspecific(key, ptr::from_ref(self).cast()) };
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::AtomicU32;
+    use std::sync::atomic::Ordering::Relaxed;
+
+    use super::*;
+
+    #[test]
+    fn only_a_thread_that_has_asked_acts_at_its_exit_and_only_once() {
+        static EXITS: AtomicU32 = AtomicU32::new(0);
+        static COUNT: AtExit = AtExit::new(|| _ = EXITS.fetch_add(1, Relaxed));
+        for (times, exits) in [(0, 0), (2, 1), (1, 2)] {
+            spawn(c"test", move || (0..times).for_each(|_| COUNT.arm())).unwrap().join();
+            assert_eq!(EXITS.load(Relaxed), exits);
+        }
     }
 }

@@ -4,6 +4,7 @@
 #include "job.h"
 
 #include <dirent.h>
+#include <dlfcn.h>
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -18,6 +19,15 @@
 #include <time.h>
 #include <ucontext.h>
 #include <unistd.h>
+
+/* Stands in front of glibc's, which aborts if it has no memory. So the library must never call it. */
+int __cxa_thread_atexit_impl(void (*destructor)(void *), void *object, void *caller) {
+    Dl_info library;
+    if (dladdr(caller, &library) && strstr(library.dli_fname, "libphoton"))
+        fail("the library registered the destructor of a thread-local");
+    int (*original)(void (*)(void *), void *, void *) = dlsym(RTLD_NEXT, __func__);
+    return original(destructor, object, caller);
+}
 
 struct thread_start {
     void (*body)(int);
