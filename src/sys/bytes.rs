@@ -139,6 +139,8 @@ impl<'a> Destination<'a> {
                 len @ 2..4 => copy_ends::<u16>(from, to, len),
                 len @ 4..8 => copy_ends::<u32>(from, to, len),
                 len @ 17..=32 => copy_ends::<u128>(from, to, len),
+                len @ 33..=64 => copy_ends::<[u128; 2]>(from, to, len),
+                len @ 65..=96 => copy_ends::<[u128; 3]>(from, to, len),
                 len => ptr::copy(from, to, len),
             }
         }
@@ -213,7 +215,7 @@ impl LazyText {
 /// Copies the first and the last `T` of `len` bytes.
 ///
 /// # Safety
-/// Both ranges must be valid, and at least as long as a `T`, which must be an integer.
+/// Both ranges must be valid, and at least as long as a `T`, which must consist of integers.
 #[inline(always)]
 unsafe fn copy_ends<T>(from: *const u8, to: *mut u8, len: usize) {
     let last = len - size_of::<T>();

@@ -64,6 +64,11 @@ impl Process {
         unsafe { self.copy(libc::process_vm_readv, local.as_source(), remote) }
     }
 
+    /// Makes the least copy that there is, which changes nothing.
+    pub fn copy_trifle(self) -> Result<(), Errno> {
+        self.read(Destination::from(&mut [0][..]), self.landmark)
+    }
+
     /// # Safety
     /// `local` must allow the access that `call` makes.
     unsafe fn copy(self, call: Call, local: Source<'_>, remote: u64) -> Result<(), Errno> {

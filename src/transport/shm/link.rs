@@ -23,7 +23,7 @@ pub struct ShmLink {
 }
 
 impl ShmLink {
-    /// The longest put that shares a cache line with its header.
+    /// The longest put that shares a cell with its header.
     pub const SHORT: usize = super::ring::INLINE;
 
     pub(super) fn new(shm: Arc<Shm>, channel: Arc<Channel>) -> Self {

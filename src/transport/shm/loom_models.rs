@@ -10,10 +10,10 @@ use super::doorbell::{Doorbell, Watch};
 use super::ring::{INLINE, Reader, Ring, Writer};
 use crate::sys::bytes::Source;
 
-/// Two cells, and room for one long body at a time.
-type Tiny = Ring<2, 256>;
+/// Two cells, and room for two long bodies before it wraps.
+type Tiny = Ring<2, 512>;
 
-const LONG: usize = 96;
+const LONG: usize = Tiny::LONGEST_BODY;
 
 fn explore(model: impl Fn() + Send + Sync + 'static) {
     let mut builder = loom::model::Builder::new();

@@ -7,6 +7,7 @@
 mod channel;
 mod claims;
 mod contest;
+mod crossover;
 mod direct;
 mod doorbell;
 #[cfg(any(test, fuzzing))]

@@ -93,7 +93,7 @@ impl Outbox {
         if (INLINE + 1..SHORTEST_STREAMED).contains(&len) {
             self.writer.prepare_body(ring, if self.in_burst { BYTES_AHEAD } else { 0 }, len);
         }
-        self.note_written(ring, tag, place.number);
+        self.note_written(ring, tag, place.number, len);
         channel.announce();
         Some(place)
     }
@@ -123,19 +123,19 @@ impl Outbox {
     #[inline(always)]
     fn write_inline(&mut self, ring: &Ring, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
         let Some(number) = self.writer.write_inline(ring, tag.0, words, body) else { return false };
-        self.note_written(ring, tag, number);
+        self.note_written(ring, tag, number, body.len());
         true
     }
 
     #[inline(always)]
-    fn note_written(&mut self, ring: &Ring, tag: Tag, number: u16) {
+    fn note_written(&mut self, ring: &Ring, tag: Tag, number: u16, len: usize) {
         if tag.kind() == Kind::Write {
             self.unapplied = Some((number, tag.is_awaited()));
         }
         if self.in_burst {
             // Then no lock has to wait for the store. In a conversation the peer is about to read
             // those cells, and had better keep them.
-            ring.prepare_cell(number.wrapping_add(CELLS_AHEAD));
+            ring.prepare_cell(number.wrapping_add(CELLS_AHEAD), len);
         } else {
             self.in_burst = true;
         }

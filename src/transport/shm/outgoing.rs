@@ -3,6 +3,7 @@
 use rustix::io::Errno;
 
 use super::channel::{Channel, Obstacle};
+use super::crossover::{self, Crossover};
 use super::direct::{Direct, Plan, Step};
 use super::layout::LONGEST_FRAGMENT;
 use super::outbox::{Fragment, Outbox};
@@ -14,9 +15,6 @@ use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Admission, Local, Operation, OwnedRecord, Record, Sink};
 
-/// Up to this, the ring's two overlapping copies beat a system call, if the target is polling.
-const LONGEST_BY_RING: usize = 80 << 10;
-
 /// A target that begins to poll is asked for help if this much of a copy is left.
 const WORTH_ASKING_LATE: usize = 128 << 10;
 
@@ -27,7 +25,7 @@ const SHORTEST_SHARED: usize = 24 << 10;
 const SHORTEST_FRAGMENT: usize = 4 << 10;
 
 /// Up to this, a put is one frame, which the short path can write.
-const LONGEST_WHOLE: usize = 8 << 10;
+const LONGEST_WHOLE: usize = crossover::SHORTEST;
 
 /// Kept back from a shared put that has no record, whose end the target may be watching.
 const LANDS_LAST: usize = 64;
@@ -70,6 +68,7 @@ pub struct Outgoing {
     current: Option<Current>,
     /// The system does not let us copy to or from the peer.
     denied: bool,
+    crossover: Crossover,
     last_job: u16,
     pub window: Window,
 }
@@ -206,7 +205,9 @@ impl Outgoing {
         let by_ring = match local {
             _ if self.window.may_show(channel, remote) => false,
             _ if !direct_possible => true,
-            Local::Put(_) if len <= LONGEST_BY_RING && channel.is_attended() => true,
+            Local::Put(_) if channel.is_attended() => {
+                self.crossover.favours_ring(channel, len, self.outbox.in_burst)
+            }
             _ if len > LONGEST_WHOLE => false,
             // A direct copy would have to wait for the frames ahead of it.
             _ => channel.is_attended() || self.outbox.has_unapplied(),
@@ -332,7 +333,10 @@ impl Outgoing {
         from: usize,
     ) -> Advance {
         let total = current.local.bytes().len();
-        let count = (total / SHORTEST_FRAGMENT).clamp(1, 4).max(total.div_ceil(LONGEST_FRAGMENT));
+        // While the peer has earlier frames to read, the copies overlap without more cuts.
+        let most_cuts = if self.outbox.has_unapplied() { 1 } else { 4 };
+        let count =
+            (total / SHORTEST_FRAGMENT).clamp(1, most_cuts).max(total.div_ceil(LONGEST_FRAGMENT));
         let longest = total.div_ceil(count).next_multiple_of(64);
         for offset in (from..total).step_by(longest) {
             let rest = total - offset;

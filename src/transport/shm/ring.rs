@@ -1,9 +1,9 @@
 //! A queue of frames in shared memory, with one writer and one reader.
 //!
-//! A frame is one cache line, a *cell*: a header that is stored last, three words, and a short
+//! A frame is a *cell* of two cache lines: a header that is stored last, three words, and a short
 //! body. A longer body goes in the *bulk* area, where both sides find it by the same arithmetic.
-//! The reader watches the next cell's header and never a shared cursor, so a short frame costs one
-//! cache miss.
+//! The reader watches the next cell's header and never a shared cursor, so a frame that ends within the
+//! first line costs one cache miss.
 //!
 //! The reader answers in place: it may fill in a body, or change a tag, before it releases the
 //! frame. So an answer never needs room in another queue.
@@ -18,8 +18,11 @@ use crate::sys::sync::Ordering::{Acquire, Relaxed, Release};
 use crate::sys::sync::{AtomicU64, Isolated, prefetch_for_writing, publishing, rarely};
 
 /// The longest body that fits in a cell.
-pub const INLINE: usize = 32;
+pub const INLINE: usize = 96;
 const LINE: u32 = 64;
+
+/// The longest that leaves its second line alone.
+const IN_FIRST_LINE: usize = INLINE - LINE as usize;
 
 /// Bytes whose ownership passes back and forth with the frames.
 #[repr(C)]
@@ -45,7 +48,7 @@ impl<const N: usize> Bytes<N> {
     }
 }
 
-#[repr(C, align(64))]
+#[repr(C, align(128))]
 struct Cell {
     /// The frame's number, its body's length and its tag, in 16, 16 and 32 bits.
     header: AtomicU64,
@@ -138,10 +141,14 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
         }
     }
 
-    /// Asks for the cache line of a cell that is about to be written.
+    /// Asks for the cache lines of a cell that is about to be written, with a body of `len` bytes.
     #[inline(always)]
-    pub fn prepare_cell(&self, number: u16) {
-        prefetch_for_writing(ptr::from_ref(self.cell(number)).addr());
+    pub fn prepare_cell(&self, number: u16, len: usize) {
+        let start = ptr::from_ref(self.cell(number)).addr();
+        prefetch_for_writing(start);
+        if (IN_FIRST_LINE + 1..=INLINE).contains(&len) {
+            prefetch_for_writing(start + LINE as usize);
+        }
     }
 
     /// Whether the frame `number` has been written.
@@ -243,7 +250,7 @@ impl Writer {
     /// Asks for the cache line of the next cell.
     #[inline(always)]
     pub fn prepare_cell<const CELLS: usize, const BULK: usize>(&self, ring: &Ring<CELLS, BULK>) {
-        ring.prepare_cell(self.written.cells);
+        ring.prepare_cell(self.written.cells, 0);
     }
 
     /// Asks for the room of a body of `len` bytes that is so far `ahead` of the next.
