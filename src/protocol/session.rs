@@ -116,7 +116,7 @@ impl<H: Host> Engine<H> {
     /// Polls a link unless another thread has it, and says whether anything moved.
     #[inline(never)]
     pub(super) fn try_service(&self, peer: &Peer) -> bool {
-        peer.try_lock().is_some_and(|state| self.service(peer, state))
+        peer.poll_lock().is_some_and(|state| self.service(peer, state))
     }
 
     #[inline(always)]

@@ -107,7 +107,7 @@ impl Driver<'_> {
     fn stand_by(&mut self) -> io::Result<()> {
         self.engine.host().transports.set_attention(Attention::Application);
         if self.wait(Some(GRACE))? {
-            self.engine.progress();
+            self.put_on_probation();
         }
         self.tend_if_due();
         Ok(())
@@ -151,13 +151,18 @@ impl Driver<'_> {
             return Ok(());
         }
         self.wait(None)?;
-        // A poll at some time during that sleep says little about the present. If the application
-        // shares our processor, it can only show that it is still polling while we keep off it.
-        if station.take_attended() {
-            self.engine.progress();
-            thread::sleep(PROBATION);
+        if station.is_attended() {
+            self.put_on_probation();
         }
         Ok(())
+    }
+
+    /// A poll at some time during a sleep says little about the present. If the application shares
+    /// our processor, it can only show that it is still polling while we keep off it.
+    fn put_on_probation(&self) {
+        self.engine.host().take_attended();
+        self.engine.progress();
+        thread::sleep(PROBATION);
     }
 
     fn tend_if_due(&mut self) -> bool {

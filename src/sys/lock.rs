@@ -5,6 +5,7 @@
 //! never allocates, so an allocator's hook may take it, and it keeps no table of waiters that a
 //! `fork` could leave stale.
 
+use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
@@ -79,6 +80,28 @@ unsafe impl lock_api::RawMutexFair for RawLock {
     }
 }
 
+/// `try_lock` for a caller that will keep trying. It yields now and then, because in a process that
+/// is bound to one processor it has preempted the holder, and would spin for its whole time slice.
+#[inline(always)]
+pub fn poll_lock<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+    #[cold]
+    fn miss() {
+        const MISSES_PER_YIELD: u32 = 32;
+        thread_local! {
+            static MISSES: Cell<u32> = const { Cell::new(0) };
+        }
+        MISSES.set((MISSES.get() + 1) % MISSES_PER_YIELD);
+        if MISSES.get() == 0 {
+            thread::yield_now();
+        }
+    }
+    let guard = lock.try_lock();
+    if guard.is_none() {
+        miss();
+    }
+    guard
+}
+
 /// Waits for something that another thread is about to do: spins, then yields, then naps.
 pub fn wait_until(mut done: impl FnMut() -> bool) {
     const SPINS: u32 = 128;
@@ -97,7 +120,34 @@ pub fn wait_until(mut done: impl FnMut() -> bool) {
 
 #[cfg(test)]
 mod tests {
+    use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
+
     use super::*;
+
+    #[test]
+    fn polling_lets_a_holder_on_the_same_processor_finish() {
+        let mut only = CpuSet::new();
+        only.set(sched_getcpu());
+        sched_setaffinity(None, &only).unwrap();
+        let count_misses = |_| {
+            let (lock, is_polled) = (Lock::new(()), AtomicBool::new(false));
+            let held = lock.lock();
+            thread::scope(|scope| {
+                let poller = scope.spawn(|| {
+                    is_polled.store(true, Relaxed);
+                    (0..).position(|_: u64| poll_lock(&lock).is_some()).unwrap()
+                });
+                while !is_polled.load(Relaxed) {
+                    thread::yield_now();
+                }
+                drop(held);
+                poller.join().unwrap()
+            })
+        };
+        let mut misses = Vec::from_iter((0..21).map(count_misses));
+        misses.sort_unstable();
+        assert!(misses[10] < 2000, "{misses:?}");
+    }
 
     #[test]
     fn threads_that_lock_and_threads_that_try_exclude_each_other() {

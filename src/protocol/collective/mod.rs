@@ -32,7 +32,7 @@ use crate::numeric::Combine;
 use crate::rank_set::NewsBoard;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::heap;
-use crate::sys::lock::{Guard, Lock};
+use crate::sys::lock::{Guard, Lock, poll_lock};
 
 /// Stands for the peer in the id of a collective's request.
 const NO_PEER: Rank = 1 << 29;
@@ -247,7 +247,7 @@ impl<H: Host> Engine<H> {
     #[inline(always)]
     pub(super) fn advance_collectives(&self, thorough: bool) -> bool {
         let Collectives { table, stirred, .. } = &self.collectives;
-        let lock = || if thorough { Some(table.lock()) } else { table.try_lock() };
+        let lock = || if thorough { Some(table.lock()) } else { poll_lock(table) };
         stirred.load(Relaxed) && lock().map(|table| self.advance_all(table)).is_some()
     }
 

@@ -13,7 +13,7 @@ pub use self::state::PeerState;
 use super::Host;
 use crate::Rank;
 use crate::memory::Registry;
-use crate::sys::lock::{Guard, Lock};
+use crate::sys::lock::{Guard, Lock, poll_lock};
 use crate::transport::AnyTripwire;
 
 bitflags! {
@@ -122,6 +122,12 @@ impl Peer {
     #[inline]
     pub fn try_lock(&self) -> Option<Guard<'_, PeerState>> {
         self.state.try_lock()
+    }
+
+    /// See [`poll_lock`].
+    #[inline]
+    pub fn poll_lock(&self) -> Option<Guard<'_, PeerState>> {
+        poll_lock(&self.state)
     }
 
     pub fn is_locked(&self) -> bool {

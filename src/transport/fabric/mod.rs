@@ -36,7 +36,7 @@ use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, poll_lock};
 use crate::sys::stack::Stack;
 
 const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
@@ -156,7 +156,7 @@ impl Adapter for Fabric {
             watch.setting.is_stirred |= count > 0;
             may_have_more && !matches!(batch.last(), Some(Event::Broken(_)))
         };
-        let may_have_more = self.state.try_lock().and_then(|mut state| state.with_endpoint(poll));
+        let may_have_more = poll_lock(&self.state).and_then(|mut state| state.with_endpoint(poll));
         batch.drain(..).for_each(report);
         may_have_more == Some(true)
     }

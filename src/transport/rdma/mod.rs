@@ -48,7 +48,7 @@ use crate::memory::{Extent, Pin, Registry, Rights};
 use crate::rank_set::{LocalRanks, NewsBoard};
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, poll_lock};
 use crate::{Rank, log};
 
 /// The receive buffers that a rank has unless the config or the device says otherwise.
@@ -222,7 +222,7 @@ impl Transport for Rdma {
     }
 
     fn poll(&self, news: &mut dyn FnMut(Rank)) {
-        if let Some(_polling) = self.polling.try_lock() {
+        if let Some(_polling) = poll_lock(&self.polling) {
             self.sort_all();
         }
         self.news.drain(news);

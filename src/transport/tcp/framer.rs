@@ -12,7 +12,7 @@ use crate::sys::stream::Stream;
 use crate::transport::{Admission, Local, Operation, Sink};
 
 /// A longer queue in the kernel only pushes itself out of the cache.
-const MOST_UNSENT: i32 = 1 << 20;
+const MOST_UNSENT: i32 = 128 << 10;
 
 /// Carries operations over a socket, and lets the peer use what `M` lends.
 pub struct Framer<M> {
