@@ -6,7 +6,6 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::thread::{Builder, Scope};
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
@@ -23,9 +22,10 @@ use crate::error::{OsError, SetupError};
 use crate::log::Level;
 use crate::secret::Nonce;
 use crate::settings::Settings;
-use crate::sys::random;
+use crate::sys::lock::wait_until;
 use crate::sys::stream::{Listener, Stream};
 use crate::sys::tcp::wait_for_any;
+use crate::sys::{random, thread};
 
 /// With so many callers that have yet to prove themselves, a new one displaces the oldest.
 const MOST_CALLERS: usize = 128;
@@ -49,6 +49,10 @@ impl House {
     /// Anybody can cause this, so it is no warning.
     fn turn_away(&self, peer: SocketAddr, why: impl Display) {
         self.options.logger.say(Level::Info, format_args!("{peer}: turned away: {why}"));
+    }
+
+    fn conclude(&self, socket: &Arc<Stream>, peer: SocketAddr, endpoint: Result<Endpoint, Error>) {
+        self.backlog.arrive(socket, endpoint.map_err(|why| self.turn_away(peer, why)).ok());
     }
 }
 
@@ -95,27 +99,29 @@ impl Caller {
     }
 }
 
-pub struct Lobby<'scope, 'house> {
-    house: &'house House,
-    scope: &'scope Scope<'scope, 'house>,
+pub struct Lobby<'a> {
+    house: &'a Arc<House>,
+    /// Each thread that is trying verbs with a client has a share.
+    trials: Arc<()>,
     doors: Vec<Listener>,
     /// Oldest first.
     callers: VecDeque<Caller>,
     respite: Option<Deadline>,
 }
 
-impl Lobby<'_, '_> {
-    /// Serves until the backlog is closed.
-    pub fn serve(house: &House, doors: Vec<Listener>) {
-        std::thread::scope(|scope| {
-            let mut lobby = Lobby { house, scope, doors, callers: VecDeque::new(), respite: None };
-            while !house.backlog.is_closed() {
-                if let Err(error) = lobby.attend() {
-                    lobby.pause(error);
-                    std::thread::sleep(RESPITE);
-                }
+impl Lobby<'_> {
+    /// Serves until the backlog is closed, and the last trial has ended.
+    pub fn serve(house: &Arc<House>, doors: Vec<Listener>) {
+        let (mut trials, callers) = (Arc::new(()), VecDeque::new());
+        let mut lobby = Lobby { house, trials: trials.clone(), doors, callers, respite: None };
+        while !house.backlog.is_closed() {
+            if let Err(error) = lobby.attend() {
+                lobby.pause(error);
+                std::thread::sleep(RESPITE);
             }
-        });
+        }
+        drop(lobby);
+        wait_until(|| Arc::get_mut(&mut trials).is_some());
     }
 
     /// When a new caller may come in, if that does not depend on the backlog.
@@ -180,23 +186,25 @@ impl Lobby<'_, '_> {
 
     fn admit(&self, Caller { mut meeting, peer, .. }: Caller, cards: [Card; 2]) {
         let (house, socket) = (self.house, meeting.socket.clone());
-        let House { options, settings, backlog, .. } = house;
-        meeting.deadline = Deadline::after(Some(settings.timeout));
-        backlog.expect(&socket);
-        let conclude = move |socket: &Arc<Stream>, endpoint: Result<Endpoint, Error>| {
-            backlog.arrive(socket, endpoint.map_err(|why| house.turn_away(peer, why)).ok());
-        };
-        let connect = move || {
-            let socket = meeting.socket.clone();
+        meeting.deadline = Deadline::after(Some(house.settings.timeout));
+        house.backlog.expect(&socket);
+        let connect = move |house: Arc<House>| {
+            let (House { options, settings, .. }, socket) = (&*house, meeting.socket.clone());
             let established = meeting.establish(cards, false, (options, settings));
             let start = |it| Endpoint::start(it, peer, settings.timeout, options.logger.clone());
-            conclude(&socket, established.and_then(start));
+            house.conclude(&socket, peer, established.and_then(start));
         };
         // Only a trial of verbs has to wait for the client.
         if cards.iter().any(|card| card.offers_verbs == 0) {
-            connect();
-        } else if let Err(error) = Builder::new().spawn_scoped(self.scope, connect) {
-            conclude(&socket, Err(error.into()));
+            return connect(house.clone());
+        }
+        let (shared, share) = (house.clone(), self.trials.clone());
+        let trial = move || {
+            connect(shared);
+            drop(share);
+        };
+        if let Err(error) = thread::spawn(c"photon-trial", trial) {
+            house.conclude(&socket, peer, Err(error.into()));
         }
     }
 }
