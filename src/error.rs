@@ -218,6 +218,8 @@ pub enum Error {
     OutOfMemory,
     #[error("request {request:#x} {problem}")]
     Request { request: u64, problem: &'static str },
+    #[error("request {request:#x} has {progress}, and cannot be withdrawn")]
+    TooLate { request: u64, progress: &'static str },
     #[error("no offer is waiting in that ledger")]
     EmptyLedger,
     #[error("an operation with rank {peer} failed: {fault}")]

@@ -76,7 +76,7 @@ impl Call {
         });
         let routine = match error {
             // Programs ask by trying, or retry until there is room.
-            Error::EmptyLedger | Error::TooManyRequests { .. } => true,
+            Error::EmptyLedger | Error::TooManyRequests { .. } | Error::TooLate { .. } => true,
             Error::Unregistered { .. } => self.0 == "photon_get_buffer_private",
             Error::Peer { .. } => self.0 == "photon_peer_status",
             _ => false,

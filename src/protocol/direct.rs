@@ -97,13 +97,14 @@ impl<H: Host> Engine<H> {
         let request = request.ok_or(id.error("has been released, or was never issued"))?;
         let unstarted =
             books.pipeline.count_unstarted(serial) + books.allowance.count_unstarted(serial);
+        let too_late = |progress| Error::TooLate { request: id.0, progress };
         match request {
             Request { handle: Some(_), .. } => {
                 return Err(id.error("answers a peer's offer, so only its FIN can end it"));
             }
-            Request { pending: 0, .. } => return Err(id.error("has ended already")),
+            Request { pending: 0, .. } => return Err(too_late("ended already")),
             _ if request.parts as usize > unstarted => {
-                return Err(id.error("has begun, and cannot be withdrawn"));
+                return Err(too_late("begun"));
             }
             _ => {}
         }

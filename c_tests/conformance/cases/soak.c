@@ -24,13 +24,13 @@ enum { THREADS = 3, MOST_RANKS = 4, BATCH = 48, USUAL_OPERATIONS = 400000 };
 #define STAMP_AT (LANE - sizeof(uint64_t))
 
 enum id_sort { STAMPED_PUT, OTHER_PUT, FINISHED_GET, ID_SORTS };
-enum errand { TAKE, GIVE, RENEW, ERRANDS };
+enum errand { TAKE, GIVE, RENEW, NOTIFY, ERRANDS };
 
 /* What a rank knows of the lane of one thread of one peer. */
 static struct guest {
     buffer memory;
     bool is_from_pool;
-    uint64_t put_ids, get_ids, get_id_sum, messages;
+    uint64_t put_ids, get_ids, get_id_sum, messages, notices;
 } guests[MOST_RANKS][THREADS];
 static pthread_mutex_t serving = PTHREAD_MUTEX_INITIALIZER;
 static buffer scratch;
@@ -39,7 +39,7 @@ static buffer scratch;
 struct lane {
     buffer remote;
     uint8_t *model;
-    uint64_t put_ids, get_ids, get_id_sum, messages;
+    uint64_t put_ids, get_ids, get_id_sum, messages, notices;
 };
 
 struct operation {
@@ -139,6 +139,12 @@ static void take_offers(int ledger) {
     struct photon_status_t status;
     for (int found; photon_probe_ledger(PHOTON_ANY_SOURCE, &found, ledger, &status) == PHOTON_OK;) {
         int peer = (int)status.src_addr.global.proc_id, tag = status.tag;
+        struct guest *guest = &guests[peer][tag / ERRANDS % THREADS];
+        if (tag % ERRANDS == NOTIFY) {
+            CHECK_EQ(status.size, ++guest->notices);
+            OK(photon_wait_send_request_rdma(tag));
+            continue;
+        }
         buffer data = slice(scratch, 0, status.size);
         if (tag % ERRANDS == TAKE) {
             serve_send(peer, data, tag);
@@ -146,7 +152,6 @@ static void take_offers(int ledger) {
         } else if (tag % ERRANDS == GIVE) {
             serve_recv(peer, fill(data, pattern(my_rank, tag)), tag);
         } else {
-            struct guest *guest = &guests[peer][tag / ERRANDS % THREADS];
             renew(guest);
             memcpy(bytes_of(data), &guest->memory, sizeof(buffer));
             serve_recv(peer, data, tag);
@@ -271,6 +276,15 @@ static void send_a_message(struct worker *me) {
     bytes_of(send->local)[0] = (uint8_t)me->number;
     fill(slice(send->local, 1, send->local.size - 1), pattern(me->number, me->lane->messages++));
     send->request = send_message(me->peer, send->local);
+    if (below(&me->chance, 8) == 0 && photon_cancel(send->request, 0) == PHOTON_OK)
+        send->request = 0, me->lane->messages--;
+}
+
+/* Its size is its number. It is taken by tag alone, so the tag names this rank. */
+static void send_a_notice(struct worker *me) {
+    int tag = (my_rank * THREADS + me->number) * ERRANDS + NOTIFY;
+    OK(photon_post_send_request_rdma(me->peer, ++me->lane->notices, tag,
+                                     &next_operation(me, 0, 1)->request));
 }
 
 static void get_part(struct worker *me, struct operation *get, int flags) {
@@ -308,7 +322,8 @@ static void check_outcome(struct operation *operation) {
 static void run_batch(struct worker *me) {
     void (*const changes[])(struct worker *) = {
         put_with_completion, put_with_completion, put_with_completion, put_with_completion,
-        put_directly,        add_array,           change_word,         send_a_message};
+        put_directly,        add_array,           change_word,         send_a_message,
+        send_a_notice};
     size_t total = 1 + below(&me->chance, BATCH), gets = 1 + below(&me->chance, total / 3 + 1);
     /* Some batches are all of one sort, as streams are. */
     size_t sorts = below(&me->chance, 4) ? COUNT_OF(changes) : 1;
@@ -417,10 +432,10 @@ static void check_totals(void) {
             const struct lane *lane = &sent[rank][thread][my_rank];
             const struct guest *guest = &guests[rank][thread];
             while (guest->put_ids < lane->put_ids || guest->get_ids < lane->get_ids ||
-                   guest->messages < lane->messages)
+                   guest->messages < lane->messages || guest->notices < lane->notices)
                 serve(), sched_yield();
             CHECK(guest->put_ids == lane->put_ids && guest->get_id_sum == lane->get_id_sum &&
-                  guest->messages == lane->messages);
+                  guest->messages == lane->messages && guest->notices == lane->notices);
         }
     }
 }
