@@ -105,9 +105,12 @@ impl Driver<'_> {
     }
 
     fn stand_by(&mut self) -> io::Result<()> {
-        self.engine.host().transports.set_attention(Attention::Application);
-        if self.wait(Some(GRACE))? {
-            self.put_on_probation();
+        let station = self.engine.host();
+        station.transports.set_attention(Attention::Application);
+        match self.wait(Some(GRACE))? {
+            true if station.sleepers.has_any() => _ = self.engine.progress(),
+            true => self.put_on_probation(),
+            false => {}
         }
         self.tend_if_due();
         Ok(())

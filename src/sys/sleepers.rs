@@ -37,6 +37,11 @@ impl Sleepers {
         let _ = futex::wake(&self.wakings, Flags::PRIVATE, i32::MAX as u32);
     }
 
+    /// Whether any thread may be asleep.
+    pub fn has_any(&self) -> bool {
+        self.wanted.load(Relaxed)
+    }
+
     /// Asks to be woken.
     pub fn join(&self) -> Drowsy<'_> {
         // In this order, a waker that clears our wish also ends our sleep.

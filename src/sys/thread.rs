@@ -7,6 +7,8 @@ use std::ffi::{CStr, c_int, c_void};
 use std::mem::{self, MaybeUninit};
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::{io, ptr};
 
 use libc::{pthread_attr_t, pthread_key_t, pthread_t};
@@ -30,7 +32,12 @@ fn stack_overhead(attributes: *const pthread_attr_t) -> usize {
     let ask = |scope: Scope| unsafe {
         Some(scope.function::<Query>(c"__pthread_get_minstack")?(attributes))
     };
-    Scope::global().and_then(ask).unwrap_or(0)
+    // Asking takes the loader's lock, which a thread of ours must not wait for.
+    static KNOWN: AtomicUsize = AtomicUsize::new(0);
+    if KNOWN.load(Relaxed) == 0 {
+        KNOWN.store(Scope::global().and_then(ask).unwrap_or(libc::PTHREAD_STACK_MIN), Relaxed);
+    }
+    KNOWN.load(Relaxed)
 }
 
 /// Starts a thread that takes no signals.
@@ -115,7 +122,6 @@ impl AtExit {
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicU32;
-    use std::sync::atomic::Ordering::Relaxed;
 
     use super::*;
 

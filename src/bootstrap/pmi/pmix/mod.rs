@@ -3,16 +3,16 @@
 mod descriptors;
 mod library;
 
-use std::sync::{Arc, mpsc};
+use std::env;
+use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
-use std::{env, thread};
 
 use self::library::{Failure, Pmix, Process};
 use super::check_place;
 use crate::bootstrap::{Place, mpi, within};
 use crate::error::{Context, SetupError};
 use crate::sys::dl::Scope;
-use crate::sys::signals::AllBlocked;
+use crate::sys::thread;
 
 /// The `ds21` store of PMIx 4.2 loses entries that are only a few bytes long.
 const PADDING: [u8; 32] = [0; 32];
@@ -98,17 +98,18 @@ fn run_aside<T: Send + 'static>(
     timeout: Duration,
     calls: impl FnOnce(&Pmix) -> Result<T, Failure> + Send + 'static,
 ) -> Result<T, String> {
-    let (pmix, (sender, receiver)) = (pmix.clone(), mpsc::channel());
-    let blocked = AllBlocked::enter();
-    let spawned = thread::Builder::new().name("photon-pmix".into()).spawn(move || {
-        // Nobody listens after the time-out.
-        let _ = sender.send(calls(&pmix).map_err(|failure| pmix.explain(&failure)));
-    });
-    drop(blocked);
-    let thread = spawned.map_err(|error| error.to_string())?;
-    let outcome =
-        receiver.recv_timeout(timeout).map_err(|_| format!("no answer {}", within(timeout)))?;
-    // It has nothing left to do that could fail.
-    let _ = thread.join();
+    let slot = Arc::new((Mutex::new(None), Condvar::new()));
+    let (pmix, shared) = (pmix.clone(), slot.clone());
+    let work = move || {
+        let outcome = calls(&pmix).map_err(|failure| pmix.explain(&failure));
+        *shared.0.lock().unwrap_or_else(PoisonError::into_inner) = Some(outcome);
+        shared.1.notify_one();
+    };
+    let thread = thread::spawn(c"photon-pmix", work).map_err(|error| error.to_string())?;
+    let empty = slot.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let filled = slot.1.wait_timeout_while(empty, timeout, |outcome| outcome.is_none());
+    let outcome = filled.ok().and_then(|(mut outcome, _)| outcome.take());
+    let outcome = outcome.ok_or_else(|| format!("no answer {}", within(timeout)))?;
+    thread.join();
     outcome
 }
