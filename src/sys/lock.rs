@@ -7,7 +7,7 @@
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU32};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::Duration;
 use std::{hint, thread};
 
@@ -22,9 +22,25 @@ pub struct RawLock {
     held: AtomicBool,
     /// `try_lock` gives way to these, or a polling thread could starve a posting one.
     waiters: AtomicU32,
+    /// Roughly how often `lock` has found waiters.
+    overtakings: AtomicU8,
 }
 
+/// In a process that is bound to one processor, a thread that keeps meeting another at a lock has
+/// preempted it, and would go on so for its whole time slice.
+const MEETINGS_PER_YIELD: u8 = 32;
+
 impl RawLock {
+    /// Lets a waiter run while the lock is free.
+    #[cold]
+    fn give_way(&self) {
+        let count = (self.overtakings.load(Relaxed) + 1) % MEETINGS_PER_YIELD;
+        self.overtakings.store(count, Relaxed);
+        if count == 0 {
+            thread::yield_now();
+        }
+    }
+
     #[cold]
     fn lock_contended(&self) {
         self.waiters.fetch_add(1, Relaxed);
@@ -42,12 +58,19 @@ impl RawLock {
 // SAFETY: only a swap that finds `held` false takes the lock, and it acquires what `unlock`
 // released.
 unsafe impl lock_api::RawMutex for RawLock {
-    const INIT: Self = Self { held: AtomicBool::new(false), waiters: AtomicU32::new(0) };
+    const INIT: Self = Self {
+        held: AtomicBool::new(false),
+        waiters: AtomicU32::new(0),
+        overtakings: AtomicU8::new(0),
+    };
 
     type GuardMarker = lock_api::GuardSend;
 
     #[inline]
     fn lock(&self) {
+        if self.waiters.load(Relaxed) != 0 {
+            self.give_way();
+        }
         if self.held.swap(true, Acquire) {
             self.lock_contended();
         }
@@ -80,17 +103,17 @@ unsafe impl lock_api::RawMutexFair for RawLock {
     }
 }
 
-/// `try_lock` for a caller that will keep trying. It yields now and then, because in a process that
-/// is bound to one processor it has preempted the holder, and would spin for its whole time slice.
+/// `try_lock` for a caller that will keep trying. It yields now and then, for the holder's sake.
 #[inline(always)]
 pub fn poll_lock<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
+    // Inlined, its thread-local would be looked up ahead of the caller's loop.
     #[cold]
+    #[inline(never)]
     fn miss() {
-        const MISSES_PER_YIELD: u32 = 32;
         thread_local! {
-            static MISSES: Cell<u32> = const { Cell::new(0) };
+            static MISSES: Cell<u8> = const { Cell::new(0) };
         }
-        MISSES.set((MISSES.get() + 1) % MISSES_PER_YIELD);
+        MISSES.set((MISSES.get() + 1) % MEETINGS_PER_YIELD);
         if MISSES.get() == 0 {
             thread::yield_now();
         }
@@ -124,12 +147,19 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn polling_lets_a_holder_on_the_same_processor_finish() {
+    /// The median of many counts, taken with all threads on one processor.
+    fn median_on_one_processor(count: impl Fn() -> usize) -> usize {
         let mut only = CpuSet::new();
         only.set(sched_getcpu());
         sched_setaffinity(None, &only).unwrap();
-        let count_misses = |_| {
+        let mut counts = [(); 21].map(|()| count());
+        counts.sort_unstable();
+        counts[10]
+    }
+
+    #[test]
+    fn polling_lets_a_holder_on_the_same_processor_finish() {
+        let misses = median_on_one_processor(|| {
             let (lock, is_polled) = (Lock::new(()), AtomicBool::new(false));
             let held = lock.lock();
             thread::scope(|scope| {
@@ -143,10 +173,26 @@ mod tests {
                 drop(held);
                 poller.join().unwrap()
             })
-        };
-        let mut misses = Vec::from_iter((0..21).map(count_misses));
-        misses.sort_unstable();
-        assert!(misses[10] < 2000, "{misses:?}");
+        });
+        assert!(misses < 2000, "{misses}");
+    }
+
+    #[test]
+    fn locking_over_and_over_lets_a_waiter_on_the_same_processor_in() {
+        let overtakings = median_on_one_processor(|| {
+            let has_got_in = Lock::new(false);
+            let held = has_got_in.lock();
+            thread::scope(|scope| {
+                scope.spawn(|| *has_got_in.lock() = true);
+                // SAFETY: the lock's state is only read.
+                while unsafe { has_got_in.raw() }.waiters.load(Relaxed) == 0 {
+                    thread::yield_now();
+                }
+                drop(held);
+                (0..).position(|_: u64| *has_got_in.lock()).unwrap()
+            })
+        });
+        assert!(overtakings < 2000, "{overtakings}");
     }
 
     #[test]
