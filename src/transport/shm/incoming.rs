@@ -111,7 +111,7 @@ impl Incoming {
         &mut self,
         channel: &Channel,
         registry: &Registry,
-        on_short_frame: impl FnOnce(),
+        on_short_frame: impl FnOnce(usize),
     ) -> Option<u64> {
         if self.pacing.is_streaming() {
             return None;
@@ -119,7 +119,7 @@ impl Incoming {
         let ring = &channel.theirs.ring;
         let frame = self.reader.peek(ring).ok()??;
         if Tag(frame.tag) == Tag::QUICK {
-            on_short_frame();
+            on_short_frame(frame.body.len());
         } else if ring.has(self.reader.next().wrapping_add(1)) {
             // A poll releases many frames for one cache miss.
             return None;

@@ -52,7 +52,7 @@ impl ShmLink {
         word: u64,
         read: impl FnOnce(Source<'_>) -> T,
     ) -> Option<T> {
-        self.outgoing.prepare_answer(&self.channel);
+        self.outgoing.prepare_answer(&self.channel, 0);
         let value = self.incoming.try_receive_record(&self.channel, (kind, word), read)?;
         self.note_arrival();
         Some(value)
@@ -85,7 +85,7 @@ impl Link for ShmLink {
 
     #[inline(always)]
     fn try_receive(&mut self) -> Option<u64> {
-        let on_short_frame = || self.outgoing.prepare_answer(&self.channel);
+        let on_short_frame = |len| self.outgoing.prepare_answer(&self.channel, len);
         let word = self.incoming.try_receive(&self.channel, self.shm.registry, on_short_frame)?;
         self.note_arrival();
         Some(word)

@@ -142,11 +142,11 @@ impl Outbox {
     }
 
     /// The peer has written. In a conversation we are about to answer, and the cache miss of that
-    /// store can pass while the application decides to.
+    /// store can pass while the application decides to. `len` is a guess at the answer's length.
     #[inline(always)]
-    pub fn prepare_answer(&self, channel: &Channel) {
+    pub fn prepare_answer(&self, channel: &Channel, len: usize) {
         if self.in_burst {
-            self.writer.prepare_cell(&channel.ours.ring);
+            self.writer.prepare_cell(&channel.ours.ring, len);
         }
     }
 

@@ -182,8 +182,8 @@ impl Outgoing {
 
     /// See [`Outbox::prepare_answer`].
     #[inline(always)]
-    pub fn prepare_answer(&self, channel: &Channel) {
-        self.outbox.prepare_answer(channel);
+    pub fn prepare_answer(&self, channel: &Channel, len: usize) {
+        self.outbox.prepare_answer(channel, len);
     }
 
     /// The peer has written to us. Says whether we had written since it last did.

@@ -247,10 +247,14 @@ impl Writer {
         Some(number)
     }
 
-    /// Asks for the cache line of the next cell.
+    /// Asks for the cache lines of the next cell, for a body of `len` bytes.
     #[inline(always)]
-    pub fn prepare_cell<const CELLS: usize, const BULK: usize>(&self, ring: &Ring<CELLS, BULK>) {
-        ring.prepare_cell(self.written.cells, 0);
+    pub fn prepare_cell<const CELLS: usize, const BULK: usize>(
+        &self,
+        ring: &Ring<CELLS, BULK>,
+        len: usize,
+    ) {
+        ring.prepare_cell(self.written.cells, len);
     }
 
     /// Asks for the room of a body of `len` bytes that is so far `ahead` of the next.
