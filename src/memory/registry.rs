@@ -416,7 +416,7 @@ impl Access<'_> {
     #[inline]
     fn prove(&self, right: u8, allows: fn(usize) -> bool) -> Result<(), Refusal> {
         if self.slot.proven.load(Relaxed) & right == 0 && self.len > 0 {
-            if !(allows(self.address) && allows(self.address + self.len - 1)) {
+            if !protection::at_both_ends(self.address, self.len, allows) {
                 return Err(Refusal::Protected);
             }
             self.slot.proven.fetch_or(right, Relaxed);

@@ -1,35 +1,48 @@
 //! Asking whether an access would fault, without making it.
 //!
-//! For one byte, the futex call does that on every kernel, and no sandbox can forbid it.
+//! For one byte, the futex call does that on every kernel, and no sandbox can forbid it. It is the
+//! second choice only because Valgrind takes it for a use of the byte, which may be uninitialised.
 
 use std::io;
 
+use libc::{MADV_POPULATE_READ, MADV_POPULATE_WRITE};
+
 /// Whether the byte at `address` can be read.
 pub fn is_readable(address: usize) -> bool {
-    succeeds(libc::FUTEX_CMP_REQUEUE, word_of(address), word_of(address), 0)
+    populates(address, 1, MADV_POPULATE_READ)
+        || succeeds(libc::FUTEX_CMP_REQUEUE, word_of(address), word_of(address), 0)
 }
 
-/// Whether the byte at `address` can be written. The kernel atomically adds 0 to find out.
+/// Whether the byte at `address` can be written. The kernel may atomically add 0 to find out.
 pub fn is_writable(address: usize) -> bool {
     static UNWATCHED: u32 = 0;
     let add_nothing = libc::FUTEX_OP(libc::FUTEX_OP_ADD, 0, libc::FUTEX_OP_CMP_EQ, 1);
-    succeeds(libc::FUTEX_WAKE_OP, (&raw const UNWATCHED).addr(), word_of(address), add_nothing)
+    populates(address, 1, MADV_POPULATE_WRITE)
+        || succeeds(
+            libc::FUTEX_WAKE_OP,
+            (&raw const UNWATCHED).addr(),
+            word_of(address),
+            add_nothing,
+        )
+}
+
+/// Whether the first and the last page of the `len` bytes at `address` pass the test `is_allowed`.
+pub fn at_both_ends(address: usize, len: usize, is_allowed: fn(usize) -> bool) -> bool {
+    let Some(last) = len.checked_sub(1).map(|offset| address + offset) else { return true };
+    is_allowed(address) && (page_of(last) == page_of(address) || is_allowed(last))
 }
 
 /// Whether the `len` bytes at `address` can be read, and written too if it `wants_writing`. Before
 /// Linux 5.14 only the first and the last are tried.
 pub fn allows(address: usize, len: usize, wants_writing: bool) -> bool {
     let (advice, is_allowed): (_, fn(usize) -> bool) = match wants_writing {
-        true => (libc::MADV_POPULATE_WRITE, is_writable),
-        false => (libc::MADV_POPULATE_READ, is_readable),
+        true => (MADV_POPULATE_WRITE, is_writable),
+        false => (MADV_POPULATE_READ, is_readable),
     };
-    let offset = address % rustix::param::page_size();
-    let start = std::ptr::without_provenance_mut(address - offset);
-    // SAFETY: the kernel checks the range, and changes no byte of it.
-    let populates = |len| unsafe { libc::madvise(start, len, advice) } == 0;
+    let knows_advice = || populates(page_of(address), 0, advice);
     len == 0
-        || populates(offset + len)
-        || (!populates(0) && is_allowed(address) && is_allowed(address + len - 1))
+        || populates(address, len, advice)
+        || (!knows_advice() && at_both_ends(address, len, is_allowed))
 }
 
 /// Whether all the `len` bytes at `address` are mapped, in any way. The call has no other effect.
@@ -40,12 +53,23 @@ pub fn is_mapped(address: usize, len: usize) -> bool {
     let (page, end) = (rustix::param::page_size(), address.saturating_add(len));
     let mut unused = [0; 256];
     let step = unused.len() * page;
-    (address - address % page..end).step_by(step).all(|start| {
+    (page_of(address)..end).step_by(step).all(|start| {
         let (len, start) = (step.min(end - start), std::ptr::without_provenance_mut(start));
         // SAFETY: the kernel checks the range, and there is a byte for each of its pages.
         let result = unsafe { libc::mincore(start, len, unused.as_mut_ptr()) };
         result == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ENOMEM)
     })
+}
+
+fn page_of(address: usize) -> usize {
+    address & !(rustix::param::page_size() - 1)
+}
+
+fn populates(address: usize, len: usize, advice: libc::c_int) -> bool {
+    let start = page_of(address);
+    let (start, len) = (std::ptr::without_provenance_mut(start), address - start + len);
+    // SAFETY: the kernel checks the range, and changes no byte of it.
+    unsafe { libc::madvise(start, len, advice) == 0 }
 }
 
 fn word_of(address: usize) -> usize {
@@ -74,5 +98,14 @@ mod tests {
         assert_eq!(rights(CONSTANT.as_ptr() as usize), (true, false));
         assert_eq!(rights(8), (false, false));
         assert_eq!(variable, [7; 8]);
+    }
+
+    #[test]
+    fn both_ends_are_tried_when_they_are_on_different_pages() {
+        let page = rustix::param::page_size();
+        let on_second_page = |address| page_of(address) == rustix::param::page_size();
+        let allowed = [(page, page), (page, page + 1), (page - 1, 2), (0, 0)]
+            .map(|(address, len)| at_both_ends(address, len, on_second_page));
+        assert_eq!(allowed, [true, false, false, true]);
     }
 }

@@ -74,7 +74,7 @@ impl Domain {
         // A provider that copies with the processor takes any range, and crashes later.
         let allows = if rights.write { protection::is_writable } else { protection::is_readable };
         let is_ours_alone = !rights.remote && !self.offer.needs(FI_MR_LOCAL);
-        if !(allows(extent.start as usize) && allows(extent.end as usize - 1)) {
+        if !protection::at_both_ends(extent.start as usize, extent.size() as usize, allows) {
             return Err(failure(Code(libc::EFAULT)));
         } else if is_ours_alone {
             return Ok(Pin { local_key: 0, remote_key: 0, rights, region: Box::new(()) });

@@ -48,8 +48,7 @@ impl<M: Lender> Framer<M> {
         // Part of the answer is copied by us, and not by the kernel, which would report a fault.
         if let Operation::Transfer { local: Local::Get(into), .. } = operation {
             let start = into.as_source().address();
-            if !(protection::is_writable(start) && protection::is_writable(start + into.len() - 1))
-            {
+            if !protection::at_both_ends(start, into.len(), protection::is_writable) {
                 return Err(Refusal::Protected);
             }
         }
