@@ -84,6 +84,8 @@ pub struct Settings {
     pub fabric_library: Option<PathBuf>,
     /// The time allowed for start-up, connecting and a silent host. Safe to add to an `Instant`.
     pub timeout: Duration,
+    /// The most bytes of one peer's ids, offers and messages that wait here for the program.
+    pub max_unreceived: u64,
     /// How much the library says.
     pub log: log::Level,
     /// Rank 0's `host:port`, in the form that `ToSocketAddrs` takes.
@@ -106,6 +108,7 @@ impl Default for Settings {
             fabric_provider: None,
             fabric_library: None,
             timeout: Duration::from_secs(60),
+            max_unreceived: 256 << 20,
             log: log::Level::default(),
             root: None,
             secret: None,

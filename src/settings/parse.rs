@@ -41,6 +41,13 @@ pub fn seconds(text: &str) -> Parsed<Duration> {
     }
 }
 
+/// A number of bytes, at `least` so many. `K`, `M` and `G` are powers of 1024.
+pub fn size(text: &str, least: u64) -> Parsed<u64> {
+    let size = parse_size::Config::new().with_binary().parse_size(text).ok();
+    let expected = || format!("a size of at least {}M, as in 512M or 2GiB", least >> 20);
+    size.filter(|&size| size >= least).ok_or_else(expected)
+}
+
 /// The name of a log level.
 pub fn level(text: &str) -> Parsed<Level> {
     match text.to_ascii_lowercase().as_str() {

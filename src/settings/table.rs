@@ -71,6 +71,13 @@ pub const VARIABLES: &[Variable] = &[
         parse: |to, text| parse::seconds(text).map(|time| to.timeout = time),
     },
     Variable {
+        name: "PHOTON_MAX_UNRECEIVED",
+        help: "The most memory that one peer's messages, ids and offers may take up until the \
+               program asks for them. Past it, that peer's further ones wait.",
+        default: "256M",
+        parse: |to, text| parse::size(text, 1 << 20).map(|bytes| to.max_unreceived = bytes),
+    },
+    Variable {
         name: "PHOTON_LOG",
         help: "What is printed on standard error: `off`, `error`, `warn`, `info` or `debug`.",
         default: "warn",

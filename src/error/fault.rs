@@ -1,4 +1,4 @@
-//! Everything that can go wrong, each in a sentence that names the cause.
+//! Why a transfer or a connection failed.
 
 use std::fmt::{self, Display};
 use std::io;
@@ -6,30 +6,6 @@ use std::io;
 use rustix::process::{Resource, getrlimit};
 
 use crate::Rank;
-
-/// Why start-up failed. Start-up may allocate, so this is free text.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct SetupError(pub String);
-
-impl SetupError {
-    /// An error that reads as `text`.
-    pub fn new(text: impl Display) -> Self {
-        Self(text.to_string())
-    }
-}
-
-/// Says what was being attempted when a start-up step failed.
-pub trait Context<T> {
-    /// Turns the error into "cannot `attempt`: cause".
-    fn cannot(self, attempt: impl Display) -> Result<T, SetupError>;
-}
-
-impl<T, E: Display> Context<T> for Result<T, E> {
-    fn cannot(self, attempt: impl Display) -> Result<T, SetupError> {
-        self.map_err(|cause| SetupError(format!("cannot {attempt}: {cause}")))
-    }
-}
 
 /// Why a transfer failed, or why a peer is out of reach.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -77,7 +53,10 @@ pub enum Fault {
     #[error("the collective needs rank {0}, which has gone or has failed in it")]
     Member(Rank),
     /// A member of a collective has other arguments.
-    #[error("rank {0} has joined another kind of collective, or with another count or type")]
+    #[error(
+        "rank {0} has joined another kind of collective, or with another count, type, operation or \
+         root"
+    )]
     Mismatch(Rank),
     /// The library has a defect.
     #[error("the progress thread has failed")]
@@ -85,6 +64,12 @@ pub enum Fault {
 }
 
 impl Fault {
+    /// Whether the peer is out of reach for good. After any other fault, the next post to it
+    /// connects afresh.
+    pub fn is_final(self) -> bool {
+        matches!(self, Self::Left | Self::Died | Self::Absent | Self::Protocol(_) | Self::Internal)
+    }
+
     /// What to tell the peer, if it was this end that could not connect.
     pub fn as_our_error(self) -> Option<OsError> {
         match self {
@@ -184,66 +169,4 @@ impl Display for PinFailure {
             _ => self.cause.fmt(f),
         }
     }
-}
-
-/// Why a call failed. It owns nothing, so failing never allocates.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message is the documentation")]
-pub enum Error {
-    #[error("the library is not initialized: call photon_init first")]
-    NotInitialized,
-    #[error("{0} must not be NULL")]
-    Null(&'static str),
-    #[error("there is no rank {rank} in this job of {size}")]
-    NoSuchRank { rank: i32, size: u32 },
-    #[error("{value:#x} is not valid for {what}")]
-    Invalid { what: &'static str, value: i32 },
-    #[error("{len} bytes at {address:#x} run past the end of the address space")]
-    Overflow { address: u64, len: u64 },
-    #[error("{what} is not all mapped: {len} bytes at {address:#x}")]
-    Unmapped { what: &'static str, address: u64, len: u64 },
-    #[error("no registration contains the {len} bytes at {address:#x}")]
-    Unregistered { address: u64, len: u64 },
-    #[error("{len} bytes at offset {offset} do not fit the offered buffer of {offered}")]
-    Overrun { offset: u64, len: u64, offered: u64 },
-    #[error("a completion id of {len} bytes exceeds the limit of {limit} (cap.max_cid_size)")]
-    IdTooLong { len: u32, limit: u32 },
-    #[error("{limit} requests to rank {peer} are live already (cap.max_rd): complete some first")]
-    TooManyRequests { peer: Rank, limit: u32 },
-    #[error("there is no room for another registration: memory is spent, or there are 16777216")]
-    RegistryFull,
-    #[error(transparent)]
-    Pin(#[from] PinFailure),
-    #[error("there is no memory to queue the operation")]
-    OutOfMemory,
-    #[error("request {request:#x} {problem}")]
-    Request { request: u64, problem: &'static str },
-    #[error("request {request:#x} has {progress}, and cannot be withdrawn")]
-    TooLate { request: u64, progress: &'static str },
-    #[error("no offer is waiting in that ledger")]
-    EmptyLedger,
-    #[error("an operation with rank {peer} failed: {fault}")]
-    Peer { peer: Rank, fault: Fault },
-    #[error("every other rank has left the job or died, so the wait cannot end")]
-    Alone,
-    #[error("an atomic operation {0}")]
-    Atomic(&'static str),
-    #[error("{0}")]
-    Collective(&'static str),
-    #[error("{0}")]
-    CollectiveFailed(Fault),
-    #[error("the address with prefix {prefix:#x} and proc_id {proc_id} is not that of a rank")]
-    NotARank { prefix: u64, proc_id: u64 },
-    #[error("the message has {size} bytes, and the buffer has room for {room}")]
-    MessageTooLong { size: u64, room: u64 },
-    #[error("there is no memory for {size} bytes of the pool")]
-    NoPoolMemory { size: u64 },
-    #[error("the buffer at {address:#x} is not from the pool, or has been freed already")]
-    NotFromPool { address: u64 },
-    #[error("there is no I/O forwarder")]
-    NoForwarder,
-    #[error("the call was made from inside another, by a signal handler or a hook")]
-    Reentered,
-    #[error("the library has a defect: it panicked")]
-    Panicked,
 }
