@@ -11,6 +11,7 @@ use crate::endpoint::{Error, Logger, Options};
 use crate::error::{self, SetupError};
 use crate::log::{Level, Line};
 use crate::secret::Secret;
+use crate::sys::cancellation;
 
 const KNOWN: usize = size_of::<photon_endpoint_options_t>();
 
@@ -84,6 +85,7 @@ unsafe fn logger_of(
         let mut line = Line::new();
         line.append(message);
         let text = line.terminated_by('\0').as_ptr().cast();
+        let _uncancelled = cancellation::Disabled::enter();
         // SAFETY: the condition above, and the text is a C string.
         unsafe { log(ptr::with_exposed_provenance_mut(context), level, text) };
     })))

@@ -11,6 +11,7 @@ use super::types::*;
 use crate::endpoint::{self, Error, Listener, Options};
 use crate::error;
 use crate::sys::bytes::LazyText;
+use crate::sys::fd::StandardReserved;
 use crate::sys::stack::on_large_stack;
 
 /// Runs a call that makes something from a host's name, which may be null, and options.
@@ -23,6 +24,7 @@ unsafe fn open<H>(
     out: *mut *mut H,
     make: impl FnOnce(String, Options) -> Result<*mut H, Error>,
 ) -> c_int {
+    let _reserved = StandardReserved::enter();
     // SAFETY: the caller's condition.
     on_large_stack(|| unsafe {
         let (out, options) = (Out::required(out, "the handle's pointer"), read_options(options));

@@ -10,7 +10,7 @@ use super::types::*;
 use crate::error::{Error, SetupError};
 use crate::runtime::{self, Runtime};
 use crate::settings::Settings;
-use crate::sys::gate;
+use crate::sys::{cancellation, fd, gate};
 use crate::{bootstrap, log};
 
 /// Returns 1 between `photon_init` and `photon_finalize`, and 0 at any other time.
@@ -25,6 +25,7 @@ pub extern "C" fn photon_initialized() -> c_int {
 /// the exchange and written to `address` and `nproc`. A second call warns and returns `PHOTON_OK`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_init(cfg: photonConfig) -> c_int {
+    let _guards = (cancellation::Disabled::enter(), fd::StandardReserved::enter());
     let call = Call("photon_init");
     let mut started = Ok(());
     let code = call.run(|| {
@@ -66,6 +67,7 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
 /// `photon_init` may be called again afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_finalize() -> c_int {
+    let _uncancelled = cancellation::Disabled::enter();
     Call("photon_finalize").run(|| {
         if gate::is_inside() {
             return Err(Error::Reentered);

@@ -11,6 +11,7 @@ use crate::Rank;
 use crate::error::Error;
 use crate::protocol::{Completion, Event, Id, Queues};
 use crate::runtime::Runtime;
+use crate::sys::cancellation;
 use crate::sys::thread::AtExit;
 
 /// The arguments that the probing and the waiting call share.
@@ -111,6 +112,7 @@ impl Probe {
     #[inline(always)]
     fn call_back(&self, id: photon_cid) {
         if let Some(callback) = self.callback {
+            let _uncancelled = cancellation::Disabled::enter();
             // SAFETY: the condition of `begin`.
             unsafe { callback(id) };
         }

@@ -6,9 +6,9 @@ use super::handles::{ENDPOINTS, LISTENERS};
 use crate::bootstrap;
 use crate::memory::Registry;
 use crate::runtime::Runtime;
-use crate::sys::fd;
 use crate::sys::gate::{self, Gate};
 use crate::sys::lock::Lock;
+use crate::sys::{cancellation, fd};
 
 /// Open between `photon_init` and `photon_finalize`.
 pub static RUNTIME: Gate<Runtime> = Gate::closed();
@@ -36,6 +36,7 @@ extern "C" fn at_load() {
 /// Programs exit without `photon_finalize`. Other threads may still be running, so nothing is
 /// taken apart.
 extern "C" fn at_exit() {
+    let _uncancelled = cancellation::Disabled::enter();
     // A signal handler that exits from inside a call may have interrupted a lock's holder.
     if !gate::is_inside() {
         let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.exit()));

@@ -9,13 +9,13 @@ use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicPtr, compiler_fence, fence};
-use std::thread;
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::lock::wait_until;
 use super::seat::Seat;
 use super::sync::{GRACE, rarely};
+use super::thread::sleep;
 
 /// Whether this thread holds a [`Pass`], as it may in a signal handler or an allocator's hook.
 pub fn is_inside() -> bool {
@@ -26,7 +26,7 @@ pub fn is_inside() -> bool {
 fn fence_all_threads() {
     fence(SeqCst);
     if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-        thread::sleep(10 * GRACE);
+        sleep(10 * GRACE);
     }
     fence(SeqCst);
 }
@@ -142,6 +142,7 @@ impl<T> Deref for Pass<'_, T> {
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicU32;
+    use std::thread;
 
     use super::*;
 

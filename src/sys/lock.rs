@@ -11,6 +11,8 @@ use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
 use std::time::Duration;
 use std::{hint, thread};
 
+use super::thread::sleep;
+
 /// A value that one thread at a time may use.
 pub type Lock<T> = lock_api::Mutex<RawLock, T>;
 
@@ -135,7 +137,7 @@ pub fn wait_until(mut done: impl FnMut() -> bool) {
         match tries.checked_sub(SPINS + YIELDS) {
             None if tries < SPINS => hint::spin_loop(),
             None => thread::yield_now(),
-            Some(naps) => thread::sleep(Duration::from_micros(naps.min(LONGEST_NAP_MICROS).into())),
+            Some(naps) => sleep(Duration::from_micros(naps.min(LONGEST_NAP_MICROS).into())),
         }
         tries = tries.saturating_add(1);
     }

@@ -2,6 +2,7 @@
 
 pub mod atomic;
 pub mod bytes;
+pub mod cancellation;
 pub mod cross_memory;
 pub mod dl;
 pub mod environment;

@@ -2,6 +2,8 @@
 
 use std::{mem, ptr};
 
+use super::cancellation;
+
 /// Blocks every signal in this thread until dropped. Threads started meanwhile inherit that.
 pub struct AllBlocked(libc::sigset_t);
 
@@ -19,6 +21,7 @@ impl AllBlocked {
 
     /// Takes a pending `signal` without running its handler.
     pub fn discard(&self, signal: libc::c_int) {
+        let _uncancelled = cancellation::Disabled::enter();
         // SAFETY: zeroed sets and times are valid, and the null information pointer is allowed.
         unsafe {
             let mut only = mem::zeroed();

@@ -2,6 +2,7 @@
 
 use corosensei::stack::DefaultStack;
 
+use super::cancellation;
 use super::lock::Lock;
 
 /// Only the pages that are touched cost anything.
@@ -18,9 +19,10 @@ impl Stack {
         Self(None)
     }
 
-    /// Runs `call` on it. That does not call `malloc`.
+    /// Runs `call` on it, with cancellation disabled. That does not call `malloc`.
     #[inline]
     pub fn run<T>(&mut self, call: impl FnOnce() -> T) -> T {
+        let _uncancelled = cancellation::Disabled::enter();
         if self.0.is_none() {
             self.0 = DefaultStack::new(SIZE).ok();
         }
@@ -38,7 +40,8 @@ impl Default for Stack {
     }
 }
 
-/// Runs `call` on a large stack with a guard page. It never waits, and does not call `malloc`.
+/// Runs `call` on a large stack with a guard page, with cancellation disabled. It never waits,
+/// and does not call `malloc`.
 #[inline]
 pub fn on_large_stack<T>(call: impl FnOnce() -> T) -> T {
     STACKS.iter().find_map(Lock::try_lock).as_deref_mut().unwrap_or(&mut Stack::new()).run(call)

@@ -9,10 +9,13 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
 use std::{io, ptr};
 
 use libc::{pthread_attr_t, pthread_key_t, pthread_t};
+use rustix::thread::{NanosleepRelativeResult, Timespec, nanosleep};
 
+use super::cancellation;
 use super::dl::Scope;
 use super::signals::AllBlocked;
 
@@ -71,6 +74,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::
 impl Thread {
     /// Waits for it to end, unless a callback on that very thread is asking.
     pub fn join(self) {
+        let _uncancelled = cancellation::Disabled::enter();
         // SAFETY: it is neither joined nor detached, and once joined is not detached either.
         unsafe {
             if libc::pthread_equal(self.0, libc::pthread_self()) == 0 {
@@ -85,6 +89,14 @@ impl Drop for Thread {
     fn drop(&mut self) {
         // SAFETY: it is neither joined nor detached.
         unsafe { libc::pthread_detach(self.0) };
+    }
+}
+
+/// Sleeps for `time`, through any signals. Unlike the standard library's, it is no cancellation point.
+pub fn sleep(time: Duration) {
+    let mut left = Timespec::try_from(time).unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 });
+    while let NanosleepRelativeResult::Interrupted(rest) = nanosleep(&left) {
+        left = rest;
     }
 }
 

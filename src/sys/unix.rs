@@ -82,6 +82,7 @@ impl Socket {
         let mut control = RecvAncillaryBuffer::new(&mut space);
         // Declared first, because dropping a descriptor takes the lock.
         let mut descriptors = Descriptors::new();
+        let _reserved = fd::StandardReserved::enter();
         let mut open = fd::OPEN.lock();
         let parts = &mut [IoSliceMut::new(buffer)];
         let received = net::recvmsg(&self.0, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;

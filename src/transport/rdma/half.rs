@@ -11,6 +11,7 @@ use super::mailbox::Ticket;
 use super::send_queue::SendQueue;
 use super::{Lease, Rdma};
 use crate::error::{Fault, OsError};
+use crate::sys::fd::StandardReserved;
 use crate::sys::unix::Descriptors;
 use crate::transport::{AnyLink, HalfLink, Link};
 use crate::{Rank, log};
@@ -30,15 +31,27 @@ pub struct Half {
     their_ticket: Ticket,
     /// Only the dialer gives up, and then says what is next.
     deadline: Option<Instant>,
+    /// Network libraries open descriptors while a link connects, some on threads of their own.
+    _reserved: StandardReserved,
 }
 
 impl Half {
     pub fn new(hub: Arc<Rdma>, peer: Rank, dialed: bool) -> Result<Self, Fault> {
+        let _reserved = StandardReserved::enter();
         let lease = Lease::new(hub.clone(), peer)?;
         let queue = hub.adapter.clone().open_queue(lease.ticket.queue(), dialed)?;
         let description = [&lease.ticket.0.to_le_bytes(), queue.describe()].concat();
         let stage = Some(Stage::Connecting(queue, lease));
-        Ok(Self { hub, peer, dialed, stage, description, their_ticket: Ticket(0), deadline: None })
+        Ok(Self {
+            hub,
+            peer,
+            dialed,
+            stage,
+            description,
+            their_ticket: Ticket(0),
+            deadline: None,
+            _reserved,
+        })
     }
 
     /// Says whether the link works.
