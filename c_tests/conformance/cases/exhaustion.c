@@ -19,17 +19,6 @@ static void lift_limit(int resource) {
     set_limit(resource, limit.rlim_max);
 }
 
-static void allow_more_memory(size_t bytes) {
-    set_limit(RLIMIT_AS, strtoul(read_file("/proc/self/statm"), NULL, 10) * getpagesize() + bytes);
-}
-
-static void spend_all_memory(void) {
-    static void *volatile taken;
-    allow_more_memory(0);
-    while ((taken = malloc(64))) {
-    }
-}
-
 static void allow_more_descriptors(int count) {
     struct descriptors now = open_descriptors();
     int limit = 0;

@@ -154,6 +154,17 @@ int count_lines(const char *text) {
     return count;
 }
 
+void allow_more_memory(size_t bytes) {
+    set_limit(RLIMIT_AS, strtoul(read_file("/proc/self/statm"), NULL, 10) * getpagesize() + bytes);
+}
+
+void spend_all_memory(void) {
+    static void *volatile taken;
+    allow_more_memory(0);
+    while ((taken = malloc(64))) {
+    }
+}
+
 int shorten_timeout(void) {
     char seconds[16];
     snprintf(seconds, sizeof seconds, "%d", settings.patience);

@@ -27,6 +27,10 @@ void enter_namespaces(int flags);
 /* Sets the soft limit. */
 void set_limit(int resource, size_t value);
 
+/* Limits the address space to so much more than it is. The second then takes all that malloc has. */
+void allow_more_memory(size_t bytes);
+void spend_all_memory(void);
+
 /* The text is valid until the next call. */
 const char *read_file(const char *path);
 void write_file(const char *path, const char *text);
