@@ -1,9 +1,11 @@
 //! What the unit tests share.
 
 use proptest::test_runner::{Config, RngSeed};
+use rustix::mm::{MprotectFlags, mprotect};
 
-use crate::memory::{Extent, Registry, Remote};
+use crate::memory::{Extent, Registry, Remote, accessible};
 use crate::sys::bytes::Destination;
+use crate::sys::mapping::Mapping;
 
 /// Property tests that try the same `cases` inputs in every run. `PROPTEST_RNG_SEED` and
 /// `PROPTEST_CASES` choose others.
@@ -61,6 +63,34 @@ impl Arena {
 
     pub fn read(self, offset: usize, len: usize) -> Vec<u8> {
         self.part(offset, len).as_source().to_vec()
+    }
+}
+
+/// Pages of its own, whose protection a test may change.
+pub struct Guarded(Mapping);
+
+impl Guarded {
+    /// Zeroed pages, of which nothing is remembered.
+    pub fn new(len: usize) -> Self {
+        let memory = Self(Mapping::private(len).unwrap());
+        accessible::forget(memory.extent());
+        memory
+    }
+
+    pub fn extent(&self) -> Extent {
+        Extent::new(self.0.address() as u64, self.0.bytes().len() as u64).unwrap()
+    }
+
+    pub fn part(&self, offset: usize, len: usize) -> Destination<'_> {
+        self.0.bytes().part(offset, len)
+    }
+
+    /// Sets what the page that starts at `offset` allows.
+    pub fn protect(&self, offset: usize, rights: MprotectFlags) {
+        let page = self.part(offset, rustix::param::page_size()).as_source();
+        let start = std::ptr::with_exposed_provenance_mut(page.address());
+        // SAFETY: the page is ours, and no reference points into it.
+        unsafe { mprotect(start, page.len(), rights) }.unwrap();
     }
 }
 

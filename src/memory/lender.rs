@@ -5,6 +5,9 @@ use crate::error::Refusal;
 use crate::sys::bytes::{Destination, Source};
 
 /// Checks a peer's accesses. The bytes cannot be taken back while `act` runs.
+///
+/// Their pages may be protected, so `act` either has the kernel copy them or first checks them
+/// with [`accessible`](super::accessible).
 pub trait Lender {
     /// Has `act` read the `len` bytes `at` a place.
     fn read<T>(
@@ -31,7 +34,7 @@ impl Lender for &Registry {
         len: u64,
         act: impl FnOnce(Source<'_>) -> T,
     ) -> Result<T, Refusal> {
-        self.open(at, len)?.source().map(act)
+        Ok(act(self.open(at, len)?.unchecked().as_source()))
     }
 
     #[inline]
@@ -41,6 +44,6 @@ impl Lender for &Registry {
         len: u64,
         act: impl FnOnce(Destination<'_>) -> T,
     ) -> Result<T, Refusal> {
-        self.open(at, len)?.destination().map(act)
+        Ok(act(self.open(at, len)?.unchecked()))
     }
 }

@@ -1,5 +1,6 @@
 //! Registered memory: which ranges peers may touch, and the keys that name them.
 
+pub mod accessible;
 mod grant;
 mod index;
 mod lender;

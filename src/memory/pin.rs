@@ -49,6 +49,10 @@ pub struct Loan {
 pub trait Pinner: Send + Sync {
     /// Pins `extent`, which is not empty. It may allocate.
     fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure>;
+
+    /// Takes in the adapter's completions, which releases the pins of the transfers that have
+    /// ended. It never waits for a lock, so an allocator's hook may call it.
+    fn release_finished(&self) {}
 }
 
 /// Pins a registration, for reading alone if its pages allow no more.

@@ -6,18 +6,19 @@
 use std::iter;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
-use std::time::{Duration, Instant};
+use std::sync::atomic::{AtomicU32, AtomicU64};
+use std::time::Instant;
 
 use zerocopy::FromZeros;
 
 use super::index::{Added, Index, Maker, Removed};
-use super::{Extent, Grant, Key, Pin, Pinner, Remote, pin};
+use super::{Extent, Grant, Key, Pin, Pinner, Remote, accessible, pin};
 use crate::error::{Error, OsError, PinFailure, Refusal};
+use crate::log;
+use crate::log::{STUCK, Stuck};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::lock::{Lock, wait_until};
 use crate::sys::pages::{PageVec, Pages, StableArray};
-use crate::sys::protection;
 
 /// A transport whose peers reach our memory without our help, and so must track registrations.
 pub trait Exposure: Send + Sync {
@@ -51,12 +52,7 @@ struct Slot {
     record: KeyRecord,
     /// Threads of ours that are copying for a peer.
     users: AtomicU32,
-    /// The kinds of access that the pages were found to allow.
-    proven: AtomicU8,
 }
-
-const READ: u8 = 1;
-const WRITE: u8 = 2;
 
 struct Book {
     index: Index,
@@ -97,7 +93,6 @@ impl Slot {
     fn issue(&self, key: Key, extent: Extent) {
         self.record.0[0].store(key.id, Relaxed);
         self.record.0[1].store(key.token, Relaxed);
-        self.proven.store(0, Relaxed);
         self.grant.issue(key, extent);
     }
 }
@@ -149,6 +144,7 @@ impl Registry {
         maker: Maker,
         in_pool: Option<u64>,
     ) -> Result<Option<Key>, Error> {
+        accessible::forget(extent);
         // Declared first, so that they are freed after unlocking.
         let (mut pinner, mut pin): (Option<Arc<dyn Pinner>>, _) = (None, None);
         let mut book = self.book.lock();
@@ -192,33 +188,37 @@ impl Registry {
     /// Undoes one registration around `extent`. If that is the last under its key, no peer
     /// touches the range once this returns.
     ///
-    /// A pin that this rank's own transfers are using lets peers in too, so a `patient` caller
-    /// waits a while for those to end. It may be an allocator's hook that keeps them from ending,
-    /// and the unpinning is then left to the last of them.
-    pub fn unregister(&self, extent: Extent, patient: bool) -> Result<(), Error> {
-        self.remove(extent, Maker::Program, patient)
+    /// A pin that this rank's own transfers are using lets peers in too, so a caller that
+    /// `may_wait` waits for those to end. An allocator's hook that was reached from the library may
+    /// not, since it would keep them from ending. The last of them then unpins the range.
+    pub fn unregister(&self, extent: Extent, may_wait: bool) -> Result<(), Error> {
+        self.remove(extent, Maker::Program, may_wait)
     }
 
     pub(super) fn unregister_own(&self, extent: Extent) -> Result<(), Error> {
         self.remove(extent, Maker::Library, true)
     }
 
-    fn remove(&self, extent: Extent, maker: Maker, patient: bool) -> Result<(), Error> {
-        const PATIENCE: Duration = Duration::from_secs(1);
+    fn remove(&self, extent: Extent, maker: Maker, may_wait: bool) -> Result<(), Error> {
         let mut book = self.book.lock();
         let removed = book.index.remove(extent, maker).ok_or_else(|| unregistered(extent))?;
         if let Removed::Released(number) = removed {
             let (slot, exposure) = (self.slot(number), book.exposure.clone());
             let key = Self::revoke(slot, exposure.as_deref());
             let pin = book.pins.get_mut(number as usize).and_then(Option::take);
+            let pinned = pin.map(|pin| (pin, book.pinner.clone()));
             drop(book);
-            wait_until(|| slot.users.load(SeqCst) == 0);
+            wait_for_transfers(|| slot.users.load(SeqCst) == 0);
             if let Some(exposure) = exposure {
                 exposure.drain(Some(key), None);
             }
-            if let Some(pin) = pin.filter(|_| patient) {
-                let deadline = Instant::now() + PATIENCE;
-                wait_until(|| Arc::strong_count(&pin) == 1 || Instant::now() > deadline);
+            if let Some((pin, pinner)) = pinned {
+                wait_for_transfers(|| {
+                    if Arc::strong_count(&pin) > 1 {
+                        pinner.iter().for_each(|pinner| pinner.release_finished());
+                    }
+                    Arc::strong_count(&pin) == 1 || !may_wait
+                });
             }
         }
         Ok(())
@@ -380,6 +380,18 @@ impl Registry {
     }
 }
 
+/// Waits with no time limit, because the caller may free the memory as soon as this returns.
+fn wait_for_transfers(have_ended: impl Fn() -> bool) {
+    let mut stuck = Stuck::default();
+    wait_until(|| {
+        let is_over = have_ended();
+        if !is_over && stuck.is_due() {
+            log!(Info, "{STUCK} a transfer to end, on memory that is being released");
+        }
+        is_over
+    });
+}
+
 fn unregistered(extent: Extent) -> Error {
     Error::Unregistered { address: extent.start, len: extent.size() }
 }
@@ -395,33 +407,33 @@ impl Access<'_> {
         within
     }
 
-    /// The bytes, for reading.
-    #[inline]
+    /// The first `len` of its bytes. A fragment of a long transfer checks only its own pages.
+    #[inline(always)]
+    pub fn first(mut self, len: usize) -> Self {
+        assert!(len <= self.len);
+        self.len = len;
+        self
+    }
+
+    /// The bytes, if their pages can be read.
+    #[inline(always)]
     pub fn source(&self) -> Result<Source<'_>, Refusal> {
-        self.prove(READ, protection::is_readable)?;
-        // SAFETY: the range is registered, and stays so while `self` counts as a user.
-        Ok(unsafe { Source::new(self.address, self.len) })
+        let bytes = self.unchecked().as_source();
+        accessible::check_read(bytes).map(|()| bytes)
     }
 
-    /// The bytes, for writing.
-    #[inline]
+    /// The bytes, if their pages can be written.
+    #[inline(always)]
     pub fn destination(&self) -> Result<Destination<'_>, Refusal> {
-        self.prove(WRITE, protection::is_writable)?;
-        // SAFETY: as in `source`.
-        Ok(unsafe { Destination::new(self.address, self.len) })
+        let bytes = self.unchecked();
+        accessible::check_write(bytes).map(|()| bytes)
     }
 
-    /// Programs register read-only memory, and a put into it must fail rather than crash the
-    /// target. Asking costs a system call, so a registration's first access speaks for the rest.
-    #[inline]
-    fn prove(&self, right: u8, allows: fn(usize) -> bool) -> Result<(), Refusal> {
-        if self.slot.proven.load(Relaxed) & right == 0 && self.len > 0 {
-            if !protection::at_both_ends(self.address, self.len, allows) {
-                return Err(Refusal::Protected);
-            }
-            self.slot.proven.fetch_or(right, Relaxed);
-        }
-        Ok(())
+    /// The bytes, whatever their pages allow. Only the kernel may copy them without a check.
+    #[inline(always)]
+    pub fn unchecked(&self) -> Destination<'_> {
+        // SAFETY: the range is registered, and stays so while `self` counts as a user.
+        unsafe { Destination::new(self.address, self.len) }
     }
 }
 
@@ -430,5 +442,42 @@ impl Drop for Access<'_> {
     fn drop(&mut self) {
         // Releases the copy to whoever waits for the users.
         self.slot.users.fetch_sub(1, Release);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Mutex;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::memory::Rights;
+
+    /// An adapter with one transfer, which ends at a set time.
+    struct SlowAdapter(Mutex<Option<Arc<Pin>>>, Instant);
+
+    impl Pinner for SlowAdapter {
+        fn pin(&self, _: Extent, rights: Rights) -> Result<Pin, PinFailure> {
+            Ok(Pin { local_key: 1, remote_key: 1, rights, region: Box::new(()) })
+        }
+
+        fn release_finished(&self) {
+            self.0.lock().unwrap().take_if(|_| Instant::now() > self.1);
+        }
+    }
+
+    #[test]
+    fn unregistering_waits_for_as_long_as_a_transfer_uses_the_pin() {
+        let (registry, extent) = (Registry::empty(), Extent { start: 8, end: 16 });
+        let end = Instant::now() + Duration::from_millis(1500);
+        let adapter = Arc::new(SlowAdapter(Mutex::default(), end));
+        registry.pin_with(adapter.clone()).unwrap();
+        // SAFETY: nothing uses the range.
+        unsafe { registry.register(extent) }.unwrap();
+        let pin = registry.pin_around(extent, true).unwrap();
+        let watched = Arc::downgrade(&pin);
+        *adapter.0.lock().unwrap() = Some(pin);
+        registry.unregister(extent, true).unwrap();
+        assert_eq!(watched.strong_count(), 0);
     }
 }

@@ -41,6 +41,38 @@ unsafe impl Allocator for Pages {
     }
 }
 
+/// A zeroed value that is mapped when it is first needed, and then lasts as long as the process.
+pub struct LazyPages<T>(AtomicPtr<T>);
+
+impl<T: FromZeros + Sync> LazyPages<T> {
+    /// One that is not mapped yet.
+    pub const fn unmapped() -> Self {
+        Self(AtomicPtr::new(ptr::null_mut()))
+    }
+
+    /// The value, if it is mapped.
+    #[inline(always)]
+    pub fn get(&self) -> Option<&T> {
+        // SAFETY: the pointer is null, or to zeroes that are a valid value and are never unmapped.
+        unsafe { self.0.load(Acquire).as_ref() }
+    }
+
+    /// The value, unless there is no memory for it.
+    pub fn get_or_map(&self) -> Option<&T> {
+        self.get().or_else(|| map_into(&self.0, Layout::new::<T>()).and_then(|()| self.get()))
+    }
+}
+
+/// Points `place` at zeroed pages, unless another thread has done so first.
+fn map_into<T>(place: &AtomicPtr<T>, layout: Layout) -> Option<()> {
+    let block = Pages.allocate(layout).ok()?.cast::<u8>();
+    if place.compare_exchange(ptr::null_mut(), block.as_ptr().cast(), AcqRel, Acquire).is_err() {
+        // SAFETY: another thread won, so nobody has seen this block.
+        unsafe { Pages.deallocate(block, layout) };
+    }
+    Some(())
+}
+
 const FIRST_SEGMENT: usize = 256;
 const SEGMENTS: usize = 18;
 
@@ -86,15 +118,7 @@ impl<T: FromZeros> StableArray<T> {
     pub fn get_or_grow(&self, index: u32) -> Option<&T> {
         if self.get(index).is_none() {
             let (segment, _) = Self::locate(index);
-            let (slot, layout) = (self.segments.get(segment)?, Self::layout(segment));
-            let block = Pages.allocate(layout).ok()?.cast::<u8>();
-            if slot
-                .compare_exchange(ptr::null_mut(), block.as_ptr().cast(), AcqRel, Acquire)
-                .is_err()
-            {
-                // SAFETY: another thread won, so nobody has seen this block.
-                unsafe { Pages.deallocate(block, layout) };
-            }
+            map_into(self.segments.get(segment)?, Self::layout(segment))?;
         }
         self.get(index)
     }

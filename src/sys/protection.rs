@@ -4,6 +4,8 @@
 //! second choice only because Valgrind takes it for a use of the byte, which may be uninitialised.
 
 use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MADV_POPULATE_READ, MADV_POPULATE_WRITE};
 
@@ -32,17 +34,15 @@ pub fn at_both_ends(address: usize, len: usize, is_allowed: fn(usize) -> bool) -
     is_allowed(address) && (page_of(last) == page_of(address) || is_allowed(last))
 }
 
-/// Whether the `len` bytes at `address` can be read, and written too if it `wants_writing`. Before
-/// Linux 5.14 only the first and the last are tried.
+/// Whether all the `len` bytes at `address` can be read, and written too if it `wants_writing`.
 pub fn allows(address: usize, len: usize, wants_writing: bool) -> bool {
     let (advice, is_allowed): (_, fn(usize) -> bool) = match wants_writing {
         true => (MADV_POPULATE_WRITE, is_writable),
         false => (MADV_POPULATE_READ, is_readable),
     };
-    let knows_advice = || populates(page_of(address), 0, advice);
-    len == 0
-        || populates(address, len, advice)
-        || (!knows_advice() && at_both_ends(address, len, is_allowed))
+    // The advice also fails before Linux 5.14, and for a device's memory.
+    let mut pages = (page_of(address)..address + len).step_by(rustix::param::page_size());
+    len == 0 || populates(address, len, advice) || pages.all(is_allowed)
 }
 
 /// Whether all the `len` bytes at `address` are mapped, in any way. The call has no other effect.
@@ -66,6 +66,18 @@ fn page_of(address: usize) -> usize {
 }
 
 fn populates(address: usize, len: usize, advice: libc::c_int) -> bool {
+    static IS_HEEDED: AtomicBool = AtomicBool::new(false);
+    // An emulator may accept any advice and ignore it, even for page 0, which is never mapped.
+    if !IS_HEEDED.load(Relaxed) {
+        if advise(0, 1, advice) {
+            return false;
+        }
+        IS_HEEDED.store(true, Relaxed);
+    }
+    advise(address, len, advice)
+}
+
+fn advise(address: usize, len: usize, advice: libc::c_int) -> bool {
     let start = page_of(address);
     let (start, len) = (std::ptr::without_provenance_mut(start), address - start + len);
     // SAFETY: the kernel checks the range, and changes no byte of it.

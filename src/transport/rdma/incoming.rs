@@ -149,6 +149,6 @@ fn copy(Frame { header, data, .. }: &Frame<'_>, registry: &Registry) -> Result<(
     }
     let len = data.len() as u64;
     let rest = if header.has(Flags::MORE) { header.word.get().max(len) } else { len };
-    registry.open(header.remote(), rest)?.destination()?.part(0, data.len()).land(*data);
+    registry.open(header.remote(), rest)?.first(data.len()).destination()?.land(*data);
     Ok(())
 }

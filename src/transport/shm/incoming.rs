@@ -309,9 +309,9 @@ fn copy_fragment(
     let len = data.len() as u64;
     let access = registry.access(key, address, if tag.has_more() { rest.max(len) } else { len })?;
     if tag.kind() == Kind::Write {
-        access.destination()?.part(0, data.len()).land(data.as_source());
+        access.first(data.len()).destination()?.land(data.as_source());
     } else {
-        data.copy_from(access.source()?.part(0, data.len()));
+        data.copy_from(access.first(data.len()).source()?);
     }
     Ok(())
 }

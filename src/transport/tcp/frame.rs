@@ -1,6 +1,10 @@
 //! What is said on a data socket. A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
 //!
 //! A frame is a header, then the body of its record if it has one, and then its data.
+//!
+//! Data that is sent from where it lies may become unreadable after its header has gone, as when it
+//! is unregistered. Zeroes then stand in for the rest. So such data is followed by a *trailer*: one
+//! byte, which is 0 or the code of a refusal.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
@@ -22,17 +26,20 @@ pub enum Kind {
     Data,
     /// So many of its oldest unanswered operations, by the word, have ended as the code says.
     Verdict,
-    /// A put that it does not await was refused.
+    /// So many puts that it does not await, by the word, were refused as the code says.
     Lost,
     /// The writer waits for the kernel's acknowledgement, which should not be delayed.
     Hurry,
 }
 
+const HAS_RECORD: u8 = 1;
+const HAS_TRAILER: u8 = 2;
+
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Header {
     kind: u8,
-    has_record: u8,
+    flags: u8,
     record_kind: u8,
     /// That of a refusal, or 0.
     code: u8,
@@ -62,12 +69,21 @@ impl Header {
     #[inline]
     pub fn with_record(self, record: Option<Record<'_>>) -> Self {
         record.map_or(self, |Record { kind, word, body }| Self {
-            has_record: 1,
+            flags: self.flags | HAS_RECORD,
             record_kind: kind,
             word: word.into(),
             body_len: (body.len() as u32).into(),
             ..self
         })
+    }
+
+    pub fn with_trailer(self) -> Self {
+        Self { flags: self.flags | HAS_TRAILER, ..self }
+    }
+
+    #[inline]
+    pub fn trailer_len(&self) -> usize {
+        usize::from(self.flags & HAS_TRAILER != 0)
     }
 
     pub fn with_verdict(self, verdict: Result<(), Refusal>, count: u64) -> Self {
@@ -80,7 +96,7 @@ impl Header {
     }
 
     pub fn record<'a>(&self, body: &'a [u8]) -> Option<Record<'a>> {
-        (self.has_record != 0).then(|| Record {
+        (self.flags & HAS_RECORD != 0).then(|| Record {
             kind: self.record_kind,
             word: self.word.get(),
             body: body.into(),
@@ -88,8 +104,14 @@ impl Header {
     }
 
     pub fn verdict(&self) -> Result<(), Refusal> {
-        Refusal::from_code(self.code).map_or(Ok(()), Err)
+        verdict_of(self.code)
     }
+}
+
+/// What the code in a header or a trailer says. One that is unknown is no success.
+#[inline]
+pub fn verdict_of(code: u8) -> Result<(), Refusal> {
+    if code == 0 { Ok(()) } else { Err(Refusal::from_code(code).unwrap_or(Refusal::Protected)) }
 }
 
 /// The part of a frame that comes before its data.

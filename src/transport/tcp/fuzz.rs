@@ -15,9 +15,9 @@ pub fn frames(mut input: Input<'_>) {
     let mut framer = Framer::for_a_stranger(&ours, victim.registry);
     let (remote, mut sink) = (victim.place(&mut input), Reports::default());
     // For answers to refer to.
-    let outgoing = &mut framer.outgoing;
-    outgoing.submit(&Operation::Packed { data: [1][..].into(), to: remote, record: None }, &ours);
-    outgoing.submit(
+    let put = Operation::Packed { data: [1][..].into(), to: remote, record: None };
+    let _ = framer.submit(&put, &ours);
+    let _ = framer.submit(
         &Operation::Transfer { local: Local::Get(victim.part(8)), remote, record: None },
         &ours,
     );
@@ -28,7 +28,11 @@ pub fn frames(mut input: Input<'_>) {
         let header = Header::new(input.choose(&[Put, AwaitedPut, Get, Data, Verdict, Lost, Hurry]))
             .about(input.choose(&len), victim.place(&mut input))
             .with_record(Some(record));
-        let bytes = input.spoil([header.as_bytes(), body, data].concat());
+        let (header, trailer) = match input.byte() % 4 {
+            code @ 0..2 => (header.with_trailer(), vec![code]),
+            _ => (header, Vec::new()),
+        };
+        let bytes = input.spoil([header.as_bytes(), body, data, &trailer].concat());
         for part in bytes.chunks(usize::from(input.byte()) + 16) {
             let _ = theirs.send(part);
             if input.byte() % 2 == 1 {

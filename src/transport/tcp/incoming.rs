@@ -3,10 +3,10 @@
 use std::io;
 
 use super::frame::{Head, Header, Kind};
+use super::landing::{LANDS_LAST, Landing, Payload};
 use super::outgoing::Outgoing;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Lender, Remote};
-use crate::sys::bytes::{Destination, Source};
+use crate::memory::Lender;
 use crate::sys::stream::Stream;
 use crate::transport::Sink;
 
@@ -18,66 +18,15 @@ const SHORTEST_IN_PLACE: u64 = 16 << 10;
 /// Behind such data, this much is read ahead: the next head, and little of its data.
 const PEEK: usize = 256;
 
-/// The end of such data goes through the buffer, so that it lands last.
-const LANDS_LAST: usize = 8;
-
 /// So that other peers get their turn.
 const MOST_READS: usize = 8;
-
-/// Where the rest of a frame's data goes.
-#[derive(Clone, Copy)]
-enum Landing {
-    Put(Remote),
-    Get(Destination<'static>),
-    Nowhere(Refusal),
-}
-
-impl Landing {
-    /// Lets `write` fill the start of the `left` bytes, and moves past as many as it says.
-    fn fill(
-        &mut self,
-        left: u64,
-        memory: &impl Lender,
-        write: impl FnOnce(Destination<'_>) -> usize,
-    ) -> Option<usize> {
-        match self {
-            Self::Put(to) => {
-                // All the rest is checked, so that a put that overruns changes nothing.
-                let written = memory.write(*to, left, write);
-                let written = written.inspect(|&len| to.address += len as u64);
-                written.map_err(|refusal| *self = Self::Nowhere(refusal)).ok()
-            }
-            Self::Get(into) => {
-                let written = write(*into);
-                *into = into.part(written, into.len() - written);
-                Some(written)
-            }
-            Self::Nowhere(_) => None,
-        }
-    }
-
-    #[inline]
-    fn copy(&mut self, left: u64, data: &[u8], memory: &impl Lender) {
-        if !data.is_empty() {
-            self.fill(left, memory, |rest| {
-                rest.part(0, data.len()).land(Source::from(data));
-                data.len()
-            });
-        }
-    }
-
-    fn verdict(self) -> Result<(), Refusal> {
-        if let Self::Nowhere(refusal) = self { Err(refusal) } else { Ok(()) }
-    }
-}
 
 /// A frame whose data has not all come.
 struct Partial {
     kind: Kind,
     header: Header,
     body: Vec<u8>,
-    landing: Landing,
-    left: u64,
+    payload: Payload,
 }
 
 /// What frames act on.
@@ -96,11 +45,19 @@ pub struct Incoming {
     /// The puts in so many of those have been copied already.
     copied_ahead: usize,
     partial: Option<Partial>,
+    /// How many bytes have ever been read.
+    pub received: u64,
 }
 
 impl Incoming {
     pub fn new() -> Self {
-        Self { buffer: vec![0; READ_AHEAD].into(), filled: 0, copied_ahead: 0, partial: None }
+        Self {
+            buffer: vec![0; READ_AHEAD].into(),
+            filled: 0,
+            copied_ahead: 0,
+            partial: None,
+            received: 0,
+        }
     }
 
     /// Reads and takes what has come, and says whether that was anything.
@@ -124,16 +81,19 @@ impl Incoming {
     /// Says whether the socket filled all that it was offered.
     fn read(&mut self, socket: &Stream, memory: &impl Lender) -> io::Result<bool> {
         let room = &mut self.buffer[self.filled..];
-        if let Some(Partial { landing, left: left @ SHORTEST_IN_PLACE.., .. }) = &mut self.partial {
+        if let Some(Partial { payload: Payload { landing, left, .. }, .. }) = &mut self.partial
+            && *left >= SHORTEST_IN_PLACE
+        {
             let (in_place, mut received) = (*left as usize - LANDS_LAST, Ok(0));
             let written = landing.fill(*left, memory, |rest| {
                 received =
                     socket.receive_parts(&[rest.part(0, in_place), (&mut room[..PEEK]).into()]);
-                received.as_ref().map_or(0, |&len| len.min(in_place))
+                Ok(received.as_ref().map_or(0, |&len| len.min(in_place)))
             });
             match (written, received) {
                 (Some(written), Ok(len)) => {
                     (*left, self.filled) = (*left - written as u64, len - written);
+                    self.received += len as u64;
                     return Ok(len == in_place + PEEK);
                 }
                 (_, Err(error)) if error.raw_os_error() == Some(libc::EFAULT) => {
@@ -145,40 +105,36 @@ impl Incoming {
         }
         let len = socket.receive(room)?;
         self.filled += len;
+        self.received += len as u64;
         Ok(self.filled == READ_AHEAD)
     }
 
-    /// Takes all that the buffer has, but for a head that is not whole. Says whether it took any.
+    /// Takes all that the buffer has, but for a head or a last word that is not whole. Says
+    /// whether it took any.
     fn take_buffered(&mut self, around: &mut Surroundings<'_, impl Lender>) -> Result<bool, Fault> {
         let mut bytes = &self.buffer[..self.filled];
-        if let Some(partial) = &mut self.partial {
-            let data;
-            (data, bytes) = split_at_most(bytes, partial.left);
-            partial.landing.copy(partial.left, data, &around.outgoing.memory);
-            partial.left -= data.len() as u64;
-        }
-        if let Some(Partial { kind, header, body, landing, .. }) =
-            self.partial.take_if(|it| it.left == 0)
+        if let Some(Partial { kind, header, body, payload }) = &mut self.partial
+            && let Some(verdict) = payload.take(&mut bytes, &around.outgoing.memory)
         {
-            around.conclude(Head { kind, header: &header, body: &body }, landing.verdict())?;
+            around.conclude(Head { kind: *kind, header, body }, verdict)?;
+            self.partial = None;
         }
-        while let Some((head, rest)) = Head::parse(bytes)? {
-            let (len, is_copied) = (head.data_len(), self.filled - bytes.len() < self.copied_ahead);
-            let mut landing = match head.kind {
-                Kind::Data => Landing::Get(around.outgoing.destination_of_answer(len)?),
+        while self.partial.is_none()
+            && let Some((head, rest)) = Head::parse(bytes)?
+        {
+            let landing = match head.kind {
+                Kind::Data => around.outgoing.landing_of_answer(head.data_len())?,
+                _ if self.filled - bytes.len() < self.copied_ahead => Landing::Skipped,
                 _ => Landing::Put(head.header.remote()),
             };
-            let data;
-            (data, bytes) = split_at_most(rest, len);
-            if !is_copied || head.kind == Kind::Data {
-                landing.copy(len, data, &around.outgoing.memory);
-            }
-            match len - data.len() as u64 {
-                0 => around.conclude(head, landing.verdict())?,
-                left => {
+            let mut payload = Payload::of(head, landing);
+            bytes = rest;
+            match payload.take(&mut bytes, &around.outgoing.memory) {
+                Some(verdict) => around.conclude(head, verdict)?,
+                None => {
                     let Head { kind, header, body } = head;
                     self.partial =
-                        Some(Partial { kind, header: *header, body: body.to_vec(), landing, left });
+                        Some(Partial { kind, header: *header, body: body.to_vec(), payload });
                 }
             }
         }
@@ -186,6 +142,13 @@ impl Incoming {
         self.buffer.copy_within(taken..self.filled, 0);
         (self.filled, self.copied_ahead) = (self.filled - taken, 0);
         Ok(taken > 0)
+    }
+
+    /// Drops the rest of the answer that is arriving, if one is.
+    pub fn abandon_get(&mut self) {
+        if let Some(Partial { kind: Kind::Data, payload, .. }) = &mut self.partial {
+            payload.landing = Landing::ABANDONED;
+        }
     }
 
     pub fn has_buffered(&self) -> bool {
@@ -199,26 +162,24 @@ impl Incoming {
             return;
         }
         if self.filled < READ_AHEAD {
-            self.filled += socket.receive(&mut self.buffer[self.filled..]).unwrap_or(0);
+            let len = socket.receive(&mut self.buffer[self.filled..]).unwrap_or(0);
+            self.filled += len;
+            self.received += len as u64;
         }
-        while let Ok(Some((head, rest))) = Head::parse(&self.buffer[self.copied_ahead..self.filled])
+        while let Ok(Some((head, mut rest))) =
+            Head::parse(&self.buffer[self.copied_ahead..self.filled])
         {
-            let (len, mut landing) = (head.data_len(), Landing::Put(head.header.remote()));
-            let (data, rest) = split_at_most(rest, len);
-            if (data.len() as u64) < len {
+            let landing = match head.kind {
+                Kind::Data => Landing::Skipped,
+                _ => Landing::Put(head.header.remote()),
+            };
+            let mut payload = Payload::of(head, landing);
+            if !payload.is_all_in(rest) || payload.take(&mut rest, memory) != Some(Ok(())) {
                 return;
             }
-            if head.kind != Kind::Data {
-                landing.copy(len, data, memory);
-            }
-            let Ok(()) = landing.verdict() else { return };
             self.copied_ahead = self.filled - rest.len();
         }
     }
-}
-
-fn split_at_most(bytes: &[u8], len: u64) -> (&[u8], &[u8]) {
-    bytes.split_at(len.min(bytes.len() as u64) as usize)
 }
 
 impl<M: Lender> Surroundings<'_, M> {
@@ -241,10 +202,9 @@ impl<M: Lender> Surroundings<'_, M> {
             Kind::Data => self.outgoing.finish(landed, self.sink),
             Kind::Verdict => (0..header.word.get())
                 .try_for_each(|_| self.outgoing.hear_verdict(header.verdict(), self.sink)),
-            Kind::Lost => {
-                header.verdict().err().into_iter().for_each(|refusal| self.sink.lost(refusal));
-                Ok(())
-            }
+            Kind::Lost => header.verdict().or_else(|refusal| {
+                self.outgoing.hear_of_loss(refusal, header.word.get(), self.sink)
+            }),
             Kind::Hurry => {
                 self.socket.acknowledge_now();
                 Ok(())

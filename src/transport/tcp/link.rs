@@ -38,9 +38,6 @@ impl Tripwire for Favoured {
     }
 }
 
-/// The most fragments that may wait for the socket.
-const FLOOD: usize = 256;
-
 /// A link that has had this many arrivals, and no other any between, becomes the favourite. That
 /// costs two system calls, and saves the kernel waking `epoll` for each packet.
 const WORTH_FAVOURING: u32 = 16;
@@ -51,7 +48,7 @@ impl TcpLink {
         socket.keep_alive(hub.timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))?;
         hub.sockets.add(&socket, peer.into())?;
         hub.in_poller.fetch_add(1, Relaxed);
-        let framer = Framer::new(&socket, hub.registry, hub.pool.clone(), FLOOD);
+        let framer = Framer::new(&socket, hub.registry, hub.pool.clone());
         Ok(Self {
             hub,
             peer,

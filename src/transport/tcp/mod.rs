@@ -10,10 +10,12 @@ mod framer;
 pub(crate) mod fuzz;
 mod half;
 mod incoming;
+mod landing;
 mod link;
 mod outbox;
 mod outgoing;
 mod pool;
+mod replies;
 #[cfg(test)]
 mod tests;
 

@@ -6,20 +6,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::frame::{Header, Kind};
+use super::landing::Landing;
 use super::outbox::Outbox;
 use super::pool::Pool;
+use super::replies::{MOST_UNANSWERED, Replies};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Lender, Remote};
+use crate::memory::{Lender, Remote, accessible};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::stream::Stream;
-use crate::transport::{Admission, Local, Operation, Record, Sink};
+use crate::transport::{Admission, Local, Operation, Sink};
 
 /// Up to this length, a copy costs less than a segment of its own.
 const LONGEST_COPIED: usize = 2 << 10;
-
-/// An operation waits while the link has so many unanswered, or so many fragments unsent.
-const MOST_STARTED: usize = 512;
-const MOST_FRAGMENTS: usize = 2;
 
 /// An operation is part of a burst if it follows the last this closely, with no poll between.
 const BURST_GAP: Duration = Duration::from_micros(10);
@@ -41,13 +39,13 @@ struct Burst {
 
 pub struct Outgoing<M> {
     pub memory: M,
-    pool: Arc<Pool>,
-    /// A healthy peer never causes a backlog of so many fragments.
-    flood: usize,
     outbox: Outbox,
+    replies: Replies,
     started: VecDeque<Started>,
-    /// Puts that have landed here, and are not yet in a verdict.
-    landed: u64,
+    /// So many of the oldest of those may no longer write to their destinations.
+    abandoned: usize,
+    /// How many of our puts the peer could still report as lost.
+    unawaited: u64,
     burst: Option<Burst>,
     /// The socket has refused some bytes.
     pub blocked: bool,
@@ -58,14 +56,14 @@ pub struct Outgoing<M> {
 }
 
 impl<M: Lender> Outgoing<M> {
-    pub fn new(memory: M, pool: Arc<Pool>, flood: usize) -> Self {
+    pub fn new(memory: M, pool: Arc<Pool>) -> Self {
         Self {
             memory,
-            pool,
-            flood,
-            outbox: Outbox::default(),
+            outbox: Outbox::new(pool),
+            replies: Replies::default(),
             started: VecDeque::new(),
-            landed: 0,
+            abandoned: 0,
+            unawaited: 0,
             burst: None,
             blocked: false,
             flush_mark: None,
@@ -75,91 +73,76 @@ impl<M: Lender> Outgoing<M> {
 
     #[inline]
     pub fn is_busy(&self) -> bool {
-        !self.outbox.is_empty() || self.landed > 0 || self.failure.is_some()
+        !self.outbox.is_empty() || !self.replies.is_empty() || self.failure.is_some()
     }
 
     pub fn has_frames(&self) -> bool {
         !self.outbox.is_empty()
     }
 
-    #[inline]
-    pub fn submit(&mut self, operation: &Operation<'_>, socket: &Stream) -> Admission {
-        // The peer reads the memory of a get only when its socket has room, so what follows waits.
-        let follows_get = self.started.back().is_some_and(|last| last.into.is_some());
-        let is_get = matches!(operation, Operation::Transfer { local: Local::Get(_), .. });
-        if (follows_get && !is_get)
-            || self.started.len() >= MOST_STARTED
-            || self.outbox.fragments() > MOST_FRAGMENTS
-        {
-            return Admission::Full;
-        }
-        let (kind, into) = match *operation {
-            Operation::Send(record) => {
-                (self.put(Kind::Put, Source::EMPTY, Remote::NOWHERE, Some(record)), None)
-            }
-            Operation::Packed { data, to, record } => (
-                self.put(
-                    if record.is_some() { Kind::Put } else { Kind::AwaitedPut },
-                    data,
-                    to,
-                    record,
-                ),
-                None,
-            ),
-            Operation::Transfer { local: Local::Put(data), remote, record }
-                if data.len() <= LONGEST_COPIED =>
-            {
-                (self.put(Kind::AwaitedPut, data, remote, record), None)
-            }
-            Operation::Transfer { local: Local::Put(data), remote, record } => {
-                let header =
-                    Header::new(Kind::AwaitedPut).about(data.len(), remote).with_record(record);
-                self.pack(
-                    &header,
-                    [record.map_or(Source::EMPTY, |record| record.body), Source::EMPTY],
-                );
-                self.outbox.add_source(data);
-                (Kind::AwaitedPut, None)
-            }
-            Operation::Transfer { local: Local::Get(into), remote, .. } => {
-                self.pack(&Header::new(Kind::Get).about(into.len(), remote), [Source::EMPTY; 2]);
-                (Kind::Get, Some(into))
-            }
-        };
-        if kind != Kind::Put {
-            self.started.push_back(Started { into, end: self.outbox.added });
-        }
-        self.send_unless_in_burst(socket);
-        if kind == Kind::Put { Admission::Finished } else { Admission::Started }
+    /// How many bytes have ever been queued for the socket.
+    pub fn queued(&self) -> u64 {
+        self.outbox.added
+    }
+
+    /// How many of those the peer's host has acknowledged.
+    pub fn acknowledged(&self, socket: &Stream) -> u64 {
+        self.outbox.sent.saturating_sub(socket.unacknowledged().unwrap_or(0))
     }
 
     #[inline]
-    fn put(
+    pub fn submit(
         &mut self,
-        kind: Kind,
-        data: Source<'_>,
-        to: Remote,
-        record: Option<Record<'_>>,
-    ) -> Kind {
-        let header = Header::new(kind).about(data.len(), to).with_record(record);
-        self.pack(&header, [record.map_or(Source::EMPTY, |record| record.body), data]);
-        kind
+        operation: &Operation<'_>,
+        socket: &Stream,
+    ) -> Result<Admission, Refusal> {
+        // The peer reads the memory of a get only when its socket has room, so what follows waits.
+        let follows_get = self.started.back().is_some_and(|last| last.into.is_some());
+        let is_get = matches!(operation, Operation::Transfer { local: Local::Get(_), .. });
+        if (follows_get && !is_get) || self.started.len() >= MOST_UNANSWERED {
+            return Ok(Admission::Full);
+        }
+        let (kind, data, remote, record) = match *operation {
+            Operation::Send(record) => (Kind::Put, Source::EMPTY, Remote::NOWHERE, Some(record)),
+            Operation::Packed { data, to, record } => {
+                (if record.is_some() { Kind::Put } else { Kind::AwaitedPut }, data, to, record)
+            }
+            Operation::Transfer { local, remote, record } => {
+                (if is_get { Kind::Get } else { Kind::AwaitedPut }, local.bytes(), remote, record)
+            }
+        };
+        let header = Header::new(kind).about(data.len(), remote).with_record(record);
+        let (header, copied, in_place, into) = match *operation {
+            Operation::Transfer { local: Local::Get(into), .. } => {
+                (header, Source::EMPTY, None, Some(into))
+            }
+            Operation::Transfer { local: Local::Put(data), .. } if data.len() > LONGEST_COPIED => {
+                (header.with_trailer(), Source::EMPTY, Some(data), None)
+            }
+            _ => (header, data, None, None),
+        };
+        let body = record.map_or(Source::EMPTY, |record| record.body);
+        if !self.make_room(body.len() + copied.len()) {
+            return Ok(Admission::Full);
+        }
+        // The kernel would notice too, but only after the target had been sent part of the put.
+        if let Operation::Transfer { local: Local::Put(data), .. } = *operation {
+            accessible::check_read(data)?;
+        }
+        self.outbox.pack(&header, [body, copied]);
+        in_place.into_iter().for_each(|data| self.outbox.add_source(data));
+        match kind {
+            Kind::Put => self.unawaited += u64::from(!data.is_empty()),
+            _ => self.started.push_back(Started { into, end: self.outbox.added }),
+        }
+        self.send_unless_in_burst(socket);
+        Ok(if kind == Kind::Put { Admission::Finished } else { Admission::Started })
     }
 
     /// Whatever is owed goes first, in the same system call.
     #[inline]
-    fn pack(&mut self, header: &Header, parts: [Source<'_>; 2]) {
-        self.pack_verdict();
-        self.outbox.pack(header, parts, &self.pool);
-    }
-
-    #[inline]
-    fn pack_verdict(&mut self) {
-        if self.landed > 0 {
-            let verdict =
-                Header::new(Kind::Verdict).with_verdict(Ok(()), std::mem::take(&mut self.landed));
-            self.outbox.pack(&verdict, [Source::EMPTY; 2], &self.pool);
-        }
+    fn make_room(&mut self, len: usize) -> bool {
+        self.replies.pack_into(&mut self.outbox) && self.outbox.make_room(len)
     }
 
     /// The first operation of a burst leaves at once. The rest share a system call, at the next
@@ -186,13 +169,13 @@ impl<M: Lender> Outgoing<M> {
         /// So that other peers get their turn.
         const MOST_CALLS: usize = 4;
         self.burst = None;
-        self.pack_verdict();
         let before = self.outbox.sent;
         for _ in 0..MOST_CALLS {
+            self.replies.pack_into(&mut self.outbox);
             if self.outbox.is_empty() || self.failure.is_some() {
                 break;
             }
-            let sent = self.outbox.send(socket, &self.memory, &self.pool);
+            let sent = self.outbox.send(socket, &self.memory);
             self.blocked = !matches!(sent, Ok(true));
             match sent {
                 Ok(true) => {}
@@ -209,40 +192,20 @@ impl<M: Lender> Outgoing<M> {
     pub fn answer_put(&mut self, kind: Kind, verdict: Result<(), Refusal>) -> Result<(), Fault> {
         match (kind, verdict) {
             (Kind::Put, Ok(())) => {}
-            (_, Ok(())) => {
-                self.landed += 1;
-                return self.check_flood();
-            }
-            (Kind::Put, Err(_)) => return self.refuse(Kind::Lost, verdict),
-            (_, Err(_)) => return self.refuse(Kind::Verdict, verdict),
+            (Kind::Put, Err(refusal)) => self.replies.add_lost(refusal),
+            _ => return self.replies.add_verdict(verdict),
         }
         Ok(())
     }
 
     pub fn answer_get(&mut self, from: Remote, len: u64) -> Result<(), Fault> {
-        let header = Header::new(Kind::Data).about(len as usize, Remote::NOWHERE);
-        if let Err(refusal) = self.memory.read(from, len, |_| ()) {
-            return self.refuse(Kind::Verdict, Err(refusal));
+        match self.memory.read(from, len, accessible::check_read).and_then(|checked| checked) {
+            Ok(()) => self.replies.add_data(from, len as usize)?,
+            refused => self.replies.add_verdict(refused)?,
         }
-        self.pack(&header, [Source::EMPTY; 2]);
-        if len > 0 {
-            self.outbox.add_answer(from, len as usize);
-        }
-        self.check_flood()
-    }
-
-    #[cold]
-    fn refuse(&mut self, kind: Kind, verdict: Result<(), Refusal>) -> Result<(), Fault> {
-        self.pack(&Header::new(kind).with_verdict(verdict, 1), [Source::EMPTY; 2]);
-        self.check_flood()
-    }
-
-    fn check_flood(&self) -> Result<(), Fault> {
-        if self.outbox.fragments() > self.flood {
-            Err(Fault::Protocol("it never reads its answers"))
-        } else {
-            Ok(())
-        }
+        // It should leave with this poll, and not wait for the application's next call.
+        self.replies.pack_into(&mut self.outbox);
+        Ok(())
     }
 
     fn oldest(&self) -> Result<&Started, Fault> {
@@ -251,9 +214,28 @@ impl<M: Lender> Outgoing<M> {
     }
 
     /// Where the `len` bytes go that answer our oldest operation.
-    pub fn destination_of_answer(&self, len: u64) -> Result<Destination<'static>, Fault> {
+    pub fn landing_of_answer(&self, len: u64) -> Result<Landing, Fault> {
         let into = self.oldest()?.into.filter(|into| into.len() as u64 == len);
-        into.ok_or(Fault::Protocol("it sends data that was not asked for"))
+        let into = into.ok_or(Fault::Protocol("it sends data that was not asked for"))?;
+        Ok(if self.abandoned > 0 { Landing::ABANDONED } else { Landing::Get(into) })
+    }
+
+    /// Has the answers to the gets that have started go nowhere.
+    pub fn abandon_gets(&mut self) {
+        self.abandoned = self.started.len();
+    }
+
+    /// The peer says that it has refused `count` puts that we do not await.
+    pub fn hear_of_loss(
+        &mut self,
+        refusal: Refusal,
+        count: u64,
+        sink: &mut dyn Sink,
+    ) -> Result<(), Fault> {
+        let rest = self.unawaited.checked_sub(count);
+        self.unawaited = rest.ok_or(Fault::Protocol("it refuses a put that was never sent"))?;
+        (0..count).for_each(|_| sink.lost(refusal));
+        Ok(())
     }
 
     /// The peer says that our oldest operation has ended so. A get succeeds only by its data.
@@ -276,23 +258,24 @@ impl<M: Lender> Outgoing<M> {
     ) -> Result<(), Fault> {
         self.oldest()?;
         self.started.pop_front();
+        self.abandoned = self.abandoned.saturating_sub(1);
         sink.finished(outcome);
         Ok(())
     }
 
     /// Closing a socket that has unread input discards what the peer's kernel has not acknowledged.
     pub fn flush(&mut self, socket: &Stream) -> bool {
-        if self.flush_mark.is_none() {
-            self.pack(&Header::new(Kind::Hurry), [Source::EMPTY; 2]);
+        if self.flush_mark.is_none() && self.make_room(0) {
+            self.outbox.pack(&Header::new(Kind::Hurry), [Source::EMPTY; 2]);
             self.flush_mark = Some(self.outbox.added);
         }
         self.send(socket);
-        let acknowledged = self.outbox.sent.saturating_sub(socket.unacknowledged().unwrap_or(0));
+        let acknowledged = self.acknowledged(socket);
         self.flush_mark.take_if(|&mut mark| acknowledged >= mark).is_some()
     }
 
     /// Nobody will poll for a while.
     pub fn rest(&mut self) {
-        self.outbox.rest(&self.pool);
+        self.outbox.rest();
     }
 }

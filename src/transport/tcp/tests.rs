@@ -67,6 +67,34 @@ fn refused_transfers_of_any_length_change_nothing_and_fail_alone() {
 }
 
 #[test]
+fn an_unregister_fails_only_the_transfers_that_it_overtakes() {
+    for is_get in [true, false] {
+        let mut ends = pair();
+        let (ours, theirs) = (ends[0].arena, ends[1].arena);
+        let (from, to) = if is_get { (theirs, ours) } else { (ours, theirs) };
+        from.write(0, &vec![1; ARENA]);
+        let all = ours.part(0, ARENA);
+        let local = if is_get { Local::Get(all) } else { Local::Put(all.as_source()) };
+        let transfer = Operation::Transfer { local, remote: theirs.remote(0), record: None };
+        // More than the sockets hold.
+        const COUNT: usize = 40;
+        (0..COUNT).for_each(|_| assert_eq!(ends[0].link.submit(&transfer), Ok(Admission::Started)));
+        while to.read(0, 1) == [0] {
+            ends.iter_mut().for_each(|end| _ = end.poll());
+        }
+        theirs.reset();
+        settle(&mut ends, |ends| ends[0].reports.finished.len() == COUNT);
+        let finished = &ends[0].reports.finished;
+        let overtaken = Vec::from_iter(finished.iter().skip_while(|outcome| outcome.is_ok()));
+        assert!(!overtaken.is_empty() && overtaken.iter().all(|&&it| it == Err(Refusal::StaleKey)));
+        assert!(theirs.read(0, ARENA) == vec![0; ARENA]);
+        let last = short_put(&ends, 0);
+        assert_eq!(ends[0].link.submit(&last), Ok(Admission::Finished));
+        settle(&mut ends, |ends| !ends[1].reports.records.is_empty());
+    }
+}
+
+#[test]
 fn the_first_put_of_a_burst_leaves_at_once() {
     let mut ends = pair();
     for offset in [0, 8, 16] {
