@@ -35,11 +35,26 @@ int photon_peer_transport(int proc, const char **name);
 int photon_peer_transport_reason(int proc, const char **reason);
 
 /**
- * Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on.
+ * Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on. A
+ * connection that has failed gives `PHOTON_ERROR` too, until another has been made.
  *
  * It never waits, but it starts connecting to that rank, so that a later call will know.
  */
 int photon_peer_status(int proc);
+
+/**
+ * Returns when all earlier puts and atomics to rank `proc` have landed, or those to every rank if
+ * `proc` is `PHOTON_ANY_SOURCE`. It needs no call by the targets.
+ *
+ * It gives `PHOTON_ERROR` if an earlier put, get or atomic with completion has failed, unless a
+ * probe or another flush has reported that already.
+ */
+int photon_flush(int proc);
+
+/**
+ * `photon_flush` that does not wait. `photon_test` or `photon_wait` gives its outcome.
+ */
+int photon_post_flush(int proc, photon_rid *request);
 
 /**
  * `photon_probe_completion` that sleeps until there is an id, for at most `timeout_ms`.

@@ -74,6 +74,8 @@ RETURNS(const char *, photon_last_error, void);
 TAKES(photon_peer_transport, int, const char **);
 TAKES(photon_peer_transport_reason, int, const char **);
 TAKES(photon_peer_status, int);
+TAKES(photon_flush, int);
+TAKES(photon_post_flush, int, photon_rid *);
 TAKES(photon_wait_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int,
       int);
 TAKES(photon_fetch_add, int, photonBuffer, uint64_t, uint64_t *, photon_rid *);

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::time::Duration;
 
-use super::arguments::Out;
+use super::arguments::{Out, rank_or_any};
 use super::boundary::{self, Call};
 use super::probe::Probe;
 use super::process::RUNTIME;
@@ -48,13 +48,36 @@ pub unsafe extern "C" fn photon_peer_transport_reason(
     })
 }
 
-/// Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on.
+/// Returns `PHOTON_OK` until rank `proc` is known to be gone, and `PHOTON_ERROR` from then on. A
+/// connection that has failed gives `PHOTON_ERROR` too, until another has been made.
 ///
 /// It never waits, but it starts connecting to that rank, so that a later call will know.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_peer_status(proc: c_int) -> c_int {
     Call("photon_peer_status")
-        .in_job(|runtime| runtime.engine.transport_to(runtime.engine.rank_of(proc)?).map(drop))
+        .in_job(|runtime| runtime.engine.check_status(runtime.engine.rank_of(proc)?))
+}
+
+/// Returns when all earlier puts and atomics to rank `proc` have landed, or those to every rank if
+/// `proc` is `PHOTON_ANY_SOURCE`. It needs no call by the targets.
+///
+/// It gives `PHOTON_ERROR` if an earlier put, get or atomic with completion has failed, unless a
+/// probe or another flush has reported that already.
+#[unsafe(no_mangle)]
+pub extern "C" fn photon_flush(proc: c_int) -> c_int {
+    Call("photon_flush").in_job(|runtime| runtime.flush(rank_or_any(runtime, proc)?))
+}
+
+/// `photon_flush` that does not wait. `photon_test` or `photon_wait` gives its outcome.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_post_flush(proc: c_int, request: *mut photon_rid) -> c_int {
+    Call("photon_post_flush").in_job(|runtime| {
+        // SAFETY: the caller's pointer is null or writable.
+        let out = unsafe { Out::required(request, "the request's pointer") }?;
+        out.set(0);
+        out.set(runtime.engine.post_flush(rank_or_any(runtime, proc)?)?.0);
+        Ok(())
+    })
 }
 
 /// `photon_probe_completion` that sleeps until there is an id, for at most `timeout_ms`.

@@ -214,6 +214,7 @@ impl<H: Host> Engine<H> {
         };
         let report = |spent| Then::Report { local: local.map(|id| Id::Value(id).into()), spent };
         let state = &mut *self.lock(peer);
+        state.reopen()?;
         state.transport(&self.host)?;
         state.admit()?;
         state.books.pipeline.reserve(1, 0)?;

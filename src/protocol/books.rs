@@ -2,10 +2,11 @@
 
 use super::atomics::Order;
 use super::credits::{Allowance, Debt};
+use super::flush::Delivery;
 use super::id::{Completion, Id};
 use super::inbox::Inbox;
 use super::message::Message;
-use super::offers::Offers;
+use super::offers::{Ledger, Offers, Wanted};
 use super::pipeline::{Pipeline, Queued, Then};
 use super::requests::Requests;
 use crate::error::{Error, Fault, Refusal};
@@ -19,6 +20,7 @@ pub struct Books {
     pub pipeline: Pipeline,
     pub allowance: Allowance,
     pub debt: Debt,
+    pub delivery: Delivery,
     pub local_events: Fifo<Completion>,
     pub remote_events: Fifo<Completion>,
     /// Puts and gets with completion that have not ended.
@@ -27,7 +29,7 @@ pub struct Books {
     pub offers: Offers,
     pub inbox: Inbox,
     pub said_farewell: bool,
-    /// Why the connection has ended.
+    /// Why the latest connection that ended did so.
     pub end: Option<Fault>,
     /// Counts for the log: the requests ever made, those that are handles, and the failures.
     pub posted: u64,
@@ -43,6 +45,7 @@ impl Books {
             pipeline: Pipeline::default(),
             allowance: Allowance::new(peer_limit),
             debt: Debt::new(own_limit),
+            delivery: Delivery::default(),
             local_events: Fifo::default(),
             remote_events: Fifo::default(),
             unfinished: 0,
@@ -87,6 +90,7 @@ impl Books {
             Then::Announce { local, remote } => self.announce(local, remote),
             Then::Unblock(ticket) => drop(self.allowance.unblock(ticket, true)),
             Then::Request(serial) => self.requests.end_transfer(serial, Ok(()), &mut self.pipeline),
+            Then::Flush { spent, waiter } => self.end_flush(spent, waiter, Ok(())),
         }
     }
 
@@ -121,6 +125,7 @@ impl Books {
                 }
                 local
             }
+            Then::Flush { spent, waiter } => return self.end_flush(spent, waiter, Err(fault)),
             Then::Announce { local, .. } => local,
             Then::Unblock(ticket) => match self.allowance.unblock(ticket, false) {
                 Some(Then::Report { local, .. }) => local,
@@ -146,14 +151,53 @@ impl Books {
     /// Fails everything that needs the peer. What it had sent stays.
     pub fn fail_all(&mut self, fault: Fault) {
         self.end = Some(fault);
+        let (may_have_lost, failed_before) = (self.unconfirmed() > 0, self.failed);
+        if may_have_lost && fault.is_final() {
+            self.delivery.note_loss(fault);
+        }
         while let Some(then) = self.pipeline.abandon() {
-            self.fail(then, fault);
+            match then {
+                // The peer's farewell has said that all before it arrived.
+                Then::Flush { spent, .. }
+                    if spent <= self.delivery.confirmed
+                        && fault == Fault::Left
+                        && self.failed == failed_before =>
+                {
+                    self.succeed(then);
+                }
+                _ => self.fail(then, fault),
+            }
         }
         for then in self.allowance.abandon() {
             self.fail(then, fault);
         }
         self.failed += self.requests.fail_posted(fault);
+        self.delivery.confirmed = self.allowance.spent();
+        self.inbox.drop_chunks();
         self.inbox.stirred = true;
+    }
+
+    /// Forgets what belonged to a connection that has failed, so that a new one can follow.
+    pub fn reset(&mut self, fault: Fault) {
+        // The peer has failed the requests behind these, and may be using the memory again.
+        for ledger in [Ledger::Send, Ledger::Receive] {
+            while let Some(found) = self.offers.find(Wanted { ledger, tag: -1, size: None }) {
+                self.offers.take(ledger, found);
+            }
+        }
+        self.requests.disconnect_handles(fault);
+        self.allowance.reset();
+        self.debt.reset(self.remote_events.len() + self.inbox.messages.len() + self.offers.len());
+        self.pipeline.has_lost_something = false;
+    }
+
+    /// Tells the program, by an error event with no id, that something which completed here has
+    /// failed, or may have.
+    pub fn report_loss(&mut self, fault: Fault) {
+        match self.make_room_for_request() {
+            Ok(()) => self.report_failure(None, fault),
+            Err(_) => self.delivery.note_loss(fault),
+        }
     }
 
     #[inline(never)]
@@ -168,7 +212,12 @@ impl Books {
             Message::Fin { serial, succeeded } => self.requests.fin_arrived(serial, succeeded)?,
             Message::Credit(count) => self.allowance.grant(count),
             Message::Starved => self.debt.sender_is_starved(&mut self.pipeline),
-            Message::Farewell => self.said_farewell = true,
+            Message::Farewell { unpaid } => {
+                self.said_farewell = true;
+                if self.allowance.have_all_arrived(unpaid) {
+                    self.delivery.confirmed = self.allowance.spent();
+                }
+            }
             Message::Chunk { total, bytes } => self.inbox.add_chunk(total, bytes)?,
             Message::Letter(bytes) => {
                 let message = self.inbox.unwrap(bytes)?;
@@ -206,7 +255,8 @@ impl Books {
     fn report_failure(&mut self, id: Option<Completion>, fault: Fault) {
         let id = id.unwrap_or_default();
         self.failed += 1;
-        self.local_events.push(if self.end.is_some() {
+        self.delivery.error_event_queued(fault);
+        self.local_events.push(if self.end == Some(fault) {
             id.stranded(fault)
         } else {
             id.failed(fault)
@@ -246,9 +296,6 @@ impl Sink for Books {
 
     fn lost(&mut self, refusal: Refusal) {
         self.allowance.refund();
-        match self.make_room_for_request() {
-            Ok(()) => self.report_failure(None, refusal.into()),
-            Err(_) => self.pipeline.has_lost_something = true,
-        }
+        self.report_loss(refusal.into());
     }
 }

@@ -102,11 +102,11 @@ impl<H: Host> Engine<H> {
         }
         let local_id = ids.local.map(Completion::from);
         let state = &mut *self.lock(peer);
-        state.check_reachable()?;
+        state.reopen()?;
         state.admit()?;
         state.books.unfinished += 1;
         let posted = match (local, ids.remote) {
-            (_, Some(id)) if len == 0 => {
+            (Local::Put(_), Some(id)) if len == 0 => {
                 self.send_event(state, id.record(), Then::Report { local: local_id, spent: true })
             }
             (Local::Put(data), Some(id)) if state.books.allowance.spend() => {
@@ -122,6 +122,8 @@ impl<H: Host> Engine<H> {
                 self.put_ahead_of_id(state, put(data, remote, packed, None), local_id, id)
             }
             (Local::Get(_), Some(id)) => state.books.make_room_to_announce().and_then(|()| {
+                // An empty get may end at once, and its id then needs a connection.
+                state.transport(&self.host)?;
                 let then = Then::Announce { local: local_id, remote: id.into() };
                 self.transfer(state, local, remote, then)
             }),
@@ -142,7 +144,8 @@ impl<H: Host> Engine<H> {
         if remote.key == Key::NONE { Err(Error::Peer { peer, fault }) } else { Ok(()) }
     }
 
-    /// Posts a transfer that has no record. An empty one is over at once.
+    /// Posts a transfer that has no record. An empty put is over at once, and an empty get when
+    /// the earlier puts have landed.
     pub(super) fn transfer(
         &self,
         state: &mut PeerState,
@@ -150,12 +153,17 @@ impl<H: Host> Engine<H> {
         remote: Remote,
         then: Then,
     ) -> Result<(), Error> {
-        if local.bytes().is_empty() {
-            state.books.succeed(then);
-            state.follow_up();
-            return Ok(());
+        match local {
+            _ if !local.bytes().is_empty() => {
+                state.post(&Operation::Transfer { local, remote, record: None }, then, &self.host)
+            }
+            Local::Get(_) => state.confirm(then, &self.host),
+            Local::Put(_) => {
+                state.books.succeed(then);
+                state.follow_up();
+                Ok(())
+            }
         }
-        state.post(&Operation::Transfer { local, remote, record: None }, then, &self.host)
     }
 
     /// With no credit for the id, the data goes alone.

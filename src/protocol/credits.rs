@@ -18,7 +18,11 @@ struct Held {
 
 /// The sender's side.
 pub struct Allowance {
-    credits: u64,
+    /// How many unprobed events the peer will hold.
+    limit: u64,
+    /// How many credits have ever been received or refunded, and how many spent.
+    issued: u64,
+    spent: u64,
     held: VecDeque<Held>,
     /// The ticket of the first held event.
     first_ticket: u64,
@@ -28,7 +32,9 @@ pub struct Allowance {
 impl Allowance {
     pub fn new(credits: u32) -> Self {
         Self {
-            credits: credits.into(),
+            limit: credits.into(),
+            issued: credits.into(),
+            spent: 0,
             held: VecDeque::new(),
             first_ticket: 0,
             said_starved: false,
@@ -42,30 +48,46 @@ impl Allowance {
 
     #[inline]
     pub fn has_credit(&self) -> bool {
-        self.credits > 0
+        self.spent < self.issued
     }
 
     #[inline]
     pub fn use_credit(&mut self) {
-        self.credits -= 1;
+        self.spent += 1;
+    }
+
+    /// How many credits have ever been spent.
+    #[inline]
+    pub fn spent(&self) -> u64 {
+        self.spent
+    }
+
+    /// Whether every event has arrived, if the peer has so many whose credits it has not returned.
+    pub fn have_all_arrived(&self, unpaid: u64) -> bool {
+        self.spent + self.limit <= self.issued.saturating_add(unpaid)
+    }
+
+    /// Begins afresh, for a new connection.
+    pub fn reset(&mut self) {
+        (self.issued, self.said_starved) = (self.spent + self.limit, false);
     }
 
     /// Takes a credit for an event that goes now, if it would overtake none.
     #[inline]
     pub fn spend(&mut self) -> bool {
         let allowed = self.has_credit() && !self.holds_any();
-        self.credits -= u64::from(allowed);
+        self.spent += u64::from(allowed);
         allowed
     }
 
     /// Takes back the credit of an event that will never arrive.
     pub fn refund(&mut self) {
-        self.credits += 1;
+        self.issued += 1;
     }
 
     /// The peer has probed `count` events.
     pub fn grant(&mut self, count: u32) {
-        self.credits = self.credits.saturating_add(count.into());
+        self.issued = self.issued.saturating_add(count.into());
         self.said_starved = false;
     }
 
@@ -126,8 +148,8 @@ impl Allowance {
             if pipeline.reserve(1, 0).is_err() {
                 return;
             }
-            if let Some(event) = first.event.take_if(|_| self.credits > 0) {
-                self.credits -= 1;
+            if let Some(event) = first.event.take_if(|_| self.spent < self.issued) {
+                self.spent += 1;
                 pipeline.push(event);
             } else if first.event.is_some() {
                 if !std::mem::replace(&mut self.said_starved, true) {
@@ -148,15 +170,17 @@ impl Allowance {
 
 /// The receiver's side. Credits go back in batches, or at once to a sender that waits for them.
 pub struct Debt {
-    owed: u32,
-    paid: u64,
-    batch: u32,
+    /// Below zero while events from an earlier connection are still held: they earn no credit.
+    owed: i64,
+    /// With `owed`, how many events have ever been probed.
+    paid: i64,
+    batch: i64,
     sender_starved: bool,
 }
 
 impl Debt {
     pub fn new(limit: u32) -> Self {
-        Self { owed: 0, paid: 0, batch: limit.div_ceil(2), sender_starved: false }
+        Self { owed: 0, paid: 0, batch: limit.div_ceil(2).into(), sender_starved: false }
     }
 
     /// An event has been probed. Says whether it is time to [`pay`](Self::pay).
@@ -174,7 +198,18 @@ impl Debt {
 
     /// How many events have ever been probed.
     pub fn total(&self) -> u64 {
-        self.paid + u64::from(self.owed)
+        (self.paid + self.owed).cast_unsigned()
+    }
+
+    /// How many of the sender's credits have not gone back, if so many events are `held`.
+    pub fn unpaid(&self, held: usize) -> u64 {
+        (self.owed + held as i64).max(0).cast_unsigned()
+    }
+
+    /// Begins afresh for a new connection, with so many events of the old one still `held`.
+    pub fn reset(&mut self, held: usize) {
+        self.paid += self.owed + held as i64;
+        (self.owed, self.sender_starved) = (-(held as i64), false);
     }
 
     pub fn sender_is_starved(&mut self, pipeline: &mut Pipeline) {
@@ -184,8 +219,8 @@ impl Debt {
 
     pub fn pay(&mut self, pipeline: &mut Pipeline) {
         if self.owed > 0 {
-            pipeline.say(Message::Credit(self.owed));
-            self.paid += u64::from(self.owed);
+            pipeline.say(Message::Credit(self.owed as u32));
+            self.paid += self.owed;
             (self.owed, self.sender_starved) = (0, false);
         }
     }

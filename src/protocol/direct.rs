@@ -56,15 +56,14 @@ impl<H: Host> Engine<H> {
             self.check_piece(peer, local, remote).map(|len| total.saturating_add(len))
         };
         let request = Request::awaiting(Class::Transfer, 0, pieces.iter().try_fold(0, add)?);
-        let operations =
-            pieces.iter().filter(|(local, _)| !local.bytes().is_empty()).map(|&(local, remote)| {
-                match local {
-                    Local::Put(data) if data.len() <= self.limits.packed_len => {
-                        Operation::Packed { data, to: remote, record: None }
-                    }
-                    _ => Operation::Transfer { local, remote, record: None },
-                }
-            });
+        let operations = pieces.iter().filter_map(|&(local, remote)| match local {
+            Local::Put(data) if data.is_empty() => None,
+            Local::Get(into) if into.is_empty() => Some(Operation::FLUSH),
+            Local::Put(data) if data.len() <= self.limits.packed_len => {
+                Some(Operation::Packed { data, to: remote, record: None })
+            }
+            _ => Some(Operation::Transfer { local, remote, record: None }),
+        });
         let (count, packed) =
             (operations.clone().count(), operations.clone().map(|it| it.packed_len()).sum());
         // The one more ends here, so that a request with no pieces ends too.

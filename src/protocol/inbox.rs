@@ -122,6 +122,11 @@ impl Inbox {
         self.contributions.remove(position)
     }
 
+    /// Drops the part of a parcel that had come when its connection ended.
+    pub fn drop_chunks(&mut self) {
+        self.chunks = Vec::new();
+    }
+
     pub fn trim(&mut self, keep: usize) {
         self.messages.shrink_to(keep);
         self.contributions.shrink_to(keep);

@@ -23,8 +23,9 @@ pub enum Message<'a> {
     Credit(u32),
     /// The sender has events to send and no credit.
     Starved,
-    /// The sender is about to leave in an orderly way.
-    Farewell,
+    /// The sender is about to leave in an orderly way. At least so many of the receiver's events
+    /// have arrived, besides those whose credits it has returned.
+    Farewell { unpaid: u64 },
     /// The next bytes of a parcel of this length.
     Chunk { total: u64, bytes: Source<'a> },
     /// Labels a parcel as a message.
@@ -136,7 +137,7 @@ impl<'a> Message<'a> {
             Self::Fin { serial, succeeded } => (kind::FIN, pair(succeeded.into(), serial), 0),
             Self::Credit(count) => (kind::CREDIT, count.into(), 0),
             Self::Starved => (kind::STARVED, 0, 0),
-            Self::Farewell => (kind::FAREWELL, 0, 0),
+            Self::Farewell { unpaid } => (kind::FAREWELL, unpaid, 0),
             Self::Chunk { total, bytes } => {
                 return Record { kind: kind::CHUNK, word: total, body: bytes };
             }
@@ -170,7 +171,7 @@ impl<'a> Message<'a> {
             kind::FIN => Self::Fin { serial: low, succeeded: high != 0 },
             kind::CREDIT => Self::Credit(low),
             kind::STARVED => Self::Starved,
-            kind::FAREWELL => Self::Farewell,
+            kind::FAREWELL => Self::Farewell { unpaid: word },
             kind::CHUNK => Self::Chunk { total: word, bytes: body },
             kind::LETTER => Self::Letter(body),
             kind::CONTRIBUTION => Self::Contribution { label: Label(word), bytes: body },

@@ -13,6 +13,7 @@ mod collective;
 mod completion;
 mod credits;
 mod direct;
+mod flush;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod id;
@@ -41,6 +42,7 @@ pub use self::atomics::{Atomic, Change};
 use self::collective::Collectives;
 pub use self::collective::{Communicator, Intent, MOST_COMMUNICATORS, Pattern, Share, Ticket};
 pub use self::completion::{Event, Ids, Queues};
+pub use self::flush::Flush;
 pub use self::id::{Completion, Id};
 pub use self::limits::Limits;
 pub use self::messages::Envelope;
@@ -93,6 +95,8 @@ pub struct Engine<H> {
     active: Roster,
     /// Includes every peer with live requests.
     engaged: LocalRanks,
+    /// Includes every peer that a flush of all must visit.
+    unconfirmed: LocalRanks,
     /// For each [`Turn`].
     turns: [Isolated<LastFound>; 4],
     /// This many of the ranks after ours are known to be gone.
@@ -137,6 +141,7 @@ impl<H: Host> Engine<H> {
             peers: (0..size).map(|_| OnceLock::new()).collect(),
             active: Roster::new(size),
             engaged: LocalRanks::new(size),
+            unconfirmed: LocalRanks::new(size),
             turns: Default::default(),
             departed: AtomicU32::new(0),
             next_sender: AtomicU32::new(0),
@@ -180,10 +185,11 @@ impl<H: Host> Engine<H> {
 
     /// Starts using `link` for `peer`.
     pub fn attach(&self, peer: Rank, link: AnyLink) {
-        if let Some(tripwire) = link.tripwire() {
-            self.peer(peer).set_tripwire(tripwire);
+        let mut state = self.lock(peer);
+        if state.wants_link() {
+            link.tripwire().into_iter().for_each(|wire| self.peer(peer).set_tripwire(wire));
+            state.attach(link);
         }
-        self.lock(peer).attach(link);
     }
 
     /// Notes why the link to `peer` is by the transport that it is.
@@ -206,16 +212,46 @@ impl<H: Host> Engine<H> {
         self.lock(peer).transport(&self.host)
     }
 
-    /// Whether there were other ranks, and all are gone. It connects to one that is not known to
-    /// be, so that the answer will change when that one goes.
-    pub fn is_alone(&self) -> bool {
+    /// Lets the next use of `peer` connect afresh, if its connection failed for a reason that may
+    /// pass. A post does this itself, and a wait must do it once, when it begins.
+    pub fn reopen(&self, peer: Rank) {
+        // A peer that is gone for good may still have left something to take.
+        let _ = self.lock(peer).reopen();
+    }
+
+    /// Fails if `peer` is gone, or if its connection has failed and no other has been made since.
+    /// It asks for a connection if there is none.
+    pub fn check_status(&self, peer: Rank) -> Result<(), Error> {
+        let state = &mut *self.lock(peer);
+        state.reopen()?;
+        let failure = state.books.end.filter(|_| state.link().is_none());
+        state.transport(&self.host)?;
+        failure.map_or(Ok(()), |fault| Err(state.error(fault)))
+    }
+
+    /// Fails if there are other ranks, and all are out of reach. It connects to one that is not
+    /// known to be, so that the answer will change when that one goes. With `reopen`, earlier
+    /// failures that may pass do not count.
+    pub fn check_not_alone(&self, reopen: bool) -> Result<(), Error> {
         let size = self.peers.len() as u32;
-        let others = size - 1;
-        let is_gone = |&offset: &u32| self.transport_to((self.rank + 1 + offset) % size).is_err();
-        let known = self.departed.load(Relaxed);
-        let departed = known + (known..others).take_while(is_gone).count() as u32;
-        self.departed.fetch_max(departed, Relaxed);
-        others > 0 && departed == others
+        let mut passing = None;
+        for offset in self.departed.load(Relaxed)..size - 1 {
+            let peer = (self.rank + 1 + offset) % size;
+            if reopen {
+                self.reopen(peer);
+            }
+            match self.transport_to(peer) {
+                Err(error @ Error::Peer { fault, .. }) if !fault.is_final() => {
+                    passing = Some(error)
+                }
+                Err(Error::Peer { .. }) if passing.is_none() => {
+                    self.departed.fetch_max(offset + 1, Relaxed);
+                }
+                Err(Error::Peer { .. }) => {}
+                _ => return Ok(()),
+            }
+        }
+        if size > 1 { Err(passing.unwrap_or(Error::Alone)) } else { Ok(()) }
     }
 
     /// The number of live requests to `peer`, or to all.

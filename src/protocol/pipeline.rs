@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use super::atomics::Order;
+use super::flush::Waiter;
 use super::id::Completion;
 use super::message::{Message, Scratch};
 use crate::error::{Error, Refusal};
@@ -26,6 +27,8 @@ pub enum Then {
     Unblock(u64),
     /// One transfer of the request with this serial number is over.
     Request(u32),
+    /// A flush is over. It was posted when so many credits had been spent.
+    Flush { spent: u64, waiter: Waiter },
 }
 
 /// The bytes that go ahead of a parcel's label.

@@ -1,5 +1,6 @@
 //! Offering a buffer, taking an offer, moving its data, and the FIN that ends it.
 
+use super::flush::Waiter;
 use super::message::{Message, Scratch, Terms};
 use super::offers::{Label, Ledger, Offered, Wanted};
 use super::peer::{Peer, PeerState, Summary};
@@ -27,11 +28,8 @@ impl<H: Host> Engine<H> {
         post: impl FnOnce(&mut PeerState, u32) -> Result<(), Error>,
     ) -> Result<RequestId, Error> {
         let state = &mut *self.lock(peer);
-        state.check_reachable()?;
-        state.admit()?;
-        let serial = state.books.requests.add(request)?;
-        post(state, serial).inspect_err(|_| state.books.requests.withdraw(serial))?;
-        Ok(RequestId::new(peer, serial))
+        state.reopen()?;
+        state.issue(request, post)
     }
 
     /// Offers `peer` a registered buffer. The request completes with the peer's FIN.
@@ -77,8 +75,13 @@ impl<H: Host> Engine<H> {
         let (label, offered) = books.offers.take(wanted.ledger, found).expect("just found");
         books.requests.update(serial, |request| {
             (request.tag, request.size) = (label.tag, label.size);
-            request.handle =
-                Some(Handle { theirs: label.serial, offered, fin: Fin::NotAsked, spoiled: false });
+            request.handle = Some(Handle {
+                theirs: label.serial,
+                offered,
+                fin: Fin::NotAsked,
+                spoiled: false,
+                disconnected: None,
+            });
         });
         Ok(Some(RequestId::new(peer, serial)))
     }
@@ -113,6 +116,9 @@ impl<H: Host> Engine<H> {
         let (request, handle) = open_handle(state, id, id.peer())?;
         match (request.phase, &handle.offered) {
             (Phase::Reported | Phase::Released, _) => Err(id.error("is complete already")),
+            _ if handle.disconnected.is_some() => {
+                Err(id.error("answers an offer whose connection has ended"))
+            }
             (_, Offered::Buffer(at)) => Ok((*at, request.size)),
             (_, Offered::Eager(_)) => Ok((Remote::NOWHERE, request.size)),
         }
@@ -129,6 +135,7 @@ impl<H: Host> Engine<H> {
     ) -> Result<(), Error> {
         let state = &mut *self.lock_request(id)?;
         let (request, handle) = open_handle(state, id, peer)?;
+        handle.disconnected.map_or(Ok(()), |fault| Err(state.error(fault)))?;
         self.check_registered(peer, local.bytes())?;
         let (len, offered) = (local.bytes().len() as u64, request.size);
         // An offer of no length is one whose length is not told.
@@ -167,8 +174,11 @@ impl<H: Host> Engine<H> {
             before
         });
         let Some((local, remote)) = ends else {
-            state.books.succeed(Then::Request(serial));
-            state.follow_up();
+            // Like any other get, it ends only when our earlier puts have landed.
+            if state.post_flush(Waiter::EagerGet(serial), &self.host).is_err() {
+                state.books.succeed(Then::Request(serial));
+                state.follow_up();
+            }
             return Ok(());
         };
         self.transfer(state, local, remote, Then::Request(serial)).inspect_err(|_| {
@@ -184,7 +194,7 @@ impl<H: Host> Engine<H> {
     /// handle is released at once; otherwise it stays until they have been reported.
     pub fn send_fin(&self, id: RequestId, peer: Rank, release: bool) -> Result<(), Error> {
         let state = &mut *self.lock_request(id)?;
-        open_handle(state, id, peer)?;
+        let disconnected = open_handle(state, id, peer)?.1.disconnected;
         let books = &mut state.books;
         books.pipeline.reserve(1, 0)?;
         books.requests.update(id.serial(), |request| {
@@ -198,10 +208,10 @@ impl<H: Host> Engine<H> {
             }
         });
         state.follow_up();
-        match state.check_reachable() {
+        match disconnected.or(state.failure()) {
             // A peer that chose to leave without waiting for this does not need it.
-            Err(Error::Peer { fault: Fault::Left, .. }) => Ok(()),
-            reachable => reachable,
+            None | Some(Fault::Left) => Ok(()),
+            Some(fault) => Err(state.error(fault)),
         }
     }
 }

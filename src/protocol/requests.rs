@@ -73,6 +73,9 @@ pub struct Handle {
     pub fin: Fin,
     /// The latest transfer failed, which the FIN must say.
     pub spoiled: bool,
+    /// Why the connection that brought the offer has ended, if another may follow it. The peer has
+    /// then failed its request, so the handle can neither move data nor send a FIN.
+    pub disconnected: Option<Fault>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -106,6 +109,8 @@ pub struct Request {
     /// How many operations it was posted as, unless it is a handle.
     pub parts: u32,
     pub fault: Option<Fault>,
+    /// The rank that the fault concerns, if that is not the request's own peer.
+    pub culprit: Option<Rank>,
     pub handle: Option<Handle>,
     /// It is in the list of those that have ended.
     pub is_listed: bool,
@@ -122,6 +127,7 @@ impl Request {
             pending: 1,
             parts: 1,
             fault: None,
+            culprit: None,
             handle: None,
             is_listed: false,
         }
@@ -264,6 +270,12 @@ impl Requests {
         failed
     }
 
+    /// See [`Handle::disconnected`].
+    pub fn disconnect_handles(&mut self, fault: Fault) {
+        let handles = self.table.values_mut().filter_map(|request| request.handle.as_mut());
+        handles.for_each(|handle| handle.disconnected = Some(fault));
+    }
+
     /// Takes the request of `class` that ended first off its list. It must then be released.
     fn take_ended(&mut self, class: Class) -> Option<u32> {
         loop {
@@ -278,7 +290,7 @@ impl Requests {
     }
 
     /// Reports on a request, and releases it if it has failed.
-    fn report(&mut self, serial: u32, claim: Claim) -> Result<Status, Fault> {
+    fn report(&mut self, id: RequestId, claim: Claim) -> Result<Status, Error> {
         let report = |request: &mut Request| {
             let Request { class, tag, size, .. } = *request;
             match request.phase {
@@ -294,9 +306,14 @@ impl Requests {
                 Claim::Seen if request.fault.is_none() && owes_fin => Phase::Reported,
                 _ => Phase::Released,
             };
-            request.fault.take().map_or(Ok(Status::Complete { class, tag, size }), Err)
+            match request.fault.take() {
+                Some(fault) => {
+                    Err(Error::Peer { peer: request.culprit.unwrap_or(id.peer()), fault })
+                }
+                None => Ok(Status::Complete { class, tag, size }),
+            }
         };
-        self.update(serial, report).unwrap_or(Ok(Status::Unknown))
+        self.update(id.serial(), report).unwrap_or(Ok(Status::Unknown))
     }
 
     pub fn trim(&mut self, keep: usize) {
@@ -318,7 +335,9 @@ fn end_post(request: &mut Request, fault: Option<Fault>) -> bool {
 impl Handle {
     pub fn send_fin(&mut self, pipeline: &mut Pipeline) {
         self.fin = Fin::Sent;
-        pipeline.say(Message::Fin { serial: self.theirs, succeeded: !self.spoiled });
+        if self.disconnected.is_none() {
+            pipeline.say(Message::Fin { serial: self.theirs, succeeded: !self.spoiled });
+        }
     }
 }
 
@@ -341,8 +360,7 @@ impl<H: Host> Engine<H> {
             return Ok(status);
         }
         let claim = if collect { Claim::Seen } else { Claim::Nothing };
-        let state = &mut *self.lock_request(id)?;
-        state.books.requests.report(id.serial(), claim).map_err(|fault| state.error(fault))
+        self.lock_request(id)?.books.requests.report(id, claim)
     }
 
     /// What completes a request.
@@ -362,9 +380,7 @@ impl<H: Host> Engine<H> {
         if requests.get(id.serial()).is_some_and(|request| request.phase == Phase::Unused) {
             return Err(id.error("has no transfer to wait for"));
         }
-        let status =
-            requests.report(id.serial(), Claim::Release).map_err(|fault| state.error(fault))?;
-        Ok(!matches!(status, Status::Pending(_)))
+        Ok(!matches!(requests.report(id, Claim::Release)?, Status::Pending(_)))
     }
 
     /// Makes some progress, and releases one request of `class` that has ended.
@@ -375,14 +391,9 @@ impl<H: Host> Engine<H> {
         };
         let take = |peer: &Peer| {
             let state = &mut *self.session(peer, peer.lock());
-            let requests = &mut state.books.requests;
-            let serial = requests.take_ended(class)?;
-            Some((
-                serial,
-                requests.report(serial, Claim::Release).map_err(|fault| state.error(fault)),
-            ))
+            let id = RequestId::new(state.rank, state.books.requests.take_ended(class)?);
+            Some((id, state.books.requests.report(id, Claim::Release).map(drop)))
         };
-        let (peer, (serial, outcome)) = self.search(None, Turn::Request, wanted, take, |_| None)?;
-        Some((RequestId::new(peer, serial), outcome.map(drop)))
+        self.search(None, Turn::Request, wanted, take, |_| None).map(|(_, ended)| ended)
     }
 }

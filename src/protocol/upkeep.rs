@@ -23,10 +23,11 @@ pub struct Activity {
     unwatched_changes: u64,
     /// The latest change was made through a mapping, and so gains nothing from a watched link.
     pub in_place: bool,
-    /// Implies the two below.
+    /// Implies the three below.
     watched: bool,
     active: bool,
     engaged: bool,
+    unconfirmed: bool,
 }
 
 impl Activity {
@@ -38,6 +39,11 @@ impl Activity {
     #[inline]
     pub fn stir(&mut self) {
         self.idle_rounds = 0;
+    }
+
+    /// A new link starts unwatched.
+    pub fn link_ended(&mut self) {
+        self.watched = false;
     }
 }
 
@@ -63,6 +69,9 @@ impl<H: Host> Engine<H> {
     fn enlist_anew(&self, state: &mut PeerState) {
         if !std::mem::replace(&mut state.activity.engaged, true) {
             self.engaged.insert(state.rank);
+        }
+        if !std::mem::replace(&mut state.activity.unconfirmed, true) {
+            self.unconfirmed.insert(state.rank);
         }
         // The insertion's fence pairs with the one that starts a doze: either `unwatch_all` finds
         // this peer, or the link is not watched below.
@@ -165,16 +174,18 @@ impl<H: Host> Engine<H> {
         let activity = &mut state.activity;
         activity.idle_rounds = activity.idle_rounds.saturating_add(1);
         let (watched, idle_rounds) = (activity.watched, activity.idle_rounds);
-        let ended = state.check_reachable().is_err();
-        if watched && !ended {
+        let ended = state.failure().is_some();
+        if watched {
             if idle_rounds > IDLE_ROUNDS {
                 set_watched(state, false);
             }
-        } else if state.summary().is_empty()
+        } else if Summary::UNCONFIRMED.contains(state.summary())
             && self.active.remove_if(state.rank, || ended || !peer.has_news())
         {
             let engaged = !self.engaged.remove_if(state.rank, || state.books.live() == 0);
-            state.activity = Activity { engaged, ..Activity::default() };
+            let unconfirmed =
+                !self.unconfirmed.remove_if(state.rank, || state.summary().is_empty());
+            state.activity = Activity { engaged, unconfirmed, ..Activity::default() };
             state.trim();
         }
     }
@@ -212,7 +223,7 @@ impl<H: Host> Engine<H> {
     }
 
     /// See [`Link::flush`](crate::transport::Link::flush). A peer that is gone needs nothing.
-    pub fn flush(&self, peer: Rank) -> bool {
+    pub fn drain_link(&self, peer: Rank) -> bool {
         let mut state = self.lock(peer);
         state.follow_up();
         !state.books.pipeline.has_backlog() && state.link().is_none_or(|link| link.flush())
@@ -222,7 +233,9 @@ impl<H: Host> Engine<H> {
     pub fn say_farewell(&self) {
         for peer in self.connected_peers() {
             let mut state = self.lock(peer);
-            let _ = state.send(Message::Farewell, Then::Nothing, &self.host);
+            let books = &state.books;
+            let unpaid = books.debt.unpaid(books.remote_events.len() + books.inbox.messages.len());
+            let _ = state.send(Message::Farewell { unpaid }, Then::Nothing, &self.host);
             if let Some(link) = state.link() {
                 link.part();
             }

@@ -15,6 +15,8 @@ pub enum Awaited {
     Event(Option<Rank>, Queues),
     /// With the rank whose contribution is next, if that is known.
     Collective(Option<Rank>),
+    /// With a rank that has yet to confirm it.
+    Flush(Option<Rank>),
     /// The end of what was accepted, before this rank leaves.
     Departure(Option<Rank>),
 }
@@ -25,7 +27,8 @@ impl Awaited {
         match self {
             Self::Connection(peer) | Self::Offer(peer, _) => Some(peer),
             Self::Request(id, _) => Some(id.other_end()),
-            Self::Event(peer, _) | Self::Collective(peer) | Self::Departure(peer) => peer,
+            Self::Event(peer, _) | Self::Collective(peer) => peer,
+            Self::Flush(peer) | Self::Departure(peer) => peer,
             Self::AnyRequest(_) | Self::SendRequest(_) => None,
         }
     }
@@ -49,6 +52,7 @@ impl Display for Awaited {
             Self::Event(_, Queues { local: false, .. }) => out.write_str("a remote id"),
             Self::Event(..) => out.write_str("a local or a remote id"),
             Self::Collective(_) => out.write_str("a contribution to a collective"),
+            Self::Flush(_) => out.write_str("the confirmation of a flush"),
             Self::Departure(_) => out.write_str("the end of its operations, so that it can leave,"),
         }?;
         match self.peer() {

@@ -1,8 +1,9 @@
 //! The calls that block. Each spins briefly, then yields, and then sleeps.
 
+use std::cell::RefCell;
 use std::ffi::CStr;
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{mem, thread};
 
 use super::Runtime;
 use super::awaited::Awaited;
@@ -142,7 +143,7 @@ impl Runtime {
             if stuck.is_due() {
                 self.explain(Awaited::Departure(unflushed.first().copied()));
             }
-            unflushed.retain(|&peer| !self.engine.flush(peer));
+            unflushed.retain(|&peer| !self.engine.drain_link(peer));
             unflushed.is_empty() || Instant::now() > deadline
         });
         unflushed.first().copied()
@@ -150,7 +151,16 @@ impl Runtime {
 
     /// Connects to `peer`, and names the transport.
     pub fn wait_transport(&self, peer: Rank) -> Result<&'static CStr, Error> {
+        self.engine.reopen(peer);
         self.wait_for(&|| Awaited::Connection(peer), |_| self.engine.transport_to(peer))
+    }
+
+    /// Waits until all that was posted to `peer`, or to any rank, has landed.
+    pub fn flush(&self, peer: Option<Rank>) -> Result<(), Error> {
+        let flush = RefCell::new(self.engine.begin_flush(peer)?);
+        self.wait_for(&|| Awaited::Flush(flush.borrow().awaited_peer()), |_| {
+            Ok(self.engine.has_flush_ended(&mut flush.borrow_mut())?.then_some(()))
+        })
     }
 
     /// Waits for a request to end, and releases it.
@@ -192,16 +202,22 @@ impl Runtime {
 
     /// Waits for a matching offer from `peer`, and gives a handle to it.
     pub fn wait_offer(&self, peer: Rank, wanted: Wanted) -> Result<RequestId, Error> {
+        self.engine.reopen(peer);
         self.wait_for(&|| Awaited::Offer(peer, wanted), |_| self.engine.take_offer(peer, wanted))
     }
 
     /// Waits for a send request with `tag`, and names its sender.
     pub fn wait_send_request(&self, tag: i32) -> Result<Rank, Error> {
+        let mut is_new = true;
         self.wait_for(&|| Awaited::SendRequest(tag), |is_drowsy| {
             // In this order, the last words of the last rank to go are not missed.
-            let alone = is_drowsy && self.engine.is_alone();
-            let sender = self.engine.take_send_request(tag);
-            if sender.is_none() && alone { Err(Error::Alone) } else { Ok(sender) }
+            let senders_left = match is_drowsy {
+                true => self.engine.check_not_alone(mem::take(&mut is_new)),
+                false => Ok(()),
+            };
+            self.engine
+                .take_send_request(tag)
+                .map_or(senders_left.map(|()| None), |it| Ok(Some(it)))
         })
     }
 
@@ -212,17 +228,21 @@ impl Runtime {
         queues: Queues,
         timeout: Option<Duration>,
     ) -> Result<Option<Event>, Error> {
-        let mut first = true;
+        let mut is_new = true;
         self.wait_within(timeout, &|| Awaited::Event(sender, queues), |is_drowsy| {
             let senders_left = match sender {
                 _ if !queues.remote => Ok(()),
-                Some(peer) if first || is_drowsy => self.engine.transport_to(peer).map(drop),
-                None if timeout.is_none() && is_drowsy && self.engine.is_alone() => {
-                    Err(Error::Alone)
+                Some(peer) if is_new || is_drowsy => {
+                    if mem::take(&mut is_new) {
+                        self.engine.reopen(peer);
+                    }
+                    self.engine.transport_to(peer).map(drop)
+                }
+                None if timeout.is_none() && is_drowsy => {
+                    self.engine.check_not_alone(mem::take(&mut is_new))
                 }
                 _ => Ok(()),
             };
-            first = false;
             match self.engine.probe(sender, queues) {
                 None if senders_left.is_err()
                     && queues.local

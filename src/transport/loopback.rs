@@ -28,9 +28,10 @@ pub(super) fn apply(
 ) -> Result<Option<OwnedRecord>, Refusal> {
     let record = match *operation {
         Operation::Send(record) => Some(record),
+        _ if operation.is_flush() => None,
         Operation::Packed { data, to: remote, record }
         | Operation::Transfer { local: Local::Put(data), remote, record } => {
-            registry.open(remote, data.len() as u64)?.destination()?.copy_from(data);
+            registry.open(remote, data.len() as u64)?.destination()?.land(data);
             record
         }
         Operation::Transfer { local: Local::Get(into), remote, record } => {

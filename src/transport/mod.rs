@@ -117,7 +117,7 @@ impl Local {
     }
 }
 
-/// Something for a link to do. No transfer is empty.
+/// Something for a link to do. No transfer is empty, and no packed put but [`Operation::FLUSH`].
 ///
 /// Operations take effect in the order of their submission: a put lands after earlier puts, a get
 /// sees them, and a record is delivered only once every earlier transfer has ended. A record that
@@ -149,6 +149,16 @@ pub enum Operation<'a> {
 }
 
 impl Operation<'_> {
+    /// An empty put to nowhere. It is never refused, and is finished once every earlier put has
+    /// landed and any [loss](Sink::lost) among them has been reported.
+    pub const FLUSH: Self = Self::Packed { data: Source::EMPTY, to: Remote::NOWHERE, record: None };
+
+    /// Whether this is [`FLUSH`](Self::FLUSH).
+    #[inline]
+    pub fn is_flush(&self) -> bool {
+        matches!(self, Self::Packed { data, record: None, .. } if data.is_empty())
+    }
+
     /// The peer's memory that it uses, if the peer is not told of it.
     pub fn silent_target(&self) -> Option<Remote> {
         match *self {

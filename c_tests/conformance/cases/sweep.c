@@ -118,6 +118,8 @@ static buffer *local(void) {
     X(peer_transport, PEER | OUT, a.peer, a.out)                                                   \
     X(peer_transport_reason, PEER | OUT, a.peer, a.out)                                            \
     X(peer_status, PEER, a.peer)                                                                   \
+    X(flush, PEER, a.peer)                                                                         \
+    X(post_flush, PEER | OUT, a.peer, a.out)                                                       \
     X(pool_alloc, SIZE | OUT, a.size, a.out)                                                       \
     X(pool_free, DESCRIPTOR, a.descriptor)                                                         \
     X(pool_stats, OUT, a.out)                                                                      \

@@ -8,6 +8,7 @@ mod intents;
 mod plan;
 mod run;
 
+use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
@@ -20,11 +21,12 @@ use self::intents::Intents;
 pub use self::plan::Pattern;
 use self::plan::Plan;
 use self::run::{Patience, Run, Shape};
+use super::flush::Flush;
 use super::id::Completion;
 use super::inbox::Breakdown;
 use super::message::Message;
 use super::pipeline::Then;
-use super::requests::RequestId;
+use super::requests::{Class, Request, RequestId};
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::{Error, Fault};
@@ -77,6 +79,9 @@ struct Table {
     /// Those of communicators that this rank has yet to make.
     early_breakdowns: FxHashMap<u64, Breakdown>,
     spare: Option<Box<Run>>,
+    /// The flushes of every rank that requests stand for, with those requests' serial numbers.
+    /// Like collectives they involve many peers, and so are advanced along with them.
+    flushes: VecDeque<(u32, Flush)>,
 }
 
 pub struct Collectives {
@@ -192,6 +197,12 @@ impl<H: Host> Engine<H> {
         let mut run = table.spare.take().unwrap_or_default();
         run.prepare(Shape { pattern, place, len, unit }, input)?;
         group.runs.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+        run.flush = Flush::default();
+        match &group.members {
+            _ if pattern != Pattern::Barrier => {}
+            Members::World(_) => self.add_to_flush(&mut run.flush, self.unconfirmed.iter())?,
+            Members::Listed(ranks) => self.add_to_flush(&mut run.flush, ranks.iter().copied())?,
+        }
         if intent.id.is_some() || !is_blocking {
             let state = &mut *self.lock(self.rank);
             state.admit()?;
@@ -231,7 +242,8 @@ impl<H: Host> Engine<H> {
     /// The rank whose contribution the communicator of a collective needs next.
     pub fn awaited_member(&self, Ticket(communicator, _): Ticket) -> Option<Rank> {
         let group = &self.collectives.table.lock().groups[communicator.0];
-        group.runs.front()?.partner().map(|position| group.members.rank_at(position))
+        let run = group.runs.front()?;
+        run.flush.awaited_peer().or(run.partner().map(|position| group.members.rank_at(position)))
     }
 
     /// The caller of a collective has stopped waiting, so its output must not be written.
@@ -264,7 +276,36 @@ impl<H: Host> Engine<H> {
             self.advance_group(group, &mut table.spare, Patience::NONE);
             !group.runs.is_empty()
         });
+        self.advance_flushes(table);
         self.host.changed(false);
+    }
+
+    /// Starts a flush under a request of this rank's own, which ends with no further call.
+    pub(super) fn post_background_flush(&self, peer: Option<Rank>) -> Result<RequestId, Error> {
+        let table = &mut *self.collectives.table.lock();
+        table.flushes.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
+        let flush = self.begin_flush(peer)?;
+        let id = self.issue(self.rank, Request::awaiting(Class::Transfer, 0, 0), |_, _| Ok(()))?;
+        table.flushes.push_back((id.serial(), flush));
+        self.advance_flushes(table);
+        Ok(id)
+    }
+
+    fn advance_flushes(&self, table: &mut Table) {
+        while let Some((serial, flush)) = table.flushes.front_mut()
+            && let Some(outcome) = self.flush_outcome(flush)
+        {
+            let state = &mut *self.lock(self.rank);
+            match outcome {
+                Ok(()) => state.books.succeed(Then::Request(*serial)),
+                Err((peer, fault)) => {
+                    state.books.requests.update(*serial, |request| request.culprit = Some(peer));
+                    state.books.fail(Then::Request(*serial), fault);
+                }
+            }
+            state.follow_up();
+            table.flushes.pop_front();
+        }
     }
 
     #[inline(always)]

@@ -9,6 +9,7 @@ use super::plan::{Merge, Pattern, Plan, Step};
 use crate::Rank;
 use crate::error::{Error, Fault};
 use crate::numeric::Combine;
+use crate::protocol::flush::Flush;
 use crate::protocol::id::Completion;
 use crate::protocol::inbox::{Label, Parcel};
 use crate::protocol::message::{Message, Scratch};
@@ -59,7 +60,11 @@ pub struct Run {
     shape: Option<Shape>,
     /// A digest of the arguments that all members must agree on.
     signature: u16,
+    /// What a barrier waits for before its first step.
+    pub flush: Flush,
     next_step: usize,
+    /// The next step is a receive that has already looked for its contribution in vain.
+    is_waiting: bool,
     /// A copy of the input, which becomes the result.
     pub work: Vec<u8>,
     pub combine: Option<Combine>,
@@ -80,7 +85,7 @@ impl Run {
             self.signature = FxBuildHasher.hash_one((pattern, len, unit)) as u16;
             self.shape = Some(shape);
         }
-        self.next_step = 0;
+        (self.next_step, self.is_waiting) = (0, false);
         self.work.clear();
         if self.plan.len == 0 {
             return Ok(());
@@ -124,6 +129,10 @@ impl Run {
         tag: u64,
         mut patience: Patience,
     ) -> Result<bool, Fault> {
+        if self.flush.awaited_peer().is_some() {
+            let Some(outcome) = engine.flush_outcome(&mut self.flush) else { return Ok(false) };
+            outcome.map_err(|(rank, fault)| blame(rank, fault))?;
+        }
         let label = Label(tag | u64::from(self.signature));
         // Taking a lock waits for the stores of a send, so what the send saw is remembered.
         let mut silent = None;
@@ -139,9 +148,15 @@ impl Run {
                 }
                 Step::Receive { bytes, merge, .. } => {
                     let is_silent = silent.take() == Some(partner);
-                    let taken =
-                        engine.take_contribution(partner, label, is_silent, &mut patience)?;
+                    let is_new = !std::mem::replace(&mut self.is_waiting, true);
+                    let taken = engine.take_contribution(
+                        partner,
+                        label,
+                        (is_silent, is_new),
+                        &mut patience,
+                    )?;
                     let Some((their_label, theirs)) = taken else { return Ok(false) };
+                    self.is_waiting = false;
                     if their_label != label || theirs.len() != bytes.len() {
                         return Err(Fault::Mismatch(partner));
                     }
@@ -157,6 +172,16 @@ impl Run {
         }
         Ok(true)
     }
+}
+
+/// Why a collective fails when its connection to the member `rank` has ended with `fault`.
+fn blame(rank: Rank, fault: Fault) -> Fault {
+    if fault.is_final() { Fault::Member(rank) } else { fault }
+}
+
+/// The same, for the `error` of a post to that member.
+fn blame_for(rank: Rank, error: Error) -> Fault {
+    if let Error::Peer { fault, .. } = error { blame(rank, fault) } else { Fault::Exhausted }
 }
 
 #[inline]
@@ -176,6 +201,7 @@ impl<H: Host> Engine<H> {
     fn contribute(&self, rank: Rank, label: Label, bytes: Source<'_>) -> Result<bool, Fault> {
         let state = &mut *self.lock(rank);
         let mut send = || {
+            state.reopen()?;
             if bytes.len() <= LONGEST_RECORD {
                 return state.send(
                     Message::Contribution { label, bytes },
@@ -192,21 +218,19 @@ impl<H: Host> Engine<H> {
             state.follow_up();
             Ok(())
         };
-        match send() {
-            Ok(()) => Ok(state.books.inbox.has_contributions()),
-            Err(Error::OutOfMemory) => Err(Fault::Exhausted),
-            Err(_) => Err(Fault::Member(rank)),
-        }
+        send().map_err(|error| blame_for(rank, error))?;
+        Ok(state.books.inbox.has_contributions())
     }
 
     /// The peer's next contribution to the communicator of `label`. If there is none yet, makes
-    /// sure that we hear of the peer's end. One that `is_silent` had sent none a moment ago.
+    /// sure that we hear of the peer's end. One that `is_silent` had sent none a moment ago. If
+    /// the wait `is_new`, an earlier failure to connect does not count.
     #[inline(always)]
     fn take_contribution(
         &self,
         rank: Rank,
         label: Label,
-        is_silent: bool,
+        (is_silent, is_new): (bool, bool),
         patience: &mut Patience,
     ) -> Result<Option<(Label, Parcel)>, Fault> {
         let (peer, group) = (self.peer(rank), label.0 & !Label::SIGNATURE);
@@ -222,9 +246,11 @@ impl<H: Host> Engine<H> {
             }
         }
         let state = &mut *peer.lock();
-        match state.books.inbox.take_contribution(group) {
-            None => state.transport(&self.host).map(|_| None).map_err(|_| Fault::Member(rank)),
-            parcel => Ok(parcel),
+        if let parcel @ Some(_) = state.books.inbox.take_contribution(group) {
+            return Ok(parcel);
         }
+        let reopened = if is_new { state.reopen() } else { Ok(()) };
+        let connected = reopened.and_then(|()| state.transport(&self.host));
+        connected.map(|_| None).map_err(|error| blame_for(rank, error))
     }
 }

@@ -32,6 +32,8 @@ bitflags! {
         /// The link is watched, and nothing is queued ahead of a new operation.
         const CLEAR = 1 << 7;
         const MESSAGES = 1 << 8;
+        /// Events that are not known to have arrived, or a failure that a flush should report.
+        const UNCONFIRMED = 1 << 9;
     }
 }
 
@@ -47,10 +49,14 @@ pub struct Peer {
     published: AtomicU64,
     /// The transport has said that the link has news.
     summoned: AtomicBool,
+    /// The peer has been connected more than once, so the tripwire is `later_tripwire`.
+    is_reconnected: AtomicBool,
+    /// That of the first link. It is read without a lock, and so can never be replaced.
     tripwire: OnceLock<AnyTripwire>,
     state: Lock<PeerState>,
     /// The ids of the keys that our ends of the latest transfers were found under, newest first.
     pub recent_keys: [AtomicU64; 4],
+    later_tripwire: Lock<Option<AnyTripwire>>,
 }
 
 impl Peer {
@@ -64,14 +70,19 @@ impl Peer {
         Box::new(Self {
             published: AtomicU64::new(0),
             summoned: AtomicBool::new(false),
+            is_reconnected: AtomicBool::new(false),
             tripwire: OnceLock::new(),
+            later_tripwire: Lock::new(None),
             recent_keys: Default::default(),
             state: Lock::new(PeerState::new(rank, own_limit, peer_limit, registry)),
         })
     }
 
     pub fn set_tripwire(&self, tripwire: AnyTripwire) {
-        self.tripwire.get_or_init(|| tripwire);
+        if let Err(tripwire) = self.tripwire.set(tripwire) {
+            *self.later_tripwire.lock() = Some(tripwire);
+            self.is_reconnected.store(true, Release);
+        }
     }
 
     #[inline]
@@ -99,7 +110,20 @@ impl Peer {
     /// Whether the link may have something that it has not yet been polled for.
     #[inline(always)]
     pub fn has_news(&self) -> bool {
+        if self.is_reconnected.load(Relaxed) {
+            return self.later_link_has_news();
+        }
         self.summoned.load(Relaxed) || self.tripwire.get().is_some_and(|wire| wire.is_tripped())
+    }
+
+    /// It never waits, because an allocator's hook may ask. A needless poll does no harm.
+    #[cold]
+    fn later_link_has_news(&self) -> bool {
+        self.summoned.load(Relaxed)
+            || self
+                .later_tripwire
+                .try_lock()
+                .is_none_or(|wire| wire.iter().any(|it| it.is_tripped()))
     }
 
     /// Whether [`has_news`](Self::has_news) follows the peer's own stores, with no poll between.

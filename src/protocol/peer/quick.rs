@@ -44,7 +44,7 @@ impl Peer {
         books.allowance.use_credit();
         books.posted += 1;
         state.activity.stir();
-        self.published.store(word, Release);
+        self.published.store(word | bit(Summary::UNCONFIRMED), Release);
         true
     }
 
@@ -66,7 +66,7 @@ impl Peer {
         }
         books.allowance.use_credit();
         books.posted += 1;
-        self.published.store(self.finish_put(books, local), Release);
+        self.published.store(self.finish_put(books, local) | bit(Summary::UNCONFIRMED), Release);
         link.announce();
         Some(())
     }
@@ -117,8 +117,11 @@ impl Peer {
 
     #[inline(always)]
     pub fn take_local(&self) -> Option<Completion> {
-        let Books { local_events: events, end, .. } = &mut self.lock().books;
+        let Books { local_events: events, end, delivery, .. } = &mut self.lock().books;
         let completion = events.pop()?.explained(|| *end);
+        if completion.fault().is_some() {
+            delivery.error_event_probed();
+        }
         let emptied = if events.is_empty() { bit(Summary::LOCAL_EVENTS) } else { 0 };
         self.published.store(self.published.load(Relaxed) - ONE_LIVE - emptied, Release);
         Some(completion)

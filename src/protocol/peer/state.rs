@@ -9,7 +9,7 @@ use crate::memory::Registry;
 use crate::protocol::books::Books;
 use crate::protocol::message::{Message, Scratch};
 use crate::protocol::pipeline::{Submitted, Then};
-use crate::protocol::requests::Class;
+use crate::protocol::requests::{Class, Request, RequestId};
 use crate::protocol::upkeep::Activity;
 use crate::protocol::{Host, Standing};
 use crate::sys::heap;
@@ -20,6 +20,7 @@ pub(super) enum Connection {
     Unopened,
     Opening,
     Open(AnyLink),
+    /// Unless the fault [is final](Fault::is_final), the next post opens another.
     Ended(Fault),
 }
 
@@ -71,6 +72,7 @@ impl PeerState {
             ),
             _ => (false, false),
         };
+        let unconfirmed = (books.unconfirmed() > 0) | books.delivery.unreported().is_some();
         when(!books.local_events.is_empty(), Summary::LOCAL_EVENTS)
             | when(!books.remote_events.is_empty(), Summary::REMOTE_EVENTS)
             | when(books.offers.len() > 0, Summary::OFFERS)
@@ -80,6 +82,7 @@ impl PeerState {
             | when(busy, Summary::BUSY)
             | when(!books.pipeline.is_empty() | books.allowance.holds_any(), Summary::UNSENT)
             | when(clear, Summary::CLEAR)
+            | when(unconfirmed, Summary::UNCONFIRMED)
     }
 
     #[inline]
@@ -98,13 +101,34 @@ impl PeerState {
         Error::Peer { peer: self.rank, fault: fault.into() }
     }
 
-    /// Fails if the peer is gone.
+    /// Why the connection has ended, unless another has been asked for since.
     #[inline]
-    pub fn check_reachable(&self) -> Result<(), Error> {
-        match self.connection {
-            Connection::Ended(fault) => Err(self.error(fault)),
-            _ => Ok(()),
+    pub fn failure(&self) -> Option<Fault> {
+        if let Connection::Ended(fault) = self.connection { Some(fault) } else { None }
+    }
+
+    /// Fails if the peer is gone for good. Any other failure of its connection is forgotten, so
+    /// that the next use connects afresh.
+    #[inline]
+    pub fn reopen(&mut self) -> Result<(), Error> {
+        match self.failure() {
+            Some(fault) if fault.is_final() => return Err(self.error(fault)),
+            Some(_) => self.connection = Connection::Unopened,
+            None => {}
         }
+        Ok(())
+    }
+
+    /// Makes a request, and has `post` start its operation.
+    pub fn issue(
+        &mut self,
+        request: Request,
+        post: impl FnOnce(&mut Self, u32) -> Result<(), Error>,
+    ) -> Result<RequestId, Error> {
+        self.admit()?;
+        let serial = self.books.requests.add(request)?;
+        post(self, serial).inspect_err(|_| self.books.requests.withdraw(serial))?;
+        Ok(RequestId::new(self.rank, serial))
     }
 
     /// Counts on there being one more live request, if that is allowed.
@@ -157,7 +181,10 @@ impl PeerState {
             self.connection = Connection::Opening;
             host.connect(self.rank);
         }
-        self.check_reachable().map(|()| self.link().map(|link| link.name()))
+        match self.failure() {
+            Some(fault) => Err(self.error(fault)),
+            None => Ok(self.link().map(|link| link.name())),
+        }
     }
 
     /// Starts an operation, or queues it behind the earlier ones. After an error nothing of it
@@ -279,12 +306,15 @@ impl PeerState {
         }
     }
 
+    /// Whether a new link would be used.
+    pub fn wants_link(&mut self) -> bool {
+        self.reopen().is_ok() && self.link().is_none()
+    }
+
     pub fn attach(&mut self, link: AnyLink) {
-        if let Connection::Unopened | Connection::Opening = self.connection {
-            log!(Debug, "reaching rank {} by {}", self.rank, link.name().to_string_lossy());
-            self.connection = Connection::Open(link);
-            self.follow_up();
-        }
+        log!(Debug, "reaching rank {} by {}", self.rank, link.name().to_string_lossy());
+        self.connection = Connection::Open(link);
+        self.follow_up();
     }
 
     pub fn detach(&mut self, fault: Fault) {
@@ -300,14 +330,24 @@ impl PeerState {
 
     #[cold]
     fn end(&mut self, fault: Fault) {
-        if !matches!(self.connection, Connection::Ended(_)) {
-            // Its link fails in one way or another when it goes.
-            let left = self.books.said_farewell && fault != Fault::Internal;
-            let fault = if left { Fault::Left } else { fault };
-            log!(Info, "rank {} is out of reach: {fault}", self.rank);
-            self.connection = Connection::Ended(fault);
-            self.books.fail_all(fault);
-            self.changed = true;
+        if self.failure().is_some_and(|earlier| earlier.is_final() || !fault.is_final()) {
+            return;
         }
+        // Its link fails in one way or another when it goes.
+        let left = self.books.said_farewell && fault != Fault::Internal;
+        let fault = if left { Fault::Left } else { fault };
+        let may_have_lost = self.link().is_some() && self.books.unconfirmed() > 0;
+        log!(Info, "rank {} is out of reach: {fault}", self.rank);
+        self.connection = Connection::Ended(fault);
+        self.activity.link_ended();
+        self.books.fail_all(fault);
+        if !fault.is_final() {
+            // Later operations may succeed, and would then hide the gap.
+            if may_have_lost {
+                self.books.report_loss(fault);
+            }
+            self.books.reset(fault);
+        }
+        self.changed = true;
     }
 }

@@ -218,6 +218,21 @@ impl Outbox {
             .is_some()
     }
 
+    /// Writes an empty frame whose return ends a flush.
+    pub fn write_flush(&mut self, channel: &Channel) -> bool {
+        let Some(place) = self.write_marker(channel) else { return false };
+        self.receipts.push(Receipt { place, read_into: None, ends_operation: true });
+        true
+    }
+
+    /// Writes an empty frame whose return the peer will announce.
+    fn write_marker(&mut self, channel: &Channel) -> Option<Place> {
+        let tag = Tag::new(Kind::Bare).awaited();
+        let place = self.write(channel, tag, [0; 3], 0, [Source::EMPTY; 2])?;
+        self.unapplied = Some((place.number, true));
+        Some(place)
+    }
+
     /// Whether the peer may still have to act on a frame that touches its memory.
     #[inline]
     pub fn has_unapplied(&self) -> bool {
@@ -227,10 +242,7 @@ impl Outbox {
     /// Makes sure that we hear when the peer has applied every frame so far.
     pub fn await_all(&mut self, channel: &Channel) {
         if let Some((_, false)) = self.unapplied {
-            let tag = Tag::new(Kind::Bare).awaited();
-            if let Some(place) = self.write(channel, tag, [0; 3], 0, [Source::EMPTY; 2]) {
-                self.unapplied = Some((place.number, true));
-            }
+            self.write_marker(channel);
         }
     }
 
@@ -263,6 +275,14 @@ impl Outbox {
         };
         (self.stall, self.short_of_room) = (Stall::default(), false);
         self.unapplied = self.unapplied.filter(|&(number, _)| !back.contains(number));
+        // Losses come first, so that a flush among these frames can report them.
+        if back.retagged {
+            back.numbers()
+                .map(|number| Tag(ring.tag(number)))
+                .filter(|tag| !tag.is_awaited() && !tag.has_more())
+                .filter_map(|tag| tag.verdict().err())
+                .for_each(|refusal| sink.lost(refusal));
+        }
         while let Some(receipt) = self.receipts.front().filter(|r| back.contains(r.place.number)) {
             let verdict =
                 if back.retagged { Tag(ring.tag(receipt.place.number)).verdict() } else { Ok(()) };
@@ -273,13 +293,6 @@ impl Outbox {
                 sink.finished(verdict);
             }
             self.receipts.skip();
-        }
-        if back.retagged {
-            back.numbers()
-                .map(|number| Tag(ring.tag(number)))
-                .filter(|tag| !tag.is_awaited() && !tag.has_more())
-                .filter_map(|tag| tag.verdict().err())
-                .for_each(|refusal| sink.lost(refusal));
         }
         Ok(true)
     }

@@ -92,6 +92,10 @@ impl Outgoing {
             Operation::Send(record) => {
                 (self.outbox.write_record(channel, record), Admission::Finished)
             }
+            _ if operation.is_flush() => match self.outbox.has_unapplied() {
+                true => (self.outbox.write_flush(channel), Admission::Started),
+                false => (true, Admission::Finished),
+            },
             // Nobody need be woken for it.
             Operation::Packed { data, to, record: None }
                 if !self.outbox.has_unapplied()
