@@ -8,7 +8,7 @@ use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicPtr, compiler_fence, fence};
+use std::sync::atomic::{AtomicBool, AtomicPtr, compiler_fence, fence};
 
 use rustix::thread::{MembarrierCommand, membarrier};
 
@@ -34,6 +34,7 @@ fn fence_all_threads() {
 /// Holds a value while open.
 pub struct Gate<T> {
     value: AtomicPtr<T>,
+    is_sealed: AtomicBool,
     owned: PhantomData<Arc<T>>,
 }
 
@@ -66,7 +67,11 @@ impl Drop for Presence {
 impl<T> Gate<T> {
     /// A gate with nothing behind it.
     pub const fn closed() -> Self {
-        Self { value: AtomicPtr::new(ptr::null_mut()), owned: PhantomData }
+        Self {
+            value: AtomicPtr::new(ptr::null_mut()),
+            is_sealed: AtomicBool::new(false),
+            owned: PhantomData,
+        }
     }
 
     /// Readies the process for [`close`](Self::close). It is quickest while there is one thread.
@@ -120,6 +125,20 @@ impl<T> Gate<T> {
         }
         // SAFETY: this is the reference that `open` kept, and no pass to it is left.
         Some(unsafe { Arc::from_raw(value.as_ptr()) })
+    }
+
+    /// Admits nobody else, for a process that is exiting. It does not wait for those inside, so the
+    /// value is never dropped.
+    pub fn seal(&self) -> Option<&T> {
+        self.is_sealed.store(true, SeqCst);
+        // SAFETY: the reference that `open` kept is never given up now.
+        NonNull::new(self.value.swap(ptr::null_mut(), SeqCst))
+            .map(|value| unsafe { value.as_ref() })
+    }
+
+    /// Whether [`seal`](Self::seal) has been called.
+    pub fn is_sealed(&self) -> bool {
+        self.is_sealed.load(Relaxed)
     }
 
     /// Forgets the value and the other threads, in the child of a `fork`.
