@@ -75,10 +75,16 @@ pub fn check_write(bytes: Destination<'_>) -> Result<(), Refusal> {
     check(bytes.as_source(), Right::Write)
 }
 
-/// [`check_read`] for a short path, which makes no call. It may say no for any reason.
+/// Whether `bytes` are within one page, which is known to be readable. It makes no call.
 #[inline(always)]
 pub fn is_known_readable(bytes: Source<'_>) -> bool {
     is_on_known_page(bytes, Right::Read)
+}
+
+/// Whether every page of `bytes` is known to be readable. It makes no system call.
+#[inline(never)]
+pub fn are_all_known_readable(bytes: Source<'_>) -> bool {
+    unknown_groups(bytes, Right::Read).is_some_and(|mut groups| groups.next().is_none())
 }
 
 /// Makes the next access to each page of `extent` ask again, since it may have been mapped anew.
@@ -120,11 +126,16 @@ fn known(address: u64, right: Right) -> u64 {
 
 #[inline(never)]
 fn check_each_group(bytes: Source<'_>, right: Right) -> Result<(), Refusal> {
+    let mut groups = unknown_groups(bytes, right).ok_or(Refusal::Protected)?;
+    groups.try_for_each(|group| ask_and_remember(group, right))
+}
+
+/// The parts of `bytes` with a page that is not known to give `right`, unless the range wraps.
+#[inline(always)]
+fn unknown_groups(bytes: Source<'_>, right: Right) -> Option<impl Iterator<Item = Range<u64>>> {
     let start = bytes.address() as u64;
-    let end = start.checked_add(bytes.len() as u64).ok_or(Refusal::Protected)?;
-    pieces(start..end, GROUP)
-        .filter(|group| bits_of(group) & !known(group.start, right) != 0)
-        .try_for_each(|group| ask_and_remember(group, right))
+    let groups = pieces(start..start.checked_add(bytes.len() as u64)?, GROUP);
+    Some(groups.filter(move |group| bits_of(group) & !known(group.start, right) != 0))
 }
 
 #[cold]
