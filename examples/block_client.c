@@ -66,8 +66,7 @@ int main(int count, char **arguments) {
 
     const struct photon_endpoint_options_t options = block_options();
     const char *transport;
-    check(
-        photon_connect(arguments[1], (uint16_t)atoi(arguments[2]), &options, CONNECT_MS, &server));
+    check(photon_connect(arguments[1], parse_port(arguments[2]), &options, CONNECT_MS, &server));
     check(photon_endpoint_transport(server, &transport));
 
     FILE *file = fopen(arguments[4], is_put ? "rb" : "wb");

@@ -4,6 +4,7 @@
 #define BLOCK_PROTOCOL_H
 
 #include <endian.h>
+#include <err.h>
 #include <photon_endpoint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -26,6 +27,14 @@ struct reply {
     uint32_t error; // an errno of the server's, or 0
     uint32_t moved; // bytes
 };
+
+static uint16_t parse_port(const char *text) {
+    char *end;
+    const long port = strtol(text, &end, 10);
+    if (end == text || *end || port < 0 || port > UINT16_MAX)
+        errx(2, "not a port: %s", text);
+    return (uint16_t)port;
+}
 
 // Both ends take the secret, if there is one, from BLOCK_SECRET.
 static struct photon_endpoint_options_t block_options(void) {

@@ -26,8 +26,7 @@ static ssize_t carry_out(photonEndpoint client, const struct request *request, v
     switch (le64toh(request->operation)) {
     case READ_BLOCK: {
         const ssize_t found = pread(file, block, size, position);
-        if (found <= 0 ||
-            photon_window_write(client, block, (uint32_t)found, &window, 0) == PHOTON_OK)
+        if (found <= 0 || photon_window_write(client, block, found, &window, 0) == PHOTON_OK)
             return found;
         break;
     }
@@ -68,7 +67,7 @@ int main(int count, char **arguments) {
     // The library prints the cause of a failure.
     const struct photon_endpoint_options_t options = block_options();
     photonListener listener;
-    uint16_t port = count > 3 ? (uint16_t)atoi(arguments[3]) : 0;
+    uint16_t port = count > 3 ? parse_port(arguments[3]) : 0;
     if (photon_listen(count > 2 ? arguments[2] : "localhost", port, &options, &listener) !=
         PHOTON_OK)
         return EXIT_FAILURE;

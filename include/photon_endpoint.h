@@ -30,6 +30,11 @@ typedef struct photon_endpoint_t *photonEndpoint;
 #define PHOTON_WINDOW_WRITE 2
 
 /**
+ * Not for programs: how this header has `photon_window_register` refuse a size.
+ */
+#define PHOTON_WINDOW_TOO_LARGE_ 1073741824
+
+/**
  * A window's wire bytes have the least significant byte of each member first, as in SMB Direct.
  */
 #define PHOTON_WINDOW_LITTLE_ENDIAN 0
@@ -91,7 +96,8 @@ struct photon_endpoint_options_t {
    */
   uint32_t send_depth;
   /**
-   * The messages that may wait here to be received (16). The peer's sends then wait.
+   * The messages that may wait here to be received (16). The peer's sends then wait, as they do
+   * once the messages here take up `PHOTON_MAX_UNRECEIVED` bytes.
    */
   uint32_t receive_depth;
   /**
@@ -178,10 +184,13 @@ int photon_endpoint_max_message_size(photonEndpoint ep, uint64_t *size);
 /**
  * Sends a message, which may be empty. `data` may be reused as soon as the call returns.
  *
- * It waits while the peer holds `receive_depth` unread messages. After `PHOTON_ERROR_TIMEOUT`,
- * nothing of the message has been sent.
+ * It waits while the peer holds `receive_depth` unread messages or `PHOTON_MAX_UNRECEIVED` bytes of
+ * them, and while memory is short. After `PHOTON_ERROR_TIMEOUT`, nothing of the message has been sent.
  */
-int photon_endpoint_send(photonEndpoint ep, const void *data, uint64_t size, int timeout_ms);
+int photon_endpoint_send(photonEndpoint ep,
+                         const void *data,
+                         uint64_t size,
+                         int timeout_ms);
 
 /**
  * Receives the next message, and gives its length in `*size`.
@@ -203,18 +212,20 @@ int photon_endpoint_wait_disconnect(photonEndpoint ep, int timeout_ms);
 /**
  * Delivers what was sent, ends the connection, revokes its windows and frees the endpoint.
  *
- * It needs no call of the peer's. If the peer's host does not take the messages within the options'
- * `timeout_ms`, the result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. It is no error
- * that the connection has ended already, or that the peer leaves first. Calls that are waiting on
- * other threads return `PHOTON_ERROR_CLOSED`.
+ * It needs no call of the peer's. If the peer's host takes nothing for the options' `timeout_ms`, the
+ * result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. If a failure of the connection has
+ * lost messages, it is an error too. `photon_last_error` then says how many were left for whom. It is
+ * no error that the peer has closed or died. Calls that are waiting on other threads return
+ * `PHOTON_ERROR_CLOSED`. `exit` and a return from `main` deliver in the same way.
  */
 int photon_endpoint_close(photonEndpoint ep);
 
 /**
  * Lends `size` bytes to this endpoint's peer, and to nobody else.
  *
- * `rights` is `PHOTON_WINDOW_READ`, `PHOTON_WINDOW_WRITE` or both. Pass `*out` to the peer in any
- * way. The memory must stay mapped until the window is deregistered or the endpoint is closed.
+ * `size` is below 4 GiB. `rights` is `PHOTON_WINDOW_READ`, `PHOTON_WINDOW_WRITE` or both. Pass
+ * `*out` to the peer in any way. The memory must stay mapped until the window is deregistered or
+ * the endpoint is closed.
  */
 int photon_window_register(photonEndpoint ep,
                            void *addr,
@@ -225,7 +236,7 @@ int photon_window_register(photonEndpoint ep,
 /**
  * Takes a window back, also after the connection has ended. No byte of it is read or written again.
  *
- * An access that is under way fails, and the connection may end with it.
+ * An access that is under way fails, and over verbs the connection ends with it.
  */
 int photon_window_deregister(photonEndpoint ep, const struct photon_window_t *window);
 
@@ -261,6 +272,35 @@ int photon_window_encode(const struct photon_window_t *window, int order, void *
  * Reads a window from its 16 wire bytes.
  */
 int photon_window_decode(const void *bytes, int order, struct photon_window_t *out);
+
+/*
+ * Three of those symbols take 32 bits, to which the compiler would silently cut a larger or negative
+ * size or offset. So a call by name goes through one of the functions below, and fails with
+ * PHOTON_ERROR instead. They pass on arguments that the library refuses for that very reason. A
+ * pointer to one of the three is a pointer to the symbol.
+ */
+
+static __inline__ int photon_checked_register_(photonEndpoint ep, void *addr, uint64_t size,
+                                               int rights, struct photon_window_t *out) {
+  if (size >> 32) return photon_window_register(ep, addr, 0, PHOTON_WINDOW_TOO_LARGE_, out);
+  return photon_window_register(ep, addr, size & 0xffffffffu, rights, out);
+}
+
+static __inline__ int photon_checked_write_(photonEndpoint ep, const void *data, uint64_t size,
+                                            const struct photon_window_t *remote, uint64_t at) {
+  if ((size | at) >> 32) return photon_window_write(ep, data, 1, remote, 0xffffffffu);
+  return photon_window_write(ep, data, size & 0xffffffffu, remote, at & 0xffffffffu);
+}
+
+static __inline__ int photon_checked_read_(photonEndpoint ep, void *data, uint64_t size,
+                                           const struct photon_window_t *remote, uint64_t at) {
+  if ((size | at) >> 32) return photon_window_read(ep, data, 1, remote, 0xffffffffu);
+  return photon_window_read(ep, data, size & 0xffffffffu, remote, at & 0xffffffffu);
+}
+
+#define photon_window_register(...) photon_checked_register_(__VA_ARGS__)
+#define photon_window_write(...) photon_checked_write_(__VA_ARGS__)
+#define photon_window_read(...) photon_checked_read_(__VA_ARGS__)
 
 #ifdef __cplusplus
 }

@@ -93,6 +93,13 @@ for compilers in gcc:g++ clang:clang++; do
   check "$cc: a C client" runs "$cc" -std=c99 $here/client.c
   check "$cxx: a C++ client" runs "$cxx" -x c++ -std=c++11 $here/client.c
   check "$cc: a client that defines HAVE_MPI but has no MPI" runs "$cc" -DHAVE_MPI $here/client.c
+  for standard in c89 c99 c11 c2x; do
+    check "$cc: window sizes and offsets are not cut in $standard" \
+      runs "$cc" -std=$standard -Wconversion -Wno-sign-conversion $here/window_sizes.c
+  done
+  for standard in c++98 c++17; do
+    check "$cxx: nor in $standard" runs "$cxx" -x c++ -std=$standard $here/window_sizes.c
+  done
   for mpi in none openmpi mpich; do
     check "$cc, MPI $mpi: both forms in C99" forms_reach_the_library $mpi "$cc" -std=c99
     check "$cc, MPI $mpi: both forms in C11" forms_reach_the_library $mpi "$cc" -std=c11

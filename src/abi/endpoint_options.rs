@@ -66,7 +66,10 @@ pub unsafe fn read_options(options: *const photon_endpoint_options_t) -> Result<
 }
 
 fn invalid(what: &'static str, value: u64) -> Error {
-    error::Error::Invalid { what, value: value as i32 }.into()
+    match value.try_into() {
+        Ok(value) => error::Error::Invalid { what, value }.into(),
+        Err(_) => SetupError(format!("{what} is too large: {value}")).into(),
+    }
 }
 
 /// # Safety

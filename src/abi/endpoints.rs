@@ -146,8 +146,8 @@ pub unsafe extern "C" fn photon_endpoint_max_message_size(
 
 /// Sends a message, which may be empty. `data` may be reused as soon as the call returns.
 ///
-/// It waits while the peer holds `receive_depth` unread messages. After `PHOTON_ERROR_TIMEOUT`,
-/// nothing of the message has been sent.
+/// It waits while the peer holds `receive_depth` unread messages or `PHOTON_MAX_UNRECEIVED` bytes of
+/// them, and while memory is short. After `PHOTON_ERROR_TIMEOUT`, nothing of the message has been sent.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_endpoint_send(
     ep: photonEndpoint,
@@ -198,10 +198,11 @@ pub extern "C" fn photon_endpoint_wait_disconnect(ep: photonEndpoint, timeout_ms
 
 /// Delivers what was sent, ends the connection, revokes its windows and frees the endpoint.
 ///
-/// It needs no call of the peer's. If the peer's host does not take the messages within the options'
-/// `timeout_ms`, the result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. It is no error
-/// that the connection has ended already, or that the peer leaves first. Calls that are waiting on
-/// other threads return `PHOTON_ERROR_CLOSED`.
+/// It needs no call of the peer's. If the peer's host takes nothing for the options' `timeout_ms`, the
+/// result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. If a failure of the connection has
+/// lost messages, it is an error too. `photon_last_error` then says how many were left for whom. It is
+/// no error that the peer has closed or died. Calls that are waiting on other threads return
+/// `PHOTON_ERROR_CLOSED`. `exit` and a return from `main` deliver in the same way.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_endpoint_close(ep: photonEndpoint) -> c_int {
     on_large_stack(|| {

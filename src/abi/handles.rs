@@ -13,7 +13,10 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::boundary::Call;
 use super::types::*;
+use crate::endpoint::exit::{self, LockNote};
 use crate::endpoint::{Endpoint, Error, Listener, Logger};
+use crate::error::Fault;
+use crate::log;
 use crate::log::Level;
 use crate::sys::lock::Lock;
 
@@ -41,11 +44,25 @@ impl<T> Table<T> {
         Self { open: Lock::new(BTreeMap::new()), kind, logger }
     }
 
+    fn with<R>(&self, act: impl FnOnce(&mut BTreeMap<usize, Arc<T>>) -> R) -> R {
+        let _note = LockNote::using(self);
+        act(&mut self.open.lock())
+    }
+
+    /// The objects that are open as the process exits.
+    pub fn open_at_exit(&self) -> Vec<Arc<T>> {
+        if LockNote::is_for(self) {
+            log!(Error, "messages may be lost: a signal handler exits from inside a call");
+            return Vec::new();
+        }
+        self.with(|open| open.values().cloned().collect())
+    }
+
     pub fn add<H>(&self, object: T) -> *mut H {
         /// Handles look like aligned pointers, for programs that keep flags in the low bits.
         static NEXT: AtomicUsize = AtomicUsize::new(1 << 16);
         let (number, object) = (NEXT.fetch_add(16, Relaxed), Arc::new(object));
-        self.open.lock().insert(number, object);
+        self.with(|open| open.insert(number, object));
         ptr::without_provenance_mut(number)
     }
 
@@ -56,7 +73,7 @@ impl<T> Table<T> {
         handle: *mut H,
         body: impl FnOnce(&T) -> Result<(), Error>,
     ) -> c_int {
-        let object = self.open.lock().get(&handle.addr()).cloned();
+        let object = self.with(|open| open.get(&handle.addr()).cloned());
         let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
         run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
     }
@@ -71,7 +88,9 @@ impl<T> Table<T> {
     ) -> c_int {
         self.run(call, handle, |object| {
             let outcome = body(object);
-            self.open.lock().remove(&handle.addr()).ok_or(Error::NoSuch(self.kind)).and(outcome)
+            self.with(|open| open.remove(&handle.addr()))
+                .ok_or(Error::NoSuch(self.kind))
+                .and(outcome)
         })
     }
 
@@ -96,11 +115,15 @@ pub fn run_logged(call: Call, logger: &Logger, body: impl FnOnce() -> Result<(),
         Ok(())
     });
     let Err(error) = outcome else { return code };
+    exit::hold_other_thread();
     call.remember(&error);
     match error {
         // Programs expect these three, and look at the code.
         Error::TimedOut(_) => return PHOTON_ERROR_TIMEOUT,
         Error::Closed(_) | Error::Ended(_) => return PHOTON_ERROR_CLOSED,
+        // The endpoint has logged these as it ended.
+        Error::Undelivered { fault: Fault::Silent, .. } => return PHOTON_ERROR_TIMEOUT,
+        Error::Undelivered { .. } => {}
         Error::Argument(crate::error::Error::MessageTooLong { .. }) => {}
         _ if logger.0.is_some() => logger.say(Level::Error, format_args!("{}: {error}", call.0)),
         _ => call.print(&error),

@@ -3,12 +3,12 @@
 use std::{mem, panic};
 
 use super::handles::{ENDPOINTS, LISTENERS};
-use crate::bootstrap;
 use crate::memory::Registry;
 use crate::runtime::Runtime;
 use crate::sys::gate::{self, Gate};
 use crate::sys::lock::Lock;
 use crate::sys::{cancellation, fd};
+use crate::{bootstrap, endpoint};
 
 /// Open between `photon_init` and `photon_finalize`.
 pub static RUNTIME: Gate<Runtime> = Gate::closed();
@@ -23,9 +23,10 @@ pub static LIFECYCLE: Lock<()> = Lock::new(());
 #[unsafe(link_section = ".init_array")]
 static AT_LOAD: extern "C" fn() = at_load;
 
-/// A destructor runs after the program's own `atexit` handlers, which may still call us.
+/// A destructor runs after the program's own `atexit` handlers, which may still call us. The
+/// priority puts it after the program's own destructors too, when the library is linked statically.
 #[used]
-#[unsafe(link_section = ".fini_array")]
+#[unsafe(link_section = ".fini_array.00100")]
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_load() {
@@ -38,8 +39,15 @@ extern "C" fn at_load() {
 extern "C" fn at_exit() {
     let _uncancelled = cancellation::Disabled::enter();
     // A signal handler that exits from inside a call may have interrupted a lock's holder.
-    if !gate::is_inside() {
-        let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.exit()));
+    let may_leave_job = !gate::is_inside();
+    let leave_job = || {
+        if may_leave_job {
+            let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.exit()));
+        }
+    };
+    let _ = panic::catch_unwind(|| endpoint::exit::run(|| ENDPOINTS.open_at_exit(), leave_job));
+    // A launcher may end the process as soon as it has left.
+    if may_leave_job {
         let _ = panic::catch_unwind(bootstrap::leave_launcher);
     }
 }
@@ -57,6 +65,7 @@ unsafe extern "C" fn in_parent() {
 /// parent's runtime is forgotten rather than dropped.
 unsafe extern "C" fn in_child() {
     RUNTIME.abandon();
+    endpoint::exit::reset_after_fork();
     // SAFETY: this is the only thread, and everything that owned a descriptor is forgotten.
     unsafe {
         LIFECYCLE.raw().reset_after_fork();

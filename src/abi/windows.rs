@@ -6,7 +6,7 @@ use super::arguments::{Out, address_of, lend, lend_mut};
 use super::boundary::Call;
 use super::handles::{ENDPOINTS, photonEndpoint};
 use super::types::*;
-use crate::endpoint::{ByteOrder, Window};
+use crate::endpoint::{self, ByteOrder, Window};
 use crate::error::Error;
 use crate::memory::Permission;
 use crate::transport::Local;
@@ -46,8 +46,9 @@ fn read_rights(rights: c_int) -> Result<Permission, Error> {
 
 /// Lends `size` bytes to this endpoint's peer, and to nobody else.
 ///
-/// `rights` is `PHOTON_WINDOW_READ`, `PHOTON_WINDOW_WRITE` or both. Pass `*out` to the peer in any
-/// way. The memory must stay mapped until the window is deregistered or the endpoint is closed.
+/// `size` is below 4 GiB. `rights` is `PHOTON_WINDOW_READ`, `PHOTON_WINDOW_WRITE` or both. Pass
+/// `*out` to the peer in any way. The memory must stay mapped until the window is deregistered or
+/// the endpoint is closed.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_window_register(
     ep: photonEndpoint,
@@ -59,6 +60,9 @@ pub unsafe extern "C" fn photon_window_register(
     // SAFETY: the caller's pointers are null or sound, and the bytes are written only with that right.
     ENDPOINTS.run(Call("photon_window_register"), ep, |endpoint| unsafe {
         let out = Out::required(out, "the window's pointer")?;
+        if rights == PHOTON_WINDOW_TOO_LARGE_ {
+            return Err(endpoint::Error::BeyondAnyWindow);
+        }
         let bytes = lend_mut(address_of(addr), size.into(), "the range")?;
         out.set(endpoint.lend(bytes, read_rights(rights)?)?.into());
         Ok(())
@@ -67,7 +71,7 @@ pub unsafe extern "C" fn photon_window_register(
 
 /// Takes a window back, also after the connection has ended. No byte of it is read or written again.
 ///
-/// An access that is under way fails, and the connection may end with it.
+/// An access that is under way fails, and over verbs the connection ends with it.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_window_deregister(
     ep: photonEndpoint,

@@ -12,6 +12,11 @@ impl Deadline {
         Self(Instant::now() + timeout.unwrap_or(CENTURY))
     }
 
+    /// This, or `interval` from now if that is sooner.
+    pub fn at_most(self, interval: Duration) -> Self {
+        self.min(Self::after(Some(interval)))
+    }
+
     pub fn has_passed(self) -> bool {
         Instant::now() >= self.0
     }

@@ -23,22 +23,23 @@ mod absent {
 #[cfg(not(feature = "verbs"))]
 pub use self::absent::{has_usable_port, open_solo};
 
-/// The transports that one end would use.
+/// The transports that one end would use, and the bytes of messages that it would hold.
 #[derive(Clone, Copy)]
 pub struct Offer {
     pub verbs: bool,
     pub tcp: bool,
+    pub max_unreceived: u64,
 }
 
 impl Offer {
     /// What the settings allow and the host has, which is something.
     pub fn new(settings: &Settings) -> Result<Self, SetupError> {
-        let tcp = allows(settings, TransportKind::Tcp);
+        let (tcp, max_unreceived) = (allows(settings, TransportKind::Tcp), settings.max_unreceived);
         match allows(settings, TransportKind::Verbs).then(|| has_usable_port(settings)) {
             Some(Err(why)) if !tcp => {
                 Err(SetupError(format!("PHOTON_TRANSPORT asks for verbs: {why}")))
             }
-            usable => Ok(Self { verbs: usable.is_some_and(|it| it.is_ok()), tcp }),
+            usable => Ok(Self { verbs: usable.is_some_and(|it| it.is_ok()), tcp, max_unreceived }),
         }
     }
 }

@@ -1,7 +1,9 @@
 //! Why a call on an endpoint or a listener failed.
 
 use std::io;
+use std::net::SocketAddr;
 
+use super::Amount;
 use crate::error::{self, Fault, OsError, PinFailure, Refusal, SetupError};
 
 /// Why a call on an endpoint or a listener failed.
@@ -20,6 +22,8 @@ pub enum Error {
     Closed(&'static str),
     #[error("the connection has ended: {}", explain_end(.0))]
     Ended(Fault),
+    #[error("up to {amount} for {peer} were not delivered: {}", explain_loss(.fault))]
+    Undelivered { peer: SocketAddr, amount: Amount, fault: Fault },
     #[error("that is no open {0}")]
     NoSuch(&'static str),
     #[error(
@@ -28,9 +32,11 @@ pub enum Error {
     TooLong { size: usize, limit: u32 },
     #[error("{size} bytes at {at} do not fit a window of {length}")]
     PastTheEnd { size: usize, at: u32, length: u32 },
+    #[error("the size or the offset is negative or too large: a window has fewer than 4 GiB")]
+    BeyondAnyWindow,
     #[error("the access was refused: {}", explain_refusal(*.0))]
     Refused(Refusal),
-    #[error("the range is protected against the rights that it is to be lent with")]
+    #[error("the range is unmapped, or protected against the rights that it is to be lent with")]
     Protected,
 }
 
@@ -48,6 +54,13 @@ fn explain_end(fault: &Fault) -> &dyn std::fmt::Display {
         Fault::Exhausted => &"there is no memory for the peer's message",
         Fault::Refused(_) => &"memory was revoked or unmapped while it was being sent",
         other => other,
+    }
+}
+
+fn explain_loss(fault: &Fault) -> &dyn std::fmt::Display {
+    match fault {
+        Fault::Silent => &"the peer has taken nothing for the timeout (timeout_ms, PHOTON_TIMEOUT)",
+        other => explain_end(other),
     }
 }
 

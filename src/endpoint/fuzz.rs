@@ -2,20 +2,21 @@
 
 use zerocopy::IntoBytes;
 
-use super::Options;
 use super::devices::Offer;
 use super::greeting::{Card, Hello};
 use super::messages::{Messages, Terms};
+use super::{Amount, Options};
 use crate::fuzzing::Input;
 use crate::secret::Secret;
 use crate::transport::Record;
 
 pub fn records(mut input: Input<'_>) {
     const DEPTH: u32 = 3;
+    let limit = Amount { messages: DEPTH.into(), bytes: 600 };
     let mut messages = Messages::new(Terms {
         send_depth: DEPTH,
-        receive_depth: DEPTH,
-        their_receive_depth: DEPTH,
+        our_limit: limit,
+        their_limit: limit,
         largest_message: 200,
         reads: 1,
     });
@@ -31,7 +32,8 @@ pub fn records(mut input: Input<'_>) {
 
 pub fn greetings(mut input: Input<'_>) {
     let options = Options { secret: Some(Secret::new(b"ours")), ..Options::default() };
-    let card = Card::new(&options, Offer { verbs: false, tcp: true }, [1; 16]);
+    let card =
+        Card::new(&options, Offer { verbs: false, tcp: true, max_unreceived: 1 << 20 }, [1; 16]);
     let sound = Hello::new(card, &options, &[2; 16]);
     let mut said = input.spoil(sound.as_bytes().to_vec());
     said.truncate(said.len().saturating_sub(input.byte().saturating_sub(128).into()));

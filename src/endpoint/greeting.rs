@@ -10,11 +10,12 @@
 //! The client proves the secret first, so a stranger who calls learns nothing to test guesses
 //! against. Without a secret, both prove the empty one.
 
-use zerocopy::little_endian::{U16, U32};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::devices::Offer;
 use super::options::Options;
+use super::outbox::Amount;
 use crate::secret::{Nonce, Proof, Secret};
 
 const REFUSED: Proof = [0; 32];
@@ -34,7 +35,7 @@ pub struct Preamble {
 impl Preamble {
     pub const OURS: Self = Self {
         magic: *b"photon\0e",
-        own_version: U16::new(1),
+        own_version: U16::new(2),
         links_version: U16::new(crate::WIRE_VERSION),
     };
 
@@ -56,7 +57,8 @@ impl Preamble {
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub struct Card {
-    pub receive_depth: U32,
+    receive_depth: U32,
+    max_unreceived: U64,
     pub largest_message: U32,
     pub reads: u8,
     pub offers_verbs: u8,
@@ -66,16 +68,22 @@ pub struct Card {
 }
 
 impl Card {
-    pub fn new(options: &Options, Offer { verbs, tcp }: Offer, nonce: Nonce) -> Self {
+    pub fn new(options: &Options, offer: Offer, nonce: Nonce) -> Self {
         Self {
             receive_depth: options.receive_depth.into(),
+            max_unreceived: offer.max_unreceived.into(),
             largest_message: options.largest_message.into(),
             reads: options.reads,
-            offers_verbs: verbs.into(),
-            offers_tcp: tcp.into(),
+            offers_verbs: offer.verbs.into(),
+            offers_tcp: offer.tcp.into(),
             has_secret: options.secret.is_some().into(),
             nonce,
         }
+    }
+
+    /// What may wait at its end to be received.
+    pub fn limit(&self) -> Amount {
+        Amount { messages: self.receive_depth.get().into(), bytes: self.max_unreceived.get() }
     }
 }
 

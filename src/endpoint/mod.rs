@@ -14,15 +14,22 @@ mod deadline;
 mod devices;
 mod dial;
 mod error;
+pub mod exit;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
 mod greeting;
+mod inbox;
 mod listener;
 mod lobby;
 mod messages;
 mod options;
+mod outbox;
+mod over_tcp;
+mod over_verbs;
+mod report;
 mod setup;
 mod shifts;
+mod stall;
 mod window;
 
 pub use self::calls::Endpoint;
@@ -30,4 +37,5 @@ pub use self::dial::connect;
 pub use self::error::Error;
 pub use self::listener::Listener;
 pub use self::options::{Logger, Options};
+pub use self::outbox::Amount;
 pub use self::window::{ByteOrder, Window};

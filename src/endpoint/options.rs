@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::{Arc, Once};
 use std::time::Duration;
 
+use super::exit;
 use crate::error::SetupError;
 use crate::log;
 use crate::log::Level;
@@ -62,8 +63,10 @@ pub struct Logger(pub Option<Arc<Callback>>);
 
 impl Logger {
     /// Says something. No lock may be held.
+    ///
+    /// Once the process is exiting, the callback's context may have been destroyed.
     pub fn say(&self, level: Level, message: fmt::Arguments<'_>) {
-        match &self.0 {
+        match self.0.as_ref().filter(|_| !exit::has_begun()) {
             Some(callback) => callback(level, message),
             None if log::enabled(level) => log::write(level, message),
             None => {}

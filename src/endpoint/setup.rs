@@ -11,12 +11,14 @@ use rustix::event::PollFlags;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::Error;
-use super::carrier::{Carrier, OverTcp, OverVerbs};
+use super::carrier::Carrier;
 use super::deadline::Deadline;
 use super::devices::open_solo;
 use super::greeting::Card;
 use super::messages::Terms;
 use super::options::Options;
+use super::over_tcp::OverTcp;
+use super::over_verbs::OverVerbs;
 use crate::error::{Fault, OsError, SetupError};
 use crate::log::Level;
 use crate::settings::Settings;
@@ -86,8 +88,8 @@ impl Meeting {
     ) -> Result<Established, Error> {
         let terms = Terms {
             send_depth: options.send_depth,
-            receive_depth: options.receive_depth,
-            their_receive_depth: theirs.receive_depth.get(),
+            our_limit: ours.limit(),
+            their_limit: theirs.limit(),
             largest_message: options.largest_message.min(theirs.largest_message.get()),
             reads: options.reads.min(theirs.reads).max(1),
         };

@@ -14,12 +14,13 @@ use rustix::event::{PollFd, PollFlags};
 use super::carrier::Need;
 use super::connection::Connection;
 use super::deadline::Deadline;
-use crate::error::Fault;
+use super::exit::LockNote;
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::sleepers::Sleepers;
 use crate::sys::stream::Stream;
 use crate::sys::tcp::wait_for_any;
+use crate::sys::thread;
 use crate::transport::Transport;
 
 /// A caller that has what it came for leaves the rest to the thread after so many advances.
@@ -27,6 +28,9 @@ const PARTING_ADVANCES: usize = 3;
 
 /// The thread looks so long for more of a stream, and a caller for its answer, before sleeping.
 const LINGER: Duration = Duration::from_micros(50);
+
+/// How long a sleep for [`Need::Time`] lasts.
+pub const NAP: Duration = Duration::from_millis(5);
 
 struct State {
     connection: Connection,
@@ -47,8 +51,6 @@ pub struct Shifts {
     bell: Bell,
     /// The thread sleeps on this. Muting does not hide the socket's end from it.
     standby: Poller,
-    /// Nothing wakes a sleeper when the peer's host falls silent.
-    longest_sleep: Duration,
 }
 
 impl Shifts {
@@ -56,26 +58,18 @@ impl Shifts {
         connection: Connection,
         socket: Arc<Stream>,
         adapter: Option<Arc<dyn Transport>>,
-        timeout: Duration,
     ) -> io::Result<Self> {
         let standby = Poller::new()?;
         standby.add(&socket, 0)?;
         adapter.iter().try_for_each(|adapter| standby.add(adapter.alarm(), 0))?;
         let state = State { connection, callers: 0, sleeper: None, standby: Some(Need::News) };
         let (state, changed) = (Lock::new(state), Sleepers::default());
-        Ok(Self {
-            state,
-            changed,
-            socket,
-            adapter,
-            bell: Bell::new()?,
-            standby,
-            longest_sleep: timeout / 6,
-        })
+        Ok(Self { state, changed, socket, adapter, bell: Bell::new()?, standby })
     }
 
     /// Has `act` use the connection, and sets going whatever that has queued.
     pub fn with<T>(&self, act: impl FnOnce(&mut Connection) -> T) -> T {
+        let _note = LockNote::using(self);
         let state = &mut self.state.lock();
         let result = act(&mut state.connection);
         self.leave(state);
@@ -88,6 +82,7 @@ impl Shifts {
         deadline: Deadline,
         mut attempt: impl FnMut(&mut Connection) -> Option<T>,
     ) -> Option<T> {
+        let _note = LockNote::using(self);
         let state = &mut self.state.lock();
         let mut outcome = attempt(&mut state.connection);
         if outcome.is_none() {
@@ -111,22 +106,27 @@ impl Shifts {
         outcome
     }
 
-    /// The thread's work. It lasts as long as the connection, and gives the cause of its end.
-    pub fn serve(&self) -> Fault {
-        loop {
-            let (mut state, mut moved_at) = (self.state.lock(), Instant::now());
-            while state.callers == 0 && !self.advance(&mut state, &mut moved_at) {
-                Guard::bump(&mut state);
-            }
-            self.leave(&mut state);
-            if let Some(fault) = state.connection.fault() {
-                return fault;
-            }
-            drop(state);
-            if let Err(error) = self.standby.wait(None, drop) {
-                self.with(|connection| connection.end(error.into()));
-            }
+    /// One turn of the thread's work: drives the connection, and sleeps until there may be more to
+    /// do or until `deadline`. Says whether the connection still lasts.
+    pub fn serve(&self, deadline: Deadline) -> bool {
+        let (mut state, mut moved_at) = (self.state.lock(), Instant::now());
+        while state.callers == 0
+            && moved_at < deadline.0
+            && !self.advance(&mut state, &mut moved_at)
+        {
+            Guard::bump(&mut state);
         }
+        let need = self.leave(&mut state);
+        if state.connection.fault().is_some() {
+            return false;
+        }
+        drop(state);
+        if need == Need::Time {
+            thread::sleep(NAP);
+        } else if let Err(error) = self.standby.wait(Some(deadline.left()), drop) {
+            self.with(|connection| connection.end(error.into()));
+        }
+        true
     }
 
     /// Says whether nothing has moved for long enough to sleep.
@@ -151,22 +151,25 @@ impl Shifts {
         if state.connection.advance() {
             return self.announce(state);
         }
-        let (need, deadline) =
-            (state.connection.rest(), deadline.min(Deadline::after(Some(self.longest_sleep))));
+        let need = state.connection.rest();
         match state.sleeper {
             _ if need == Need::Poll => {}
+            _ if need == Need::Time => {
+                let drowsy = self.changed.join();
+                unlocked(state, || drowsy.sleep(deadline.left().min(NAP)));
+            }
             Some(theirs) => {
                 if theirs != need {
                     self.bell.ring();
                 }
                 let drowsy = self.changed.join();
-                Guard::unlocked(state, || drowsy.sleep(deadline.left()));
+                unlocked(state, || drowsy.sleep(deadline.left()));
             }
             None => {
                 state.sleeper = Some(need);
-                let slept = Guard::unlocked(state, || self.await_descriptors(need, deadline));
+                let slept = unlocked(state, || self.await_descriptors(need, deadline));
                 state.sleeper = None;
-                slept.unwrap_or_else(|error| state.connection.end(error.into()));
+                slept.unwrap_or_else(|error| _ = state.connection.end(error.into()));
             }
         }
     }
@@ -185,8 +188,8 @@ impl Shifts {
         Ok(())
     }
 
-    /// Leaves the connection in somebody's hands.
-    fn leave(&self, state: &mut State) {
+    /// Leaves the connection in somebody's hands, and gives what it needs.
+    fn leave(&self, state: &mut State) -> Need {
         let connection = &mut state.connection;
         let is_quiet = (0..PARTING_ADVANCES).any(|_| !connection.advance());
         let need = if is_quiet { connection.rest() } else { Need::Poll };
@@ -195,6 +198,7 @@ impl Shifts {
             self.socket.hang_up();
         }
         self.announce(state);
+        need
     }
 
     /// A poll is asked for by waiting for room, which the socket has or will get.
@@ -213,4 +217,12 @@ impl Shifts {
             set(adapter.alarm(), need.map(|_| false));
         }
     }
+}
+
+/// Sleeps without the lock.
+fn unlocked<T>(state: &mut Guard<'_, State>, sleep: impl FnOnce() -> T) -> T {
+    Guard::unlocked(state, || {
+        let _note = LockNote::released();
+        sleep()
+    })
 }

@@ -3,9 +3,11 @@
 use rustc_hash::FxHashMap;
 use zerocopy::{BigEndian, FromBytes, IntoBytes, LittleEndian, U32, U64};
 
+use super::Error;
 use crate::error::Refusal;
-use crate::memory::{Key, Lender, Permission, Remote};
+use crate::memory::{Extent, Key, Lender, Permission, Remote, accessible};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::protection;
 
 /// Names a range that one endpoint has lent to its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -61,6 +63,22 @@ impl Window {
         let key = Key::NONE.with_adapter_key(self.token.into());
         Remote { address: self.offset.wrapping_add(at.into()), key }
     }
+}
+
+/// Refuses a range that is not mapped, or that is too short to hold a guard page and lacks the
+/// rights. The pages of a longer one are left untouched, and each is checked when it is accessed.
+pub fn check_lendable(bytes: Destination<'_>, permission: Permission) -> Result<(), Error> {
+    if bytes.is_empty() {
+        return Ok(());
+    }
+    let address = bytes.as_source().address();
+    accessible::forget(Extent::new(address as u64, bytes.len() as u64)?);
+    let is_lendable = match bytes.len() < rustix::param::page_size() {
+        true if permission.write => accessible::check_write(bytes).is_ok(),
+        true => accessible::check_read(bytes.as_source()).is_ok(),
+        false => protection::is_mapped(address, bytes.len()),
+    };
+    is_lendable.then_some(()).ok_or(Error::Protected)
 }
 
 /// The ranges that one peer may use, by token. Each starts at offset 0.

@@ -193,9 +193,6 @@ CASE(constant_memory_is_lent_only_for_reading, BETWEEN_TWO) {
     endpoint = pair_up(NULL);
     FAILS(photon_window_register(endpoint, (void *)TEXT, sizeof TEXT, BOTH_RIGHTS, &lent));
     check_contains(photon_last_error(), "protected");
-    buffer pages = new_pages(3 * getpagesize());
-    CHECK_EQ(mprotect(bytes_of(slot(pages, 1, getpagesize())), 1, PROT_READ), 0);
-    FAILS(photon_window_register(endpoint, bytes_of(pages), pages.size, BOTH_RIGHTS, &lent));
     lent = share(buffer_at((void *)TEXT, sizeof TEXT), PHOTON_WINDOW_READ);
     if (my_rank == SERVER) {
         FAILS(try_read(endpoint, buffer_at((void *)TEXT, sizeof TEXT), lent, 0));
@@ -206,19 +203,94 @@ CASE(constant_memory_is_lent_only_for_reading, BETWEEN_TWO) {
     OK(photon_endpoint_close(endpoint));
 }
 
+/* Collective: messages and windows work both ways. */
+static void check_pair_carries_on(void) {
+    buffer bytes = fill(new_unregistered(MEDIUM), pattern(my_rank, 0));
+    window lent = share(bytes, BOTH_RIGHTS);
+    if (my_rank == SERVER) {
+        OK(try_read(endpoint, bytes, lent, 0));
+        send_bytes(endpoint, bytes);
+    } else {
+        receive_bytes(endpoint, bytes);
+    }
+    check_pattern(bytes, pattern(CLIENT, 0));
+}
+
+CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OVER_TCP) {
+    enum { PAGES = 600, GUARD = 300 };
+    const size_t page = getpagesize(), guard = GUARD * page;
+    const size_t reaches[][2] = {{guard, 8}, {guard - 4, 8}, {guard - page, 3 * page}, {0, PAGES * page}};
+    endpoint = pair_up(NULL);
+    buffer pages = new_pages(PAGES * page), sound = new_unregistered(PAGES * page);
+    CHECK_EQ(mprotect(bytes_of(pages) + guard, page, PROT_NONE), 0);
+    window guarded = share(pages, BOTH_RIGHTS), whole = share(sound, BOTH_RIGHTS);
+    for (size_t i = 0; my_rank == SERVER && i < COUNT_OF(reaches); i++) {
+        size_t at = reaches[i][0], size = reaches[i][1];
+        FAILS(try_write(endpoint, slice(sound, at, size), guarded, at));
+        FAILS(try_read(endpoint, slice(sound, at, size), guarded, at));
+        FAILS(try_write(endpoint, slice(pages, at, size), whole, at));
+        FAILS(try_read(endpoint, slice(pages, at, size), whole, at));
+        OK(try_write(endpoint, slice(sound, 0, guard), guarded, 0));
+        OK(try_read(endpoint, slice(sound, 0, page), guarded, guard + page));
+    }
+    check_pair_carries_on();
+}
+
+CASE(lending_touches_no_page, OVER_TCP) {
+    endpoint = pair_up(NULL);
+    const size_t size = UINT32_MAX;
+    void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    size_t before = resident_bytes();
+    window lent = share(buffer_at(pages, size), BOTH_RIGHTS);
+    CHECK_AT_MOST(resident_bytes(), before + MIB);
+    barrier();
+    if (my_rank == SERVER)
+        OK(try_write(endpoint, buffer_at("!", 1), lent, size - 1));
+    barrier();
+    CHECK_EQ(((char *)pages)[size - 1], my_rank == CLIENT ? '!' : 0);
+}
+
+CASE(refused_and_overtaken_accesses_fail_alone, OVER_TCP) {
+    endpoint = pair_up(NULL);
+    buffer range = new_unregistered(scaled(32 * MIB));
+    for (int round = 0; round < 6; round++) {
+        window lent = share(fill(range, pattern(CLIENT, round)), BOTH_RIGHTS);
+        if (my_rank == SERVER) {
+            int result;
+            barrier();
+            while (!(result = (round % 2 ? try_write : try_read)(endpoint, range, lent, 0)))
+                check_pattern(slice(range, range.size - 1, 1), pattern(CLIENT, round) + range.size - 1);
+            CHECK_EQ(result, PHOTON_ERROR);
+            check_contains(photon_last_error(), "revoked");
+        } else {
+            barrier();
+            sleep_ms(1 + round);
+            OK(photon_window_deregister(endpoint, &lent));
+            blank(range);
+        }
+        check_pair_carries_on();
+        if (my_rank == CLIENT)
+            check_blank(range);
+    }
+}
+
 /* An adapter needs no process, so only over TCP does a stopped owner hold an access up. */
-CASE(stopped_owner_fails_an_access_after_the_timeout, EXACTLY(2), .transports = "tcp",
-     .may_print = true) {
+CASE(stopped_owner_fails_an_access_after_the_timeout, OVER_TCP) {
     endpoint = pair_up(OPTIONS(.timeout_ms = 300));
-    buffer bytes = new_unregistered(SMALL);
+    buffer bytes = fill(new_unregistered(SMALL), pattern(my_rank, 0));
     window lent = share(bytes, BOTH_RIGHTS);
     barrier();
     if (my_rank == SERVER) {
         stop_rank(CLIENT);
         TIMES_OUT(300, try_read(endpoint, bytes, lent, 0));
+        blank(bytes);
         resume_rank(CLIENT);
     }
     OK(photon_endpoint_wait_disconnect(endpoint, FOR_EVER));
+    barrier();
+    if (my_rank == SERVER)
+        check_blank(bytes);
     OK(photon_endpoint_close(endpoint));
 }
 

@@ -9,6 +9,7 @@
 #define LOOPBACK "127.0.0.1"
 #define WITH_ENDPOINTS .transports = "tcp,verbs", .may_print = true
 #define BETWEEN_TWO EXACTLY(2), WITH_ENDPOINTS
+#define OVER_TCP EXACTLY(2), .transports = "tcp", .may_print = true
 
 enum { SERVER, CLIENT, FOR_EVER = -1, BOTH_RIGHTS = PHOTON_WINDOW_READ | PHOTON_WINDOW_WRITE };
 

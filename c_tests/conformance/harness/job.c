@@ -150,10 +150,14 @@ static bool is_stopped(int rank) {
     return state == 'T';
 }
 
-void stop_rank(int rank) {
-    signal_rank(rank, SIGSTOP);
+void await_stop_of(int rank) {
     while (!is_stopped(rank))
         sleep_ms(1);
+}
+
+void stop_rank(int rank) {
+    signal_rank(rank, SIGSTOP);
+    await_stop_of(rank);
 }
 
 void resume_rank(int rank) {

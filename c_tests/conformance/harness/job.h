@@ -23,6 +23,7 @@ void mark_finished(void);
 void await_exit_of(int rank);
 void kill_rank(int rank);
 void stop_rank(int rank);
+void await_stop_of(int rank);
 void resume_rank(int rank);
 
 /* When `kill_rank` was called for it. */

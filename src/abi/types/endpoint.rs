@@ -6,6 +6,8 @@ use std::ffi::{c_char, c_int, c_void};
 pub const PHOTON_WINDOW_READ: c_int = 1;
 /// The peer may write it.
 pub const PHOTON_WINDOW_WRITE: c_int = 2;
+/// Not for programs: how this header has `photon_window_register` refuse a size.
+pub const PHOTON_WINDOW_TOO_LARGE_: c_int = 0x4000_0000;
 
 /// A window's wire bytes have the least significant byte of each member first, as in SMB Direct.
 pub const PHOTON_WINDOW_LITTLE_ENDIAN: c_int = 0;
@@ -43,7 +45,8 @@ pub struct photon_endpoint_options_t {
     pub size: u32,
     /// The messages that may wait here for the network (16).
     pub send_depth: u32,
-    /// The messages that may wait here to be received (16). The peer's sends then wait.
+    /// The messages that may wait here to be received (16). The peer's sends then wait, as they do
+    /// once the messages here take up `PHOTON_MAX_UNRECEIVED` bytes.
     pub receive_depth: u32,
     /// The longest message (1 MiB). The lower of the two ends' limits holds for both.
     pub max_message_size: u32,
