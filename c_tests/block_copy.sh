@@ -10,7 +10,7 @@ export PHOTON_TRANSPORT=$2 BLOCK_SECRET="of this test"
 
 head -c 2500001 /dev/urandom >"$files/original"
 head -c 3000000 /dev/zero >"$files/served"
-coproc timeout 120 "$programs/block_server" "$files/served" 127.0.0.1
+coproc env --default-signal timeout 120 "$programs/block_server" "$files/served" 127.0.0.1
 trap 'kill $COPROC_PID; rm -rf "$files"' EXIT
 read -r -u "${COPROC[0]}" announcement
 

@@ -13,5 +13,6 @@ launch() {
     mpich*) launcher=(mpirun.mpich -hosts 127.0.0.1 -genv UCX_TLS "self,sm") ;;&
     mpich-port) launcher+=(-pmi-port) ;;
   esac
-  timeout --kill-after 5 "${LAUNCH_DEADLINE:-60}" "${launcher[@]}" -n "${@:2}" 2>&1
+  # A launcher cannot end its ranks with a signal that whoever started the tests ignores or blocks.
+  env --default-signal timeout --kill-after 5 "${LAUNCH_DEADLINE:-60}" "${launcher[@]}" -n "${@:2}" 2>&1
 }

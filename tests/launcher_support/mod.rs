@@ -7,6 +7,7 @@ use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
+use std::{mem, ptr};
 
 use photon::sys::lock::Lock;
 use rustix::process::{self, Pid, Signal};
@@ -50,6 +51,27 @@ pub fn shell(script: &str) -> Command {
 /// Runs `command` to its end.
 pub fn run(command: &mut Command) -> Outcome {
     Running::start(command).finish()
+}
+
+/// Starts `command` with no signal ignored or blocked, however the tests were started. `nohup` and a
+/// shell's `&` ignore some, and a script cannot trap those.
+fn spawn(command: &mut Command) -> Child {
+    let reset = || {
+        // SAFETY: a zeroed set is empty, and no handler is installed.
+        unsafe {
+            for signal in 1..libc::SIGRTMIN() {
+                libc::signal(signal, libc::SIG_DFL);
+            }
+            libc::sigprocmask(libc::SIG_SETMASK, &mem::zeroed(), ptr::null_mut());
+        }
+        Ok(())
+    };
+    // SAFETY: `reset` only makes system calls. If `SIGCHLD` stayed ignored here, no child would
+    // leave a status.
+    unsafe {
+        libc::signal(libc::SIGCHLD, libc::SIG_DFL);
+        command.pre_exec(reset).spawn().unwrap()
+    }
 }
 
 /// How a run ended.
@@ -118,7 +140,7 @@ impl Running {
     /// Starts `command` on pipes.
     pub fn start(command: &mut Command) -> Self {
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
-        let mut child = command.process_group(0).spawn().unwrap();
+        let mut child = spawn(command.process_group(0));
         Self {
             stdin: Box::new(child.stdin.take().unwrap()),
             stdout: Capture::new(child.stdout.take().unwrap()),
@@ -141,7 +163,7 @@ impl Running {
         // SAFETY: `take_control` only makes system calls.
         unsafe { command.pre_exec(take_control) };
         Self {
-            child: command.spawn().unwrap(),
+            child: spawn(&mut command),
             stdout: Capture::new(keyboard.try_clone().unwrap()),
             stderr: Capture::new(std::io::empty()),
             stdin: Box::new(keyboard),

@@ -6,9 +6,12 @@
 #include "harness/job.h"
 
 #include <err.h>
+#include <fcntl.h>
 #include <getopt.h>
+#include <signal.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { EXIT_USAGE = 2 };
 
@@ -184,10 +187,22 @@ static int plan_jobs(const struct test_case *test, const struct options *options
     return count;
 }
 
+/* The runner needs its children's statuses, and its own files must not become their streams. */
+static void undo_an_odd_start(void) {
+    signal(SIGCHLD, SIG_DFL);
+    int null;
+    while ((null = open("/dev/null", O_RDWR)) <= STDERR_FILENO)
+        if (null < 0)
+            err(EXIT_FAILURE, "/dev/null");
+    dup2(null, STDIN_FILENO);
+    close(null);
+}
+
 int main(int count, char **arguments) {
     if (count == 3 && strcmp(arguments[1], AS_RANK_OPTION) == 0)
         run_as_rank(find_case(arguments[2]));
 
+    undo_an_odd_start();
     struct options options = parse_options(count, arguments);
     struct job_plan *plans = NULL;
     int total = 0;
