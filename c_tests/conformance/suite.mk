@@ -15,6 +15,16 @@ $(CONFORMANCE_OBJECTS): $(BUILD)/%.o: %.c $(CONFORMANCE_HEADERS)
 $(BUILD)/conformance: $(CONFORMANCE_OBJECTS) | $(STAGED)
 	$(CC) -pthread $(LDFLAGS) $^ -L$(BUILD)/lib -lphoton -ldl -Wl,-rpath,'$$ORIGIN/lib' -Wl,-z,now -o $@
 
+# The harness and a few cases, built with a sanitizer. The library is as users have it.
+SANITIZED_CASES ?= checkers threads
+SANITIZED_SOURCES := $(filter-out $(CONFORMANCE_DIR)/cases/%,$(CONFORMANCE_SOURCES)) \
+	$(SANITIZED_CASES:%=$(CONFORMANCE_DIR)/cases/%.c)
+SANITIZED := $(BUILD)/conformance-address $(BUILD)/conformance-thread
+
+$(SANITIZED): $(BUILD)/conformance-%: $(SANITIZED_SOURCES) $(CONFORMANCE_HEADERS) | $(STAGED)
+	$(CONFORMANCE_CC) -O0 -fsanitize=$*,undefined $(LDFLAGS) $(SANITIZED_SOURCES) -L$(BUILD)/lib -lphoton -ldl \
+	  -Wl,-rpath,'$$ORIGIN/lib' -o $@
+
 $(BUILD)/verbs-shim.so: $(wildcard $(CONFORMANCE_DIR)/shim/*.c) $(CONFORMANCE_HEADERS) | $(STAGED)
 	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $(filter %.c,$^) -ldl -o $@
 
@@ -41,7 +51,7 @@ test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --scale 4
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --jobs 1 networks/
 
-test-failures: $(BUILD)/conformance $(STAGED)
+test-failures: $(BUILD)/conformance $(SANITIZED) $(STAGED)
 	$(CONFORMANCE_DIR)/under-stress $(BUILD) $(CONFORMANCE_FLAGS)
 
 soak: $(BUILD)/conformance $(STAGED)

@@ -13,6 +13,7 @@ use crate::error::Error;
 use crate::log;
 use crate::log::{Level, Line};
 use crate::runtime::Runtime;
+use crate::sys::checkers::sanitizers::InsideLibrary;
 
 /// A thread's last failure. It has no destructor, whose registration would call `malloc`.
 struct LastError {
@@ -53,6 +54,7 @@ impl Call {
         special: fn(&Error) -> Option<c_int>,
         body: impl FnOnce() -> Result<(), Error>,
     ) -> c_int {
+        let _inside = InsideLibrary::enter();
         let guarded = AssertUnwindSafe(|| match body() {
             Ok(()) => PHOTON_OK,
             Err(error) => self.code_for(&error, special),
@@ -79,6 +81,8 @@ impl Call {
             Error::EmptyLedger | Error::TooManyRequests { .. } | Error::TooLate { .. } => true,
             Error::Unregistered { .. } => self.0 == "photon_get_buffer_private",
             Error::Peer { .. } => self.0 == "photon_peer_status",
+            // The program is exiting, and its other threads cannot know.
+            Error::NotInitialized => RUNTIME.is_sealed(),
             _ => false,
         };
         if !routine {

@@ -12,6 +12,7 @@ use crate::error::Error;
 use crate::protocol::{Completion, Event, Id, Queues};
 use crate::runtime::Runtime;
 use crate::sys::cancellation;
+use crate::sys::checkers::sanitizers;
 use crate::sys::thread::AtExit;
 
 /// The arguments that the probing and the waiting call share.
@@ -114,7 +115,7 @@ impl Probe {
         if let Some(callback) = self.callback {
             let _uncancelled = cancellation::Disabled::enter();
             // SAFETY: the condition of `begin`.
-            unsafe { callback(id) };
+            sanitizers::in_program(|| unsafe { callback(id) });
         }
     }
 

@@ -5,6 +5,8 @@ use std::{mem, panic};
 use super::handles::{ENDPOINTS, LISTENERS};
 use crate::memory::Registry;
 use crate::runtime::Runtime;
+use crate::sys::checkers::leaks;
+use crate::sys::checkers::sanitizers::InsideLibrary;
 use crate::sys::gate::{self, Gate};
 use crate::sys::lock::Lock;
 use crate::sys::{cancellation, fd};
@@ -37,7 +39,7 @@ extern "C" fn at_load() {
 /// Programs exit without `photon_finalize`. Other threads may still be running, so nothing is
 /// taken apart.
 extern "C" fn at_exit() {
-    let _uncancelled = cancellation::Disabled::enter();
+    let _guards = (cancellation::Disabled::enter(), InsideLibrary::enter());
     // A signal handler that exits from inside a call may have interrupted a lock's holder.
     let may_leave_job = !gate::is_inside();
     let leave_job = || {
@@ -68,6 +70,7 @@ unsafe extern "C" fn in_child() {
     endpoint::exit::reset_after_fork();
     // SAFETY: this is the only thread, and everything that owned a descriptor is forgotten.
     unsafe {
+        leaks::reveal_after_fork();
         LIFECYCLE.raw().reset_after_fork();
         fd::OPEN.raw().reset_after_fork();
         fd::OPEN.lock().close_all();

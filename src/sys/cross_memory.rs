@@ -1,12 +1,14 @@
-//! Copying to and from another process's memory, and getting permission to.
+//! Copying to and from another process's memory.
 
-use std::{fs, io, iter, ptr};
+use std::sync::atomic::Ordering::Release;
+use std::sync::atomic::fence;
+use std::{io, ptr};
 
 use rustix::io::Errno;
-use rustix::process::{PTracer, Pid, getpid, set_ptracer};
+use rustix::process::Pid;
 
 use super::bytes::{Destination, Source};
-use super::lock::Lock;
+use super::checkers::valgrind;
 use super::mapping::Mapping;
 use super::random;
 
@@ -35,9 +37,10 @@ impl Landmark {
         Mapping::private_near(wish & PAGE_ALIGNED, 1).map(Self)
     }
 
-    /// Where it is.
+    /// Where it is. Under Valgrind it is hidden, so that every copy by a peer fails: what they wrote
+    /// would still count as uninitialized.
     pub fn address(&self) -> u64 {
-        self.0.address() as u64
+        if valgrind::is_running() { 0 } else { self.0.address() as u64 }
     }
 }
 
@@ -55,13 +58,23 @@ impl Process {
     /// Copies `local` to its address `remote`.
     pub fn write(self, local: Source<'_>, remote: u64) -> Result<(), Errno> {
         // SAFETY: this call only reads the local range.
-        unsafe { self.copy(libc::process_vm_writev, local, remote) }
+        unsafe { self.copy(libc::process_vm_writev, local, remote, 0) }
+    }
+
+    /// [`write`](Self::write) whose last word becomes visible last, and after all earlier stores.
+    ///
+    /// The kernel keeps no order within one remote range. But it unpins each range's pages, which is
+    /// a full barrier, before it begins the next, so the word has a range of its own.
+    pub fn land(self, local: Source<'_>, remote: u64) -> Result<(), Errno> {
+        fence(Release);
+        // SAFETY: this call only reads the local range.
+        unsafe { self.copy(libc::process_vm_writev, local, remote, size_of::<u64>()) }
     }
 
     /// Fills `local` from its address `remote`.
     pub fn read(self, local: Destination<'_>, remote: u64) -> Result<(), Errno> {
         // SAFETY: a `Destination` may be written.
-        unsafe { self.copy(libc::process_vm_readv, local.as_source(), remote) }
+        unsafe { self.copy(libc::process_vm_readv, local.as_source(), remote, 0) }
     }
 
     /// Makes the least copy that there is, which changes nothing.
@@ -69,9 +82,17 @@ impl Process {
         self.read(Destination::from(&mut [0][..]), self.landmark)
     }
 
+    /// The last `tail` bytes are a remote range of their own.
+    ///
     /// # Safety
     /// `local` must allow the access that `call` makes.
-    unsafe fn copy(self, call: Call, local: Source<'_>, remote: u64) -> Result<(), Errno> {
+    unsafe fn copy(
+        self,
+        call: Call,
+        local: Source<'_>,
+        remote: u64,
+        tail: usize,
+    ) -> Result<(), Errno> {
         let vector = |start, iov_len| libc::iovec {
             iov_base: ptr::with_exposed_provenance_mut(start),
             iov_len,
@@ -79,11 +100,21 @@ impl Process {
         let (mut byte, mut done) = (0_u8, 0);
         let byte = (&raw mut byte).expose_provenance();
         loop {
-            let rest = |start: usize| vector(start.wrapping_add(done), local.len() - done);
-            let here = [vector(byte, 1), rest(local.address())];
-            let there = [vector(self.landmark as usize, 1), rest(remote as usize)];
+            let part = |start: usize, from, to| vector(start.wrapping_add(from), to - from);
+            let (end, remote) = (local.len(), remote as usize);
+            let split = end.saturating_sub(tail).max(done);
+            let here = [vector(byte, 1), part(local.address(), done, end)];
+            let there = [
+                vector(self.landmark as usize, 1),
+                part(remote, done, split),
+                part(remote, split, end),
+            ];
+            let parts = if split < end { 3 } else { 2 };
             // SAFETY: `here` is our byte and part of `local`, and the kernel checks `there`.
-            match unsafe { call(self.id.as_raw_pid(), here.as_ptr(), 2, there.as_ptr(), 2, 0) } {
+            let copy = || unsafe {
+                call(self.id.as_raw_pid(), here.as_ptr(), 2, there.as_ptr(), parts, 0)
+            };
+            match valgrind::unreported(copy) {
                 moved @ 1.. if done + moved as usize > local.len() => return Ok(()),
                 0 | 1 => return Err(Errno::FAULT),
                 moved @ 2.. => done += moved as usize - 1,
@@ -104,66 +135,23 @@ pub fn is_refused(id: Pid) -> bool {
     !matches!(outcome, Ok(()) | Err(Errno::SRCH))
 }
 
-/// Lets `process` into our memory if Yama is what keeps it out, by admitting the descendants of
-/// the nearest ancestor that it shares with us: the launcher.
-pub fn admit(process: Pid) {
-    // A process has one such exception, so a later one must cover the earlier ones too.
-    static ADMITTED: Lock<Option<Pid>> = Lock::new(None);
-
-    let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();
-    if scope.trim() == "1" {
-        let mut admitted = ADMITTED.lock();
-        if let Some(launcher) = common_ancestor(getpid(), process, *admitted, parent_of)
-            && set_ptracer(PTracer::ProcessID(launcher)).is_ok()
-        {
-            *admitted = Some(launcher);
-        }
-    }
-}
-
-/// The nearest of `ours` and its ancestors that `theirs` descends from, and that is no nearer
-/// than `floor`. Never the first process, from which everybody descends.
-fn common_ancestor(
-    ours: Pid,
-    theirs: Pid,
-    floor: Option<Pid>,
-    parent_of: fn(Pid) -> Option<Pid>,
-) -> Option<Pid> {
-    let lineage = |first| -> Vec<Pid> {
-        iter::successors(Some(first), |&pid| parent_of(pid))
-            .take_while(|pid| !pid.is_init())
-            .collect()
-    };
-    let (ours, theirs) = (lineage(ours), lineage(theirs));
-    let nearest = ours.iter().position(|&pid| Some(pid) == floor).unwrap_or(0);
-    ours[nearest..].iter().copied().find(|pid| theirs.contains(pid))
-}
-
-fn parent_of(process: Pid) -> Option<Pid> {
-    let status = fs::read(format!("/proc/{process}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    let parent = status.lines().find_map(|line| line.strip_prefix("PPid:"))?;
-    Pid::from_raw(parent.trim().parse().ok()?)
-}
-
 #[cfg(test)]
 mod tests {
+    use rustix::process::getpid;
+
     use super::*;
 
-    /// A family in which a process's parent is its number without the last digit.
-    fn launcher(ours: i32, theirs: i32, floor: i32) -> Option<i32> {
-        let pid = |raw| Pid::from_raw(raw).unwrap();
-        let parent = |child: Pid| Pid::from_raw(child.as_raw_pid() / 10);
-        common_ancestor(pid(ours), pid(theirs), Pid::from_raw(floor), parent).map(Pid::as_raw_pid)
-    }
-
     #[test]
-    fn the_launcher_is_the_nearest_shared_ancestor_that_is_not_init() {
-        assert_eq!(launcher(1231, 1232, 0), Some(123));
-        assert_eq!(launcher(1231, 1241, 0), Some(12));
-        assert_eq!(launcher(123, 1231, 0), Some(123));
-        assert_eq!(launcher(1231, 1232, 12), Some(12));
-        assert_eq!(launcher(12, 13, 0), None);
+    fn landing_copies_every_length_whole() {
+        let landmark = Landmark::new().unwrap();
+        let process = Process { id: getpid(), landmark: landmark.address() };
+        let data = Vec::from_iter(1..=20_u8);
+        for len in 0..=data.len() {
+            let mut memory = [0_u8; 21];
+            let address = memory.as_mut_ptr().expose_provenance() as u64;
+            assert_eq!(process.land(data[..len].into(), address), Ok(()));
+            assert_eq!(Source::from(&memory[..=len]).to_vec(), [&data[..len], &[0]].concat());
+        }
     }
 
     #[test]
@@ -178,10 +166,5 @@ mod tests {
         assert_eq!(process.write(b"lost"[..].into(), address), Err(Errno::SRCH));
         assert_eq!(process.read((&mut copy[..]).into(), address), Err(Errno::SRCH));
         assert_eq!((Source::from(&memory[..]).to_vec(), copy), (b"ours".into(), [0; 4]));
-    }
-
-    #[test]
-    fn parents_are_read_from_the_system() {
-        assert_eq!(parent_of(getpid()), rustix::process::getppid());
     }
 }

@@ -4,6 +4,8 @@ use std::ffi::{CStr, CString, c_int, c_void};
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 
+use super::handlers::Dispositions;
+
 /// A set of libraries in which to look for symbols. They stay loaded while it lives.
 pub struct Scope(NonNull<c_void>);
 
@@ -76,6 +78,7 @@ impl Library {
     }
 
     fn open(name: &CStr, scope: libc::c_int) -> Result<Self, String> {
+        let _restored = Dispositions::save();
         // Lazy binding would need more stack than our callers have.
         // SAFETY: the name is a C string, and names a library that was made to be loaded.
         let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | scope) };
@@ -145,7 +148,18 @@ fn found(result: *mut c_void) -> Option<NonNull<c_void>> {
     NonNull::new(result)
 }
 
-fn loaded_libraries() -> Vec<CString> {
+/// The path of the program or library that contains `address`.
+pub(super) fn library_at(address: usize) -> Option<CString> {
+    // SAFETY: a zeroed record is valid, and the call only writes it. Its name is null or a C string.
+    unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(std::ptr::without_provenance(address), &mut info);
+        (!info.dli_fname.is_null()).then(|| CStr::from_ptr(info.dli_fname).to_owned())
+    }
+}
+
+/// The paths of the libraries in the process.
+pub(super) fn loaded_libraries() -> Vec<CString> {
     unsafe extern "C" fn note(
         info: *mut libc::dl_phdr_info,
         _: usize,

@@ -11,6 +11,7 @@ use std::ptr;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
+use super::checkers::leaks;
 use super::lock::Lock;
 
 const UNIT: usize = 128;
@@ -83,6 +84,7 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's conditions are the same.
         let block = unsafe { System.alloc(layout) };
+        leaks::add(block);
         if block.is_null() { draw(layout) } else { block }
     }
 
@@ -90,17 +92,24 @@ unsafe impl GlobalAlloc for Heap {
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         match unit_of(block) {
             Some(first) => TAKEN.lock()[first..][..layout.size().div_ceil(UNIT)].fill(false),
-            // SAFETY: it is the system's.
-            None => unsafe { System.dealloc(block, layout) },
+            None => {
+                leaks::remove(block);
+                // SAFETY: it is the system's.
+                unsafe { System.dealloc(block, layout) }
+            }
         }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
         // SAFETY: the caller's conditions, and a block outside the reserve is the system's.
         unsafe {
-            let resized = unit_of(block).is_none().then(|| System.realloc(block, layout, size));
-            if let Some(resized) = resized.filter(|it| !it.is_null()) {
-                return resized;
+            if unit_of(block).is_none() {
+                leaks::remove(block);
+                let resized = System.realloc(block, layout, size);
+                leaks::add(resized);
+                if !resized.is_null() {
+                    return resized;
+                }
             }
             let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
             if !moved.is_null() {

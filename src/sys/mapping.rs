@@ -62,6 +62,14 @@ impl AsFd for MemoryFile {
     }
 }
 
+/// Adds a line with `label` to `/proc/self/maps`, for good. It costs no memory and no descriptor.
+pub fn show_in_memory_map(label: &CStr) -> io::Result<()> {
+    let file = MemoryFile::create(label)?;
+    // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
+    unsafe { mmap(ptr::null_mut(), 1, ProtFlags::empty(), MapFlags::PRIVATE, &file, 0) }?;
+    Ok(())
+}
+
 /// Pages that a peer or a device may write at any time. The child of a `fork` does not have them.
 pub struct Mapping {
     address: usize,

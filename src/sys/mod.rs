@@ -1,13 +1,16 @@
 //! Thin safe wrappers over the operating system.
 
+pub mod ancestors;
 pub mod atomic;
 pub mod bytes;
 pub mod cancellation;
+pub mod checkers;
 pub mod cross_memory;
 pub mod dl;
 pub mod environment;
 pub mod fd;
 pub mod gate;
+pub mod handlers;
 pub mod heap;
 pub mod host;
 pub mod interfaces;
@@ -30,3 +33,4 @@ pub mod tcp;
 pub mod thread;
 pub mod timer;
 pub mod unix;
+pub mod yama;

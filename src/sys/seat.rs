@@ -9,6 +9,7 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use zerocopy::FromZeros;
 
+use super::checkers::sanitizers;
 use super::pages::StableArray;
 use super::thread::AtExit;
 
@@ -97,7 +98,10 @@ impl Seat {
             AtExit::new(|| OWN.take().iter().for_each(|seat| seat.owner.store(0, Release)));
 
         let thread = thread_pointer();
-        let seat = std::iter::once(hashed_seat(thread))
+        // The short paths tell ThreadSanitizer nothing, and are not taken without a hashed seat.
+        let hashed = Some(hashed_seat(thread)).filter(|_| !sanitizers::checks_threads());
+        let seat = hashed
+            .into_iter()
             .chain((0..).map_while(|index| SPARE.get_or_grow(index)))
             .find(|seat| seat.owner.compare_exchange(0, thread, SeqCst, Relaxed).is_ok())
             .expect("there is no memory for another thread's state");

@@ -38,38 +38,3 @@ impl Drop for AllBlocked {
         unsafe { libc::pthread_sigmask(libc::SIG_SETMASK, &self.0, ptr::null_mut()) };
     }
 }
-
-/// Puts back, when dropped, each disposition that has changed since it was made.
-pub struct Dispositions(Vec<(libc::c_int, libc::sigaction)>);
-
-impl Dispositions {
-    /// Notes them all.
-    pub fn save() -> Self {
-        Self(
-            (1..=libc::SIGRTMAX())
-                .filter_map(|signal| Some((signal, disposition(signal)?)))
-                .collect(),
-        )
-    }
-}
-
-impl Drop for Dispositions {
-    fn drop(&mut self) {
-        let essence = |action: &libc::sigaction| (action.sa_sigaction, action.sa_flags);
-        for (signal, before) in &self.0 {
-            // Setting one that has not changed could discard a pending signal.
-            if disposition(*signal).is_some_and(|now| essence(&now) != essence(before)) {
-                // SAFETY: the action is one that the process had.
-                unsafe { libc::sigaction(*signal, before, ptr::null_mut()) };
-            }
-        }
-    }
-}
-
-fn disposition(signal: libc::c_int) -> Option<libc::sigaction> {
-    // SAFETY: a zeroed action is valid, and the call only writes it.
-    unsafe {
-        let mut action = mem::zeroed();
-        (libc::sigaction(signal, ptr::null(), &mut action) == 0).then_some(action)
-    }
-}

@@ -4,11 +4,12 @@
 //! thread-local here has one, and these threads are not the standard library's, which do.
 
 use std::ffi::{CStr, c_int, c_void};
-use std::mem::{self, MaybeUninit};
+use std::hint::black_box;
+use std::mem::MaybeUninit;
 use std::panic::{self, AssertUnwindSafe};
-use std::sync::OnceLock;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 use std::{io, ptr};
 
@@ -16,13 +17,51 @@ use libc::{pthread_attr_t, pthread_key_t, pthread_t};
 use rustix::thread::{NanosleepRelativeResult, Timespec, nanosleep};
 
 use super::cancellation;
+use super::checkers::sanitizers::{self, InsideLibrary};
+use super::checkers::{leaks, valgrind};
 use super::dl::Scope;
+use super::lock::wait_until;
 use super::signals::AllBlocked;
 
 const STACK: usize = 2 << 20;
 
+/// How many [`InUse`] there are.
+static IN_USE: AtomicUsize = AtomicUsize::new(0);
+
+/// Shared by a thread and its handle, so it lasts until both are gone.
+struct InUse(());
+
+impl InUse {
+    fn new() -> Arc<Self> {
+        IN_USE.fetch_add(1, Relaxed);
+        Arc::new(Self(()))
+    }
+}
+
+impl Drop for InUse {
+    fn drop(&mut self) {
+        IN_USE.fetch_sub(1, Relaxed);
+    }
+}
+
+#[used]
+#[unsafe(link_section = ".fini_array")]
+static AT_EXIT: extern "C" fn() = at_exit;
+
+/// What a job or an endpoint that is still open uses is no leak.
+extern "C" fn at_exit() {
+    if IN_USE.load(Relaxed) != 0 {
+        leaks::reveal();
+    }
+}
+
 /// A thread that has been started. Dropping this lets it run on.
-pub struct Thread(pthread_t);
+pub struct Thread {
+    id: pthread_t,
+    /// Whether the C library has been told that it need not keep the thread for us.
+    is_detached: bool,
+    in_use: Arc<InUse>,
+}
 
 fn checked(code: c_int) -> io::Result<()> {
     if code == 0 { Ok(()) } else { Err(io::Error::from_raw_os_error(code)) }
@@ -46,15 +85,23 @@ fn stack_overhead(attributes: *const pthread_attr_t) -> usize {
 /// Starts a thread that takes no signals.
 pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::Result<Thread> {
     extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
+        let _inside = InsideLibrary::enter();
         // SAFETY: `spawn` has given this box up.
-        let (name, body) = *unsafe { Box::from_raw(start.cast::<(&CStr, F)>()) };
+        let (name, _in_use, body) =
+            *unsafe { Box::from_raw(start.cast::<(&CStr, Arc<InUse>, F)>()) };
         let _ = rustix::thread::set_name(name);
+        let table = valgrind::thread_table();
+        black_box(&table);
         // A panic has been printed already.
         let _ = panic::catch_unwind(AssertUnwindSafe(body));
+        black_box(&table);
         ptr::null_mut()
     }
 
     let _inherited = AllBlocked::enter();
+    // ThreadSanitizer reports a thread that has ended and was never joined, as that of an endpoint
+    // has if the peer has left and the program exits without closing it.
+    let (is_detached, in_use) = (sanitizers::checks_threads(), InUse::new());
     let (mut attributes, mut id) = (MaybeUninit::uninit(), MaybeUninit::uninit());
     let attributes = attributes.as_mut_ptr();
     // SAFETY: the attributes are used between their start and their end. The box is the new
@@ -63,32 +110,41 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::
         checked(libc::pthread_attr_init(attributes))?;
         // If the size is refused, the default stands.
         libc::pthread_attr_setstacksize(attributes, STACK + stack_overhead(attributes));
-        let start = Box::into_raw(Box::new((name, body)));
+        if is_detached {
+            libc::pthread_attr_setdetachstate(attributes, libc::PTHREAD_CREATE_DETACHED);
+        }
+        let start = Box::into_raw(Box::new((name, in_use.clone(), body)));
         let code = libc::pthread_create(id.as_mut_ptr(), attributes, run::<F>, start.cast());
         libc::pthread_attr_destroy(attributes);
         checked(code).inspect_err(|_| drop(Box::from_raw(start)))?;
-        Ok(Thread(id.assume_init()))
+        Ok(Thread { id: id.assume_init(), is_detached, in_use })
     }
 }
 
 impl Thread {
     /// Waits for it to end, unless a callback on that very thread is asking.
-    pub fn join(self) {
+    pub fn join(mut self) {
         let _uncancelled = cancellation::Disabled::enter();
-        // SAFETY: it is neither joined nor detached, and once joined is not detached either.
-        unsafe {
-            if libc::pthread_equal(self.0, libc::pthread_self()) == 0 {
-                libc::pthread_join(self.0, ptr::null_mut());
-                mem::forget(self);
-            }
+        // SAFETY: these only compare two numbers.
+        if unsafe { libc::pthread_equal(self.id, libc::pthread_self()) } != 0 {
+            return;
+        }
+        if self.is_detached {
+            wait_until(|| Arc::get_mut(&mut self.in_use).is_some());
+        } else {
+            // SAFETY: it is neither joined nor detached.
+            unsafe { libc::pthread_join(self.id, ptr::null_mut()) };
+            self.is_detached = true;
         }
     }
 }
 
 impl Drop for Thread {
     fn drop(&mut self) {
-        // SAFETY: it is neither joined nor detached.
-        unsafe { libc::pthread_detach(self.0) };
+        if !self.is_detached {
+            // SAFETY: it is neither joined nor detached.
+            unsafe { libc::pthread_detach(self.id) };
+        }
     }
 }
 
@@ -115,6 +171,7 @@ impl AtExit {
     /// Has this thread do it. Where there is no memory or key for that, it is not done.
     pub fn arm(&'static self) {
         unsafe extern "C" fn act(this: *mut c_void) {
+            let _inside = InsideLibrary::enter();
             // SAFETY: it is the value that `arm` set.
             (unsafe { &*this.cast::<AtExit>() }.action)();
         }

@@ -83,6 +83,8 @@ void join_job(void) {
     backtrace(&frame, 1);
     sigaction(DEADLINE_SIGNAL, &(struct sigaction){.sa_handler = report_deadline}, NULL);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
+    /* Under Yama the library admits only launchers that it knows, and the runner is not one. */
+    prctl(PR_SET_PTRACER, getppid());
     seats[my_rank].pid = getpid();
 }
 

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use super::abi::*;
 use crate::sys::dl::{Library, functions};
-use crate::sys::signals::{AllBlocked, Dispositions};
+pub use crate::sys::handlers::with_signals_kept;
 use crate::sys::stack::on_large_stack;
 
 /// The interface that is asked for, and so the oldest library that will do.
@@ -40,14 +40,6 @@ pub enum Unavailable {
 
 pub const LIBRARY_REMEDY: &str =
     "install libfabric 1.9 to 2.x, or name one in PHOTON_FABRIC_LIBRARY";
-
-/// Shields the process while libfabric is loaded or opened: some providers set signal handlers
-/// then, and some start threads.
-pub fn with_signals_kept<T>(call: impl FnOnce() -> T) -> T {
-    let _inherited = AllBlocked::enter();
-    let _restored = Dispositions::save();
-    on_large_stack(call)
-}
 
 impl Functions {
     /// Loads the library at `path`, or else the system's.

@@ -140,7 +140,7 @@ unsafe fn open_in_order(
         let domain = Domain::open(functions, offer, info)?;
         let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, receives));
         let safer = (domain.offer.provider == "verbs;ofi_rxm")
-            .then(|| environment::with_default(SHARED_RECEIVES, open));
+            .then(|| environment::with_defaults(&[SHARED_RECEIVES], open));
         (domain.clone(), safer.and_then(Result::ok).map_or_else(open, Ok)?)
     };
     let pins = domain.offer.enforces_keys()

@@ -245,7 +245,7 @@ impl Half {
             ended: false.into(),
         });
         if let ([1], Some(process)) = (theirs, with.process) {
-            cross_memory::admit(process);
+            crate::sys::yama::admit(process);
         }
         shm.channels[with.peer as usize].set(channel.clone()).map_err(|_| Errno::ISCONN)?;
         shm.joined.insert(with.peer);

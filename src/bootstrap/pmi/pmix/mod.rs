@@ -12,6 +12,7 @@ use super::check_place;
 use crate::bootstrap::{Place, mpi, within};
 use crate::error::{Context, SetupError};
 use crate::sys::dl::Scope;
+use crate::sys::handlers::with_signals_kept;
 use crate::sys::thread;
 
 /// The `ds21` store of PMIx 4.2 loses entries that are only a few bytes long.
@@ -39,7 +40,7 @@ impl Client {
                  library dynamically, or use a launcher that speaks PMI-1",
             ));
         }
-        let pmix = Arc::new(Pmix::load().map_err(|cause| {
+        let pmix = Arc::new(with_signals_kept(Pmix::load).map_err(|cause| {
             SetupError(format!(
                 "the launcher offers PMIx, but {cause}: install libpmix, or add the directory of \
                  the launcher's own to LD_LIBRARY_PATH"
