@@ -75,6 +75,48 @@ static void fork_and_exit(void) {
   REQUIRE(waitpid(child, &status, 0) == child && status == 0);
 }
 
+static char *program, **first_environment;
+
+// Runs `body` in a child, and waits until that and all its descendants have ended.
+static void in_child(void (*body)(void)) {
+  int ends[2];
+  char nothing;
+  REQUIRE(pipe(ends) == 0);
+  const pid_t child = fork();
+  if (child == 0) {
+    body();
+    _exit(EXIT_SUCCESS);
+  }
+  close(ends[1]);
+  REQUIRE(read(ends[0], &nothing, 1) == 0 && close(ends[0]) == 0 && waitpid(child, NULL, 0) == child);
+}
+
+static void try_to_join(void) {
+  struct photon_config_t config = {.meta_exch = PHOTON_EXCH_TCP};
+  if (photon_init(&config) == PHOTON_OK) exit(EXIT_FAILURE);
+}
+
+static void exec_to_join(void) { execl(program, program, "try", NULL); }
+
+// As Python and Java do, it passes on a copy of the environment that it made at its start.
+static void exec_with_old_copy(void) { execle(program, program, "try", NULL, first_environment); }
+
+static void exec_as_orphan(void) {
+  const pid_t parent = getpid();
+  if (fork() != 0) return;
+  while (getppid() == parent) usleep(1000);
+  exec_to_join();
+}
+
+static void children_try_to_join(void) {
+  in_child(try_to_join);
+  in_child(exec_to_join);
+  in_child(exec_with_old_copy);
+  in_child(exec_as_orphan);
+}
+
+static void run_command(void) { REQUIRE(system(getenv("COMMAND")) == 0); }
+
 static void fail_on_rank_1(void) {
   if (rank == 1) exit(3);
   for (;;) pause();
@@ -111,6 +153,9 @@ static void check_signals(void) {
 #ifdef WITH_MPI
 static void mpi_init(void) { REQUIRE(MPI_Init(NULL, NULL) == MPI_SUCCESS); }
 
+// What is left is as under Cray's srun, whose MPI has a way of its own to the launcher.
+static void forget_launcher(void) { unsetenv("PMI_FD"); }
+
 static void mpi_finalize(void) {
   int world_rank, ranks = 1;
   MPI_Comm_rank(MPI_COMM_WORLD, &world_rank);
@@ -131,18 +176,24 @@ static const struct step {
     {"finalize", finalize},
     {"ring", ring},
     {"fork", fork_and_exit},
+    {"try", try_to_join},
+    {"children", children_try_to_join},
+    {"command", run_command},
     {"fail", fail_on_rank_1},
     {"hang", hang_on_rank_1},
     {"descriptors", check_descriptors},
     {"signals", check_signals},
 #ifdef WITH_MPI
     {"mpi-init", mpi_init},
+    {"forget-launcher", forget_launcher},
     {"mpi-finalize", mpi_finalize},
 #endif
     {NULL, NULL},
 };
 
-int main(int argc, char **argv) {
+int main(int argc, char **argv, char **environment) {
+  program = argv[0];
+  first_environment = environment;
   for (int fd = 0; fd < DESCRIPTORS; fd++) flags_at_start[fd] = fcntl(fd, F_GETFD);
   for (int word = 1; word < argc; word++) {
     const struct step *step = STEPS;

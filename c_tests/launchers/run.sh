@@ -68,6 +68,39 @@ photon_run_wins() {
   launch mpich 1 "$build/bin/photon-run" -n 2 ./plain tcp ring | grep -x 'ring 1/2'
 }
 
+# step_is_refused VARIABLE=VALUE...: the error names the first, and the ways to say otherwise work.
+step_is_refused() {
+  refuses "$1" env "$@" timeout 60 ./plain tcp
+  refuses "$1" env "$@" timeout 60 ./plain pmi
+  env "$@" timeout 60 ./plain alone ring
+  runs_alone "$@" PHOTON_RANK=0 PHOTON_SIZE=1
+}
+
+runs_alone() { env "$@" timeout 60 ./plain tcp ring | grep -x 'ring 0/1'; }
+
+run_job() { timeout 60 "$build/bin/photon-run" -n "$@" 2>&1; }
+
+# children_are_refused VARIABLE LAUNCHING...: both during the job and after it, and it carries on.
+children_are_refused() {
+  "${@:2}" ./plain tcp children ring finalize children tcp ring | tee children.log
+  [[ $(grep -c "$1.* were inherited from process" children.log) == 16 ]]
+  [[ $(grep -c '^ring ./2' children.log) == 4 ]]
+}
+
+# child_starts_a_job LAUNCHER: the variables that it sets afresh are no inheritance.
+child_starts_a_job() {
+  COMMAND="bash -c '. $checkout/c_tests/launch.sh; launch $1 1 ./plain pmi ring'" \
+    launch "$1" 1 ./plain pmi command | grep -x 'ring 0/1'
+}
+
+child_starts_photon_run() {
+  COMMAND="$build/bin/photon-run -n 2 ./plain tcp ring" run_job 1 ./plain tcp command | grep -x 'ring 1/2'
+}
+
+script_runs_two_programs() {
+  [[ $(run_job 2 sh -c './plain tcp ring finalize && ./plain tcp ring' | grep -c '^ring ./2') == 4 ]]
+}
+
 info_checks_a_job() {
   launch "$1" 3 "$build/bin/photon-info" --check | tee info.log
   grep -x "All 3 pairs moved their data intact." info.log
@@ -101,4 +134,29 @@ check "an unusable libpmix is named" missing_pmix_is_named
 check "no launcher is explained" refuses "finds no launcher" timeout 60 ./plain pmi
 check "a stale PMI_FD is not written to" refuses "PMI_FD=1 is not a connection" \
   env PMI_FD=1 PMI_RANK=0 PMI_SIZE=2 timeout 60 ./plain tcp
+for step in "PMI_SIZE=2 PMI_RANK=0" "SLURM_STEP_NUM_TASKS=4 SLURM_PROCID=0" SLURM_PROCID=3 PALS_RANKID=1 \
+  "PALS_LOCAL_SIZE=2 PALS_RANKID=0" ALPS_APP_PE=5 OMPI_COMM_WORLD_SIZE=2 MV2_COMM_WORLD_SIZE=2 FLUX_JOB_SIZE=2 \
+  JSM_NAMESPACE_SIZE=6 LSF_PM_TASKID=2 PBS_VNODENUM=1 "WORLD_SIZE=8 RANK=0" \
+  "SLURM_PROCID=1 SLURM_STEP_NUM_TASKS=2 SLURM_PTY_PORT=40000"; do
+  read -ra variables <<<"$step"
+  check "a step with no way to meet: $step" step_is_refused "${variables[@]}"
+done
+for lone in "SLURM_NTASKS=8 SLURM_PROCID=0" "SLURM_NTASKS=8 SLURM_STEP_NUM_TASKS=1 SLURM_PROCID=0" \
+  "SLURM_STEP_NUM_TASKS=8 SLURM_PROCID=0 SLURM_PTY_PORT=40000 SLURM_TASK_PID=$$" "PMI_SIZE=1 PMI_RANK=0" \
+  "PBS_NP=8 PBS_VNODENUM=0" "LSB_DJOB_NUMPROC=8 LSF_PM_TASKID=1" RANK=3 WORLD_SIZE=64; do
+  read -ra variables <<<"$lone"
+  check "a lone process: $lone" runs_alone "${variables[@]}"
+done
+check "a running MPI serves where the launcher offers nothing" rings 1 mpich ./with-mpich mpi-init \
+  forget-launcher tcp ring mpi-finalize
+check "an MPI that has taken itself for a job of one does not" refuses SLURM_STEP_NUM_TASKS=2 \
+  env SLURM_STEP_NUM_TASKS=2 UCX_TLS=self,sm timeout 60 ./with-mpich mpi-init tcp
+check "the ranks of photon-run do not all pass for one of the launcher's" refuses "PHOTON_SIZE is 2" \
+  launch mpich 1 env PHOTON_SIZE=2 ./plain pmi
+check "photon-run: a rank's children cannot join" children_are_refused PHOTON_RANK run_job 2
+check "openmpi: a rank's children cannot join" children_are_refused PMIX_RANK launch openmpi 2
+check "mpich-port: a rank's children cannot join" children_are_refused PMI_PORT launch mpich-port 2
+check "mpich: a rank may start a job of its own" child_starts_a_job mpich
+check "photon-run: a rank may start a job of its own" child_starts_photon_run
+check "a rank's script may run one program after another" script_runs_two_programs
 summarize launchers

@@ -6,8 +6,10 @@ mod agreement;
 pub mod external;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
+mod inheritance;
 mod mpi;
 mod pmi;
+mod step;
 mod tcp;
 
 use std::ffi::{c_int, c_void};
@@ -66,16 +68,55 @@ pub fn open(
 ) -> Result<Box<dyn Exchange>, SetupError> {
     match method {
         Method::External(callbacks) => external::open(callbacks, claimed),
-        Method::Mpi => mpi::open(claimed),
-        Method::Pmi => pmi::open(claimed, settings.timeout),
-        Method::Tcp if settings.root.is_none() && pmi::is_offered() => {
-            match claimed.map(|place| place.size).or(settings.size) {
-                // A job of one rank needs nobody, wherever it was started.
-                Some(1) => tcp::open(claimed, settings),
-                _ => pmi::open(claimed, settings.timeout),
-            }
-        }
-        Method::Tcp => tcp::open(claimed, settings),
+        Method::Mpi => mpi::open(claimed).inspect(|_| mark_launcher_used()),
+        Method::Pmi => through_launcher(claimed, settings),
+        Method::Tcp if settings.root.is_some() => through_root(claimed, settings),
+        Method::Tcp => match claimed.map(|place| place.size).or(settings.size) {
+            // A job of one rank needs nobody, wherever it was started.
+            Some(1) => tcp::open(claimed, settings),
+            _ if pmi::is_offered() => through_launcher(claimed, settings),
+            None if settings.rank.is_none() => without_launcher(settings),
+            _ => tcp::open(claimed, settings),
+        },
+    }
+}
+
+type Opened = Result<Box<dyn Exchange>, SetupError>;
+
+fn through_root(claimed: Option<Place>, settings: &Settings) -> Opened {
+    if claimed.is_none() {
+        inheritance::OWN.check_unused()?;
+    }
+    tcp::open(claimed, settings).inspect(|_| inheritance::OWN.mark_used())
+}
+
+fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
+    if claimed.is_none() && pmi::is_offered() {
+        inheritance::LAUNCHERS.check_unused()?;
+    }
+    let exchange = pmi::open(claimed, settings.timeout)?;
+    mark_launcher_used();
+    match (claimed, settings.size) {
+        // One rank of the launcher's has started a whole job, whose ranks all have its variables.
+        (None, Some(size @ 2..)) if size != exchange.size() => Err(SetupError(format!(
+            "PHOTON_SIZE is {size}, but PMI_FD, PMI_PORT or PMIX_NAMESPACE leads to a job of {}",
+            exchange.size()
+        ))),
+        _ => Ok(exchange),
+    }
+}
+
+fn mark_launcher_used() {
+    if pmi::is_offered() {
+        inheritance::LAUNCHERS.mark_used();
+    }
+}
+
+/// A job of one rank, unless the environment shows others. A running MPI may know how to reach them.
+fn without_launcher(settings: &Settings) -> Opened {
+    match step::check_alone() {
+        Ok(()) => tcp::open(None, settings),
+        Err(error) => mpi::world().ok().filter(|world| world.size() > 1).ok_or(error),
     }
 }
 

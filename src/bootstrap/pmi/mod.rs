@@ -11,7 +11,7 @@ use std::time::Duration;
 
 pub use session::leave_launcher;
 
-use super::{Exchange, Place, confirm_place, mpi};
+use super::{Exchange, Place, confirm_place, mpi, step};
 use crate::error::SetupError;
 use crate::{Rank, log};
 
@@ -47,6 +47,9 @@ pub(super) fn open(
     timeout: Duration,
 ) -> Result<Box<dyn Exchange>, SetupError> {
     if !is_offered() {
+        if claimed.is_none() {
+            step::check_alone()?;
+        }
         return Err(SetupError::new(
             "PHOTON_EXCH_PMI finds no launcher (PMI_FD, PMI_PORT and PMIX_NAMESPACE are not set): \
              start the program with mpirun, mpiexec or srun --mpi=pmi2, or use PHOTON_EXCH_TCP \
