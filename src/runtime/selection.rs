@@ -125,8 +125,9 @@ impl Situation<'_> {
         };
         let job = (self.size, self.registry);
         let transport = Rdma::new(opened.clone(), job, self.settings.timeout);
-        selection.transports.add(Arc::new(transport.map_err(SetupError::new)?));
-        selection.pinner = opened.pins.then_some(opened.adapter as _);
+        let transport = Arc::new(transport.map_err(SetupError::new)?);
+        selection.transports.add(transport.clone());
+        selection.pinner = opened.pins.then_some(transport as _);
         Ok(opened.caveat)
     }
 

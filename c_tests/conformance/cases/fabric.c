@@ -127,6 +127,56 @@ CASE(stalled_rank_survives_a_last_message_and_a_death, EXACTLY(2), OVER_FABRIC,
     finalize();
 }
 
+/* Rank 0 has a get from the victim and a put from it under way, and neither ever ends. */
+static void check_lost_peers_transfers_write_nothing(const char *model, bool spares_others) {
+    enum { VICTIM = 1, BYSTANDER = 2 };
+    use_library("fabric-wrapper.so");
+    unsetenv("PHOTON_FABRIC_PROVIDER");
+    setenv("FABRIC_MODEL", model, true);
+    setenv("FABRIC_STALL", "yes", true);
+    struct ring ring = start_ring(8 * MEDIUM);
+    buffer fetched = new_registered(ring.target.size), first_target = buffer_of(0, ring.target);
+    if (my_rank == 0) {
+        check_transport_to(VICTIM);
+        check_transport_to(BYSTANDER);
+    }
+    barrier();
+    if (my_rank == VICTIM)
+        PUT(0, ring.source, first_target, 0, 0, NO_LCE | NO_RCE);
+    if (my_rank == 0)
+        GET(VICTIM, fetched, ring.next_source, 1, 0, NO_RCE);
+    barrier();
+    if (my_rank == 0) {
+        linger();
+        kill_rank(VICTIM);
+        expect_failed_operation(PHOTON_OK, 1, VICTIM);
+        blank(fetched);
+        blank(ring.target);
+        for (int i = 0; i < 1000; i++)
+            expect_no_event(EVQ);
+        check_blank(fetched);
+        check_blank(ring.target);
+        if (spares_others)
+            notify(BYSTANDER, 2);
+    }
+    if (my_rank == BYSTANDER && spares_others)
+        expect_remote(2, 0);
+    if (my_rank == VICTIM)
+        await_exit_of(0);
+    barrier();
+    finalize();
+}
+
+#define WITH_THE_WRAPPER EXACTLY(3), OVER_FABRIC, .only_by_name = true, .may_print = true
+
+CASE(stalled_transfers_write_nothing_once_failed_if_relayed, WITH_THE_WRAPPER) {
+    check_lost_peers_transfers_write_nothing("offsets", true);
+}
+
+CASE(stalled_transfers_write_nothing_once_failed_if_direct, WITH_THE_WRAPPER) {
+    check_lost_peers_transfers_write_nothing("addresses", false);
+}
+
 /* The rest need ranks on two hosts that have no RDMA device. */
 #define BETWEEN_HOSTS EXACTLY(2), OVER_FABRIC, .only_by_name = true
 

@@ -1,10 +1,12 @@
-/* When memory is pinned, and what is said when it may not be. */
+/* When memory is pinned, until when, and what is said when it may not be. */
 #include "harness/harness.h"
+#include "shim/shim.h"
 
 #include <dlfcn.h>
 #include <linux/capability.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/personality.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -80,4 +82,72 @@ CASE(unregister_and_finalize_unpin, OVER_VERBS) {
     check_traffic();
     finish();
     CHECK_EQ(pinned_bytes(), 0);
+}
+
+CASE(stale_key_stays_dead_when_the_device_gives_it_out_again, OVER_VERBS, .adapter = "plain",
+     .may_print = true) {
+    struct ring ring = start_ring(MEDIUM);
+    check_get_round(ring);
+    blank(ring.target);
+    unregister_range(ring.target);
+    register_range(ring.target);
+    uint32_t keys[2], key = shim_newest_remote_key();
+    allgather(&key, keys, sizeof key);
+    if (my_rank == 0) {
+        shim_replace_next_remote_key(keys[1]);
+        expect_failed_operation(try_put(1, ring.source, ring.next_target, 1, 2, 0), 1, 1);
+    }
+    barrier();
+    check_blank(ring.target);
+    finalize();
+}
+
+static atomic_bool has_released;
+
+static void release_completions_late(int unused) {
+    (void)unused;
+    sleep_ms(2000);
+    has_released = true;
+    shim_withhold_send_completions(false);
+}
+
+/* The put uses the region that peers use, so the key works for as long as the put lasts. */
+CASE(unregister_waits_for_its_own_put_however_long, OVER_VERBS, .adapter = "plain") {
+    struct ring ring = start_ring(LARGE);
+    check_get_round(ring);
+    if (my_rank == 0) {
+        size_t pinned = pinned_bytes();
+        shim_withhold_send_completions(true);
+        pthread_t releaser = spawn(release_completions_late, 0);
+        PUT(1, ring.source, ring.next_target, 1, 0, NO_RCE);
+        unregister_range(ring.source);
+        CHECK(has_released);
+        CHECK_AT_MOST(pinned_bytes(), pinned - LARGE);
+        join(releaser);
+        expect_local(1);
+    }
+    barrier();
+}
+
+CASE(get_that_an_unregistration_overtakes_ends, OVER_VERBS, .may_print = true) {
+    shorten_timeout();
+    struct ring ring = start_ring(64 * MIB);
+    if (my_rank == 0) {
+        GET(1, ring.target, ring.next_source, 1, 0, NO_RCE);
+        await_pattern(slice(ring.target, 0, 8), pattern(1, 0));
+    }
+    barrier();
+    if (my_rank == 1)
+        unregister_range(ring.source);
+    else if (await_event_or_error(1, EVQ, NULL).found)
+        check_pattern(ring.target, pattern(1, 0));
+    barrier();
+    finalize();
+}
+
+/* This personality makes the kernel call itself Linux 2.6. */
+CASE(fork_is_prepared_for_on_an_old_kernel, OVER_VERBS, .adapter = "plain") {
+    CHECK(personality(UNAME26) >= 0);
+    check_put_round(start_ring(MEDIUM));
+    CHECK(shim_was_fork_prepared());
 }

@@ -1,6 +1,9 @@
 /*
  * Work is refused now and then, and otherwise held back and started in any order. Completions are
  * shuffled too. The library under test makes these calls one at a time.
+ *
+ * If FABRIC_STALL is set, reads and writes never end, and each read keeps writing to its buffer
+ * until the endpoint is closed.
  */
 #include "wrapper.h"
 
@@ -19,6 +22,7 @@ struct work {
     char copy[LONGEST_INJECT];
 };
 
+static bool is_stalled;
 static struct fid_ep *endpoint;
 static struct fi_ops_msg real_messages;
 static struct fi_ops_rma real_transfers;
@@ -67,7 +71,9 @@ static ssize_t start(struct work *work) {
 static void start_some(void) {
     for (size_t tries = held_count; tries > 0 && random_below(16) > 0; tries--) {
         struct work *work = &held[random_below(held_count)];
-        if (start(work) == 0)
+        if (is_stalled && work->kind == READ)
+            memset(work->local.iov_base, 0xa5, work->local.iov_len);
+        else if (!(is_stalled && work->kind == WRITE) && start(work) == 0)
             *work = held[--held_count];
     }
 }
@@ -136,6 +142,7 @@ static ssize_t read_completions(struct fid_cq *queue, void *into, size_t room) {
 void wrap_endpoint(struct fid_ep *opened) {
     endpoint = opened;
     held_count = 0;
+    is_stalled = getenv("FABRIC_STALL");
     INTERPOSE(endpoint->msg, real_messages, copy.inject = post_inject, copy.send = post_send,
               copy.recv = post_receive);
     INTERPOSE(endpoint->rma, real_transfers, copy.readmsg = post_read, copy.writemsg = post_write);

@@ -3,17 +3,45 @@
 
 #include <stdatomic.h>
 
-static atomic_bool spoil_next;
+static atomic_bool spoil_next, withholding, has_dropped;
+static _Atomic uint32_t next_remote_key, path_mtu;
 static struct ibv_qp *_Atomic breaking;
 
 void shim_spoil_next_transfer(void) {
     spoil_next = true;
 }
 
-bool take_spoiling(const struct ibv_send_wr *request) {
+void shim_replace_next_remote_key(uint32_t key) {
+    next_remote_key = key;
+}
+
+void shim_limit_path_mtu(uint32_t bytes) {
+    path_mtu = bytes;
+}
+
+void shim_withhold_send_completions(bool withhold) {
+    withholding = withhold;
+}
+
+bool are_send_completions_withheld(void) {
+    return withholding;
+}
+
+void inject_into_request(struct ibv_send_wr *request) {
     bool is_rdma = request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_READ;
-    return is_rdma && request->num_sge > 0 && !(request->send_flags & IBV_SEND_INLINE) &&
-           atomic_exchange(&spoil_next, false);
+    if (is_rdma && next_remote_key)
+        request->wr.rdma.rkey = atomic_exchange(&next_remote_key, 0);
+    if (request->num_sge == 0 || request->send_flags & IBV_SEND_INLINE)
+        return;
+    bool is_dropped = path_mtu && request->sg_list->length > path_mtu;
+    has_dropped |= is_dropped;
+    if (is_dropped || (is_rdma && atomic_exchange(&spoil_next, false)))
+        request->sg_list->lkey ^= 0x555555;
+}
+
+void inject_into_completion(struct ibv_wc *completion) {
+    if (completion->status != IBV_WC_SUCCESS && atomic_exchange(&has_dropped, false))
+        completion->status = IBV_WC_RETRY_EXC_ERR;
 }
 
 /* No call raises a fatal event. Draining a queue raises a harmless one, which is renamed below. */

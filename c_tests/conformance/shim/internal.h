@@ -39,7 +39,9 @@ void watch_queues(struct ibv_context *context);
 struct ibv_qp *newest_queue_pair(void);
 void count_cm_connection(void);
 
-/* faults.c: gives whether this request is to fail. */
-bool take_spoiling(const struct ibv_send_wr *request);
+/* faults.c: alters a request or a completion as the faults that were asked for require. */
+void inject_into_request(struct ibv_send_wr *request);
+void inject_into_completion(struct ibv_wc *completion);
+bool are_send_completions_withheld(void);
 
 #endif

@@ -123,6 +123,8 @@ int ibv_destroy_qp(struct ibv_qp *real) {
     pthread_mutex_lock(&lock);
     struct pair *pair = find_pair(real->qp_num);
     counts.queue_pairs--;
+    if (newest == real)
+        newest = NULL;
     free(pair->signalled);
     *pair = (struct pair){0};
     pthread_mutex_unlock(&lock);
@@ -174,8 +176,7 @@ static int post_send(struct ibv_qp *real, struct ibv_send_wr *first, struct ibv_
     counts.doorbells++;
     for (struct ibv_send_wr *request = first; request; request = request->next) {
         account_for(pair, request);
-        if (take_spoiling(request))
-            request->sg_list->lkey ^= 0x555555;
+        inject_into_request(request);
     }
     check_completions_fit(real->send_cq);
     return real_ops.post_send(real, first, refused);
@@ -213,9 +214,13 @@ static void retire(const struct ibv_wc *completion) {
 
 static int poll(struct ibv_cq *queue, int most, struct ibv_wc *completions) {
     LOCK_UNTIL_RETURN;
+    if (are_send_completions_withheld() && newest && queue == newest->send_cq)
+        return 0;
     int count = real_ops.poll_cq(queue, most, completions);
-    for (int i = 0; i < count; i++)
+    for (int i = 0; i < count; i++) {
+        inject_into_completion(&completions[i]);
         retire(&completions[i]);
+    }
     return count;
 }
 

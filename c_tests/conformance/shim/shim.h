@@ -34,13 +34,33 @@ struct shim_address {
 
 /* Weak, so that the suite also links and runs without the shim. */
 #pragma weak shim_counts
+#pragma weak shim_was_fork_prepared
 #pragma weak shim_last_address
 #pragma weak shim_spoil_next_transfer
 #pragma weak shim_first_failure
 #pragma weak shim_break_newest_queue_pair
+#pragma weak shim_newest_remote_key
+#pragma weak shim_replace_next_remote_key
+#pragma weak shim_withhold_send_completions
+#pragma weak shim_limit_path_mtu
 
 struct shim_counts shim_counts(void);
 struct shim_address shim_last_address(void);
+
+/* Whether ibv_fork_init was called in time, before any memory was registered. */
+bool shim_was_fork_prepared(void);
+
+/* The key of the latest region that peers may use. */
+uint32_t shim_newest_remote_key(void);
+
+/* The next RDMA request uses this key, as if the peer's device had given the old one out again. */
+void shim_replace_next_remote_key(uint32_t key);
+
+/* While this is on, work seems not to end. */
+void shim_withhold_send_completions(bool withhold);
+
+/* From now on a longer request goes unanswered, as behind a switch that drops long packets. */
+void shim_limit_path_mtu(uint32_t bytes);
 
 /* The next RDMA request that is not inline gets a bad local key, so the device fails it. */
 void shim_spoil_next_transfer(void);

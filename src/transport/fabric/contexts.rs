@@ -16,7 +16,7 @@ const MOST: usize = 1 << 16;
 pub enum Purpose {
     /// The receive buffer with this index.
     Receive(u16),
-    /// The work in a `slot` of a `queue`. A transfer uses the application's memory.
+    /// The work in a `slot` of a `queue`. A transfer is a read or a write.
     Work { queue: QueueId, slot: u8, is_transfer: bool },
     /// Work whose queue is gone.
     Abandoned,

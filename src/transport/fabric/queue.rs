@@ -10,13 +10,15 @@ use super::offer::socket_address;
 use super::{Fabric, STOPPED, descriptors};
 use crate::error::Fault;
 use crate::sys::lock::wait_until;
-use crate::transport::rdma::{Addressing, Capacity, Queue, QueueId, Work};
+use crate::transport::rdma::{Adapter, Addressing, Capacity, Queue, QueueId, Work};
 
-/// How long a link that has ended waits for the provider to give up its transfers.
-const LONGEST_DRAIN: Duration = Duration::from_millis(200);
+/// How long the provider gets to end the direct transfers of a link that has ended. Some never do
+/// for a peer that has died, and the endpoint must then be closed.
+const LONGEST_DRAIN: Duration = Duration::from_secs(3);
 
-/// So many polls take in what a dead peer had left in a socket, before its transfers are reported.
-const LAST_POLLS: usize = 64;
+const CLOSED_TO_CANCEL: Fault = Fault::Adapter(
+    "the endpoint had to be closed, because the provider would not end a lost peer's transfers",
+);
 
 pub struct Lane {
     fabric: Arc<Fabric>,
@@ -76,6 +78,7 @@ impl Queue for Lane {
             largest_key: fabric.domain.largest_key(),
             in_order: false,
             longest_ordered: offer.longest_ordered,
+            has_loans: false,
             relay: (!(fabric.pins && peer.pins)).then_some(addressing),
         }))
     }
@@ -94,6 +97,23 @@ impl Queue for Lane {
             Ok(taken)
         });
         posted.ok_or(STOPPED)?
+    }
+
+    fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
+        let (fabric, began) = (&*self.fabric, Instant::now());
+        let has_transfers = || {
+            fabric.with_endpoint(|endpoint, _| endpoint.contexts.has_transfer_of(self.id))
+                == Some(true)
+        };
+        wait_until(|| {
+            poll();
+            !has_transfers() || began.elapsed() > LONGEST_DRAIN
+        });
+        if has_transfers() {
+            fabric.stop();
+            return Err(CLOSED_TO_CANCEL);
+        }
+        Ok(())
     }
 
     fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {
@@ -117,22 +137,14 @@ impl Display for Lane {
     }
 }
 
-/// Work cannot be called back from an endpoint that other peers still need. So this waits for the
-/// transfers, whose memory is about to be the application's again, and leaves the buffers of any
-/// sends with the endpoint. The address stays too: removing one with work outstanding is undefined.
+/// Work cannot be called back from an endpoint that other peers still need. So this leaves the
+/// buffers of any sends with the endpoint. The address stays too: removing one with work outstanding
+/// is undefined.
 impl Drop for Lane {
     fn drop(&mut self) {
-        let (fabric, began, mut polls) = (&*self.fabric, Instant::now(), 0);
-        wait_until(|| {
-            polls += 1;
-            let is_in_use = fabric.with_endpoint(|endpoint, _| {
-                endpoint.reap();
-                polls < LAST_POLLS || endpoint.contexts.has_transfer_of(self.id)
-            });
-            is_in_use != Some(true) || began.elapsed() > LONGEST_DRAIN
-        });
+        let fabric = &*self.fabric;
         let has_work = fabric.with_endpoint(|endpoint, watch| {
-            // Those polls may have taken other links' events, which no descriptor now shows.
+            // Cancelling may have sorted other links' events, which no descriptor now shows.
             watch.setting.is_stirred = true;
             fabric.alarm.hasten(&mut watch.setting, true);
             endpoint.contexts.abandon(self.id)

@@ -15,6 +15,12 @@ use crate::{MOST_RANKS, Rank};
 /// The most work that a queue is ever given at once.
 pub const DEEPEST_QUEUE: usize = 128;
 
+/// The fault of a queue whose packets have gone unanswered.
+pub const UNANSWERED: Fault = Fault::Adapter(
+    "transport retry counter exceeded: the peer's port does not answer; check that both ports are \
+     up and on one fabric, and that every switch between them allows their MTU",
+);
+
 /// Names one queue: its peer, and how many queues that peer had before.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueId(pub u32);
@@ -50,7 +56,9 @@ pub enum Action {
     Read(Target),
 }
 
-/// One request to a queue. Its bytes stay valid until it is reported, or the queue is dropped.
+/// One request to a queue. Its bytes stay valid until it is reported. If the queue is dropped
+/// first, it has been [cancelled](Queue::cancel), or else it has a [share](Queue::hold) in them, or
+/// they stay valid until the adapter has stopped.
 #[derive(Clone, Copy, Debug)]
 pub struct Work {
     /// Below [`DEEPEST_QUEUE`], and different for all the work that a queue has at one time.
@@ -116,9 +124,18 @@ pub struct Capacity {
     pub in_order: bool,
     /// Even so, a write or read does not overtake a write if neither is longer than this.
     pub longest_ordered: usize,
+    /// The peer's keys are [loans](Queue::lend), which may allow writing but not reading.
+    pub has_loans: bool,
     /// If there is one, registrations' keys mean nothing to the adapters, and each transfer is
-    /// carried out by its target.
+    /// [relayed](super::relay).
     pub relay: Option<Addressing>,
+}
+
+impl Capacity {
+    /// Whether a write of `len` bytes needs no pin.
+    pub(super) fn may_write_inline(&self, len: usize) -> bool {
+        self.in_order && len <= self.longest_inline
+    }
 }
 
 /// How peers name a place in one of this adapter's pins.
@@ -173,6 +190,12 @@ pub trait Queue: Send + Display {
 
     /// Takes the first so many of `batch`, with one doorbell.
     fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
+
+    /// Returns only once no read or write that was posted can touch its memory again. The queue is
+    /// then of no more use. It may `poll` the adapter meanwhile.
+    ///
+    /// An error means that this took closing the adapter, so that every other queue has failed too.
+    fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault>;
 
     /// Shares the link's own `buffers`, for a queue whose work may outlive it.
     fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {

@@ -14,16 +14,33 @@ pub struct Buffers {
 
 impl Buffers {
     pub fn new(count: usize, pinner: &dyn Pinner) -> Result<Self, PinFailure> {
+        Self::pinned(count, Rights { write: true, remote: false }, pinner)
+    }
+
+    /// Buffers that a peer may read and write too.
+    pub fn for_peers(count: usize, pinner: &dyn Pinner) -> Result<Self, PinFailure> {
+        Self::pinned(count, Rights { write: true, remote: true }, pinner)
+    }
+
+    fn pinned(count: usize, rights: Rights, pinner: &dyn Pinner) -> Result<Self, PinFailure> {
         let len = (count * LONGEST_FRAME) as u64;
         let memory = Mapping::private(len as usize);
         let memory = memory.map_err(|_| PinFailure { len, cause: OsError(libc::ENOMEM) })?;
         let start = memory.bytes().as_source().address() as u64;
-        let rights = Rights { write: true, remote: false };
         Ok(Self { pin: pinner.pin(Extent { start, end: start + len }, rights)?, memory })
     }
 
     pub fn key(&self) -> u64 {
         self.pin.local_key
+    }
+
+    pub fn remote_key(&self) -> u64 {
+        self.pin.remote_key
+    }
+
+    /// All of them, end to end.
+    pub fn whole(&self) -> Destination<'_> {
+        self.memory.bytes()
     }
 
     pub fn get(&self, index: usize) -> Destination<'_> {

@@ -22,8 +22,8 @@ pub const WINDOW: u64 = 128;
 bitflags! {
     #[derive(Clone, Copy, Default, PartialEq, Eq)]
     pub struct Flags: u8 {
-        /// The message goes on in the next frame that has a payload. The word is the length of the
-        /// rest of its data, this frame's included.
+        /// The message goes on in the next frame that has a payload. Unless this is an order, the word
+        /// is the length of the rest of its data, this frame's included.
         const MORE = 1;
         /// A record ends here, with this kind and word.
         const RECORD = 1 << 1;
@@ -31,10 +31,10 @@ bitflags! {
         const PROMPT = 1 << 2;
         /// The message whose last frame the word numbers was refused, for the reason in the kind.
         const VERDICT = 1 << 3;
-        /// The data is an [`Order`](super::relay::Order) for the receiver to fetch the sender's
-        /// put.
+        /// The data is an [`Order`](super::relay::Order) for the receiver to fetch a chunk of
+        /// the sender's put.
         const PUT = 1 << 4;
-        /// It is one to deliver the sender's get.
+        /// It is one to deliver a chunk of the sender's get.
         const GET = 1 << 5;
         /// The sender is leaving, and must be sent nothing more but what it is owed.
         const LAST = 1 << 6;

@@ -16,6 +16,8 @@ use crate::sys::unix::Descriptors;
 use crate::transport::{AnyLink, HalfLink, Link};
 use crate::{Rank, log};
 
+const TIMED_OUT: Fault = Fault::Connect(OsError(libc::ETIMEDOUT));
+
 enum Stage {
     Connecting(Box<dyn Queue>, Lease),
     Trying(Box<RdmaLink>),
@@ -95,7 +97,7 @@ impl Half {
     pub fn finish(&mut self) -> Result<Option<Box<RdmaLink>>, Fault> {
         let (now, works) = (Instant::now(), self.advance()?);
         if !works && self.deadline.is_some_and(|deadline| now > deadline) {
-            return Err(Fault::Connect(OsError(libc::ETIMEDOUT)));
+            return Err(TIMED_OUT);
         }
         let Some(Stage::Trying(mut link)) = self.stage.take_if(|_| works) else { return Ok(None) };
         link.mark_proven();
@@ -113,7 +115,11 @@ impl Half {
 
     fn warn(&self, fault: Fault) {
         let (kind, peer) = (self.hub.adapter.kind(), self.peer);
-        log!(Warn, "{kind} cannot reach rank {peer} {}: {fault}", self.path());
+        let cause = match fault {
+            TIMED_OUT => "; a firewall may be dropping its packets, or the path's MTU is too small",
+            _ => "",
+        };
+        log!(Warn, "{kind} cannot reach rank {peer} {}: {fault}{cause}", self.path());
     }
 }
 

@@ -79,6 +79,11 @@ impl Incoming {
         self.early.insert(self.owed.applied, frame);
     }
 
+    /// Why the message that the next frame continues was refused, if it was.
+    pub fn refusal(&self) -> Option<Refusal> {
+        self.spoiled
+    }
+
     /// Notes the outcome of the order in the next frame.
     pub fn note(&mut self, outcome: Result<(), Refusal>) {
         self.spoiled = outcome.err();

@@ -10,17 +10,20 @@ use super::mailbox::Ticket;
 use super::outgoing::Outgoing;
 use super::relay::Relay;
 use super::send_queue::SendQueue;
-use super::{Lease, Rdma};
+use super::{Event, Lease, Rdma, UNANSWERED};
 use crate::error::{Fault, PinFailure, Refusal};
+use crate::log;
 use crate::memory::{Extent, Loan, Permission};
 use crate::sys::bytes::Source;
-use crate::transport::{Admission, AnyTripwire, Link, Operation, Record, Sink, Tripwire};
+use crate::transport::{
+    Admission, AnyTripwire, Link, Operation, Record, Sink, Transport, Tripwire,
+};
 
 pub struct RdmaLink {
     outgoing: Outgoing,
     incoming: Incoming,
-    /// Declared after the queue, which must stop before a registration is let go.
     relay: Relay,
+    /// Declared after the queue, which must stop before the pins of its work are let go.
     lease: Lease,
     /// The engine has polled it.
     heard: bool,
@@ -51,12 +54,14 @@ struct Reader<'a> {
 impl Reader<'_> {
     /// Takes the next frame, unless it has an order that is still under way. Says whether it did.
     fn take(&mut self, frame: &Frame<'_>) -> Result<bool, Fault> {
-        if frame.header.has(Flags::ORDER) {
+        self.outgoing.hear(&frame.header, self.sink)?;
+        // The frame may use the memory that a get, which it has just acknowledged, is to fill.
+        self.outgoing.report(self.sink);
+        if frame.header.has(Flags::ORDER) && self.incoming.refusal().is_none() {
             let outcome = self.relay.carry_out(frame, self.hub, &mut self.outgoing.queue)?;
             let Some(outcome) = outcome else { return Ok(false) };
             self.incoming.note(outcome);
         }
-        self.outgoing.hear(&frame.header, self.sink)?;
         self.incoming.take(frame, self.hub.registry, self.sink).map(|()| true)
     }
 
@@ -144,12 +149,13 @@ impl RdmaLink {
         }
         let mut moved = false;
         loop {
-            self.outgoing.stage(&mut self.incoming.owed);
+            let staged = self.outgoing.stage(&mut self.incoming.owed, &self.lease);
             let was_full = !self.outgoing.queue.has_room();
-            match self.outgoing.queue.post() {
+            match staged.and_then(|has_more| Ok((has_more, self.outgoing.queue.post()?))) {
+                Ok((true, _)) => moved = true,
                 // Work that is done once taken makes room, and no event will say so.
-                Ok(true) if was_full && self.outgoing.queue.has_room() => moved = true,
-                Ok(took) => return moved || took,
+                Ok((_, true)) if was_full && self.outgoing.queue.has_room() => moved = true,
+                Ok((_, took)) => return moved || took,
                 Err(fault) => {
                     self.lease.mail.fail(fault);
                     return true;
@@ -178,10 +184,24 @@ impl RdmaLink {
     }
 }
 
+/// The link's operations are about to be reported as failed, and the application may then reuse
+/// their memory.
+impl Drop for RdmaLink {
+    fn drop(&mut self) {
+        let hub = &self.lease.hub;
+        if self.outgoing.has_direct_transfers()
+            && let Err(fault) = self.outgoing.queue.cancel(&|| hub.catch_up())
+        {
+            hub.sort(Event::Broken(fault));
+        }
+    }
+}
+
 impl Link for RdmaLink {
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
-        let admission = self.outgoing.accept(operation, &self.lease.hub)?;
-        if admission != Admission::Full {
+        let admission =
+            self.outgoing.accept(operation, &mut self.incoming.owed, &self.lease.hub)?;
+        if admission != Admission::Full || self.outgoing.queue.has_staged() {
             self.send();
         }
         Ok(admission)
@@ -195,7 +215,13 @@ impl Link for RdmaLink {
         if self.lease.mail.failure.is_some() {
             self.lease.catch_up();
         }
-        self.take_mail(usize::MAX, sink)
+        self.take_mail(usize::MAX, sink).inspect_err(|&fault| {
+            // A fault has no room for the addresses, which are what shows a wrong route.
+            if fault == UNANSWERED {
+                let peer = self.lease.ticket.queue().peer();
+                log!(Warn, "nothing reaches rank {peer} {}: {fault}", self.path());
+            }
+        })
     }
 
     fn apply_arrivals(&mut self) {
@@ -219,7 +245,7 @@ impl Link for RdmaLink {
         self.outgoing.queue.has_staged()
             || mail.failure.is_some()
             || !mail.arrivals.is_empty()
-            || self.relay.awaits_room(&self.outgoing.queue)
+            || self.relay.awaits_room()
     }
 
     fn set_watched(&mut self, _: bool) {}

@@ -4,12 +4,14 @@
 
 use std::collections::VecDeque;
 use std::mem;
+use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::adapter::QueueId;
+use super::adapter::{DEEPEST_QUEUE, QueueId};
 use crate::Rank;
 use crate::error::Fault;
+use crate::memory::Pin;
 use crate::sys::lock::Lock;
 use crate::transport::Tripwire;
 
@@ -55,6 +57,9 @@ struct Tenancy {
     ticket: Option<Ticket>,
     generation: u32,
     mail: Mail,
+    /// The pin that the work in each slot is using. Unregistering waits for these, so they are
+    /// released by whoever polls the adapter, without the link's help.
+    pins: Box<[Option<Arc<Pin>>]>,
 }
 
 /// One peer's. A link that fails its trial makes way for another.
@@ -65,7 +70,8 @@ pub struct Mailbox {
 
 impl Mailbox {
     pub fn new(buffers: usize) -> Self {
-        let tenancy = Tenancy { ticket: None, generation: 0, mail: Mail::with_room_for(buffers) };
+        let (mail, pins) = (Mail::with_room_for(buffers), vec![None; DEEPEST_QUEUE].into());
+        let tenancy = Tenancy { ticket: None, generation: 0, mail, pins };
         Self { has_mail: AtomicBool::new(false), tenancy: Lock::new(tenancy) }
     }
 
@@ -78,10 +84,31 @@ impl Mailbox {
         tenancy.ticket.is_none().then(|| *tenancy.ticket.insert(ticket))
     }
 
-    /// Ends the tenancy, and adds the last of the mail to `taken`.
+    /// Ends the tenancy, and adds the last of the mail to `taken`. The queue must have stopped.
     pub fn close(&self, taken: &mut Mail) {
+        for slot in 0..DEEPEST_QUEUE {
+            let _dropped_after_unlocking = self.tenancy.lock().pins[slot].take();
+        }
         self.tenancy.lock().ticket = None;
         self.collect(taken);
+    }
+
+    /// Keeps `pin` until the work in `slot`, which is signalled and not yet posted, is done.
+    pub fn keep_pin(&self, slot: u8, pin: Arc<Pin>) {
+        self.tenancy.lock().pins[usize::from(slot)] = Some(pin);
+    }
+
+    /// Notes that the work in a `slot` is done, if the tenant has that `queue`. Says whether so.
+    pub fn deliver_done(&self, queue: QueueId, slot: u8) -> bool {
+        let mut tenancy = self.tenancy.lock();
+        if tenancy.ticket.is_none_or(|ticket| ticket.queue() != queue) {
+            return false;
+        }
+        tenancy.mail.done |= 1 << slot;
+        self.has_mail.store(true, Relaxed);
+        let _dropped_after_unlocking = tenancy.pins[usize::from(slot)].take();
+        drop(tenancy);
+        true
     }
 
     /// Has `write` add to the mail, if the box has a tenant and it `is_addressee`. Says whether so.

@@ -1,13 +1,14 @@
 //! Two adapters and the network between them, with seeded delays.
 //!
 //! They do the least that [`Capacity`] promises, use each buffer as late as they may, and panic at
-//! any request beyond their limits.
+//! any request beyond their limits. A transfer places its end before the rest.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::fmt::{self, Display};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 
+use super::message::LAST_WORD;
 use super::{
     Action, Adapter, Addressing, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Work,
 };
@@ -28,6 +29,7 @@ pub const USUAL: Capacity = Capacity {
     largest_key: u32::MAX as u64,
     in_order: true,
     longest_ordered: 0,
+    has_loans: false,
     relay: None,
 };
 
@@ -44,6 +46,8 @@ struct Flight {
     /// What went inline.
     copy: Option<Vec<u8>>,
     number: usize,
+    /// It is a read or write whose last bytes are in place.
+    is_end_placed: bool,
 }
 
 #[derive(Default)]
@@ -93,7 +97,9 @@ impl Network {
             false => usize::MAX,
         };
         let position = self.random.usize(..=passable.min(ours.flights.len().saturating_sub(1)));
-        let Some(Flight { work, copy, number }) = ours.flights.get(position) else { return };
+        let Some(Flight { work, copy, number, is_end_placed }) = ours.flights.get(position) else {
+            return;
+        };
         if self.capacity.in_order && position > 0 {
             assert!(is_read(&&ours.flights[position]), "work was posted that may overtake a read");
             return;
@@ -134,10 +140,17 @@ impl Network {
                         Rights { write: !write, remote: true },
                     );
                     let remote = Destination::new(at.address as usize, len);
-                    match (allowed, write) {
-                        (true, true) => Destination::new(local, len).copy_from(remote.as_source()),
-                        (true, false) => remote.copy_from(source),
-                        (false, _) => {}
+                    let (to, from) = match write {
+                        true => (Destination::new(local, len), remote.as_source()),
+                        false => (remote, source),
+                    };
+                    if allowed && !is_end_placed {
+                        let front = len.saturating_sub(LAST_WORD);
+                        to.part(front, len - front).copy_from(from.part(front, len - front));
+                        ours.flights[position].is_end_placed = true;
+                        return;
+                    } else if allowed {
+                        to.copy_from(from);
                     }
                     allowed
                 }
@@ -184,6 +197,13 @@ impl Mock {
         let fails = *left == Some(0);
         *left = left.and_then(|left| left.checked_sub(1));
         if fails { Err(Fault::Adapter("a step has failed")) } else { Ok(()) }
+    }
+
+    /// Moves one step of either side's work, and reports nothing.
+    pub fn step(&self) {
+        let mut network = self.network.lock();
+        let from = network.random.usize(..2);
+        network.step(from);
     }
 
     pub fn counts(&self) -> Counts {
@@ -301,10 +321,15 @@ impl Queue for MockQueue {
             };
             assert!((1..=longest).contains(&work.bytes.len()), "{work:?} is beyond the limits");
             let copy = work.key.is_none().then(|| work.bytes.to_vec());
-            let flight = Flight { work, copy, number: side.counts.requests };
+            let flight = Flight { work, copy, number: side.counts.requests, is_end_placed: false };
             side.flights.extend(side.queue.map(|_| flight));
         }
         Ok(taken)
+    }
+
+    fn cancel(&mut self, _: &dyn Fn()) -> Result<(), Fault> {
+        self.0.network.lock().sides[self.0.side].flights.clear();
+        Ok(())
     }
 }
 
@@ -316,6 +341,8 @@ impl Display for MockQueue {
 
 impl Drop for MockQueue {
     fn drop(&mut self) {
-        self.0.network.lock().sides[self.0.side].flights.clear();
+        let is_send = |flight: &Flight| matches!(flight.work.action, Action::Send);
+        // As with a real adapter, only cancelling ends a transfer.
+        self.0.network.lock().sides[self.0.side].flights.retain(|flight| !is_send(flight));
     }
 }

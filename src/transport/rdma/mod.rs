@@ -2,11 +2,13 @@
 //!
 //! Puts and gets are the adapter's writes and reads, straight between the callers' pinned buffers.
 //! Records and packed puts are sends, into receive buffers that all peers share, and the target
-//! applies them. Where the adapter cannot be trusted with keys, the target does the reads and
-//! writes too. Whoever polls the adapter sorts its events into the links' mailboxes.
+//! applies them. Where the adapter cannot be trusted with keys, transfers are [relayed](relay)
+//! through buffers of the library's own. Whoever polls the adapter sorts its events into the links' mailboxes.
 
 mod adapter;
+mod bounce;
 mod buffers;
+mod chunks;
 mod frame;
 #[cfg(any(test, fuzzing))]
 pub(crate) mod fuzz;
@@ -33,8 +35,9 @@ use arrayvec::ArrayVec;
 
 pub use self::adapter::{
     Action, Adapter, Addressing, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Target,
-    Work,
+    UNANSWERED, Work,
 };
+use self::bounce::{BounceBuffer, BouncePool};
 use self::buffers::Buffers;
 use self::frame::Header;
 pub use self::frame::LONGEST_FRAME;
@@ -44,7 +47,7 @@ use self::mailbox::{Arrival, Mail, Mailbox, Ticket};
 pub use self::solo::{Solo, SoloHalf};
 use super::{Attention, Device, HalfLink, Introduction, Transport, Tripwire};
 use crate::error::{Fault, PinFailure, Refusal};
-use crate::memory::{Extent, Pin, Registry, Rights};
+use crate::memory::{Extent, Pin, Pinner, Registry, Rights};
 use crate::rank_set::{LocalRanks, NewsBoard};
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
@@ -59,6 +62,15 @@ pub const SOLO_RECEIVES: usize = frame::WINDOW as usize + 2 * RECEIVE_BATCH;
 
 /// Receive buffers go back to the adapter so many at a time.
 pub const RECEIVE_BATCH: usize = 16;
+
+/// Whether `fork` gives the child its own copy of each pinned page at once, as Linux does from 5.12.
+/// Otherwise the parent's next write moves it to a new page, and the adapter keeps the old one.
+pub fn does_fork_copy_pinned_pages() -> bool {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5_u32), Some(12))
+}
 
 /// An adapter that is ready for use.
 #[derive(Clone)]
@@ -80,6 +92,7 @@ pub struct Rdma {
     receive_count: usize,
     /// The receive buffers that neither the adapter nor a link has. There is room for all.
     idle: Lock<Vec<u16>>,
+    bounce_pool: Arc<BouncePool>,
     registry: &'static Registry,
     /// The registry's pins are this adapter's.
     pins: bool,
@@ -103,6 +116,7 @@ impl Rdma {
             adapter,
             receive_count: receives,
             idle: Lock::new(Vec::with_capacity(receives)),
+            bounce_pool: Arc::default(),
             registry,
             pins,
             timeout,
@@ -115,18 +129,25 @@ impl Rdma {
         Ok(transport)
     }
 
-    /// A pin for our end of a transfer: that of a registration, or else one of its own. One that
-    /// the peer is to use is always its own, and so covers just these `bytes`.
-    fn pin(&self, bytes: Source<'_>, rights: Rights) -> Result<Arc<Pin>, Refusal> {
+    /// A pin for our end of a transfer that may `write` to `bytes`: that of a registration, or else
+    /// one of its own.
+    fn pin_for_transfer(&self, bytes: Source<'_>, write: bool) -> Result<Arc<Pin>, Refusal> {
         let extent = Extent::new(bytes.address() as u64, bytes.len() as u64);
         let extent = extent.map_err(|_| Refusal::Unpinnable)?;
         let own = || {
-            let pin = self.adapter.pin(extent, rights);
+            let pin = self.adapter.pin(extent, Rights { write, remote: false });
             pin.inspect_err(|failure| log!(Warn, "{failure}")).ok().map(Arc::new)
         };
-        let may_borrow = self.pins && !rights.remote;
-        let borrowed = may_borrow.then(|| self.registry.pin_around(extent, rights.write));
+        let borrowed = self.pins.then(|| self.registry.pin_around(extent, write));
         borrowed.flatten().or_else(own).ok_or(Refusal::Unpinnable)
+    }
+
+    fn bounce_buffer(&self, len: usize) -> Result<BounceBuffer, PinFailure> {
+        self.bounce_pool.take(len, &*self.adapter)
+    }
+
+    fn mailbox(&self, peer: Rank) -> Option<&Arc<Mailbox>> {
+        self.mailboxes.get(peer as usize)?.get()
     }
 
     fn frame(&self, Arrival { index, len }: Arrival) -> Source<'_> {
@@ -161,8 +182,8 @@ impl Rdma {
         is_addressee: impl FnOnce(Ticket) -> bool,
         write: impl FnOnce(&mut Mail),
     ) -> bool {
-        let mailbox = self.mailboxes.get(peer as usize).and_then(OnceLock::get);
-        let delivered = mailbox.is_some_and(|mailbox| mailbox.deliver(is_addressee, write));
+        let delivered =
+            self.mailbox(peer).is_some_and(|mailbox| mailbox.deliver(is_addressee, write));
         if delivered {
             self.news.post(peer);
         }
@@ -185,7 +206,9 @@ impl Rdma {
                 }
             }
             Event::Done(id, slot) => {
-                self.deliver(id.peer(), of_queue(id), |mail| mail.done |= 1 << slot);
+                if self.mailbox(id.peer()).is_some_and(|it| it.deliver_done(id, slot)) {
+                    self.news.post(id.peer());
+                }
             }
             Event::Lent(id) => {
                 self.deliver(id.peer(), of_queue(id), |mail| mail.lent = true);
@@ -205,6 +228,18 @@ impl Rdma {
     fn sort_all(&self) {
         let rounds = self.receive_count + DEEPEST_QUEUE;
         (0..rounds).take_while(|_| self.adapter.poll(&mut |event| self.sort(event))).count();
+    }
+}
+
+impl Pinner for Rdma {
+    fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
+        self.adapter.pin(extent, rights)
+    }
+
+    fn release_finished(&self) {
+        if let Some(_polling) = self.polling.try_lock() {
+            self.sort_all();
+        }
     }
 }
 
@@ -234,7 +269,7 @@ impl Transport for Rdma {
     }
 
     fn has_unheard_peer(&self) -> bool {
-        let mailbox = |peer: Rank| self.mailboxes[peer as usize].get();
+        let mailbox = |peer: Rank| self.mailbox(peer);
         let is_sorted = self.polling.try_lock().map(|_polling| self.sort_all()).is_some();
         !is_sorted || self.unheard.iter().filter_map(mailbox).any(|mailbox| mailbox.is_tripped())
     }

@@ -54,6 +54,11 @@ impl SendQueue {
         self.queue.lend(extent, permission)
     }
 
+    /// As [`Queue::cancel`].
+    pub fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
+        self.queue.cancel(poll)
+    }
+
     pub fn has_room(&self) -> bool {
         self.next - self.retired < self.capacity.depth as u64
     }
@@ -65,6 +70,11 @@ impl SendQueue {
     /// Whether all the work before a `mark` that staging gave is retired.
     pub fn has_reached(&self, mark: u64) -> bool {
         self.retired >= mark
+    }
+
+    /// The slot of the work that was staged last.
+    pub fn latest_slot(&self) -> u8 {
+        self.slot_of(self.next - 1)
     }
 
     fn slot_of(&self, number: u64) -> u8 {

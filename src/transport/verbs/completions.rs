@@ -16,8 +16,9 @@ use super::domain::Domain;
 use super::library::{AsyncEvent, Blank, Owned, check, last_error, words};
 use crate::error::{Fault, OsError};
 use crate::log;
+use crate::sys::cancellation;
 use crate::sys::poller::Poller;
-use crate::transport::rdma::{Event, QueueId};
+use crate::transport::rdma::{Event, QueueId, UNANSWERED};
 
 const POLL_BATCH: usize = 16;
 
@@ -77,6 +78,7 @@ impl Completions {
             }
             channel
         };
+        domain.silent_failures.iter().try_for_each(|checks| alarm.add(&**checks, 0))?;
         let receives = new_queue(&domain, &channel, receives)?;
         Ok(Self { sends: OnceLock::new(), receives, channel, domain, alarm, depth, spread })
     }
@@ -125,6 +127,7 @@ impl Completions {
                     Event::Lent(queue)
                 }
                 ibv_wc_status::IBV_WC_SUCCESS => Event::Done(queue, completion.wr_id as u8),
+                ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Event::Failed(queue, UNANSWERED),
                 status => Event::Failed(queue, Fault::Adapter(self.explain(status))),
             }
         };
@@ -144,6 +147,7 @@ impl Completions {
     }
 
     pub fn arm(&self) {
+        let _uncancelled = cancellation::Disabled::enter();
         for queue in self.send_queues().map(|queue| &queue.raw).chain([&self.receives]) {
             // SAFETY: the queue is live. If the device has failed, its own event says so.
             unsafe { ibv_req_notify_cq(queue.as_ptr(), 0) };
@@ -156,6 +160,7 @@ impl Completions {
 
     /// Takes the channel's events, and reports the device's.
     pub fn silence_alarm(&self, report: &mut dyn FnMut(Event)) {
+        let _uncancelled = cancellation::Disabled::enter();
         let (verbs, context) = (self.domain.context.verbs, self.domain.context.as_ptr());
         let (mut queue, mut unused, mut event) =
             (ptr::null_mut(), ptr::null_mut(), AsyncEvent::blank());
@@ -177,6 +182,7 @@ impl Completions {
                 report(Event::Broken(Fault::Adapter("the device has gone")));
             }
         }
+        self.domain.silent_failures.iter().for_each(|checks| checks.check(verbs, report));
     }
 
     /// # Safety

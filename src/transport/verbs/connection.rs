@@ -9,13 +9,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::VerbsAdapter;
 use super::choice::{self, Endpoint, Medium};
+use super::domain::LARGEST_KEY;
 use super::manager::Call;
 use super::queue_pair::{Path, QueuePair, Terms};
 use super::window;
 use crate::error::{Fault, OsError, PinFailure};
 use crate::memory::{Extent, Loan, Permission};
 use crate::secret::Nonce;
-use crate::sys::{interfaces, random};
+use crate::sys::{cancellation, interfaces, random};
 use crate::transport::rdma::{Capacity, Queue, QueueId, Work};
 
 /// A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
@@ -144,9 +145,10 @@ impl Queue for Connection {
             longest_inline: self.queue.longest_inline,
             // Some devices take a length of 2 GiB for none.
             longest_transfer: longest_transfer.min(1 << 30),
-            largest_key: u32::MAX.into(),
+            largest_key: if self.adapter.lends { u32::MAX.into() } else { LARGEST_KEY },
             in_order: true,
             longest_ordered: 0,
+            has_loans: self.adapter.lends,
             relay: None,
         }))
     }
@@ -156,7 +158,13 @@ impl Queue for Connection {
         self.queue.post(batch).map(|()| batch.len()).map_err(refused)
     }
 
+    fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
+        self.queue.destroy(poll);
+        Ok(())
+    }
+
     fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
+        let _uncancelled = cancellation::Disabled::enter();
         assert!(self.adapter.lends);
         window::lend(
             &self.adapter.domain,

@@ -16,6 +16,10 @@ const GID_TYPE_ROCE_V2: u32 = 2;
 const WINDOWS_OF_TYPE_2: u32 = 1 << 23 | 1 << 24;
 const PORT_NEEDS_ROUTE_HEADER: u8 = 1;
 
+// Vendor ids.
+const MELLANOX: u32 = 0x02c9;
+const SOFT_ROCE: u32 = 0xff_ffff;
+
 /// What a device can hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
@@ -28,6 +32,13 @@ pub struct Limits {
     pub reads_in: u8,
     /// Whether it has memory windows of type 2, which belong to one queue pair.
     pub has_windows: bool,
+    /// Whether a region can be given other addresses than its pages have. The manual says so of all
+    /// devices, but some drivers, such as hfi1's, apply them only to the remote key.
+    pub can_move_regions: bool,
+    /// Whether its queue pairs can [fail in silence](super::silent_failures).
+    pub may_fail_silently: bool,
+    /// Whether posting may make a system call through the C library.
+    pub may_post_through_kernel: bool,
 }
 
 /// An open device.
@@ -117,6 +128,9 @@ impl Context {
             reads_out: reads(attributes.max_qp_init_rd_atom),
             reads_in: reads(attributes.max_qp_rd_atom),
             has_windows: attributes.device_cap_flags & WINDOWS_OF_TYPE_2 != 0,
+            can_move_regions: [MELLANOX, SOFT_ROCE].contains(&attributes.vendor_id),
+            may_fail_silently: attributes.vendor_id == SOFT_ROCE,
+            may_post_through_kernel: attributes.vendor_id != MELLANOX,
         };
         if attributes.max_srq <= 0 || limits.shared_receive_queue == 0 {
             return Err("has no shared receive queue".into());

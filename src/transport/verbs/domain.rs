@@ -1,19 +1,39 @@
 //! A protection domain, and the memory regions in it.
+//!
+//! A device may give a released region's key to the very next one, so that a peer's stale key would
+//! work again for new memory at the same address. Each region that peers may use therefore has a
+//! *generation*, which is added to the top bits of the addresses by which the device knows it. A
+//! pin's keys hold the generation above the device's own 32 bits.
 
 use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU16;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rdma_sys::*;
 
 use super::device::Context;
 use super::library::Owned;
+use super::silent_failures::{CheckOnRelease, SilentFailures};
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Rights};
+use crate::sys::cancellation;
+
+/// The largest key that a pin can have.
+pub const LARGEST_KEY: u64 = (1 << (u32::BITS + u16::BITS)) - 1;
+
+/// The address by which the device knows `address`, in the pin that has this `key`.
+pub fn device_address(address: u64, key: u64) -> u64 {
+    address.wrapping_add(key >> u32::BITS << (u64::BITS - u16::BITS))
+}
 
 pub struct Domain {
     /// Declared first, so that it is dropped before its device.
     raw: Owned<ibv_pd>,
     pub context: Context,
+    next_generation: AtomicU16,
+    /// If the device needs that.
+    pub silent_failures: Option<Arc<SilentFailures>>,
 }
 
 pub struct Region {
@@ -35,7 +55,9 @@ impl Domain {
         // SAFETY: the device is open, and stays so while the domain exists.
         let raw =
             unsafe { Owned::new((verbs.ibv_alloc_pd)(context.as_ptr()), verbs.ibv_dealloc_pd) }?;
-        Ok(Arc::new(Self { raw, context }))
+        let silent_failures = context.limits.may_fail_silently.then(SilentFailures::new);
+        let silent_failures = silent_failures.transpose()?.map(Arc::new);
+        Ok(Arc::new(Self { raw, context, next_generation: 1.into(), silent_failures }))
     }
 
     pub fn as_ptr(&self) -> *mut ibv_pd {
@@ -46,18 +68,41 @@ impl Domain {
         let access = when(rights.write, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
             | when(rights.remote, ibv_access_flags::IBV_ACCESS_REMOTE_READ)
             | when(rights.remote && rights.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE);
-        let region = Box::new(self.register(extent, access)?);
-        let (local_key, remote_key) = (region.local_key.into(), region.remote_key.into());
-        Ok(Pin { local_key, remote_key, rights, region })
+        let generation = match rights.remote && self.context.limits.can_move_regions {
+            true => u64::from(self.next_generation.fetch_add(1, Relaxed)) << u32::BITS,
+            false => 0,
+        };
+        let start = device_address(extent.start, generation);
+        let region = self.register_at(extent, start, access)?;
+        let [local_key, remote_key] =
+            [region.local_key, region.remote_key].map(|key| generation | u64::from(key));
+        let check = self.silent_failures.clone().filter(|_| rights.remote).map(CheckOnRelease);
+        Ok(Pin { local_key, remote_key, rights, region: Box::new((region, check)) })
     }
 
     /// Makes a region with these `ibv_access_flags`.
     pub fn register(self: &Arc<Self>, extent: Extent, access: u32) -> Result<Region, PinFailure> {
+        self.register_at(extent, extent.start, access)
+    }
+
+    /// Makes one whose first byte the device knows by `address`.
+    fn register_at(
+        self: &Arc<Self>,
+        extent: Extent,
+        address: u64,
+        access: u32,
+    ) -> Result<Region, PinFailure> {
+        let _uncancelled = cancellation::Disabled::enter();
         let (verbs, len) = (self.context.verbs, extent.size());
         let start = ptr::with_exposed_provenance_mut(extent.start as usize);
         // SAFETY: the kernel checks the range, and the region keeps the domain alive.
         unsafe {
-            let region = (verbs.ibv_reg_mr)(self.as_ptr(), start, len as usize, access);
+            let region = match address == extent.start {
+                true => (verbs.ibv_reg_mr)(self.as_ptr(), start, len as usize, access),
+                false => {
+                    (verbs.ibv_reg_mr_iova)(self.as_ptr(), start, len as usize, address, access)
+                }
+            };
             let region = Owned::new(region, verbs.ibv_dereg_mr)
                 .map_err(|cause| PinFailure { len, cause })?;
             let ibv_mr { lkey, rkey, .. } = *region.as_ptr();

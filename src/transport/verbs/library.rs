@@ -8,6 +8,7 @@ use std::{io, mem};
 use rdma_sys::*;
 
 use crate::error::OsError;
+use crate::sys::cancellation;
 use crate::sys::dl::{Library, functions};
 
 /// `struct ibv_gid_entry`, which older headers lack.
@@ -42,6 +43,8 @@ functions! {
         fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
         fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
+        fn ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        fn ibv_fork_init() -> c_int;
         fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
         fn ibv_destroy_comp_channel(*mut ibv_comp_channel) -> c_int;
@@ -53,6 +56,7 @@ functions! {
         fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
         fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
+        fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
         fn ibv_destroy_qp(*mut ibv_qp) -> c_int;
         fn ibv_get_async_event(*mut ibv_context, *mut AsyncEvent) -> c_int;
         fn ibv_ack_async_event(*mut AsyncEvent);
@@ -157,6 +161,7 @@ impl<T, R> Owned<T, R> {
 
 impl<T, R> Drop for Owned<T, R> {
     fn drop(&mut self) {
+        let _uncancelled = cancellation::Disabled::enter();
         // SAFETY: the condition of `new`. After a failure the object is leaked, which is harmless.
         unsafe { (self.destroy)(self.as_ptr()) };
     }

@@ -9,6 +9,7 @@ mod library;
 mod manager;
 mod queue_pair;
 mod setup;
+mod silent_failures;
 mod survey;
 mod window;
 

@@ -1,7 +1,6 @@
 //! A reliable queue pair: its states, and posting to it.
 
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
 use std::ptr;
 use std::sync::Arc;
 
@@ -12,8 +11,10 @@ use rdma_sys::*;
 use super::VerbsAdapter;
 use super::choice::Addressing;
 use super::completions::{BIND_SLOT, work_id};
+use super::domain::device_address;
 use super::library::{Blank, Owned, check};
 use crate::error::OsError;
+use crate::sys::cancellation;
 use crate::transport::rdma::{Action, QueueId, Work};
 
 /// The room asked for inline data, until the device agrees. The first holds the usual packed put.
@@ -47,7 +48,8 @@ struct Requests(Vec<(ibv_send_wr, ibv_sge)>);
 unsafe impl Send for Requests {}
 
 pub struct QueuePair {
-    raw: ManuallyDrop<Owned<ibv_qp>>,
+    /// Until it is [destroyed](Self::destroy).
+    raw: Option<Owned<ibv_qp>>,
     adapter: Arc<VerbsAdapter>,
     id: QueueId,
     pub longest_inline: usize,
@@ -56,6 +58,7 @@ pub struct QueuePair {
 
 impl QueuePair {
     pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId) -> Result<Self, OsError> {
+        let _uncancelled = cancellation::Disabled::enter();
         let verbs = adapter.domain.context.verbs;
         let send_cq = adapter.completions.take_seat()?;
         let create = |max_inline_data| {
@@ -82,18 +85,20 @@ impl QueuePair {
         let unmade = Err(OsError(libc::EINVAL));
         let (raw, longest_inline) =
             INLINE_SIZES.iter().fold(unmade, |made, &size| made.or_else(|_| create(size)))?;
-        Ok(Self {
-            raw: ManuallyDrop::new(raw),
-            adapter,
-            id,
-            longest_inline,
-            requests: Requests::default(),
-        })
+        if let Some(checks) = &adapter.domain.silent_failures {
+            // SAFETY: it is forgotten when it is stopped, which comes before its destruction.
+            unsafe { checks.watch(id, raw.as_ptr()) };
+        }
+        Ok(Self { raw: Some(raw), adapter, id, longest_inline, requests: Requests::default() })
+    }
+
+    fn as_ptr(&self) -> *mut ibv_qp {
+        self.raw.as_ref().expect("a queue that was cancelled is only dropped").as_ptr()
     }
 
     pub fn number(&self) -> u32 {
         // SAFETY: the queue pair is live.
-        unsafe { (*self.raw.as_ptr()).qp_num }
+        unsafe { (*self.as_ptr()).qp_num }
     }
 
     /// Takes the queue pair through its states along `path`.
@@ -171,10 +176,11 @@ impl QueuePair {
     }
 
     fn modify(&self, mut attributes: ibv_qp_attr, mask: c_int) -> Result<(), OsError> {
+        let _uncancelled = cancellation::Disabled::enter();
         let (verbs, mask) =
             (self.adapter.domain.context.verbs, mask | Mask::IBV_QP_STATE.0 as c_int);
         // SAFETY: the queue pair is live, and the attributes hold no pointer.
-        check(unsafe { (verbs.ibv_modify_qp)(self.raw.as_ptr(), &mut attributes, mask) })
+        check(unsafe { (verbs.ibv_modify_qp)(self.as_ptr(), &mut attributes, mask) })
     }
 
     /// Posts all of `batch`, which is not empty, as one chain.
@@ -187,8 +193,10 @@ impl QueuePair {
             (request.sg_list, request.next) = (part, first);
             first = request;
         }
+        let limits = &self.adapter.domain.context.limits;
+        let _uncancelled = limits.may_post_through_kernel.then(cancellation::Disabled::enter);
         // SAFETY: the chain is valid during the call, and its bytes for as long as `Work` says.
-        check(unsafe { ibv_post_send(self.raw.as_ptr(), first, &mut ptr::null_mut()) })
+        check(unsafe { ibv_post_send(self.as_ptr(), first, &mut ptr::null_mut()) })
     }
 
     /// Posts the binding of a window, in the place that is kept for one.
@@ -199,7 +207,20 @@ impl QueuePair {
         request.wr_id = work_id(self.id, BIND_SLOT);
         request.send_flags = ibv_send_flags::IBV_SEND_SIGNALED.0;
         // SAFETY: the caller's condition.
-        check(unsafe { ibv_post_send(self.raw.as_ptr(), &mut request, &mut ptr::null_mut()) })
+        check(unsafe { ibv_post_send(self.as_ptr(), &mut request, &mut ptr::null_mut()) })
+    }
+
+    fn stop(&self) -> Result<(), OsError> {
+        self.adapter.domain.silent_failures.iter().for_each(|checks| checks.forget(self.id));
+        self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, 0)
+    }
+
+    /// Ends its work at once, which stopping does only in time. That discards its completions, and
+    /// with them the shared receive buffers that it has taken, so it first has those `poll`ed.
+    pub fn destroy(&mut self, poll: &dyn Fn()) {
+        let _ = self.stop();
+        poll();
+        self.raw = None;
     }
 }
 
@@ -219,21 +240,20 @@ fn describe(queue: QueueId, work: &Work) -> (ibv_send_wr, ibv_sge) {
         ..Blank::blank()
     };
     if let Some(target) = target {
-        request.wr.rdma = rdma_t { remote_addr: target.address, rkey: target.key as u32 };
+        let remote_addr = device_address(target.address, target.key);
+        request.wr.rdma = rdma_t { remote_addr, rkey: target.key as u32 };
     }
-    let (addr, length) = (work.bytes.address() as u64, work.bytes.len() as u32);
-    (request, ibv_sge { addr, length, lkey: work.key.unwrap_or(0) as u32 })
+    let key = work.key.unwrap_or(0);
+    let addr = device_address(work.bytes.address() as u64, key);
+    (request, ibv_sge { addr, length: work.bytes.len() as u32, lkey: key as u32 })
 }
 
-/// Destroying a queue pair discards its completions, and with them the shared receive buffers that
-/// it had taken. So it is only stopped here, and destroyed with the adapter.
+/// Destroying a queue pair can lose a shared receive buffer that it has just taken. So one that has
+/// no transfer to end is only stopped here, and destroyed with the adapter.
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        let stopped = self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, 0);
-        // SAFETY: it is not used again.
-        let raw = unsafe { ManuallyDrop::take(&mut self.raw) };
-        if stopped.is_ok() {
-            self.adapter.stopped.lock().push(raw);
+        if self.raw.is_some() && self.stop().is_ok() {
+            self.adapter.stopped.lock().extend(self.raw.take());
         }
     }
 }

@@ -11,7 +11,7 @@ use super::choice::{self, Port};
 use super::completions::Completions;
 use super::device::{self, Context};
 use super::domain::Domain;
-use super::library::{Blank, Manager, Owned, Verbs};
+use super::library::{Blank, Manager, Owned, Verbs, check};
 use super::manager::Call;
 use super::queue_pair::RETRIES;
 use crate::error::{OsError, PinFailure, SetupError};
@@ -19,7 +19,9 @@ use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
 use crate::sys::lock::Lock;
-use crate::transport::rdma::{DEEPEST_QUEUE, LONGEST_FRAME, Opened, SOLO_RECEIVES, USUAL_RECEIVES};
+use crate::transport::rdma::{
+    self, DEEPEST_QUEUE, LONGEST_FRAME, Opened, SOLO_RECEIVES, USUAL_RECEIVES,
+};
 
 /// About what a device pins for each entry of a queue.
 pub(super) const BYTES_PER_ENTRY: usize = 256;
@@ -109,6 +111,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
 
     let context = contexts.into_iter().find(|context| context.name == port.device);
     let mut context = context.expect("a usable port has an open device");
+    prepare_for_fork(context.verbs);
     let limits = &mut context.limits;
     (limits.reads_in, limits.reads_out) =
         (limits.reads_in.min(plan.reads), limits.reads_out.min(plan.reads));
@@ -142,6 +145,16 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
             None => SetupError(format!("cannot make the queues of {port}: {cause}")),
         })?;
     Ok(Opened { adapter: Arc::new(adapter), receives, pins: !lends, caveat })
+}
+
+/// Has libibverbs keep pinned pages from the child of a `fork`, if the kernel does not copy them.
+fn prepare_for_fork(verbs: &Verbs) {
+    if !rdma::does_fork_copy_pinned_pages()
+        // SAFETY: it has no conditions.
+        && let Err(error) = check(unsafe { (verbs.ibv_fork_init)() })
+    {
+        log!(Info, "another library has pinned memory without making it safe to fork: {error}");
+    }
 }
 
 /// Queues are pinned too, and the limit on that shows only as a lack of memory.

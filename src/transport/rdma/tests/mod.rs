@@ -2,6 +2,8 @@
 
 use proptest::prelude::*;
 
+mod safety;
+
 use super::mock::{ACCESS_ERROR, Counts, Mock, USUAL};
 use super::*;
 use crate::memory::{Key, Remote};
@@ -14,12 +16,13 @@ fn pair(capacity: Capacity, receives: usize, seed: u64) -> ([End; 2], [Mock; 2])
     let rank = |rank: usize| {
         let (arena, adapter) = (arenas[rank], Arc::new(mocks[rank].clone()));
         let pins = capacity.relay.is_none();
-        if pins {
-            arena.registry.pin_with(adapter.clone()).unwrap();
-        }
         let opened = Opened { adapter, receives, pins, caveat: None };
         let transport = Rdma::new(opened, (2, arena.registry), Duration::from_secs(5));
-        (arena, Arc::new(transport.unwrap()) as _)
+        let transport = Arc::new(transport.unwrap());
+        if pins {
+            arena.registry.pin_with(transport.clone()).unwrap();
+        }
+        (arena, transport as _)
     };
     (bench::connect([0, 1].map(rank), [false; 2]).unwrap(), mocks)
 }
@@ -193,7 +196,7 @@ const RELAYED: Capacity = Capacity { relay: Some(Addressing::Offset), ..UNORDERE
 
 #[test]
 fn writes_are_pipelined_as_far_as_the_adapter_orders_them_and_records_never() {
-    for (len, record, at_once) in [(4096, None, 3), (4097, None, 1), (9, Some(Record::quick(7)), 1)]
+    for (len, record, at_once) in [(4096, None, 6), (4097, None, 1), (9, Some(Record::quick(7)), 1)]
     {
         let (mut ends, [mock, _]) = pair(Capacity { longest_ordered: 4096, ..UNORDERED }, 8, 1);
         let local = Local::Put(ends[0].arena.part(0, len).as_source());
@@ -208,8 +211,8 @@ fn writes_are_pipelined_as_far_as_the_adapter_orders_them_and_records_never() {
 
 #[test]
 fn a_relayed_transfer_that_is_refused_fails_alone() {
-    let (mut ends, [mock, _]) = pair(RELAYED, 8, 1);
-    let (data, pins) = (pattern(1, 10_000), mock.pins());
+    let (mut ends, _) = pair(RELAYED, 8, 1);
+    let data = pattern(1, 10_000);
     ends[0].arena.write(0, &data);
     for at in [ARENA - 9999, 0] {
         let operation = put(&ends, 10_000, ends[1].arena.remote(at));
@@ -217,7 +220,7 @@ fn a_relayed_transfer_that_is_refused_fails_alone() {
     }
     settle(&mut ends, |ends| ends[0].reports.finished.len() == 2);
     assert_eq!(ends[0].reports.finished, [Err(Refusal::OutOfRange), Ok(())]);
-    assert_eq!((ends[1].reports.records.len(), mock.pins()), (1, pins));
+    assert_eq!(ends[1].reports.records.len(), 1);
     assert!(
         ends[1].arena.read(ARENA - 9999, 9999) == [0; 9999]
             && ends[1].arena.read(0, 10_000) == data
