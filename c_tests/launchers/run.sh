@@ -129,6 +129,8 @@ check "openmpi: init after MPI_Finalize, once the launcher is known" rings 1 ope
   ./with-openmpi pmi finalize mpi-init mpi-finalize pmi ring
 check "mpich: init after MPI_Finalize is explained" refuses "MPI_Finalize" \
   launch mpich 2 ./with-mpich pmi finalize mpi-init mpi-finalize pmi
+check "mpich: MPI afterwards, through the relay that Slurm needs" rings 2 mpich \
+  env SLURM_STEP_ID=0 PMI_JOBID=1.0 ./with-mpich pmi ring finalize pmi mpi-init ring mpi-finalize
 check "PHOTON_ROOT comes before the launcher" photon_run_wins
 check "an unusable libpmix is named" missing_pmix_is_named
 check "no launcher is explained" refuses "finds no launcher" timeout 60 ./plain pmi
@@ -151,6 +153,9 @@ check "a running MPI serves where the launcher offers nothing" rings 1 mpich ./w
   forget-launcher tcp ring mpi-finalize
 check "an MPI that has taken itself for a job of one does not" refuses SLURM_STEP_NUM_TASKS=2 \
   env SLURM_STEP_NUM_TASKS=2 UCX_TLS=self,sm timeout 60 ./with-mpich mpi-init tcp
+check "nor one that has set up PMIx for itself" refuses WORLD_SIZE=2 \
+  env WORLD_SIZE=2 RANK=0 OMPI_MCA_pml=ob1 OMPI_MCA_btl=self OMPI_MCA_oob_tcp_if_include=lo \
+  timeout 60 ./with-openmpi mpi-init tcp
 check "the ranks of photon-run do not all pass for one of the launcher's" refuses "PHOTON_SIZE is 2" \
   launch mpich 1 env PHOTON_SIZE=2 ./plain pmi
 check "photon-run: a rank's children cannot join" children_are_refused PHOTON_RANK run_job 2

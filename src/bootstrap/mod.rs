@@ -102,6 +102,10 @@ fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
             "PHOTON_SIZE is {size}, but PMI_FD, PMI_PORT or PMIX_NAMESPACE leads to a job of {}",
             exchange.size()
         ))),
+        // An MPI that finds no launcher takes itself for a job of one, and sets up PMIx for that.
+        (None, None) if exchange.size() == 1 && !pmi::was_offered_at_exec() => {
+            step::check_alone().map(|()| exchange)
+        }
         _ => Ok(exchange),
     }
 }

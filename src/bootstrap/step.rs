@@ -48,10 +48,10 @@ pub fn check_alone() -> Result<(), SetupError> {
         return Ok(());
     }
     Err(SetupError(format!(
-        "this process is one of several ranks ({}), but none of PHOTON_ROOT, PMI_FD, PMI_PORT and \
-         PMIX_NAMESPACE is set to reach the others: use srun --mpi=pmi2 or --mpi=pmix, call \
-         MPI_Init first, or set PHOTON_ROOT, PHOTON_SECRET, PHOTON_RANK and PHOTON_SIZE. For a job \
-         of one, set PHOTON_RANK=0 PHOTON_SIZE=1",
+        "this process is one of several ranks ({}), but its launcher offers no way to reach the \
+         others (PHOTON_ROOT, PMI_FD, PMI_PORT or PMIX_NAMESPACE): use srun --mpi=pmi2 or \
+         --mpi=pmix, call MPI_Init first, or set PHOTON_ROOT, PHOTON_SECRET, PHOTON_RANK and \
+         PHOTON_SIZE. For a job of one, set PHOTON_RANK=0 PHOTON_SIZE=1",
         evidence.join(", ")
     )))
 }

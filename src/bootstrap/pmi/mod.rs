@@ -7,6 +7,7 @@ pub(super) mod pmi1;
 mod pmix;
 mod session;
 
+use std::fs;
 use std::time::Duration;
 
 pub use session::leave_launcher;
@@ -40,6 +41,14 @@ pub(super) trait Client: Send {
 /// Whether the environment shows a launcher.
 pub(super) fn is_offered() -> bool {
     pmi1::is_offered() || pmix::is_offered()
+}
+
+/// Whether the process was started with a launcher's variables, as far as can be seen.
+pub(super) fn was_offered_at_exec() -> bool {
+    let is_offer = |entry: &[u8]| entry.starts_with(b"PMIX_NAMESPACE=");
+    pmi1::is_offered()
+        || fs::read("/proc/self/environ")
+            .map_or(true, |entries| entries.split(|&byte| byte == 0).any(is_offer))
 }
 
 pub(super) fn open(

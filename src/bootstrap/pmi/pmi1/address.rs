@@ -10,6 +10,7 @@ use std::time::Instant;
 use rustix::io::{FdFlags, fcntl_dupfd_cloexec, fcntl_setfd};
 use rustix::net::{SocketType, sockopt};
 
+use super::relay;
 use crate::bootstrap::Place;
 use crate::bootstrap::pmi::check_place;
 use crate::error::{Context, SetupError};
@@ -36,10 +37,20 @@ impl Address {
             (None, Some(server)) => Ok(Self::Port { server, id: number("PMI_ID")? }),
             _ => {
                 let place = check_place(number("PMI_RANK")?, number("PMI_SIZE")?)?;
-                Ok(Self::Inherited { socket: share(number("PMI_FD")?)?, place })
+                let inherited = number("PMI_FD")?;
+                let socket = share(inherited)?;
+                if is_slurm() {
+                    relay::install(inherited, &socket).cannot("keep PMI_FD usable for MPI")?;
+                }
+                Ok(Self::Inherited { socket, place })
             }
         }
     }
+}
+
+/// An `mpiexec` inside an allocation has a step too, but does not name its job.
+fn is_slurm() -> bool {
+    variable("SLURM_STEP_ID").and(variable("PMI_JOBID")).is_some()
 }
 
 fn variable(name: &str) -> Option<String> {

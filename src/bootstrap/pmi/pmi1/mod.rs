@@ -1,6 +1,7 @@
 //! The PMI-1 wire protocol, which MPICH's `mpiexec` and Slurm's `pmi2` plugin speak.
 
 mod address;
+mod relay;
 #[cfg(test)]
 mod tests;
 mod wire;
