@@ -5,9 +5,8 @@
 use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::ptr;
-use std::sync::atomic::{Ordering, fence};
 
-use super::sync::prefetch_for_writing;
+use super::sync::{prefetch_for_writing, store_in_order};
 
 const WORD: usize = size_of::<u64>();
 const LINE: usize = 64;
@@ -176,19 +175,23 @@ impl<'a> Destination<'a> {
         (0..self.len()).step_by(LINE).for_each(|at| prefetch_for_writing(self.0.address + at));
     }
 
-    /// Like [`copy_from`](Self::copy_from) for separate ranges, but the last word lands last.
+    /// Like [`copy_from`](Self::copy_from), but whoever sees the last word of these bytes also sees
+    /// the rest, and all that this thread stored before.
     ///
     /// RDMA programs watch the end of a buffer to learn that all of it has arrived.
     #[inline(always)]
     pub fn land(self, source: Source<'_>) {
-        match source.len.checked_sub(WORD) {
-            None | Some(0) => self.copy_from(source),
-            Some(most) => {
-                self.part(0, most).copy_from(source.part(0, most));
-                fence(Ordering::Release);
-                self.part(most, WORD).copy_from(source.part(most, WORD));
-            }
+        if source.len <= WORD {
+            return store_in_order(|| (), || self.copy_from(source));
         }
+        // The ranges may overlap when a rank puts to itself, so the last word is read first.
+        let (most, last) = source.split(source.len - WORD);
+        let mut word = [0; WORD];
+        Destination::from(&mut word[..]).copy_from(last);
+        store_in_order(
+            || self.part(0, most.len).copy_from(most),
+            || self.part(most.len, WORD).copy_from(word[..].into()),
+        );
     }
 }
 
@@ -246,6 +249,17 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
 mod tests {
     use super::*;
     use crate::testing::pattern;
+
+    #[test]
+    fn landing_gives_the_source_as_it_was_even_if_the_ranges_overlap() {
+        for (len, from, to) in (0..40).flat_map(|len| [(len, 0, 3), (len, 3, 0), (len, 0, 50)]) {
+            let (mut bytes, mut expected) = (pattern(len, 100), pattern(len, 100));
+            let all = Destination::from(&mut bytes[..]);
+            all.part(to, len).land(all.part(from, len).as_source());
+            expected.copy_within(from..from + len, to);
+            assert_eq!(bytes, expected);
+        }
+    }
 
     #[test]
     fn a_streamed_copy_fills_just_its_range_at_any_length_and_alignment() {

@@ -14,15 +14,25 @@ pub const GRACE: Duration = Duration::from_millis(1);
 
 /// Orders a store before a load, for the busy side of "store mine, then load yours".
 ///
-/// A real fence would wait for the store's cache miss. This one only restrains the compiler, and
-/// the rare side pays instead: it fences, and looks once more after [`GRACE`] before it trusts
-/// what it saw. Together they act as a pair of fences, which is how the model checker sees them.
+/// A real fence would wait for the store's cache miss. This one only restrains the compiler, so
+/// the load may give an old value while the store is still on its way. The rare side pays instead:
+/// it fences, and looks once more after [`GRACE`], by when that store has arrived.
 #[inline(always)]
 pub fn light_fence() {
-    #[cfg(loom)]
-    fence(Ordering::SeqCst);
-    #[cfg(not(loom))]
     std::sync::atomic::compiler_fence(Ordering::SeqCst);
+}
+
+/// Runs both, so that whoever sees a store of `last` also sees those of `first`, and all that this
+/// thread stored before.
+#[inline(always)]
+pub fn store_in_order(first: impl FnOnce(), last: impl FnOnce()) {
+    first();
+    match publishing() {
+        // Only a model that weakens the order on purpose gets here.
+        Ordering::Relaxed => {}
+        order => fence(order),
+    }
+    last();
 }
 
 #[cfg(loom)]
@@ -31,7 +41,7 @@ std::thread_local! {
     pub static IS_WEAKENED: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
 }
 
-/// The order of the store that publishes a frame.
+/// The order of a store or a fence that publishes earlier stores.
 #[inline(always)]
 pub fn publishing() -> Ordering {
     #[cfg(loom)]

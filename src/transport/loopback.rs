@@ -5,7 +5,7 @@ use std::ffi::CStr;
 
 use super::{Admission, AnyTripwire, Link, Local, Operation, OwnedRecord, Sink};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Registry, Remote};
+use crate::memory::{Registry, Remote, accessible};
 use crate::sys::bytes::Destination;
 
 /// Copies at once, and keeps records until it is polled.
@@ -31,11 +31,15 @@ pub(super) fn apply(
         _ if operation.is_flush() => None,
         Operation::Packed { data, to: remote, record }
         | Operation::Transfer { local: Local::Put(data), remote, record } => {
-            registry.open(remote, data.len() as u64)?.destination()?.land(data);
+            let access = registry.open(remote, data.len() as u64)?;
+            accessible::check_read(data)?;
+            access.destination()?.land(data);
             record
         }
         Operation::Transfer { local: Local::Get(into), remote, record } => {
-            into.copy_from(registry.open(remote, into.len() as u64)?.source()?);
+            let access = registry.open(remote, into.len() as u64)?;
+            accessible::check_write(into)?;
+            into.copy_from(access.source()?);
             record
         }
     };

@@ -33,7 +33,7 @@ pub use self::finding::{Finding, Obstacle};
 pub use self::set::Transports;
 use crate::Rank;
 use crate::error::{Fault, Refusal};
-use crate::memory::Remote;
+use crate::memory::{Remote, accessible};
 use crate::secret::Proof;
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
@@ -107,6 +107,16 @@ impl Local {
         }
     }
 
+    /// Fails unless the processor can make this use of every page. The kernel and adapters check
+    /// for themselves.
+    #[inline]
+    pub fn check_pages(self) -> Result<(), Refusal> {
+        match self {
+            Self::Put(source) => accessible::check_read(source),
+            Self::Get(destination) => accessible::check_write(destination),
+        }
+    }
+
     /// The `len` bytes from `offset` on.
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Self {
@@ -129,7 +139,7 @@ pub enum Operation<'a> {
     /// A short put that is copied out during the call, and that the target applies. Only this may
     /// have no key, and is then checked by address.
     Packed {
-        /// At most [`LONGEST_PACKED`] bytes.
+        /// At most [`LONGEST_PACKED`] bytes, which are known to be readable.
         data: Source<'a>,
         /// Where they go.
         to: Remote,

@@ -117,12 +117,21 @@ impl Channel {
         outcome
     }
 
-    /// Copies between `local` and the peer's registered memory.
-    pub(super) fn copy_registered(&self, local: Local, remote: Remote) -> Result<(), Obstacle> {
+    /// Copies between `local` and the peer's registered memory. If this `is_last` part of a put,
+    /// its last word lands last.
+    pub(super) fn copy_registered(
+        &self,
+        local: Local,
+        remote: Remote,
+        is_last: bool,
+    ) -> Result<(), Obstacle> {
         self.touch(remote.key, || {
             let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey)?;
             grant.admits(remote, local.bytes().len() as u64)?;
             match local {
+                Local::Put(source) if is_last => {
+                    Ok(self.peer_process.ok_or(Errno::SRCH)?.land(source, remote.address)?)
+                }
                 Local::Put(source) => self.write(source, remote.address),
                 Local::Get(destination) => self.read(destination, remote.address),
             }

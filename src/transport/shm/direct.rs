@@ -13,6 +13,10 @@ use crate::transport::Local;
 const LARGEST_CHUNK: usize = 512 << 10;
 const PAGE: usize = 4096;
 
+/// The end of a put is kept out of the shared part and copied after it, because the target's
+/// program may be watching the last word.
+const TAIL: usize = 8;
+
 /// How the shared part of a copy is cut up. It is the body of a help frame.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -24,12 +28,13 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// Shares out all of `local` but the last `reserved` bytes, which then land last.
-    pub fn new(job: u16, local: Local, reserved: usize) -> Self {
-        let len = local.bytes().len() - reserved;
+    /// Shares out `local`, but for the tail of a put.
+    pub fn new(job: u16, local: Local) -> Self {
+        let is_put = matches!(local, Local::Put(_));
+        let len = local.bytes().len() - if is_put { TAIL } else { 0 };
         let chunk = len.div_ceil(2).min(LARGEST_CHUNK).max(len.div_ceil(MOST_CHUNKS as usize));
-        let is_put = matches!(local, Local::Put(_)).into();
-        Self { len: len as u64, chunk: chunk.next_multiple_of(PAGE) as u32, job, is_put }
+        let chunk = chunk.next_multiple_of(PAGE) as u32;
+        Self { len: len as u64, chunk, job, is_put: is_put.into() }
     }
 
     fn chunks(self) -> u32 {
@@ -66,6 +71,9 @@ pub enum Direct {
 pub enum Step {
     Waited,
     Moved,
+    /// Only the tail of a put is left, from this offset. The target has just helped, so it is
+    /// polling, and can take that from the ring sooner than a system call would copy it.
+    TailLeft(usize),
     Ended(Result<(), Obstacle>),
 }
 
@@ -75,7 +83,8 @@ impl Direct {
         let claims = &channel.ours.claims;
         let copy = |offset: usize, len: usize| {
             let remote = Remote { address: remote.address + offset as u64, ..remote };
-            channel.copy_registered(local.part(offset, len), remote)
+            let is_last = offset + len == local.bytes().len();
+            channel.copy_registered(local.part(offset, len), remote, is_last)
         };
         loop {
             match *self {
@@ -95,6 +104,9 @@ impl Direct {
                     {
                         (None, _) => return Step::Waited,
                         (Some(_), Some(obstacle)) => return Step::Ended(Err(obstacle)),
+                        (Some(true), None) if plan.is_put != 0 && first < plan.chunks() => {
+                            return Step::TailLeft(plan.len as usize);
+                        }
                         (Some(true), None) => plan.len,
                         (Some(false), None) => plan.offset(first),
                     };
@@ -102,7 +114,8 @@ impl Direct {
                 }
                 Self::Alone(offset) => {
                     let rest = local.bytes().len() - offset;
-                    let len = rest.min(LARGEST_CHUNK);
+                    // The last word is never cut between two chunks.
+                    let len = if rest < LARGEST_CHUNK + TAIL { rest } else { LARGEST_CHUNK };
                     let outcome = if len > 0 { copy(offset, len) } else { Ok(()) };
                     if outcome.is_err() || len == rest {
                         return Step::Ended(outcome);
@@ -149,9 +162,9 @@ impl Help {
         let access = registry.access(self.key, self.our_address.wrapping_add(offset), len)?;
         let theirs = self.their_address.wrapping_add(offset);
         if self.plan.is_put != 0 {
-            channel.read(access.destination()?, theirs)
+            channel.read(access.unchecked(), theirs)
         } else {
-            channel.write(access.source()?, theirs)
+            channel.write(access.unchecked().as_source(), theirs)
         }
     }
 }

@@ -1,7 +1,7 @@
 //! The lock-free protocols under every interleaving and reordering that loom can produce.
 
 use loom::sync::Arc;
-use loom::sync::atomic::Ordering::Relaxed;
+use loom::sync::atomic::Ordering::{Acquire, Relaxed};
 use loom::sync::atomic::{AtomicBool, AtomicU32};
 use loom::thread;
 
@@ -9,6 +9,7 @@ use super::claims::Claims;
 use super::doorbell::{Doorbell, Watch};
 use super::ring::{INLINE, Reader, Ring, Writer};
 use crate::sys::bytes::Source;
+use crate::sys::sync::{IS_WEAKENED, store_in_order};
 
 /// Two cells, and room for two long bodies before it wraps.
 type Tiny = Ring<2, 512>;
@@ -74,7 +75,7 @@ fn loom_frames_arrive_whole_and_their_room_is_reused_only_after_release() {
 #[test]
 #[should_panic(expected = "Causality violation")]
 fn loom_a_weaker_publishing_store_is_caught() {
-    crate::sys::sync::IS_WEAKENED.set(true);
+    IS_WEAKENED.set(true);
     explore(|| {
         let ring = Arc::new(Tiny::default());
         let writers = ring.clone();
@@ -106,6 +107,38 @@ fn loom_an_answer_in_place_comes_back_with_its_frame() {
     });
 }
 
+/// A long put and then a short one land, in the way that `Destination::land` stores them, while a
+/// program watches the last word of each.
+fn watch_two_puts() {
+    explore(|| {
+        let words = Arc::new([(); 3].map(|()| AtomicU32::new(0)));
+        let targets = words.clone();
+        thread::spawn(move || {
+            let store = |index: usize| targets[index].store(1, Relaxed);
+            store_in_order(|| store(0), || store(1));
+            store_in_order(|| (), || store(2));
+        });
+        for last in [2, 1] {
+            let is_there = |word: &AtomicU32| word.load(Relaxed) == 1;
+            if words[last].load(Acquire) == 1 {
+                assert!(words[..last].iter().all(is_there), "the last word came early");
+            }
+        }
+    });
+}
+
+#[test]
+fn loom_the_last_word_of_a_put_shows_that_put_and_the_earlier_ones() {
+    watch_two_puts();
+}
+
+#[test]
+#[should_panic(expected = "the last word came early")]
+fn loom_landing_without_its_fence_is_caught() {
+    IS_WEAKENED.set(true);
+    watch_two_puts();
+}
+
 /// What a sleeper shares with its senders.
 #[derive(Default)]
 struct House {
@@ -116,13 +149,16 @@ struct House {
 }
 
 impl House {
-    fn send(house: &Arc<Self>, sender: usize) -> thread::JoinHandle<()> {
+    /// The thread says whether it took the ring to be watched, and so made no call.
+    fn send(house: &Arc<Self>, sender: usize) -> thread::JoinHandle<bool> {
         let house = house.clone();
         thread::spawn(move || {
             assert!(write(&mut Writer::default(), &house.rings[sender], 1, 0));
-            if !house.watches[sender].will_notice() {
+            let seems_watched = house.watches[sender].will_notice();
+            if !seems_watched {
                 house.doorbell.call(2, sender as u32, || _ = house.bell.swap(true, Relaxed));
             }
+            seems_watched
         })
     }
 
@@ -148,8 +184,12 @@ fn loom_a_rank_that_stops_watching_and_sleeps_misses_no_frame() {
         let sending = House::send(&house, 0);
         house.watches[0].set(false);
         let seen = house.doze(1, vec![0]);
-        sending.join().unwrap();
-        assert!(seen.contains(&0) || house.bell.load(Relaxed));
+        // A sender that saw the old flag has only a light fence, and so may be missed by the first
+        // look. Its store arrives within the grace period, for which the join stands. A sender
+        // that comes any later sees the new flag, and gets no help from the second look.
+        let was_in_grace = sending.join().unwrap();
+        let seen_later = was_in_grace && house.rings[0].has(0);
+        assert!(seen.contains(&0) || seen_later || house.bell.load(Relaxed));
     });
 }
 
@@ -162,7 +202,7 @@ fn loom_a_late_caller_does_not_disarm_the_next_sleep() {
         // The rank wakes for some reason, and goes back to sleep.
         house.bell.swap(false, Relaxed);
         let seen = house.doze(3, Vec::new());
-        sending.into_iter().for_each(|sender| sender.join().unwrap());
+        sending.into_iter().for_each(|sender| assert!(!sender.join().unwrap()));
         assert!(seen.len() == 2 || house.bell.load(Relaxed));
     });
 }

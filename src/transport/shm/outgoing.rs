@@ -27,9 +27,6 @@ const SHORTEST_FRAGMENT: usize = 4 << 10;
 /// Up to this, a put is one frame, which the short path can write.
 const LONGEST_WHOLE: usize = crossover::SHORTEST;
 
-/// Kept back from a shared put that has no record, whose end the target may be watching.
-const LANDS_LAST: usize = 64;
-
 /// The most that is copied through a mapping while the peer is kept from releasing it.
 const LARGEST_MAPPED: usize = 4 << 20;
 
@@ -39,6 +36,15 @@ struct Current {
     remote: Remote,
     record: Option<OwnedRecord>,
     stage: Stage,
+}
+
+impl Current {
+    /// The stage that moves the rest through the ring from `offset` on, if the processor can use
+    /// those pages of ours.
+    fn ring_stage(&self, offset: usize) -> Result<Stage, Refusal> {
+        let rest = self.local.part(offset, self.local.bytes().len() - offset);
+        rest.check_pages().map(|()| Stage::Ring(offset))
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -216,6 +222,9 @@ impl Outgoing {
             // A direct copy would have to wait for the frames ahead of it.
             _ => channel.is_attended() || self.outbox.has_unapplied(),
         };
+        if by_ring {
+            local.check_pages()?;
+        }
         let stage = if by_ring { Stage::Ring(0) } else { Stage::Fence };
         if let (Stage::Ring(_), Local::Put(data), ..=LONGEST_WHOLE) = (stage, local, len) {
             let written = self.outbox.write_put(channel, data, remote, Fragment::Last(record));
@@ -268,7 +277,12 @@ impl Outgoing {
                     self.outbox.await_all(channel);
                     return Advance::Waited;
                 }
-                Stage::Fence if self.window.may_show(channel, current.remote) => Stage::Mapped(0),
+                Stage::Fence if self.window.may_show(channel, current.remote) => {
+                    match current.local.check_pages() {
+                        Ok(()) => Stage::Mapped(0),
+                        Err(refusal) => return Advance::Ended(Err(refusal)),
+                    }
+                }
                 Stage::Fence => Stage::Direct(self.ask_for_help(channel, current)),
                 &mut Stage::Mapped(offset) => match self.copy_mapped(channel, current, offset) {
                     Ok(stage) => stage,
@@ -287,13 +301,20 @@ impl Outgoing {
                     match direct.step(channel, current.local, current.remote) {
                         Step::Waited => return Advance::Waited,
                         Step::Moved => return Advance::Moved,
+                        Step::TailLeft(offset) => match current.ring_stage(offset) {
+                            Ok(stage) => stage,
+                            Err(refusal) => return Advance::Ended(Err(refusal)),
+                        },
                         Step::Ended(Ok(())) => Stage::Landed,
                         Step::Ended(Err(Obstacle::Refused(why))) => {
                             return Advance::Ended(Err(why));
                         }
                         Step::Ended(Err(Obstacle::Denied(error))) => {
                             self.fall_back(channel, error);
-                            Stage::Ring(0)
+                            match current.ring_stage(0) {
+                                Ok(stage) => stage,
+                                Err(refusal) => return Advance::Ended(Err(refusal)),
+                            }
                         }
                     }
                 }
@@ -366,9 +387,8 @@ impl Outgoing {
 
     fn ask_for_help(&mut self, channel: &Channel, current: &Current) -> Direct {
         if current.local.bytes().len() >= SHORTEST_SHARED && channel.is_attended() {
-            let watched = matches!(current.local, Local::Put(_)) && current.record.is_none();
             let job = self.last_job.wrapping_add(1);
-            let plan = Plan::new(job, current.local, if watched { LANDS_LAST } else { 0 });
+            let plan = Plan::new(job, current.local);
             plan.open(channel);
             if self.outbox.write_help(channel, plan, current.local, current.remote) {
                 self.last_job = job;
