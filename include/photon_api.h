@@ -26,11 +26,14 @@ int photon_initialized(void);
 int photon_init(photonConfig cfg);
 
 /**
- * Leaves the job, without waiting for any call of another rank's.
+ * Leaves the job. It is not collective.
  *
- * It sends what was accepted, for at most `PHOTON_TIMEOUT`, and drops uncollected events and all
- * registrations. Calls that are blocked on other threads return `PHOTON_ERROR_NOINIT`.
- * `photon_init` may be called again afterwards.
+ * It first sends what was accepted, and passes on its share of the collectives that it has joined,
+ * without writing their results. If a peer takes nothing for `PHOTON_TIMEOUT`, it leaves all the
+ * same, and returns `PHOTON_ERROR`; `photon_last_error` says how much was left for whom.
+ *
+ * It drops uncollected events and all registrations. Calls that are blocked on other threads
+ * return `PHOTON_ERROR_NOINIT`. `photon_init` may be called again afterwards.
  */
 int photon_finalize(void);
 
@@ -239,7 +242,8 @@ int photon_probe_ledger(int proc, int *flag, int ledger, photonStatus status);
  * `local` is reported here once the source may be reused, and `remote` there once the data is in
  * place, unless `PHOTON_REQ_PWC_NO_LCE` or `PHOTON_REQ_PWC_NO_RCE` suppresses them. The sizes in
  * the descriptors are ignored, and they may be NULL if `size` is 0. A local key of (0, 0) is
- * looked up. It never waits: what cannot go now is queued.
+ * looked up. What cannot go now is queued. Only a post with no local id ever waits: at
+ * `cap.max_rd` live requests, for the transport to drain.
  */
 int photon_put_with_completion(int proc,
                                uint64_t size,

@@ -87,6 +87,11 @@ impl<T: Default> Fifo<T> {
         self.head += 1;
     }
 
+    /// The values, from the first on.
+    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
+        (self.head..self.tail).map(|count| &self.slots[count & (self.slots.len() - 1)])
+    }
+
     /// A number that goes up by one with each pop.
     #[inline(always)]
     pub fn pops(&self) -> usize {
@@ -133,6 +138,7 @@ mod tests {
                     _ => (fifo.push(number), model.push_back(number)).0,
                 }
                 prop_assert_eq!(fifo.len(), model.len());
+                prop_assert!(fifo.iter().eq(&model));
             }
         }
     }

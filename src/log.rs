@@ -62,7 +62,18 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
 }
 
 /// How the line about a wait that is [`Stuck`] begins.
-pub const STUCK: &str = "a call has waited 10 s for";
+pub const STUCK: StuckPhrase = StuckPhrase;
+
+/// See [`STUCK`].
+pub struct StuckPhrase;
+
+impl fmt::Display for StuckPhrase {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "a call has waited {} s for", Stuck::after().as_secs_f64())
+    }
+}
+
+static STUCK_AFTER_MS: AtomicU32 = AtomicU32::new(Stuck::AFTER.as_millis() as u32);
 
 /// Tells when a wait has gone on for long enough to be explained.
 #[derive(Default)]
@@ -72,12 +83,22 @@ pub struct Stuck {
 }
 
 impl Stuck {
-    /// A wait is taken to be stuck after this long.
+    /// A wait is taken to be stuck after this long at the most.
     pub const AFTER: Duration = Duration::from_secs(10);
+
+    /// Takes waits to be stuck sooner, if the `timeout` is shorter than that.
+    pub fn set_timeout(timeout: Duration) {
+        STUCK_AFTER_MS.store(timeout.min(Self::AFTER).as_millis() as u32, Relaxed);
+    }
+
+    /// How long a wait lasts before it is taken to be stuck.
+    pub fn after() -> Duration {
+        Duration::from_millis(STUCK_AFTER_MS.load(Relaxed).into())
+    }
 
     /// True once: when that long has passed since the first call.
     pub fn is_due(&mut self) -> bool {
-        self.since.get_or_insert_with(Instant::now).elapsed() >= Self::AFTER
+        self.since.get_or_insert_with(Instant::now).elapsed() >= Self::after()
             && !std::mem::replace(&mut self.is_explained, true)
     }
 }

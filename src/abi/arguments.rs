@@ -7,7 +7,7 @@ use super::process::REGISTRY;
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
-use crate::memory::{Extent, Key, Remote};
+use crate::memory::{Extent, Key, Remote, accessible};
 use crate::numeric::Element;
 use crate::protocol::Id;
 use crate::runtime::Runtime;
@@ -149,10 +149,11 @@ pub unsafe fn read_id<'a>(
 #[inline]
 pub unsafe fn lend(address: usize, len: u64, what: &'static str) -> Result<Source<'static>, Error> {
     // SAFETY: the caller's condition, and nothing is written.
-    unsafe { lend_mut(address, len, what) }.map(Destination::as_source)
+    check_readable(unsafe { lend_mut(address, len, what) }?.as_source(), what)
 }
 
-/// [`lend`] for a descriptor's bytes. If they are registered, that makes no system call.
+/// [`lend`] for a descriptor's bytes. If they are registered and were used before, that makes no
+/// system call.
 ///
 /// # Safety
 /// As for that.
@@ -165,7 +166,7 @@ pub unsafe fn lend_described(
     // SAFETY: the caller's condition.
     unsafe {
         match len >= LONG && REGISTRY.open(at, len).is_ok() {
-            true => Ok(Source::new(at.address as usize, len as usize)),
+            true => check_readable(Source::new(at.address as usize, len as usize), what),
             false => lend(at.address as usize, len, what),
         }
     }
@@ -190,6 +191,30 @@ pub unsafe fn lend_mut(
     check_mapped(address, len, what)?;
     // SAFETY: the caller's condition.
     Ok(unsafe { Destination::new(address, len as usize) })
+}
+
+/// [`lend_mut`] for bytes that are all going to be written, and so can be checked now.
+///
+/// # Safety
+/// As for that.
+#[inline]
+pub unsafe fn lend_output(
+    address: usize,
+    len: u64,
+    what: &'static str,
+) -> Result<Destination<'static>, Error> {
+    // SAFETY: the caller's condition.
+    let bytes = unsafe { lend_mut(address, len, what) }?;
+    accessible::check_write(bytes).map(|()| bytes).map_err(|_| protected(bytes.as_source(), what))
+}
+
+#[inline]
+fn check_readable<'a>(bytes: Source<'a>, what: &'static str) -> Result<Source<'a>, Error> {
+    accessible::check_read(bytes).map(|()| bytes).map_err(|_| protected(bytes, what))
+}
+
+fn protected(bytes: Source<'_>, what: &'static str) -> Error {
+    Error::Unmapped { what, address: bytes.address() as u64, len: bytes.len() as u64 }
 }
 
 /// Catches a length that is wild.

@@ -28,7 +28,7 @@ pub unsafe extern "C" fn photon_atomic(
     remote: photon_rid,
     flags: c_int,
 ) -> c_int {
-    Call("photon_atomic").in_job(|Runtime { engine, .. }| {
+    Call("photon_atomic").in_job(|runtime @ Runtime { engine, .. }| {
         let peer = engine.rank_of(proc)?;
         check_request_flags(flags)?;
         let operator = match op {
@@ -51,15 +51,17 @@ pub unsafe extern "C" fn photon_atomic(
         let unless = |flag, id| (flags & flag == 0).then_some(id);
         let (local, remote) =
             (unless(PHOTON_REQ_PWC_NO_LCE, local), unless(PHOTON_REQ_PWC_NO_RCE, remote));
-        if operands.is_empty() {
-            let ids = Ids { local: local.map(Id::Value), remote: remote.map(Id::Value) };
-            return engine.transfer_with_completion(
+        runtime.post_paced(local.is_some(), || {
+            if operands.is_empty() {
+                let ids = Ids { local: local.map(Id::Value), remote: remote.map(Id::Value) };
+                let nothing = (Local::Put(operands), true);
+                return engine.transfer_with_completion(peer, nothing, Remote::NOWHERE, ids);
+            }
+            engine.atomic_with_completion(
                 peer,
-                (Local::Put(operands), true),
-                Remote::NOWHERE,
-                ids,
-            );
-        }
-        engine.atomic_with_completion(peer, Atomic { change, operands, target }, (local, remote))
+                Atomic { change, operands, target },
+                (local, remote),
+            )
+        })
     })
 }

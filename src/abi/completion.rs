@@ -12,7 +12,7 @@ use super::types::*;
 use crate::error::Error;
 use crate::memory::{Extent, Key, Remote};
 use crate::protocol::Ids;
-use crate::runtime::Runtime;
+use crate::runtime::{Awaited, Runtime};
 use crate::sys::sync::rarely;
 
 /// # Safety
@@ -20,7 +20,7 @@ use crate::sys::sync::rarely;
 #[inline(never)]
 unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
     let Post { proc, size, lbuf, rbuf, local, remote, flags } = *arguments;
-    call.in_job(|Runtime { engine, .. }| {
+    call.in_job(|runtime @ Runtime { engine, .. }| {
         let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
         check_request_flags(flags)?;
         // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and
@@ -39,7 +39,9 @@ unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
             }
             Extent::new(here.address, size)?;
             let local = (direction.local(here.address as usize, size), here.key != Key::NONE);
-            engine.transfer_with_completion(peer, local, there, ids)
+            runtime.post_paced(ids.local.is_some(), || {
+                engine.transfer_with_completion(peer, local, there, ids)
+            })
         }
     })
 }
@@ -49,7 +51,8 @@ unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
 /// `local` is reported here once the source may be reused, and `remote` there once the data is in
 /// place, unless `PHOTON_REQ_PWC_NO_LCE` or `PHOTON_REQ_PWC_NO_RCE` suppresses them. The sizes in
 /// the descriptors are ignored, and they may be NULL if `size` is 0. A local key of (0, 0) is
-/// looked up. It never waits: what cannot go now is queued.
+/// looked up. What cannot go now is queued. Only a post with no local id ever waits: at
+/// `cap.max_rd` live requests, for the transport to drain.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_put_with_completion(
     proc: c_int,
@@ -182,7 +185,7 @@ fn probe(begin: impl FnOnce() -> Result<Probe, Error>) -> c_int {
         let event = runtime.engine.probe(peer, probe.queues);
         probe.count_remaining(&runtime, peer);
         let Some(event) = event else {
-            runtime.found_nothing();
+            runtime.found_nothing(|| Awaited::Event(peer, probe.queues));
             return Ok(());
         };
         // The callback may do anything, even finalize.

@@ -7,7 +7,7 @@ use crate::bootstrap::{Method, Place, external};
 use crate::error::SetupError;
 use crate::protocol::Limits;
 use crate::runtime::Wishes;
-use crate::settings::{FabricPreferences, Preferences, TransportKind, VerbsPreferences};
+use crate::settings::{FabricPreferences, Preferences, Settings, TransportKind, VerbsPreferences};
 use crate::sys::bytes::LazyText;
 use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
 
@@ -118,11 +118,11 @@ impl Config {
         }
     }
 
-    pub fn wishes(&self) -> Result<Wishes, SetupError> {
-        Ok(Wishes { limits: self.limits()?, preferences: self.preferences.clone() })
+    pub fn wishes(&self, settings: &Settings) -> Result<Wishes, SetupError> {
+        Ok(Wishes { limits: self.limits(settings)?, preferences: self.preferences.clone() })
     }
 
-    fn limits(&self) -> Result<Limits, SetupError> {
+    fn limits(&self, settings: &Settings) -> Result<Limits, SetupError> {
         self.check_unused()?;
         let cap = &self.cap;
         let or = |value: c_int, default: u32| u32::try_from(value).unwrap_or(default);
@@ -138,6 +138,7 @@ impl Config {
                 0 => request_slots.saturating_mul(1 << 13).min(i32::MAX as u32),
                 limit => limit,
             },
+            unreceived: settings.max_unreceived,
             request_slots,
         })
     }

@@ -4,7 +4,7 @@ use std::ffi::c_int;
 
 use zerocopy::IntoBytes;
 
-use super::arguments::{Out, lend_mut, place};
+use super::arguments::{Out, lend_output, place};
 use super::boundary::Call;
 use super::types::*;
 use crate::numeric::{Element, Operator};
@@ -24,7 +24,8 @@ unsafe fn fetch(
     call.in_job(|Runtime { engine, .. }| unsafe {
         let out = Out::required(request, "the request's pointer")?;
         out.set(0);
-        let previous = lend_mut(previous.expose_provenance(), 8, "the previous value's pointer")?;
+        let previous =
+            lend_output(previous.expose_provenance(), 8, "the previous value's pointer")?;
         let atomic = Atomic {
             change,
             operands: operands.as_bytes().into(),

@@ -1,6 +1,8 @@
 //! Joining and leaving a job.
 
 use std::ffi::c_int;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 
 use super::arguments::{Out, set_member};
 use super::boundary::Call;
@@ -8,10 +10,14 @@ use super::config::Config;
 use super::process::{LIFECYCLE, REGISTRY, RUNTIME};
 use super::types::*;
 use crate::error::{Error, SetupError};
+use crate::log::Stuck;
 use crate::runtime::{self, Runtime};
 use crate::settings::Settings;
 use crate::sys::{cancellation, fd, gate};
 use crate::{bootstrap, log};
+
+/// The holder of [`LIFECYCLE`] is in `photon_finalize`.
+static IS_FINALIZING: AtomicBool = AtomicBool::new(false);
 
 /// Returns 1 between `photon_init` and `photon_finalize`, and 0 at any other time.
 #[unsafe(no_mangle)]
@@ -44,6 +50,7 @@ pub unsafe extern "C" fn photon_init(cfg: photonConfig) -> c_int {
 
 fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     let (settings, valid) = Settings::from_env();
+    Stuck::set_timeout(settings.timeout);
     let claimed = config.place()?;
     runtime::check_size(claimed.map(|place| place.size).or(settings.size).unwrap_or(1))?;
     log!(Info, "photon_init waits for the other ranks");
@@ -51,7 +58,7 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     let mut exchange = bootstrap::open(config.method()?, claimed, &settings)
         .map_err(|error| valid.clone().err().unwrap_or(error))?;
     RUNTIME.prepare();
-    let wishes = valid.and_then(|()| config.wishes());
+    let wishes = valid.and_then(|()| config.wishes(&settings));
     RUNTIME.open(runtime::start(&mut *exchange, &settings, wishes, &REGISTRY)?);
     if claimed.is_none() {
         set_member!(out, address, exchange.rank().cast_signed());
@@ -60,19 +67,41 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     Ok(())
 }
 
-/// Leaves the job, without waiting for any call of another rank's.
+/// Leaves the job. It is not collective.
 ///
-/// It sends what was accepted, for at most `PHOTON_TIMEOUT`, and drops uncollected events and all
-/// registrations. Calls that are blocked on other threads return `PHOTON_ERROR_NOINIT`.
-/// `photon_init` may be called again afterwards.
+/// It first sends what was accepted, and passes on its share of the collectives that it has joined,
+/// without writing their results. If a peer takes nothing for `PHOTON_TIMEOUT`, it leaves all the
+/// same, and returns `PHOTON_ERROR`; `photon_last_error` says how much was left for whom.
+///
+/// It drops uncollected events and all registrations. Calls that are blocked on other threads
+/// return `PHOTON_ERROR_NOINIT`. `photon_init` may be called again afterwards.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_finalize() -> c_int {
     let _uncancelled = cancellation::Disabled::enter();
-    Call("photon_finalize").run(|| {
+    let call = Call("photon_finalize");
+    let mut left = Ok(());
+    let code = call.run(|| {
         if gate::is_inside() {
             return Err(Error::Reentered);
         }
         let _exclusive = LIFECYCLE.lock();
-        RUNTIME.close(Runtime::evict).map(Runtime::finalize).ok_or(Error::NotInitialized)
-    })
+        IS_FINALIZING.store(true, SeqCst);
+        let outcome = RUNTIME.close(Runtime::evict).map(Runtime::finalize);
+        IS_FINALIZING.store(false, SeqCst);
+        outcome.map(|outcome| left = outcome).ok_or(Error::NotInitialized)
+    });
+    let Err(error) = left else { return code };
+    error.causes().for_each(|cause| call.print(&cause));
+    call.remember(&error);
+    PHOTON_ERROR
+}
+
+/// Leaves the job as the process exits. From here on, calls find the library not initialized.
+pub(super) fn leave_at_exit() {
+    match RUNTIME.seal().map(Runtime::exit) {
+        Some(Err(error)) => error.causes().for_each(|cause| log!(Error, "at exit, {cause}")),
+        // Another thread is sending what is left, and must not be cut short.
+        None if IS_FINALIZING.load(SeqCst) => drop(LIFECYCLE.lock()),
+        _ => {}
+    }
 }

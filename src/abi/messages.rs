@@ -8,7 +8,7 @@ use super::types::*;
 use crate::Rank;
 use crate::error::Error;
 use crate::protocol::RequestId;
-use crate::runtime::Runtime;
+use crate::runtime::{Awaited, Runtime};
 
 /// # Safety
 /// `addr` must be null or readable.
@@ -74,7 +74,7 @@ pub unsafe extern "C" fn photon_probe(
         runtime.attend();
         runtime.engine.progress();
         let Some(message) = runtime.engine.peek_message(sender) else {
-            runtime.found_nothing();
+            runtime.found_nothing(|| Awaited::Message(sender));
             return Ok(());
         };
         set_member!(

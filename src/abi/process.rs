@@ -44,7 +44,7 @@ extern "C" fn at_exit() {
     let may_leave_job = !gate::is_inside();
     let leave_job = || {
         if may_leave_job {
-            let _ = panic::catch_unwind(|| RUNTIME.enter().map(|runtime| runtime.exit()));
+            let _ = panic::catch_unwind(super::lifecycle::leave_at_exit);
         }
     };
     let _ = panic::catch_unwind(|| endpoint::exit::run(|| ENDPOINTS.open_at_exit(), leave_job));

@@ -8,7 +8,7 @@ use std::ffi::c_int;
 use super::arguments::{Out, Post, place};
 use super::process::RUNTIME;
 use super::types::*;
-use crate::memory::Key;
+use crate::memory::{Key, accessible};
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 use crate::transport::shm::ShmLink;
@@ -41,6 +41,11 @@ pub unsafe fn put<const SHORT: bool>(
         }
         let (engine, peer) = (&runtime.engine, proc.cast_unsigned());
         let (data, to) = (Source::new(here.address as usize, size as usize), place(rbuf, "").ok()?);
+        if !accessible::is_known_readable(data)
+            && (SHORT || !accessible::are_all_known_readable(data))
+        {
+            return rarely(None);
+        }
         if SHORT {
             return engine.try_short_put(peer, data, to, local, remote.value);
         }

@@ -7,7 +7,7 @@ use super::boundary::{Call, with_runtime};
 use super::types::*;
 use crate::error::Error;
 use crate::protocol::{Class, Ledger, RequestId, Status};
-use crate::runtime::Runtime;
+use crate::runtime::{Awaited, Runtime};
 use crate::{Rank, log};
 
 fn describe(status: &Out<photon_status_t>, peer: Rank, tag: c_int, size: u64) {
@@ -52,9 +52,9 @@ pub unsafe extern "C" fn photon_test(
             }
             Status::Pending(class) => {
                 set_kind(class);
-                runtime.found_nothing();
+                runtime.found_nothing(|| Awaited::Request(id, Some(class)));
             }
-            Status::Unknown => runtime.found_nothing(),
+            Status::Unknown => runtime.found_nothing(|| Awaited::Request(id, None)),
         }
         Ok(())
     };
@@ -145,7 +145,7 @@ pub unsafe extern "C" fn photon_probe_ledger(
         runtime.attend();
         runtime.engine.progress();
         let Some((peer, offer)) = runtime.engine.peek_offer(peer, ledger) else {
-            runtime.found_nothing();
+            runtime.found_nothing(|| Awaited::AnyOffer(peer));
             return Err(Error::EmptyLedger);
         };
         let status = status?;

@@ -2,7 +2,7 @@
 
 use std::ffi::c_int;
 
-use super::arguments::{element_of, lend, lend_mut};
+use super::arguments::{element_of, lend, lend_output};
 use super::types::*;
 use crate::error::Error;
 use crate::numeric::{Element, Operator};
@@ -77,10 +77,10 @@ impl Arguments<'_> {
                 return Ok(Share {
                     pattern,
                     is_blocking,
-                    len: (0, 1),
+                    len: 0,
                     input: None,
                     output: None,
-                    combine: None,
+                    reduction: None,
                 });
             }
         };
@@ -107,17 +107,16 @@ impl Arguments<'_> {
             _ if !gathers || output.address == 0 => (output.address, output.address, len),
             _ => (output.address.wrapping_add(position * len), output.address, len * size),
         };
-        let combine = match pattern {
+        let reduction = match pattern {
             Pattern::Reduce { .. } | Pattern::Allreduce | Pattern::Scan => {
                 let code = (self.operator)().ok_or(Error::Null("the operation"))?;
                 let operator = Operator::from_code(code as u32);
                 let operator =
                     operator.ok_or(Error::Invalid { what: "the operation", value: code })?;
-                Some(
-                    element
-                        .combiner(operator)
-                        .ok_or(Error::Collective("the operation makes no sense for that type"))?,
-                )
+                element
+                    .combiner(operator)
+                    .ok_or(Error::Collective("the operation makes no sense for that type"))?;
+                Some((element, operator))
             }
             _ => None,
         };
@@ -126,11 +125,11 @@ impl Arguments<'_> {
         let (input, output) = unsafe {
             (
                 has_input.then(|| lend(from, len as u64, "the input")).transpose()?,
-                gets_result.then(|| lend_mut(into, result_len as u64, "the output")).transpose()?,
+                gets_result
+                    .then(|| lend_output(into, result_len as u64, "the output"))
+                    .transpose()?,
             )
         };
-        // Members may describe the same bytes by different types, unless they are combined.
-        let unit = if combine.is_some() { element.size() } else { 1 };
-        Ok(Share { pattern, is_blocking, len: (len, unit), input, output, combine })
+        Ok(Share { pattern, is_blocking, len, input, output, reduction })
     }
 }

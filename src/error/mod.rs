@@ -45,7 +45,7 @@ pub enum Error {
     Invalid { what: &'static str, value: i32 },
     #[error("{len} bytes at {address:#x} run past the end of the address space")]
     Overflow { address: u64, len: u64 },
-    #[error("{what} is not all mapped: {len} bytes at {address:#x}")]
+    #[error("{what} is not all mapped, or is protected: {len} bytes at {address:#x}")]
     Unmapped { what: &'static str, address: u64, len: u64 },
     #[error("no registration contains the {len} bytes at {address:#x}")]
     Unregistered { address: u64, len: u64 },

@@ -9,8 +9,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::id::Id;
 use super::message::Message;
 use super::peer::PeerState;
-use super::pipeline::{Answer, Chunks, Queued, Then};
+use super::queue::{Answer, Chunks, Queued, Then};
 use super::requests::{Class, Request, RequestId};
+use super::room::Lane;
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::{Error, Fault, Refusal};
@@ -218,17 +219,20 @@ impl<H: Host> Engine<H> {
         state.transport(&self.host)?;
         state.admit()?;
         state.books.pipeline.reserve(1, 0)?;
+        if remote.is_some() {
+            state.books.allowance.reserve(Lane::Ids, 1)?;
+        }
         let is_done = atomic.try_directly(state, len)?.is_some();
         let books = &mut state.books;
         books.unfinished += 1;
-        match remote {
+        match remote.map(|id| Id::Value(id).record()) {
             Some(id) if is_done => {
-                books.allowance.hold(Queued::record(Id::Value(id).record(), report(true)), false)
+                _ = books.allowance.hold(Lane::Ids, Queued::record(id, report(true)))
             }
             None if is_done => books.succeed(report(false)),
-            Some(id) if !books.allowance.spend() => {
-                let ticket = books.allowance.next_ticket();
-                books.allowance.hold(Queued::record(Id::Value(id).record(), report(true)), true);
+            Some(id) if !books.allowance.spend(id) => {
+                let id = Queued::record(id, report(true)).blocked();
+                let ticket = books.allowance.hold(Lane::Ids, id);
                 books.pipeline.push(atomic.order(None, chunks, Then::Unblock(ticket)));
             }
             _ => books.pipeline.push(atomic.order(remote, chunks, report(remote.is_some()))),

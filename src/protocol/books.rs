@@ -1,14 +1,17 @@
 //! Everything that is recorded about one peer, and how a link's reports change it.
 
+use super::Limits;
 use super::atomics::Order;
 use super::credits::{Allowance, Debt};
 use super::flush::Delivery;
 use super::id::{Completion, Id};
 use super::inbox::Inbox;
 use super::message::Message;
-use super::offers::{Ledger, Offers, Wanted};
-use super::pipeline::{Pipeline, Queued, Then};
+use super::offers::{Label, Ledger, Offered, Offers, Wanted};
+use super::pipeline::Pipeline;
+use super::queue::{Queued, Then};
 use super::requests::Requests;
+use super::room::{Budget, Charge, Lane};
 use crate::error::{Error, Fault, Refusal};
 use crate::fifo::Fifo;
 use crate::memory::Registry;
@@ -21,6 +24,7 @@ pub struct Books {
     pub allowance: Allowance,
     pub debt: Debt,
     pub delivery: Delivery,
+    pub budget: Budget,
     pub local_events: Fifo<Completion>,
     pub remote_events: Fifo<Completion>,
     /// Puts and gets with completion that have not ended.
@@ -28,6 +32,8 @@ pub struct Books {
     pub requests: Requests,
     pub offers: Offers,
     pub inbox: Inbox,
+    /// Over this connection.
+    pub contributions_sent: u64,
     pub said_farewell: bool,
     /// Why the latest connection that ended did so.
     pub end: Option<Fault>,
@@ -40,11 +46,12 @@ pub struct Books {
 }
 
 impl Books {
-    pub fn new(own_limit: u32, peer_limit: u32, registry: &'static Registry) -> Self {
+    pub fn new(limits: &Limits, peer_limit: u32, registry: &'static Registry) -> Self {
         Self {
             pipeline: Pipeline::default(),
             allowance: Allowance::new(peer_limit),
-            debt: Debt::new(own_limit),
+            debt: Debt::new(limits.requests),
+            budget: Budget::new(limits.unreceived, limits.requests),
             delivery: Delivery::default(),
             local_events: Fifo::default(),
             remote_events: Fifo::default(),
@@ -52,6 +59,7 @@ impl Books {
             requests: Requests::default(),
             offers: Offers::default(),
             inbox: Inbox::default(),
+            contributions_sent: 0,
             said_farewell: false,
             end: None,
             posted: 0,
@@ -71,9 +79,7 @@ impl Books {
     #[inline]
     pub fn make_room_for_request(&mut self) -> Result<(), Error> {
         let ids = self.local_events.make_room_for(self.live() as usize + 1);
-        // Many peers never hold an event back.
-        let held = if self.allowance.holds_any() { self.allowance.reserve() } else { Ok(()) };
-        if heap::is_short() || ids.and(held).is_err() { Err(Error::OutOfMemory) } else { Ok(()) }
+        if heap::is_short() || ids.is_err() { Err(Error::OutOfMemory) } else { Ok(()) }
     }
 
     /// Does what was to follow an operation that succeeded.
@@ -103,15 +109,15 @@ impl Books {
 
     /// Makes sure that the ids of all gets can be held once their data has come.
     pub fn make_room_to_announce(&mut self) -> Result<(), Error> {
-        self.allowance.reserve_for(self.unfinished as usize).map_err(|_| Error::OutOfMemory)
+        self.allowance.reserve(Lane::Ids, self.unfinished as usize)
     }
 
     fn announce(&mut self, local: Option<Completion>, remote: Completion) {
-        if self.allowance.reserve().is_err() {
+        if self.allowance.reserve(Lane::Ids, 1).is_err() {
             return self.fail(Then::Report { local, spent: false }, Fault::Exhausted);
         }
         let report = Then::Report { local, spent: true };
-        self.allowance.hold(Queued::record(remote.id().record(), report), false);
+        self.allowance.hold(Lane::Ids, Queued::record(remote.id().record(), report));
     }
 
     /// Does what was to follow an operation that failed.
@@ -151,10 +157,7 @@ impl Books {
     /// Fails everything that needs the peer. What it had sent stays.
     pub fn fail_all(&mut self, fault: Fault) {
         self.end = Some(fault);
-        let (may_have_lost, failed_before) = (self.unconfirmed() > 0, self.failed);
-        if may_have_lost && fault.is_final() {
-            self.delivery.note_loss(fault);
-        }
+        let failed_before = self.failed;
         while let Some(then) = self.pipeline.abandon() {
             match then {
                 // The peer's farewell has said that all before it arrived.
@@ -168,12 +171,13 @@ impl Books {
                 _ => self.fail(then, fault),
             }
         }
-        for then in self.allowance.abandon() {
+        while let Some(then) = self.allowance.abandon() {
             self.fail(then, fault);
         }
         self.failed += self.requests.fail_posted(fault);
         self.delivery.confirmed = self.allowance.spent();
-        self.inbox.drop_chunks();
+        self.contributions_sent = 0;
+        self.inbox.end_connection();
         self.inbox.stirred = true;
     }
 
@@ -182,13 +186,56 @@ impl Books {
         // The peer has failed the requests behind these, and may be using the memory again.
         for ledger in [Ledger::Send, Ledger::Receive] {
             while let Some(found) = self.offers.find(Wanted { ledger, tag: -1, size: None }) {
-                self.offers.take(ledger, found);
+                self.take_offer(ledger, found);
             }
         }
         self.requests.disconnect_handles(fault);
         self.allowance.reset();
+        self.budget.reset();
         self.debt.reset(self.remote_events.len() + self.inbox.messages.len() + self.offers.len());
         self.pipeline.has_lost_something = false;
+    }
+
+    /// Takes the offer that a search has `found`, and frees its room.
+    pub fn take_offer(&mut self, ledger: Ledger, found: u64) -> Option<(Label, Offered)> {
+        let (label, offered) = self.offers.take(ledger, found)?;
+        let len = if let Offered::Eager(data) = &offered { data.len() } else { 0 };
+        self.budget.remove(Charge::offer(len));
+        Some((label, offered))
+    }
+
+    /// Lets the peer send more, as far as there is room.
+    pub fn grant_room(&mut self) {
+        // A queue that doubles can need far more memory at once than its new entries take up.
+        self.budget.grant(&mut self.pipeline, |lane, bytes| {
+            let more = |len: usize, least: Charge| len.min((bytes / least.bytes) as usize);
+            let (ids, messages) = (self.remote_events.len(), self.inbox.messages.len());
+            let grown = match lane {
+                Lane::Ids => {
+                    self.remote_events.make_room_for(ids + more(ids, Charge::id_by_pointer(0)))
+                }
+                Lane::Messages => {
+                    self.inbox.messages.try_reserve(more(messages, Charge::message(0)))
+                }
+                Lane::Offers => Ok(()),
+            };
+            grown.is_ok() && !heap::is_short()
+        });
+    }
+
+    /// Counts something that has arrived and waits for the program.
+    fn charge(&mut self, charge: Charge) {
+        if self.budget.add(charge) {
+            self.grant_room();
+        }
+    }
+
+    /// Makes sure that a few small allocations will succeed.
+    fn check_memory(&mut self) -> Result<(), Fault> {
+        if heap::is_short() {
+            self.budget.release_reserves();
+        }
+        if heap::is_nearly_spent() { Err(Fault::Exhausted) } else { Ok(()) }
     }
 
     /// Tells the program, by an error event with no id, that something which completed here has
@@ -203,31 +250,45 @@ impl Books {
     #[inline(never)]
     fn act_on(&mut self, record: &Record<'_>) -> Result<(), Fault> {
         match Message::decode(*record)? {
-            Message::Offer { .. } | Message::Letter(_) | Message::Contribution { .. }
-                if heap::is_short() =>
-            {
-                return Err(Fault::Exhausted);
+            Message::Offer { serial, tag, terms } => {
+                self.check_memory()?;
+                self.offers.add(serial, tag, terms);
+                self.charge(Message::charge(*record, 0));
             }
-            Message::Offer { serial, tag, terms } => self.offers.add(serial, tag, terms),
+            Message::Room { lane, total } => self.allowance.grant_room(lane, total),
+            Message::NeedRoom { lane, used, bytes } => {
+                self.budget.note_need(Charge { lane, bytes }, used);
+                self.grant_room();
+            }
             Message::Fin { serial, succeeded } => self.requests.fin_arrived(serial, succeeded)?,
             Message::Credit(count) => self.allowance.grant(count),
             Message::Starved => self.debt.sender_is_starved(&mut self.pipeline),
             Message::Farewell { unpaid } => {
                 self.said_farewell = true;
-                if self.allowance.have_all_arrived(unpaid) {
+                if self.allowance.unreturned() <= unpaid {
                     self.delivery.confirmed = self.allowance.spent();
                 }
             }
-            Message::Chunk { total, bytes } => self.inbox.add_chunk(total, bytes)?,
+            Message::Chunk { total, bytes } => {
+                self.inbox.add_chunk(total, bytes).or_else(|_| {
+                    self.budget.release_reserves();
+                    self.inbox.add_chunk(total, bytes)
+                })?
+            }
             Message::Letter(bytes) => {
+                self.check_memory()?;
                 let message = self.inbox.unwrap(bytes)?;
+                let charge = Charge::message(message.len());
                 self.inbox.add_message(message)?;
+                self.charge(charge);
             }
             Message::Contribution { label, bytes } => {
+                self.check_memory()?;
                 let contribution = self.inbox.unwrap(bytes)?;
                 self.inbox.add_contribution(label, contribution)?;
             }
-            Message::Breakdown(breakdown) => self.inbox.add_breakdown(breakdown)?,
+            Message::Notice(notice) => self.inbox.add_notice(notice)?,
+            Message::Joined { group, count } => self.inbox.note_joined(group, count)?,
             Message::Atomic { id, body } => self.carry_out_atomic(id, body)?,
             Message::Answer(answer) => {
                 let then = self.pipeline.finish_atomic(answer.ok());
@@ -265,8 +326,9 @@ impl Books {
 
     #[inline(always)]
     fn keep_remote_id(&mut self, id: Id<'_>) -> Result<(), Fault> {
-        if matches!(id, Id::Bytes(_)) && heap::is_short() {
-            return Err(Fault::Exhausted);
+        if let Id::Bytes(bytes) = id {
+            self.check_memory()?;
+            self.charge(Charge::id_by_pointer(bytes.len()));
         }
         self.remote_events.try_push(id.into()).map_err(|_| Fault::Exhausted)
     }
@@ -275,6 +337,7 @@ impl Books {
     pub fn trim(&mut self) {
         const KEEP: usize = 256;
         self.pipeline.trim(KEEP);
+        self.allowance.trim(KEEP);
         self.local_events.shrink_to(KEEP.max(self.live() as usize));
         self.remote_events.shrink_to(KEEP);
         self.requests.trim(KEEP);

@@ -3,8 +3,10 @@
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::id::{Completion, Id};
+use super::message::Message;
 use super::peer::{Peer, PeerState, Summary};
-use super::pipeline::{Queued, Then};
+use super::queue::{Queued, Then};
+use super::room::Lane;
 use super::{Engine, Host, Turn};
 use crate::Rank;
 use crate::error::{Error, Refusal};
@@ -99,6 +101,8 @@ impl<H: Host> Engine<H> {
                 self.check_registered(peer, local.bytes())?;
             }
             self.check_key(peer, remote)?;
+        } else {
+            self.check_pages(peer, local)?;
         }
         let local_id = ids.local.map(Completion::from);
         let state = &mut *self.lock(peer);
@@ -109,7 +113,7 @@ impl<H: Host> Engine<H> {
             (Local::Put(_), Some(id)) if len == 0 => {
                 self.send_event(state, id.record(), Then::Report { local: local_id, spent: true })
             }
-            (Local::Put(data), Some(id)) if state.books.allowance.spend() => {
+            (Local::Put(data), Some(id)) if state.books.allowance.spend(id.record()) => {
                 let put = put(data, remote, packed, Some(id.record()));
                 let posted =
                     state.post(&put, Then::Report { local: local_id, spent: true }, &self.host);
@@ -136,6 +140,12 @@ impl<H: Host> Engine<H> {
             return Err(error);
         }
         Ok(())
+    }
+
+    /// Checks the caller's bytes before the engine copies them. A link checks those of a transfer.
+    #[inline]
+    pub(super) fn check_pages(&self, peer: Rank, local: Local) -> Result<(), Error> {
+        local.check_pages().map_err(|refusal| Error::Peer { peer, fault: refusal.into() })
     }
 
     #[inline]
@@ -175,27 +185,44 @@ impl<H: Host> Engine<H> {
         local: Option<Completion>,
         id: Id<'_>,
     ) -> Result<(), Error> {
-        let ticket = state.books.allowance.next_ticket();
-        state
-            .books
-            .allowance
-            .hold(Queued::record(id.record(), Then::Report { local, spent: true }), true);
-        let posted = state.post(&put, Then::Unblock(ticket), &self.host);
-        posted.inspect_err(|_| state.books.allowance.withdraw_latest())
+        let allowance = &mut state.books.allowance;
+        allowance.reserve(Lane::Ids, 1)?;
+        let id = Queued::record(id.record(), Then::Report { local, spent: true });
+        let ticket = allowance.hold(Lane::Ids, id.blocked());
+        state.post(&put, Then::Unblock(ticket), &self.host).inspect_err(|_| {
+            state.books.allowance.unblock(ticket, false);
+            state.follow_up();
+        })
     }
 
-    /// Sends a record that the peer holds until it is probed.
+    /// Sends a record that the peer holds until its program takes it.
     pub(super) fn send_event(
         &self,
         state: &mut PeerState,
         record: Record<'_>,
         then: Then,
     ) -> Result<(), Error> {
-        if state.books.allowance.spend() {
-            let posted = state.post(&Operation::Send(record), then, &self.host);
-            return posted.inspect_err(|_| state.books.allowance.refund());
+        if !state.books.allowance.spend(record) {
+            let lane = Message::charge(record, 0).lane;
+            return self.hold_event(state, lane, Queued::record(record, then));
         }
-        state.books.allowance.hold(Queued::record(record, then), false);
+        state.post(&Operation::Send(record), then, &self.host).inspect_err(|_| {
+            if Message::needs_credit(record) {
+                state.books.allowance.refund();
+            }
+        })
+    }
+
+    /// Queues an event to go once there is credit and room for it.
+    pub(super) fn hold_event(
+        &self,
+        state: &mut PeerState,
+        lane: Lane,
+        event: Queued,
+    ) -> Result<(), Error> {
+        state.transport(&self.host)?;
+        state.books.allowance.reserve(lane, 1)?;
+        state.books.allowance.hold(lane, event);
         state.follow_up();
         Ok(())
     }

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::pipeline::Then;
+use super::queue::Then;
 use super::requests::{Class, Phase, Request, RequestId};
 use super::{Engine, Host};
 use crate::Rank;
@@ -28,6 +28,9 @@ impl<H: Host> Engine<H> {
         self.check_registered(peer, local.bytes())?;
         if !local.bytes().is_empty() {
             self.check_key(peer, remote)?;
+        }
+        if local.bytes().len() <= self.limits.packed_len {
+            self.check_pages(peer, local)?;
         }
         Ok(local.bytes().len() as u64)
     }
@@ -95,7 +98,7 @@ impl<H: Host> Engine<H> {
         let request = books.requests.get(serial).filter(|request| request.phase != Phase::Released);
         let request = request.ok_or(id.error("has been released, or was never issued"))?;
         let unstarted =
-            books.pipeline.count_unstarted(serial) + books.allowance.count_unstarted(serial);
+            books.pipeline.count_unstarted(serial)? + books.allowance.count_unstarted(serial)?;
         let too_late = |progress| Error::TooLate { request: id.0, progress };
         match request {
             Request { handle: Some(_), .. } => {
@@ -107,8 +110,8 @@ impl<H: Host> Engine<H> {
             }
             _ => {}
         }
-        (0..books.pipeline.withdraw(serial)).for_each(|_| books.allowance.refund());
-        books.allowance.withdraw(serial);
+        (0..books.pipeline.withdraw(serial)?).for_each(|_| books.allowance.refund());
+        books.allowance.withdraw(serial)?;
         books.requests.withdraw(serial);
         state.follow_up();
         Ok(())

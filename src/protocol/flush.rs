@@ -8,7 +8,7 @@ use smallvec::SmallVec;
 
 use super::books::Books;
 use super::peer::{PeerState, Summary};
-use super::pipeline::Then;
+use super::queue::Then;
 use super::requests::{Class, Request, RequestId};
 use super::{Engine, Host};
 use crate::Rank;
@@ -131,7 +131,7 @@ impl PeerState {
     /// finds that it left without something.
     fn check_not_dead(&self) -> Result<(), Error> {
         match self.failure() {
-            Some(fault) if fault.is_final() && fault != Fault::Left => Err(self.error(fault)),
+            Some(fault) if self.is_lost && fault != Fault::Left => Err(self.error(fault)),
             _ => Ok(()),
         }
     }

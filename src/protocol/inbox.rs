@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 use std::mem;
 
+use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use crate::Rank;
@@ -25,12 +26,29 @@ pub fn parcel_of(bytes: Source<'_>) -> Parcel {
     parcel
 }
 
-/// The tag of a contribution's communicator, above the signature of its collective.
+/// The tag of a contribution's communicator, above the low bits of its collective's number.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Label(pub u64);
 
 impl Label {
-    pub const SIGNATURE: u64 = u16::MAX as u64;
+    pub const NUMBER: u64 = u16::MAX as u64;
+
+    #[inline]
+    pub fn new(group: u64, number: u64) -> Self {
+        Self(group | number & Self::NUMBER)
+    }
+
+    #[inline]
+    pub fn group(self) -> u64 {
+        self.0 & !Self::NUMBER
+    }
+}
+
+/// What one member tells another about a communicator.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Notice {
+    Breakdown(Breakdown),
+    Inquiry(Inquiry),
 }
 
 /// That a communicator's collectives fail from a certain one on.
@@ -39,6 +57,19 @@ pub struct Breakdown {
     pub group: u64,
     pub from: u64,
     pub culprit: Rank,
+    /// The culprit has other arguments, rather than having gone.
+    pub is_mismatch: bool,
+}
+
+/// That the sender waits for the receiver's contribution to a collective.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Inquiry {
+    pub group: u64,
+    pub number: u64,
+    /// The sender's arguments.
+    pub signature: u64,
+    /// How many contributions it has had from the receiver, in all communicators.
+    pub received: u64,
 }
 
 #[derive(Default)]
@@ -49,8 +80,15 @@ pub struct Inbox {
     pub messages: VecDeque<Parcel>,
     /// How many messages have been received, and the length of the latest.
     pub received: (u64, u64),
+    /// In the order of their arrival.
     contributions: VecDeque<(Label, Parcel)>,
-    pub breakdowns: VecDeque<Breakdown>,
+    /// By communicator, those that a search for another's has passed. No queue here is empty.
+    passed_over: FxHashMap<u64, VecDeque<(Label, Parcel)>>,
+    /// Over this connection.
+    pub contributions_received: u64,
+    pub notices: VecDeque<Notice>,
+    /// By communicator, how many collectives the peer had joined when it left.
+    pub joined: FxHashMap<u64, u64>,
     /// Something has happened that a collective may be waiting for.
     pub stirred: bool,
 }
@@ -88,6 +126,7 @@ impl Inbox {
     #[inline]
     pub fn add_contribution(&mut self, label: Label, parcel: Parcel) -> Result<(), Fault> {
         self.stirred = true;
+        self.contributions_received += 1;
         keep(&mut self.contributions, (label, parcel))
     }
 
@@ -95,36 +134,60 @@ impl Inbox {
         keep(&mut self.messages, parcel)
     }
 
-    pub fn add_breakdown(&mut self, breakdown: Breakdown) -> Result<(), Fault> {
+    pub fn add_notice(&mut self, notice: Notice) -> Result<(), Fault> {
         self.stirred = true;
-        keep(&mut self.breakdowns, breakdown)
+        keep(&mut self.notices, notice)
+    }
+
+    pub fn note_joined(&mut self, group: u64, count: u64) -> Result<(), Fault> {
+        self.joined.try_reserve(1).map_err(|_| Fault::Exhausted)?;
+        self.joined.insert(group, count);
+        Ok(())
     }
 
     #[inline]
     pub fn has_contributions(&self) -> bool {
-        !self.contributions.is_empty()
+        !(self.contributions.is_empty() && self.passed_over.is_empty())
     }
 
     /// Whether the next contribution to arrive will be whole, and the oldest.
     #[inline]
     pub fn is_quiet(&self) -> bool {
-        self.contributions.is_empty() && self.chunks.is_empty()
+        !self.has_contributions() && self.chunks.is_empty()
+    }
+
+    /// Whether there is a contribution to that communicator's collectives. If there is, the oldest
+    /// is then at the front of a queue.
+    #[inline]
+    pub fn has_contribution_for(&mut self, group: u64) -> bool {
+        while let Some(other) = self.contributions.front().map(|(label, _)| label.group()) {
+            if other == group {
+                return true;
+            }
+            self.passed_over.entry(other).or_default().extend(self.contributions.pop_front());
+        }
+        !self.passed_over.is_empty() && self.passed_over.contains_key(&group)
     }
 
     /// The oldest contribution to that communicator's collectives.
     #[inline]
     pub fn take_contribution(&mut self, group: u64) -> Option<(Label, Parcel)> {
-        let is_wanted = |(label, _): &(Label, Parcel)| label.0 & !Label::SIGNATURE == group;
-        if is_wanted(self.contributions.front()?) {
-            return self.contributions.pop_front();
+        if !self.has_contribution_for(group) {
+            return None;
         }
-        let position = self.contributions.iter().position(is_wanted)?;
-        self.contributions.remove(position)
+        let Some(earlier) = self.passed_over.get_mut(&group) else {
+            return self.contributions.pop_front();
+        };
+        let oldest = earlier.pop_front();
+        if earlier.is_empty() {
+            self.passed_over.remove(&group);
+        }
+        oldest
     }
 
-    /// Drops the part of a parcel that had come when its connection ended.
-    pub fn drop_chunks(&mut self) {
-        self.chunks = Vec::new();
+    /// Forgets what belonged to a connection that has ended.
+    pub fn end_connection(&mut self) {
+        (self.chunks, self.contributions_received) = (Vec::new(), 0);
     }
 
     pub fn trim(&mut self, keep: usize) {

@@ -11,6 +11,8 @@ pub struct Limits {
     pub packed_len: usize,
     /// The most live requests to one peer, and the most unprobed events held from one. At least 1.
     pub requests: u32,
+    /// The most bytes held from one peer until the program asks for them, but for one message.
+    pub unreceived: u64,
     /// How far past the latest request an id may lie and still be taken for unused.
     pub request_slots: u32,
 }

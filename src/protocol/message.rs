@@ -6,7 +6,8 @@ use zerocopy::IntoBytes;
 use zerocopy::little_endian::U64;
 
 use super::id::Id;
-use super::inbox::{Breakdown, Label};
+use super::inbox::{Breakdown, Inquiry, Label, Notice};
+use super::room::{Charge, Lane};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
@@ -23,6 +24,10 @@ pub enum Message<'a> {
     Credit(u32),
     /// The sender has events to send and no credit.
     Starved,
+    /// The receiver may use so many bytes of a lane, counted from the start.
+    Room { lane: Lane, total: u64 },
+    /// The sender has `used` so much of a lane, and has no room for its next so many `bytes`.
+    NeedRoom { lane: Lane, used: u64, bytes: u64 },
     /// The sender is about to leave in an orderly way. At least so many of the receiver's events
     /// have arrived, besides those whose credits it has returned.
     Farewell { unpaid: u64 },
@@ -32,8 +37,10 @@ pub enum Message<'a> {
     Letter(Source<'a>),
     /// Labels a parcel as the sender's next contribution to a communicator's collectives.
     Contribution { label: Label, bytes: Source<'a> },
-    /// A communicator has failed.
-    Breakdown(Breakdown),
+    /// A communicator has failed, or one of its collectives is late.
+    Notice(Notice),
+    /// The sender is leaving, and has joined so many of a communicator's collectives.
+    Joined { group: u64, count: u64 },
     /// An [`Order`](super::atomics::Order), and then the operands unless they are a parcel.
     Atomic { id: u64, body: Source<'a> },
     /// What the receiver's oldest unanswered atomic found.
@@ -71,6 +78,10 @@ mod kind {
     pub const ATOMIC: u8 = 14;
     pub const ANSWER: u8 = 15;
     pub const REFUSAL: u8 = 16;
+    pub const ROOM: u8 = 17;
+    pub const NEED_ROOM: u8 = 18;
+    pub const INQUIRY: u8 = 19;
+    pub const JOINED: u8 = 20;
 }
 
 /// Room for the body of a record whose message does not point to one.
@@ -112,9 +123,23 @@ impl<'a> Id<'a> {
 }
 
 impl<'a> Message<'a> {
-    /// Whether `record` is of a request, and costs its sender a credit.
+    /// Whether `record` costs its sender a credit.
+    #[inline]
     pub fn needs_credit(record: Record<'_>) -> bool {
-        matches!(record.kind, kind::NOTICE | kind::LETTER)
+        matches!(record.kind, kind::ID_VALUE | kind::ID_BYTES | kind::NOTICE | kind::LETTER)
+    }
+
+    /// The room that an id, a message or an offer needs, with a parcel of this length ahead of it.
+    #[inline]
+    pub fn charge(Record { kind, body, .. }: Record<'_>, parcel_len: usize) -> Charge {
+        match kind {
+            kind::ID_VALUE => Charge::ID_BY_VALUE,
+            kind::ID_BYTES => Charge::id_by_pointer(body.len()),
+            kind::NOTICE => Charge::SEND_REQUEST,
+            kind::LETTER => Charge::message(parcel_len + body.len()),
+            kind::EAGER => Charge::offer(body.len()),
+            _ => Charge::offer(0),
+        }
     }
 
     #[inline]
@@ -137,6 +162,10 @@ impl<'a> Message<'a> {
             Self::Fin { serial, succeeded } => (kind::FIN, pair(succeeded.into(), serial), 0),
             Self::Credit(count) => (kind::CREDIT, count.into(), 0),
             Self::Starved => (kind::STARVED, 0, 0),
+            Self::Room { lane, total } => (kind::ROOM, lane as u64, written(&[total])),
+            Self::NeedRoom { lane, used, bytes } => {
+                (kind::NEED_ROOM, lane as u64, written(&[used, bytes]))
+            }
             Self::Farewell { unpaid } => (kind::FAREWELL, unpaid, 0),
             Self::Chunk { total, bytes } => {
                 return Record { kind: kind::CHUNK, word: total, body: bytes };
@@ -145,9 +174,13 @@ impl<'a> Message<'a> {
             Self::Contribution { label, bytes } => {
                 return Record { kind: kind::CONTRIBUTION, word: label.0, body: bytes };
             }
-            Self::Breakdown(Breakdown { group, from, culprit }) => {
-                (kind::BREAKDOWN, group, written(&[from, culprit.into()]))
+            Self::Notice(Notice::Breakdown(Breakdown { group, from, culprit, is_mismatch })) => {
+                (kind::BREAKDOWN, group, written(&[from, culprit.into(), is_mismatch.into()]))
             }
+            Self::Notice(Notice::Inquiry(Inquiry { group, number, signature, received })) => {
+                (kind::INQUIRY, group, written(&[number, signature, received]))
+            }
+            Self::Joined { group, count } => (kind::JOINED, group, written(&[count])),
             Self::Atomic { id, body } => return Record { kind: kind::ATOMIC, word: id, body },
             Self::Answer(Ok(value)) => (kind::ANSWER, value, 0),
             Self::Answer(Err(refusal)) => (kind::REFUSAL, refusal as u64, 0),
@@ -163,6 +196,7 @@ impl<'a> Message<'a> {
             let [size, address, id, token] = numbers(body)?;
             Ok::<_, Fault>(offer(terms(Remote { address, key: Key { id, token } }, size)))
         };
+        let lane = || Lane::ALL.get(low as usize).ok_or(Fault::Protocol("there is no such lane"));
         Ok(match kind {
             kind::RECEIVE => buffer(Terms::Receive)?,
             kind::SEND => buffer(Terms::Send)?,
@@ -171,14 +205,30 @@ impl<'a> Message<'a> {
             kind::FIN => Self::Fin { serial: low, succeeded: high != 0 },
             kind::CREDIT => Self::Credit(low),
             kind::STARVED => Self::Starved,
+            kind::ROOM => Self::Room { lane: *lane()?, total: numbers::<1>(body)?[0] },
+            kind::NEED_ROOM => {
+                let [used, bytes] = numbers(body)?;
+                Self::NeedRoom { lane: *lane()?, used, bytes }
+            }
             kind::FAREWELL => Self::Farewell { unpaid: word },
             kind::CHUNK => Self::Chunk { total: word, bytes: body },
             kind::LETTER => Self::Letter(body),
             kind::CONTRIBUTION => Self::Contribution { label: Label(word), bytes: body },
             kind::BREAKDOWN => {
-                let [from, culprit] = numbers(body)?;
-                Self::Breakdown(Breakdown { group: word, from, culprit: culprit as u32 })
+                let [from, culprit, is_mismatch] = numbers(body)?;
+                let (culprit, is_mismatch) = (culprit as u32, is_mismatch != 0);
+                Self::Notice(Notice::Breakdown(Breakdown {
+                    group: word,
+                    from,
+                    culprit,
+                    is_mismatch,
+                }))
             }
+            kind::INQUIRY => {
+                let [number, signature, received] = numbers(body)?;
+                Self::Notice(Notice::Inquiry(Inquiry { group: word, number, signature, received }))
+            }
+            kind::JOINED => Self::Joined { group: word, count: numbers::<1>(body)?[0] },
             kind::ATOMIC => Self::Atomic { id: word, body },
             kind::ANSWER => Self::Answer(Ok(word)),
             kind::REFUSAL => {

@@ -5,11 +5,13 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use super::message::{Message, Scratch};
 use super::peer::Summary;
-use super::pipeline::{Chunks, Queued, Then};
+use super::queue::{Chunks, Queued, Then};
 use super::requests::{Class, Request, RequestId, Status};
+use super::room::{Charge, Lane};
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::Error;
+use crate::memory::accessible;
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::LONGEST_RECORD;
 
@@ -43,11 +45,8 @@ impl<H: Host> Engine<H> {
                 if bytes.len() <= LONGEST_RECORD {
                     return self.send_event(state, Message::Letter(bytes).encode(scratch), then);
                 }
-                state.transport(&self.host)?;
                 let label = Queued::record(Message::Letter(Source::EMPTY).encode(scratch), then);
-                state.books.allowance.hold(label.after(Chunks::Borrowed(bytes)), false);
-                state.follow_up();
-                Ok(())
+                self.hold_event(state, Lane::Messages, label.after(Chunks::Borrowed(bytes)))
             },
         )
     }
@@ -83,14 +82,16 @@ impl<H: Host> Engine<H> {
         if size > buffer.len() {
             return Err(Error::MessageTooLong { size: size as u64, room: buffer.len() as u64 });
         }
+        accessible::check_write(buffer.part(0, size))
+            .map_err(|refusal| Error::Peer { peer: sender, fault: refusal.into() })?;
         let message = inbox.messages.pop_front().expect("it was there a moment ago");
         inbox.received = (inbox.received.0 + 1, size as u64);
-        if state.books.debt.probed() {
-            state.return_credits();
-        }
         drop(state);
         self.next_sender.store(sender + 1, Relaxed);
         buffer.part(0, size).copy_from(message[..].into());
+        // Its memory must be free before the sender is told of the room.
+        drop(message);
+        self.lock(sender).note_taken(Charge::message(size));
         Ok(())
     }
 

@@ -18,14 +18,17 @@ mod flush;
 pub(crate) mod fuzz;
 mod id;
 mod inbox;
+mod leaving;
 mod limits;
 mod message;
 mod messages;
 mod offers;
 mod peer;
 mod pipeline;
+mod queue;
 mod rendezvous;
 mod requests;
+mod room;
 mod roster;
 mod session;
 mod standing;
@@ -44,9 +47,11 @@ pub use self::collective::{Communicator, Intent, MOST_COMMUNICATORS, Pattern, Sh
 pub use self::completion::{Event, Ids, Queues};
 pub use self::flush::Flush;
 pub use self::id::{Completion, Id};
+pub use self::leaving::Leftover;
 pub use self::limits::Limits;
 pub use self::messages::Envelope;
 pub use self::offers::{Label, Ledger, Wanted};
+pub use self::peer::Outlook;
 use self::peer::Peer;
 pub use self::requests::{Class, RequestId, Status};
 use self::roster::Roster;
@@ -79,6 +84,10 @@ pub trait Host {
     /// Something has happened that a waiter may want. If `unfinished`, it has left work that
     /// somebody must poll for.
     fn changed(&self, unfinished: bool);
+
+    /// An operation or a collective is waiting for a peer. The host should look at
+    /// [`Engine::outstanding`] and call [`Engine::remind_peers`] now and then, until none is.
+    fn expect_progress(&self) {}
 }
 
 /// One rank's state towards all its peers.
@@ -189,6 +198,8 @@ impl<H: Host> Engine<H> {
         if state.wants_link() {
             link.tripwire().into_iter().for_each(|wire| self.peer(peer).set_tripwire(wire));
             state.attach(link);
+        } else if state.is_lost {
+            self.host.hang_up(peer);
         }
     }
 
@@ -254,6 +265,11 @@ impl<H: Host> Engine<H> {
         if size > 1 { Err(passing.unwrap_or(Error::Alone)) } else { Ok(()) }
     }
 
+    /// Whether there is room for another request to `peer`.
+    pub fn outlook(&self, peer: Rank) -> Outlook {
+        self.peer(peer).lock().outlook()
+    }
+
     /// The number of live requests to `peer`, or to all.
     #[inline]
     pub fn remaining(&self, peer: Option<Rank>) -> u64 {
@@ -269,7 +285,7 @@ impl<H: Host> Engine<H> {
     #[inline]
     fn peer(&self, rank: Rank) -> &Peer {
         self.peers[rank as usize].get_or_init(|| {
-            Peer::new(rank, self.limits.requests, self.event_limits[rank as usize], self.registry)
+            Peer::new(rank, &self.limits, self.event_limits[rank as usize], self.registry)
         })
     }
 }

@@ -3,117 +3,17 @@
 use std::collections::VecDeque;
 
 use super::atomics::Order;
-use super::flush::Waiter;
-use super::id::Completion;
 use super::message::{Message, Scratch};
+use super::queue::{Answer, Data, Queue, Queued, Then};
 use crate::error::{Error, Refusal};
 use crate::fifo::Fifo;
-use crate::memory::Remote;
-use crate::sys::bytes::{Destination, Source};
-use crate::transport::{Admission, LONGEST_RECORD, Link, Local, Operation, OwnedRecord, Record};
-
-/// What is to happen when an operation ends.
-#[derive(Default)]
-pub enum Then {
-    #[default]
-    Nothing,
-    /// Nothing either. It is the offer of the request with this serial number.
-    Offered(u32),
-    /// A put or get with completion is over. `spent` says whether it used a credit.
-    Report { local: Option<Completion>, spent: bool },
-    /// A get is over, and its remote id is next.
-    Announce { local: Option<Completion>, remote: Completion },
-    /// The data of the held event with this ticket has landed.
-    Unblock(u64),
-    /// One transfer of the request with this serial number is over.
-    Request(u32),
-    /// A flush is over. It was posted when so many credits had been spent.
-    Flush { spent: u64, waiter: Waiter },
-}
-
-/// The bytes that go ahead of a parcel's label.
-pub enum Chunks {
-    /// The caller keeps them until the operation ends.
-    Borrowed(Source<'static>),
-    Owned(Vec<u8>),
-}
-
-impl Chunks {
-    pub fn copy_of(bytes: Source<'_>) -> Result<Self, Error> {
-        let mut copy = Vec::new();
-        copy.try_reserve_exact(bytes.len()).map_err(|_| Error::OutOfMemory)?;
-        bytes.append_to(&mut copy);
-        Ok(Self::Owned(copy))
-    }
-
-    fn bytes(&self) -> Source<'_> {
-        match self {
-            Self::Borrowed(bytes) => *bytes,
-            Self::Owned(bytes) => bytes[..].into(),
-        }
-    }
-}
-
-/// Whether an operation ends only when the peer has answered its record, as an atomic does.
-#[derive(Clone, Copy)]
-pub enum Answer {
-    None,
-    /// With where the value in the answer goes, if it is wanted.
-    Awaited(Option<Destination<'static>>),
-}
-
-enum Data {
-    None,
-    /// The bytes are in `Pipeline::staged`.
-    Packed {
-        len: usize,
-        to: Remote,
-    },
-    Transfer {
-        local: Local,
-        remote: Remote,
-    },
-    Parcel {
-        chunks: Chunks,
-        sent: usize,
-    },
-    /// It was cancelled, and has so many bytes in `Pipeline::staged`.
-    Withdrawn(usize),
-}
-
-/// An operation that the link has not taken.
-pub struct Queued {
-    data: Data,
-    record: Option<OwnedRecord>,
-    answer: Answer,
-    pub then: Then,
-}
-
-impl Queued {
-    pub fn record(record: Record<'_>, then: Then) -> Self {
-        Self { data: Data::None, record: Some(record.into()), answer: Answer::None, then }
-    }
-
-    /// The same record, as the label of a parcel.
-    pub fn after(self, chunks: Chunks) -> Self {
-        Self { data: Data::Parcel { chunks, sent: 0 }, ..self }
-    }
-
-    pub fn awaiting(self, answer: Answer) -> Self {
-        Self { answer, ..self }
-    }
-
-    /// Whether it belongs to the request `serial`, and nothing of it has gone.
-    pub fn is_unstarted_part_of(&self, serial: u32) -> bool {
-        matches!(self.then, Then::Request(its) | Then::Offered(its) if its == serial)
-            && !matches!(self.data, Data::Parcel { sent: 1.., .. })
-    }
-}
+use crate::sys::bytes::Destination;
+use crate::transport::{Admission, LONGEST_RECORD, Link, Operation, OwnedRecord, Record};
 
 #[derive(Default)]
 pub struct Pipeline {
     /// What the link has not taken yet.
-    backlog: VecDeque<Queued>,
+    backlog: Queue,
     /// The data of the backlog's packed puts, from `staged_from` on.
     staged: Vec<u8>,
     staged_from: usize,
@@ -174,16 +74,11 @@ impl Pipeline {
                 (Data::Packed { len: data.len(), to }, record)
             }
         };
-        self.push(Queued {
-            data,
-            record: record.map(OwnedRecord::from),
-            answer: Answer::None,
-            then,
-        });
+        self.push(Queued::new(data, record, then));
     }
 
     pub fn push(&mut self, queued: Queued) {
-        self.backlog.push_back(queued);
+        self.backlog.push(queued);
     }
 
     /// Queues a message whose fate nobody waits for.
@@ -311,23 +206,42 @@ impl Pipeline {
     }
 
     /// How many of the operations of the request `serial` have not begun.
-    pub fn count_unstarted(&self, serial: u32) -> usize {
-        self.backlog.iter().filter(|queued| queued.is_unstarted_part_of(serial)).count()
+    pub fn count_unstarted(&mut self, serial: u32) -> Result<usize, Error> {
+        Ok(self.backlog.unstarted(serial)?.count())
     }
 
     /// Takes those out, and gives how many of them had used a credit.
-    pub fn withdraw(&mut self, serial: u32) -> usize {
-        let withdraw = |queued: &mut Queued| {
-            let staged = if let Data::Packed { len, .. } = queued.data { len } else { 0 };
-            (queued.data, queued.then, queued.answer) =
-                (Data::Withdrawn(staged), Then::Nothing, Answer::None);
-            queued.record.take().filter(|record| Message::needs_credit(record.borrow()))
-        };
-        self.backlog
-            .iter_mut()
-            .filter(|queued| queued.is_unstarted_part_of(serial))
-            .filter_map(withdraw)
-            .count()
+    pub fn withdraw(&mut self, serial: u32) -> Result<usize, Error> {
+        let records = self.backlog.unstarted(serial)?.filter_map(|queued| queued.withdraw().record);
+        let credits = records.filter(|record| Message::needs_credit(record.borrow())).count();
+        while let Some(Queued { data: Data::Withdrawn(len), .. }) =
+            self.backlog.pop_latest_if(Queued::is_withdrawn)
+        {
+            self.staged.truncate(self.staged.len() - len);
+        }
+        Ok(credits)
+    }
+
+    /// The operations that the link has not taken.
+    pub fn backlog(&self) -> impl Iterator<Item = &Queued> {
+        self.backlog.iter()
+    }
+
+    /// Has the atomics that are under way store no previous value.
+    pub fn forget_outputs(&mut self) {
+        self.unanswered.iter_mut().for_each(|(_, previous)| *previous = None);
+        for position in self.backlog.start()..self.backlog.end() {
+            if let Answer::Awaited(previous) = &mut self.backlog.at(position).answer {
+                *previous = None;
+            }
+        }
+    }
+
+    /// What follows each operation that has not ended, roughly the latest first.
+    pub fn thens(&self) -> impl Iterator<Item = &Then> {
+        let queued = self.backlog.iter().rev().map(|queued| &queued.then);
+        let unanswered = self.unanswered.iter().rev().map(|(then, _)| then);
+        queued.chain(unanswered).chain(self.started.iter().rev())
     }
 
     /// Gives up the oldest operation, started or not.
@@ -337,7 +251,7 @@ impl Pipeline {
     }
 
     fn dequeue(&mut self) -> Option<Queued> {
-        let queued = self.backlog.pop_front()?;
+        let queued = self.backlog.pop()?;
         if let Data::Packed { len, .. } | Data::Withdrawn(len) = queued.data {
             self.staged_from += len;
             if 2 * self.staged_from >= self.staged.len() {
@@ -350,7 +264,7 @@ impl Pipeline {
 
     /// Gives back the memory of a past burst.
     pub fn trim(&mut self, keep: usize) {
-        self.backlog.shrink_to(keep);
+        self.backlog.trim(keep);
         self.staged.shrink_to(keep);
         self.started.shrink_to(keep);
         self.unanswered.shrink_to(keep);

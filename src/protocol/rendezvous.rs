@@ -4,8 +4,9 @@ use super::flush::Waiter;
 use super::message::{Message, Scratch, Terms};
 use super::offers::{Label, Ledger, Offered, Wanted};
 use super::peer::{Peer, PeerState, Summary};
-use super::pipeline::Then;
+use super::queue::Then;
 use super::requests::{Class, Fin, Handle, Phase, Request, RequestId};
+use super::room::Charge;
 use super::{Engine, Host, Turn};
 use crate::Rank;
 use crate::error::{Error, Fault};
@@ -37,18 +38,22 @@ impl<H: Host> Engine<H> {
         &self,
         peer: Rank,
         ledger: Ledger,
-        buffer: Source<'_>,
+        buffer: Source<'static>,
         tag: i32,
     ) -> Result<RequestId, Error> {
         let at = Remote { address: buffer.address() as u64, key: self.key_of(buffer)? };
         let size = buffer.len() as u64;
         let terms = match ledger {
             Ledger::Receive => Terms::Receive(at, size),
-            Ledger::Send if Some(buffer.len()) <= self.limits.eager_len => Terms::Eager(buffer),
+            Ledger::Send if Some(buffer.len()) <= self.limits.eager_len => {
+                self.check_pages(peer, Local::Put(buffer))?;
+                Terms::Eager(buffer)
+            }
             Ledger::Send => Terms::Send(at, size),
         };
         self.issue(peer, Request::awaiting(Class::Posted, tag, size), |state, serial| {
-            state.send(Message::Offer { serial, tag, terms }, Then::Offered(serial), &self.host)
+            let offer = Message::Offer { serial, tag, terms };
+            self.send_event(state, offer.encode(&mut Scratch::default()), Then::Offered(serial))
         })
     }
 
@@ -72,7 +77,7 @@ impl<H: Host> Engine<H> {
         let books = &mut state.books;
         // The offer is taken only once nothing can fail any more.
         let serial = books.requests.add(Request { phase: Phase::Unused, pending: 0, ..unused })?;
-        let (label, offered) = books.offers.take(wanted.ledger, found).expect("just found");
+        let (label, offered) = books.take_offer(wanted.ledger, found).expect("just found");
         books.requests.update(serial, |request| {
             (request.tag, request.size) = (label.tag, label.size);
             request.handle = Some(Handle {
@@ -83,6 +88,9 @@ impl<H: Host> Engine<H> {
                 disconnected: None,
             });
         });
+        if books.budget.is_sender_waiting() {
+            state.grant_room();
+        }
         Ok(Some(RequestId::new(peer, serial)))
     }
 
@@ -91,9 +99,7 @@ impl<H: Host> Engine<H> {
         let take = |peer: &Peer| {
             let state = &mut *self.session(peer, peer.lock());
             state.books.offers.take_notice(tag)?;
-            if state.books.debt.probed() {
-                state.return_credits();
-            }
+            state.note_taken(Charge::SEND_REQUEST);
             Some(())
         };
         self.search(None, Turn::Notice, Summary::OFFERS, take, |_| None).map(|(peer, ())| peer)
@@ -148,6 +154,10 @@ impl<H: Host> Engine<H> {
                 Some(Remote { address: at.address.wrapping_add(offset), ..*at })
             }
             (Offered::Eager(data), Local::Get(into)) => {
+                if let Err(error) = self.check_pages(peer, local) {
+                    state.books.requests.update(id.serial(), |request| request.set_spoiled(true));
+                    return Err(error);
+                }
                 into.copy_from(data[offset as usize..][..into.len()].into());
                 None
             }

@@ -140,9 +140,12 @@ impl<H: Host> Engine<H> {
         }
         if stirred {
             state.books.inbox.stirred = false;
-            self.collectives.stir(state.rank, !state.books.inbox.breakdowns.is_empty());
+            self.collectives.stir(state.rank, !state.books.inbox.notices.is_empty());
         }
-        let busy = peer.publish(state).contains(Summary::BUSY);
-        (changed | stirred).then_some(busy | stirred)
+        let summary = peer.publish(state);
+        if summary.contains(Summary::UNSENT) {
+            self.host.expect_progress();
+        }
+        (changed | stirred).then_some(summary.contains(Summary::BUSY) | stirred)
     }
 }

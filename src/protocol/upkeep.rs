@@ -1,8 +1,6 @@
-//! Progress that no particular call asks for: polling, resting idle peers, and leaving.
+//! Progress that no particular call asks for: polling, and resting idle peers.
 
-use super::message::Message;
 use super::peer::{Peer, PeerState, Summary};
-use super::pipeline::Then;
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::Fault;
@@ -200,46 +198,31 @@ impl<H: Host> Engine<H> {
         self.active.iter().for_each(|rank| set_watched(&mut self.lock(rank), false));
     }
 
-    /// Stops waiting for credit: a rank that is leaving waits for no call of a peer's.
-    pub fn waive_credits(&self) {
-        for rank in self.active.iter() {
-            let mut state = self.lock(rank);
-            state.books.allowance.grant(u32::MAX);
-            state.follow_up();
-        }
-    }
-
     /// A peer towards which an accepted operation has not finished.
     pub fn unsent(&self) -> Option<Rank> {
         self.active.iter().find(|&rank| self.peer(rank).summary().contains(Summary::UNSENT))
     }
 
-    /// The peers that have a link.
-    pub fn connected_peers(&self) -> Vec<Rank> {
-        let has_link = |peer: &Peer| peer.lock().link().is_some();
-        (0..self.peers.len() as Rank)
-            .filter(|&rank| self.known_peer(rank).is_some_and(has_link))
-            .collect()
+    /// Every such peer, with a number that changes whenever those operations move.
+    pub fn outstanding(&self) -> impl Iterator<Item = (Rank, u64)> {
+        self.active.iter().filter_map(|rank| {
+            let state = self.peer(rank).lock();
+            state.summary().contains(Summary::UNSENT).then(|| (rank, state.advances()))
+        })
     }
 
-    /// See [`Link::flush`](crate::transport::Link::flush). A peer that is gone needs nothing.
-    pub fn drain_link(&self, peer: Rank) -> bool {
-        let mut state = self.lock(peer);
-        state.follow_up();
-        !state.books.pipeline.has_backlog() && state.link().is_none_or(|link| link.flush())
-    }
-
-    /// Tells each connected peer that our end will be an orderly one. Nothing waits for that to go.
-    pub fn say_farewell(&self) {
-        for peer in self.connected_peers() {
-            let mut state = self.lock(peer);
-            let books = &state.books;
-            let unpaid = books.debt.unpaid(books.remote_events.len() + books.inbox.messages.len());
-            let _ = state.send(Message::Farewell { unpaid }, Then::Nothing, &self.host);
-            if let Some(link) = state.link() {
-                link.part();
+    /// Repeats the questions to which a peer may by now have another answer. It is for about once
+    /// a second, while [`Host::expect_progress`] holds. Says whether a collective is under way.
+    pub fn remind_peers(&self) -> bool {
+        for rank in self.active.iter() {
+            let state = &mut *self.lock(rank);
+            // A peer that was short of memory does not notice by itself when that ends.
+            if state.books.allowance.shortage().is_some() && state.books.pipeline.is_empty() {
+                state.books.allowance.forget_requests();
+                state.follow_up();
             }
         }
+        self.ask_late_members()
     }
 
     /// Ends every connection, and fails every later attempt at one.

@@ -1,20 +1,26 @@
-//! What a call that blocks is waiting for, in words.
+//! What a call is waiting for, in words.
 
 use std::fmt::{self, Display};
 
 use crate::Rank;
 use crate::protocol::{Class, Ledger, Queues, RequestId, Wanted};
 
+/// What a call waits or polls for.
 #[derive(Clone, Copy)]
+#[expect(missing_docs, reason = "the text of each says what it is")]
 pub enum Awaited {
     Connection(Rank),
     Request(RequestId, Option<Class>),
     AnyRequest(Class),
     Offer(Rank, Wanted),
+    AnyOffer(Option<Rank>),
+    Message(Option<Rank>),
     SendRequest(i32),
     Event(Option<Rank>, Queues),
     /// With the rank whose contribution is next, if that is known.
     Collective(Option<Rank>),
+    /// Room for a post that has no local id.
+    Room(Rank),
     /// With a rank that has yet to confirm it.
     Flush(Option<Rank>),
     /// The end of what was accepted, before this rank leaves.
@@ -25,9 +31,10 @@ impl Awaited {
     /// The rank that could end the wait, if it is any one.
     pub fn peer(self) -> Option<Rank> {
         match self {
-            Self::Connection(peer) | Self::Offer(peer, _) => Some(peer),
+            Self::Connection(peer) | Self::Room(peer) | Self::Offer(peer, _) => Some(peer),
             Self::Request(id, _) => Some(id.other_end()),
             Self::Event(peer, _) | Self::Collective(peer) => peer,
+            Self::AnyOffer(peer) | Self::Message(peer) => peer,
             Self::Flush(peer) | Self::Departure(peer) => peer,
             Self::AnyRequest(_) | Self::SendRequest(_) => None,
         }
@@ -47,11 +54,14 @@ impl Display for Awaited {
                 write!(out, "a {sort} buffer with tag {tag}")?;
                 size.iter().try_for_each(|size| write!(out, " and size {size}"))
             }
+            Self::AnyOffer(_) => out.write_str("an offer"),
+            Self::Message(_) => out.write_str("a message"),
             Self::SendRequest(tag) => write!(out, "a send request with tag {tag}"),
             Self::Event(_, Queues { remote: false, .. }) => out.write_str("a local id"),
             Self::Event(_, Queues { local: false, .. }) => out.write_str("a remote id"),
             Self::Event(..) => out.write_str("a local or a remote id"),
             Self::Collective(_) => out.write_str("a contribution to a collective"),
+            Self::Room(_) => out.write_str("the end of earlier operations (cap.max_rd)"),
             Self::Flush(_) => out.write_str("the confirmation of a flush"),
             Self::Departure(_) => out.write_str("the end of its operations, so that it can leave,"),
         }?;

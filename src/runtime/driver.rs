@@ -12,6 +12,7 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Runtime;
+use super::stalls::Stalls;
 use super::station::{Errand, Station};
 use crate::error::Fault;
 use crate::protocol::Engine;
@@ -32,6 +33,9 @@ const LINGER: Duration = Duration::from_micros(30);
 
 /// How long a thread that has just woken gives the application to show that it is polling.
 const PROBATION: Duration = Duration::from_micros(20);
+
+/// How often the thread looks at what is outstanding, unless the time-out is short.
+const LONGEST_REVIEW_PERIOD: Duration = Duration::from_secs(1);
 
 impl Subscriber for Engine<Station> {
     fn connected(&self, peer: Rank, link: AnyLink, reason: &'static CStr) {
@@ -69,7 +73,16 @@ pub fn spawn(
     sys::thread::spawn(c"photon", move || {
         IS_DRIVER.set(true);
         let (engine, crowded) = (&runtime.engine, runtime.crowded);
-        let mut driver = Driver { engine, crowded, poller, switchboard, tended: Instant::now() };
+        let mut driver = Driver {
+            engine,
+            crowded,
+            timeout: runtime.timeout,
+            poller,
+            switchboard,
+            tended: Instant::now(),
+            stalls: Stalls::default(),
+            next_review: None,
+        };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| driver.run()));
         if let Ok(Err(error)) = &outcome {
             log!(Error, "the progress thread cannot wait for events: {error}");
@@ -83,10 +96,14 @@ pub fn spawn(
 struct Driver<'a> {
     engine: &'a Engine<Station>,
     crowded: bool,
+    timeout: Duration,
     poller: Arc<Poller>,
     switchboard: Switchboard,
     /// When the engine was last tended, or its links unwatched.
     tended: Instant,
+    stalls: Stalls,
+    /// When to look again at what is outstanding, if anything is.
+    next_review: Option<Instant>,
 }
 
 impl Driver<'_> {
@@ -177,30 +194,52 @@ impl Driver<'_> {
         due
     }
 
+    /// Looks now and then at whatever waits for a peer, and warns of what does not move.
+    fn review_if_due(&mut self) {
+        let (engine, station) = (self.engine, self.engine.host());
+        if self.next_review.take_if(|at| *at <= Instant::now()).is_some() {
+            station.review(|| {
+                self.stalls.update(engine);
+                // A rank that is leaving reports the same as an error.
+                if !station.is_leaving() {
+                    self.stalls.report(engine, self.timeout);
+                }
+                engine.remind_peers() || !self.stalls.is_empty()
+            });
+        }
+        if self.next_review.is_none() && station.expects_progress() {
+            self.next_review = Some(Instant::now() + LONGEST_REVIEW_PERIOD.min(self.timeout / 8));
+        }
+    }
+
     /// Sleeps for at most `timeout`, sees to the bells and sockets, and says whether any was ready.
     fn wait(&mut self, timeout: Option<Duration>) -> io::Result<bool> {
-        let Self { engine, switchboard, poller, .. } = self;
+        self.review_if_due();
+        let Self { engine, switchboard, poller, next_review, .. } = self;
         let (engine, station) = (*engine, engine.host());
         let due = switchboard.next_due();
-        let until_due = due.map(|at| at.saturating_duration_since(Instant::now()));
+        let until_due = due
+            .into_iter()
+            .chain(*next_review)
+            .min()
+            .map(|at| at.saturating_duration_since(Instant::now()));
         let mut any = false;
         poller.wait(timeout.into_iter().chain(until_due).min(), |token| {
             any = true;
             match token {
                 OWN_BELL => {
                     station.bell.silence();
-                    for errand in station.take_errands() {
-                        match errand {
-                            Errand::Connect(peer) => switchboard.connect(peer, engine),
-                            Errand::HangUp(peer) => switchboard.hang_up(peer),
-                        }
-                    }
+                    run_errands(engine, switchboard);
                 }
                 FIRST_ALARM..FIRST_TOKEN => {
                     let transport = station.transports.iter().nth((token - FIRST_ALARM) as usize);
                     transport.expect("each alarm has its transport").silence_alarm();
                 }
-                socket => switchboard.handle(socket, engine),
+                socket => {
+                    // A hang-up for an old link must not hit the connection that replaces it.
+                    run_errands(engine, switchboard);
+                    switchboard.handle(socket, engine);
+                }
             }
         })?;
         if let Some(now) = due.map(|_| Instant::now()).filter(|&now| Some(now) >= due) {
@@ -208,5 +247,14 @@ impl Driver<'_> {
             any = true;
         }
         Ok(any)
+    }
+}
+
+fn run_errands(engine: &Engine<Station>, switchboard: &mut Switchboard) {
+    for errand in engine.host().take_errands() {
+        match errand {
+            Errand::Connect(peer) => switchboard.connect(peer, engine),
+            Errand::HangUp(peer) => switchboard.hang_up(peer),
+        }
     }
 }

@@ -241,6 +241,7 @@ fn launch(
         timeout,
         crowded: neighbours().count() > processors.count(),
         driver: Lock::new(None),
+        polling: Lock::default(),
     });
     *runtime.driver.lock() = Some(driver::spawn(runtime.clone(), poller, switchboard)?);
     Ok(runtime)

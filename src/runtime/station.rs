@@ -28,6 +28,9 @@ pub struct Station {
     dozing: AtomicBool,
     /// The bell has been rung during this doze.
     roused: AtomicBool,
+    /// Something has waited for a peer since the progress thread last reviewed such things.
+    expects_progress: AtomicBool,
+    leaving: AtomicBool,
     evicting: AtomicBool,
     stopping: AtomicBool,
     errands: Isolated<Lock<Vec<Errand>>>,
@@ -42,6 +45,8 @@ impl Station {
             attended: false.into(),
             dozing: false.into(),
             roused: false.into(),
+            expects_progress: false.into(),
+            leaving: false.into(),
             evicting: false.into(),
             stopping: false.into(),
             errands: Isolated::default(),
@@ -87,6 +92,28 @@ impl Station {
             // that made it active finds us dozing.
             fence(SeqCst);
         }
+    }
+
+    pub(super) fn expects_progress(&self) -> bool {
+        self.expects_progress.load(SeqCst)
+    }
+
+    /// Runs a `review` of what is outstanding, which says whether anything still is.
+    pub(super) fn review(&self, review: impl FnOnce() -> bool) {
+        // Whatever the review misses is posted after this, and so sets the flag again.
+        self.expects_progress.store(false, SeqCst);
+        if review() {
+            self.expects_progress.store(true, SeqCst);
+        }
+    }
+
+    pub(super) fn begin_leaving(&self) {
+        self.leaving.store(true, SeqCst);
+    }
+
+    #[inline]
+    pub(super) fn is_leaving(&self) -> bool {
+        self.leaving.load(SeqCst)
     }
 
     pub(super) fn evict(&self) {
@@ -142,6 +169,16 @@ impl Host for Station {
             self.transports.set_attention(Attention::Application);
         }
         self.bell.ring();
+    }
+
+    #[inline]
+    fn expect_progress(&self) {
+        if !self.expects_progress.load(Relaxed)
+            && !self.expects_progress.swap(true, SeqCst)
+            && self.dozing.load(SeqCst)
+        {
+            self.bell.ring();
+        }
     }
 
     #[inline]

@@ -9,8 +9,7 @@ use super::Runtime;
 use super::awaited::Awaited;
 use crate::error::Error;
 use crate::log::{STUCK, Stuck};
-use crate::protocol::{Class, Event, Ledger, Queues, RequestId, Share, Ticket, Wanted};
-use crate::sys::lock::wait_until;
+use crate::protocol::{Class, Event, Ledger, Outlook, Queues, RequestId, Share, Ticket, Wanted};
 use crate::sys::sync::GRACE;
 use crate::{Rank, log};
 
@@ -24,7 +23,7 @@ const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 impl Runtime {
     /// Repeats `attempt` until it gives a value or `timeout` has passed. It is told whether the
     /// wait is about to sleep.
-    fn poll_until<T>(
+    pub(super) fn poll_until<T>(
         &self,
         timeout: Option<Duration>,
         awaited: &dyn Fn() -> Awaited,
@@ -124,31 +123,6 @@ impl Runtime {
         Ok(self.wait_within(None, awaited, attempt)?.expect("only a time-out gives nothing"))
     }
 
-    /// Waits for every accepted operation to finish. At the time-out, names a peer that has one.
-    pub(super) fn wait_until_sent(&self) -> Option<Rank> {
-        let awaited = || Awaited::Departure(self.engine.unsent());
-        self.poll_until(Some(self.timeout), &awaited, |_| {
-            self.engine.unsent().is_none().then_some(())
-        });
-        self.engine.unsent()
-    }
-
-    /// Waits until all that has finished would arrive if this process ended. At the `deadline`,
-    /// names a peer of which that is not so. Not every link can say when, so this does not sleep.
-    pub(super) fn wait_until_flushed(&self, deadline: Instant) -> Option<Rank> {
-        let mut unflushed = self.engine.connected_peers();
-        let mut stuck = Stuck::default();
-        wait_until(|| {
-            self.engine.progress();
-            if stuck.is_due() {
-                self.explain(Awaited::Departure(unflushed.first().copied()));
-            }
-            unflushed.retain(|&peer| !self.engine.drain_link(peer));
-            unflushed.is_empty() || Instant::now() > deadline
-        });
-        unflushed.first().copied()
-    }
-
     /// Connects to `peer`, and names the transport.
     pub fn wait_transport(&self, peer: Rank) -> Result<&'static CStr, Error> {
         self.engine.reopen(peer);
@@ -163,10 +137,46 @@ impl Runtime {
         })
     }
 
+    /// Makes a `post` with completion. Unless it `has_local_id`, the program has nothing to pace
+    /// itself by, so at `cap.max_rd` this waits if the transport alone can make room.
+    #[inline(always)]
+    pub fn post_paced(
+        &self,
+        has_local_id: bool,
+        post: impl Fn() -> Result<(), Error>,
+    ) -> Result<(), Error> {
+        loop {
+            match post() {
+                Err(Error::TooManyRequests { peer, .. })
+                    if !has_local_id && self.wait_for_room(peer)? => {}
+                outcome => return outcome,
+            }
+        }
+    }
+
+    /// Says whether room came.
+    #[cold]
+    fn wait_for_room(&self, peer: Rank) -> Result<bool, Error> {
+        self.wait_for(&|| Awaited::Room(peer), |_| {
+            Ok(match self.engine.outlook(peer) {
+                Outlook::Room => Some(true),
+                Outlook::Draining => None,
+                Outlook::Full => Some(false),
+            })
+        })
+    }
+
     /// Waits for a request to end, and releases it.
     pub fn wait_request(&self, id: RequestId) -> Result<(), Error> {
         let awaited = || Awaited::Request(id, self.engine.class_of(id));
-        self.wait_for(&awaited, |_| Ok(self.engine.reap(id)?.then_some(())))
+        self.wait_for(&awaited, |_| Ok(self.engine.reap(id)?.then_some(())))?;
+        self.check_output_was_written()
+    }
+
+    /// Once another thread has begun to exit, a request or a collective ends without its result.
+    #[inline]
+    fn check_output_was_written(&self) -> Result<(), Error> {
+        if self.engine.host().is_leaving() { Err(Error::NotInitialized) } else { Ok(()) }
     }
 
     /// Joins a collective as the engine does, and waits for the end of one that blocks.
@@ -192,7 +202,8 @@ impl Runtime {
         let awaited = || Awaited::Collective(self.engine.awaited_member(ticket));
         let ended = self
             .wait_for(&awaited, |_| Ok(self.engine.has_collective_ended(ticket)?.then_some(())));
-        ended.inspect_err(|_| self.engine.abandon_collective(ticket))
+        ended.inspect_err(|_| self.engine.abandon_collective(ticket))?;
+        self.check_output_was_written()
     }
 
     /// Waits for any request of `class` to end, and releases it. It may have failed.
@@ -258,7 +269,7 @@ impl Runtime {
 
     /// Says what a wait that is stuck waits for.
     #[cold]
-    fn explain(&self, awaited: Awaited) {
+    pub(super) fn explain(&self, awaited: Awaited) {
         match awaited.peer().and_then(|peer| self.engine.standing(peer)) {
             Some(standing) => log!(Info, "{STUCK} {awaited}, which is {standing}"),
             None => log!(Info, "{STUCK} {awaited}"),
@@ -267,6 +278,11 @@ impl Runtime {
             Awaited::Offer(peer, wanted) => self.warn_of_mismatch(Some(peer), wanted),
             Awaited::SendRequest(tag) => {
                 self.warn_of_mismatch(None, Wanted { ledger: Ledger::Send, tag, size: None });
+            }
+            Awaited::Event(_, Queues { local: true, .. }) => {
+                if let member @ Some(_) = self.engine.any_awaited_member() {
+                    self.explain(Awaited::Collective(member));
+                }
             }
             _ => {}
         }
@@ -281,7 +297,7 @@ impl Runtime {
             "a wait for tag {} and {size} has been stuck for {} s beside an offer from rank {sender} \
              with tag {} and size {}",
             wanted.tag,
-            Stuck::AFTER.as_secs(),
+            Stuck::after().as_secs_f64(),
             offer.tag,
             offer.size
         );

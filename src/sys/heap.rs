@@ -37,6 +37,12 @@ pub fn is_short() -> bool {
     HAS_FAILED.load(Relaxed) && !has_recovered()
 }
 
+/// Whether memory [is short](is_short), and half of the reserve is in use too.
+#[inline]
+pub fn is_nearly_spent() -> bool {
+    is_short() && TAKEN.lock().iter().filter(|&&is_taken| is_taken).count() > UNITS / 2
+}
+
 #[cold]
 fn has_recovered() -> bool {
     let has_room = has_room_for(4 * LARGEST_SMALL);

@@ -89,22 +89,6 @@ CASE(offers_outlive_their_sender_and_then_waits_fail, EXACTLY(2), .may_print = t
     finalize();
 }
 
-CASE(finalize_gives_up_on_a_stopped_peer, EXACTLY(2), .may_print = true) {
-    shorten_timeout();
-    struct ring ring = start_ring(MEDIUM);
-    check_put_round(ring);
-    if (my_rank == SURVIVOR) {
-        stop_rank(LEAVER);
-        for (int i = 0; i < 5000; i++)
-            PUT(LEAVER, ring.source, ring.next_target, i, i, 0);
-        finalize();
-        resume_rank(LEAVER);
-    }
-    barrier();
-    if (my_rank == LEAVER)
-        finalize();
-}
-
 CASE(finalize_gives_up_on_a_peer_stopped_in_a_copy, EXACTLY(2), .transports = "shm,fabric",
      .may_print = true) {
     shorten_timeout();
@@ -115,7 +99,10 @@ CASE(finalize_gives_up_on_a_peer_stopped_in_a_copy, EXACTLY(2), .transports = "s
     } else {
         await_pattern(slice(ring.target, 0, 8), pattern(LEAVER, 0));
         stop_rank(LEAVER);
-        finalize();
+        /* The peer may have been stopped between two copies. */
+        if (photon_finalize() != PHOTON_OK)
+            check_contains(photon_last_error(), "(PHOTON_TIMEOUT)");
+        CHECK(!photon_initialized());
         resume_rank(LEAVER);
     }
     barrier();

@@ -184,3 +184,31 @@ CASE(finalize_does_not_wait_for_a_peer_to_probe, EXACTLY(2), .may_print = true) 
         finalize();
     }
 }
+
+/* An atomic stays live until the target has answered, so a flood always reaches the bound. */
+CASE(flood_with_no_local_ids_waits_for_the_transport) {
+    const size_t count = 20 * BOUND;
+    struct ring ring = start_bounded_ring(MEDIUM);
+    uint64_t one = 1, *word = (uint64_t *)bytes_of(ring.target), before = *word;
+    struct ring rest = ring_slice(ring, sizeof one, MEDIUM - sizeof one);
+    buffer fetched = new_registered(MEDIUM);
+    barrier();
+    for (size_t i = 0; i < count; i++) {
+        ATOMIC(next_rank, BYTES_IN(one), ring.next_target, PHOTON_UINT64, PHOTON_ATOMIC_SUM, 0, 0,
+               NO_LCE | NO_RCE);
+        PUT(next_rank, rest.source, rest.next_target, 0, 0, NO_LCE | NO_RCE);
+        GET(next_rank, fetched, ring.next_source, 0, 0, NO_LCE | NO_RCE);
+    }
+    OK(try_barrier(WORLD));
+    CHECK_EQ(*word, before + count);
+}
+
+CASE(post_with_no_local_id_fails_at_once_if_only_a_probe_makes_room, .may_print = true) {
+    start_bounded_ring(SMALL);
+    fill_next_rank_with_ids();
+    for (int i = 0; i < BOUND; i++)
+        notify(next_rank, BOUND + i);
+    FAILS(try_put(next_rank, NOTHING, NOTHING, 0, 0, NO_LCE));
+    barrier();
+    expect_remotes(2 * BOUND, previous_rank);
+}

@@ -159,7 +159,7 @@ CASE(posts_do_not_wait_for_a_stopped_peer_never_used_before, EXACTLY(2)) {
     check_stopped_rank_catches_up(ring, count);
 }
 
-CASE(stopped_peer_is_not_dead, EXACTLY(2)) {
+CASE(stopped_peer_is_not_dead, EXACTLY(2), .may_print = true) {
     int timeout_ms = shorten_timeout();
     struct ring ring = start_ring(LARGE);
     size_t count = 500 + scaled(5000);

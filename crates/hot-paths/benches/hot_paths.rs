@@ -84,8 +84,14 @@ impl Exchange for Threads<'_> {
 }
 
 fn start_two_ranks(registries: &'static [Registry; 2]) -> [Arc<Runtime>; 2] {
-    let limits =
-        Limits { id_len: 8, eager_len: None, packed_len: 128, requests: 1 << 20, request_slots: 1 };
+    let limits = Limits {
+        id_len: 8,
+        eager_len: None,
+        packed_len: 128,
+        requests: 1 << 20,
+        unreceived: 256 << 20,
+        request_slots: 1,
+    };
     let table = &(Barrier::new(2), Mutex::default());
     let start = move |rank: u32| {
         let exchange = &mut Threads { rank, table };

@@ -38,10 +38,14 @@ impl Members {
             Self::Listed(ranks) => ranks[position],
         }
     }
+
+    pub fn iter(&self) -> impl Iterator<Item = Rank> {
+        (0..self.len()).map(|position| self.rank_at(position))
+    }
 }
 
 /// Its collectives run one at a time, in the order of joining. So the contributions of one member
-/// come in the order that they are needed, and need no more label than the communicator's tag.
+/// come in the order that they are needed, and are found by the communicator's tag alone.
 pub struct Group {
     pub members: Members,
     /// The same on every member, since it is a digest of the list.
@@ -65,7 +69,7 @@ impl Group {
             Members::Listed(ranks) => {
                 let digest = Sha256::digest(ranks.as_bytes());
                 let tag = u64::from_le_bytes(*digest.first_chunk().expect("a digest is long"));
-                let tag = tag & !Label::SIGNATURE;
+                let tag = tag & !Label::NUMBER;
                 (tag, ranks.iter().position(|&each| each == rank))
             }
         };
@@ -79,6 +83,18 @@ impl Group {
             warned: BTreeSet::new(),
             lead: 0,
         }
+    }
+
+    /// How many of its collectives this rank has joined.
+    #[inline]
+    pub fn joined(&self) -> u64 {
+        self.ended + self.runs.len() as u64
+    }
+
+    /// The rank that its oldest unfinished collective waits for.
+    pub fn awaited_member(&self) -> Option<Rank> {
+        let run = self.runs.front()?;
+        run.flush.awaited_peer().or(run.partner().map(|position| self.members.rank_at(position)))
     }
 
     /// Counts a collective of `len` bytes a member, and says whether it must end in a barrier.

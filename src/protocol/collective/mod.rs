@@ -3,6 +3,7 @@
 //! Whoever makes progress advances them, so one that does not block needs no further call. When one
 //! fails, word of that spreads among the members, and none waits for another in vain.
 
+mod failure;
 mod group;
 mod intents;
 mod plan;
@@ -19,18 +20,16 @@ use self::group::{Group, Members};
 pub use self::intents::Intent;
 use self::intents::Intents;
 pub use self::plan::Pattern;
-use self::plan::Plan;
 use self::run::{Patience, Run, Shape};
 use super::flush::Flush;
 use super::id::Completion;
-use super::inbox::Breakdown;
-use super::message::Message;
-use super::pipeline::Then;
+use super::inbox::Label;
+use super::queue::Then;
 use super::requests::{Class, Request, RequestId};
 use super::{Engine, Host};
 use crate::Rank;
 use crate::error::{Error, Fault};
-use crate::numeric::Combine;
+use crate::numeric::{Element, Operator};
 use crate::rank_set::NewsBoard;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::heap;
@@ -55,14 +54,14 @@ pub struct Share<'a> {
     pub pattern: Pattern,
     /// Whether the caller will wait for it.
     pub is_blocking: bool,
-    /// The bytes of each member's data, and of each element.
-    pub len: (usize, usize),
+    /// The bytes of each member's data.
+    pub len: usize,
     /// Our data, if we have any. It is copied during the call.
     pub input: Option<Source<'a>>,
     /// For the result, if we get one. The caller keeps it until the collective ends.
     pub output: Option<Destination<'static>>,
-    /// How a reduction combines.
-    pub combine: Option<Combine>,
+    /// What a reduction combines, and how. The operation must be one that the type has.
+    pub reduction: Option<(Element, Operator)>,
 }
 
 /// Names a collective that its caller waits for.
@@ -73,11 +72,12 @@ pub struct Ticket(Communicator, u64);
 struct Table {
     groups: Vec<Group>,
     by_members: FxHashMap<Arc<[Rank]>, Communicator>,
+    by_tag: FxHashMap<u64, Communicator>,
     intents: Intents,
     /// The groups that have runs.
     busy: Vec<Communicator>,
-    /// Those of communicators that this rank has yet to make.
-    early_breakdowns: FxHashMap<u64, Breakdown>,
+    /// By tag, the [`Group::failure`] of communicators that this rank has yet to make.
+    early_failures: FxHashMap<u64, (u64, Fault)>,
     spare: Option<Box<Run>>,
     /// The flushes of every rank that requests stand for, with those requests' serial numbers.
     /// Like collectives they involve many peers, and so are advanced along with them.
@@ -89,14 +89,15 @@ pub struct Collectives {
     table: Lock<Table>,
     /// Something has happened that one of them may be waiting for.
     stirred: AtomicBool,
-    /// The peers that have told of a breakdown.
+    /// The peers that have sent notices.
     alarmed: NewsBoard,
 }
 
 impl Collectives {
     pub fn new(rank: Rank, size: u32) -> Self {
-        let table =
-            Table { groups: vec![Group::new(Members::World(size), rank)], ..Table::default() };
+        let world = Group::new(Members::World(size), rank);
+        let by_tag = FxHashMap::from_iter([(world.tag, Communicator(0))]);
+        let table = Table { groups: vec![world], by_tag, ..Table::default() };
         Self {
             table: Lock::new(table),
             stirred: AtomicBool::new(false),
@@ -106,8 +107,8 @@ impl Collectives {
 
     /// `peer` has sent something for them, or has gone.
     #[inline]
-    pub fn stir(&self, peer: Rank, has_breakdowns: bool) {
-        if has_breakdowns {
+    pub fn stir(&self, peer: Rank, has_notices: bool) {
+        if has_notices {
             self.alarmed.post(peer);
         }
         self.stirred.store(true, Release);
@@ -137,16 +138,14 @@ impl<H: Host> Engine<H> {
         if table.groups.len() == MOST_COMMUNICATORS {
             return Err(Error::Collective("there is no room for another communicator"));
         }
-        if heap::is_short()
-            || table.groups.try_reserve(1).and(table.by_members.try_reserve(1)).is_err()
-        {
+        let maps = table.by_members.try_reserve(1).and(table.by_tag.try_reserve(1));
+        if heap::is_short() || table.groups.try_reserve(1).and(maps).is_err() {
             return Err(Error::OutOfMemory);
         }
         let (ranks, communicator) = (Arc::from(ranks), Communicator(table.groups.len()));
         let mut group = Group::new(Members::Listed(Arc::clone(&ranks)), self.rank);
-        if let Some(Breakdown { from, culprit, .. }) = table.early_breakdowns.remove(&group.tag) {
-            group.fail_from(from, Fault::Member(culprit));
-        }
+        group.failure = table.early_failures.remove(&group.tag);
+        table.by_tag.insert(group.tag, communicator);
         table.groups.push(group);
         table.by_members.insert(ranks, communicator);
         Ok(communicator)
@@ -188,14 +187,14 @@ impl<H: Host> Engine<H> {
         let intent = intent.ok_or(id.error("is not a collective that is waiting to be joined"))?;
         let (communicator, group) = (intent.communicator, &mut table.groups[intent.communicator.0]);
         let place = (group.position.expect("only a member has a request"), group.members.len());
-        let Share { pattern, is_blocking, len: (len, unit), input, output, combine } =
+        let Share { pattern, is_blocking, len, input, output, reduction } =
             share(intent.kind, place)?;
 
         if heap::is_short() || table.busy.try_reserve(1).is_err() {
             return Err(Error::OutOfMemory);
         }
         let mut run = table.spare.take().unwrap_or_default();
-        run.prepare(Shape { pattern, place, len, unit }, input)?;
+        run.prepare(Shape { pattern, place, len, reduction }, input)?;
         group.runs.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         run.flush = Flush::default();
         match &group.members {
@@ -213,14 +212,15 @@ impl<H: Host> Engine<H> {
             run.add_barrier();
         }
         run.id = table.intents.remove(id.serial()).and_then(|intent| intent.id);
-        (run.combine, run.output, run.is_blocking) = (combine, output, is_blocking);
-        let number = group.ended + group.runs.len() as u64;
+        (run.output, run.is_blocking) = (output, is_blocking);
+        let number = group.joined();
         group.runs.push_back(run);
         if group.runs.len() == 1 {
             let patience = if is_blocking && may_spin { Patience::SOME } else { Patience::NONE };
             self.advance_group(group, &mut table.spare, patience);
             if !group.runs.is_empty() {
                 table.busy.push(communicator);
+                self.host.expect_progress();
             } else if group.failure.is_none() {
                 return Ok(None);
             }
@@ -241,9 +241,21 @@ impl<H: Host> Engine<H> {
 
     /// The rank whose contribution the communicator of a collective needs next.
     pub fn awaited_member(&self, Ticket(communicator, _): Ticket) -> Option<Rank> {
-        let group = &self.collectives.table.lock().groups[communicator.0];
-        let run = group.runs.front()?;
-        run.flush.awaited_peer().or(run.partner().map(|position| group.members.rank_at(position)))
+        self.collectives.table.lock().groups[communicator.0].awaited_member()
+    }
+
+    /// The same for some collective that is under way, if there is any.
+    pub fn any_awaited_member(&self) -> Option<Rank> {
+        let table = self.collectives.table.lock();
+        table.busy.iter().find_map(|communicator| table.groups[communicator.0].awaited_member())
+    }
+
+    /// Lets the collectives that are under way go on for the other members' sake alone.
+    pub(super) fn forget_collective_outputs(&self) {
+        let table = &mut *self.collectives.table.lock();
+        for communicator in &table.busy {
+            table.groups[communicator.0].runs.iter_mut().for_each(|run| run.output = None);
+        }
     }
 
     /// The caller of a collective has stopped waiting, so its output must not be written.
@@ -267,10 +279,7 @@ impl<H: Host> Engine<H> {
     fn advance_all(&self, mut table: Guard<'_, Table>) {
         let table = &mut *table;
         self.collectives.stirred.swap(false, Acquire);
-        self.collectives.alarmed.drain(|peer| {
-            let breakdowns = std::mem::take(&mut self.peer(peer).lock().books.inbox.breakdowns);
-            breakdowns.into_iter().for_each(|breakdown| self.hear_of(breakdown, table));
-        });
+        self.collectives.alarmed.drain(|peer| self.take_notices(peer, table));
         table.busy.retain(|communicator| {
             let group = &mut table.groups[communicator.0];
             self.advance_group(group, &mut table.spare, Patience::NONE);
@@ -313,8 +322,9 @@ impl<H: Host> Engine<H> {
         loop {
             let known_fault = group.fault_of(group.ended);
             let Some(run) = group.runs.front_mut() else { return };
+            let label = Label::new(group.tag, group.ended);
             let fault = match known_fault
-                .map_or_else(|| run.advance(self, &group.members, group.tag, patience), Err)
+                .map_or_else(|| run.advance(self, &group.members, label, patience), Err)
             {
                 Ok(false) => return,
                 outcome => outcome.err(),
@@ -343,37 +353,5 @@ impl<H: Host> Engine<H> {
             Some(fault) => state.books.fail(Then::Report { local: id, spent: false }, fault),
         }
         state.follow_up();
-    }
-
-    #[cold]
-    fn hear_of(&self, breakdown: Breakdown, table: &mut Table) {
-        match table.groups.iter_mut().find(|group| group.tag == breakdown.group) {
-            Some(group) => {
-                group.fail_from(breakdown.from, Fault::Member(breakdown.culprit));
-                self.spread_word(group, [].into_iter());
-            }
-            None => {
-                let earliest = table.early_breakdowns.entry(breakdown.group).or_insert(breakdown);
-                earliest.from = earliest.from.min(breakdown.from);
-            }
-        }
-    }
-
-    /// Tells our neighbours, and these others, that the communicator has broken down.
-    #[cold]
-    fn spread_word(&self, group: &mut Group, others: impl Iterator<Item = usize>) {
-        let Some(((from, fault), position)) = group.failure.zip(group.position) else { return };
-        let culprit = if let Fault::Member(culprit) = fault { culprit } else { self.rank };
-        let message = Message::Breakdown(Breakdown { group: group.tag, from, culprit });
-        for member in Plan::neighbours((position, group.members.len())).chain(others) {
-            if group.warned.insert(member) {
-                // One that is gone has no need to know.
-                let _ = self.lock(group.members.rank_at(member)).send(
-                    message,
-                    Then::Nothing,
-                    &self.host,
-                );
-            }
-        }
     }
 }

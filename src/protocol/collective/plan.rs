@@ -18,7 +18,7 @@ const LONG_EACH: usize = 4 << 10;
 const SEGMENT: usize = 64 << 10;
 
 /// A collective operation. A root is a position in the communicator.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[expect(missing_docs, reason = "they are MPI's")]
 pub enum Pattern {
     Barrier,
@@ -50,6 +50,15 @@ pub enum Merge {
 pub enum Step {
     Send { to: usize, bytes: Range<usize> },
     Receive { from: usize, bytes: Range<usize>, merge: Merge },
+}
+
+impl Step {
+    /// The position of the member that it concerns.
+    #[inline]
+    pub fn partner(&self) -> usize {
+        let (Self::Send { to: partner, .. } | Self::Receive { from: partner, .. }) = self;
+        *partner
+    }
 }
 
 /// One member's part in one collective.

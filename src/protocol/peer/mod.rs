@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use bitflags::bitflags;
 
-pub use self::state::PeerState;
-use super::Host;
+pub use self::state::{Outlook, PeerState};
+use super::{Host, Limits};
 use crate::Rank;
 use crate::memory::Registry;
 use crate::sys::lock::{Guard, Lock, poll_lock};
@@ -63,7 +63,7 @@ impl Peer {
     #[cold]
     pub fn new(
         rank: Rank,
-        own_limit: u32,
+        limits: &Limits,
         peer_limit: u32,
         registry: &'static Registry,
     ) -> Box<Self> {
@@ -74,7 +74,7 @@ impl Peer {
             tripwire: OnceLock::new(),
             later_tripwire: Lock::new(None),
             recent_keys: Default::default(),
-            state: Lock::new(PeerState::new(rank, own_limit, peer_limit, registry)),
+            state: Lock::new(PeerState::new(rank, limits, peer_limit, registry)),
         })
     }
 

@@ -11,6 +11,7 @@ use crate::protocol::books::Books;
 use crate::protocol::id::{Completion, Id};
 use crate::protocol::inbox::{Label, Parcel, parcel_of};
 use crate::protocol::message::{Message, Scratch};
+use crate::protocol::room::Charge;
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 use crate::transport::{Admission, AnyLink};
@@ -82,6 +83,7 @@ impl Peer {
         (is_clear && link.try_send(Message::Contribution { label, bytes }.encode(scratch))).then(
             || {
                 state.activity.stir();
+                state.books.contributions_sent += 1;
                 state.books.inbox.has_contributions()
             },
         )
@@ -95,7 +97,10 @@ impl Peer {
         let is_clear = self.summary().contains(Summary::CLEAR) && state.books.inbox.is_quiet();
         let scratch = &mut Scratch::default();
         let wanted = Message::Contribution { label, bytes: Source::EMPTY }.encode(scratch);
-        is_clear.then(|| link.try_receive_record(wanted.kind, wanted.word, parcel_of))?
+        let parcel =
+            is_clear.then(|| link.try_receive_record(wanted.kind, wanted.word, parcel_of))??;
+        state.books.inbox.contributions_received += 1;
+        Some(parcel)
     }
 
     /// The link, if a put with a remote id may go straight to it.
@@ -127,14 +132,18 @@ impl Peer {
         Some(completion)
     }
 
-    /// Also says whether it is time to return credits.
+    /// Also says whether it is time to return credits or room.
     #[inline(always)]
     pub fn take_remote(&self) -> Option<(Completion, bool)> {
         let books = &mut self.lock().books;
         let completion = books.remote_events.pop()?;
         let emptied = if books.remote_events.is_empty() { bit(Summary::REMOTE_EVENTS) } else { 0 };
         self.published.store(self.published.load(Relaxed) - emptied, Release);
-        Some((completion, books.debt.probed()))
+        let is_room_due = match completion.id() {
+            Id::Value(_) => false,
+            Id::Bytes(bytes) => books.budget.remove(Charge::id_by_pointer(bytes.len())),
+        };
+        Some((completion, books.debt.probed() | is_room_due))
     }
 
     /// Takes a plain id from one of the queues, if that needs no wait and no message. It declines

@@ -8,10 +8,12 @@ use crate::error::{Error, Fault};
 use crate::memory::Registry;
 use crate::protocol::books::Books;
 use crate::protocol::message::{Message, Scratch};
-use crate::protocol::pipeline::{Submitted, Then};
+use crate::protocol::pipeline::Submitted;
+use crate::protocol::queue::Then;
 use crate::protocol::requests::{Class, Request, RequestId};
+use crate::protocol::room::Charge;
 use crate::protocol::upkeep::Activity;
-use crate::protocol::{Host, Standing};
+use crate::protocol::{Host, Leftover, Limits, Standing};
 use crate::sys::heap;
 use crate::transport::{Admission, AnyLink, Link, Operation};
 use crate::{Rank, log};
@@ -20,8 +22,19 @@ pub(super) enum Connection {
     Unopened,
     Opening,
     Open(AnyLink),
-    /// Unless the fault [is final](Fault::is_final), the next post opens another.
+    /// Unless the peer [is lost](PeerState::is_lost), the next post opens another.
     Ended(Fault),
+}
+
+/// Whether there is room for another request to a peer.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Outlook {
+    /// There is.
+    Room,
+    /// There will be once the transport has drained.
+    Draining,
+    /// Not until a program has probed.
+    Full,
 }
 
 pub struct PeerState {
@@ -36,6 +49,14 @@ pub struct PeerState {
     pub activity: Activity,
     pub(super) connection: Connection,
     pub books: Books,
+    /// The connection has ended, and no other will follow it.
+    pub is_lost: bool,
+    /// This rank is leaving, so the program will not hear of a failure from a probe or a wait.
+    pub is_leaving: bool,
+    /// What was left over when a connection last failed without the peer having ended, and why.
+    pub abandoned: Option<(Fault, Leftover)>,
+    /// Counts the polls and submissions in which anything moved.
+    moves: u64,
 }
 
 #[inline(always)]
@@ -46,19 +67,23 @@ fn when(holds: bool, flag: Summary) -> Summary {
 impl PeerState {
     pub(super) fn new(
         rank: Rank,
-        own_limit: u32,
+        limits: &Limits,
         peer_limit: u32,
         registry: &'static Registry,
     ) -> Self {
         Self {
             rank,
-            limit: own_limit,
+            limit: limits.requests,
             room: 0,
             reason: c"the peer is this rank itself",
             connection: Connection::Unopened,
-            books: Books::new(own_limit, peer_limit, registry),
+            books: Books::new(limits, peer_limit, registry),
             activity: Activity::default(),
             changed: false,
+            is_lost: false,
+            is_leaving: false,
+            abandoned: None,
+            moves: 0,
         }
     }
 
@@ -112,7 +137,7 @@ impl PeerState {
     #[inline]
     pub fn reopen(&mut self) -> Result<(), Error> {
         match self.failure() {
-            Some(fault) if fault.is_final() => return Err(self.error(fault)),
+            Some(fault) if self.is_lost => return Err(self.error(fault)),
             Some(_) => self.connection = Connection::Unopened,
             None => {}
         }
@@ -168,7 +193,7 @@ impl PeerState {
             live: books.live(),
             taken: books.debt.total() + books.offers_taken,
             untaken: books.remote_events.len() + books.offers.len() + books.inbox.messages.len(),
-            is_held_back: books.allowance.holds_any() && !books.allowance.has_credit(),
+            shortage: books.allowance.shortage(),
         }
     }
 
@@ -269,13 +294,54 @@ impl PeerState {
             // Only messages that nobody waits for get this far.
             Connection::Ended(_) => while books.pipeline.abandon().is_some() {},
         }
+        self.note_moved(moved)
+    }
+
+    #[inline(always)]
+    fn note_moved(&mut self, moved: bool) -> bool {
         self.changed |= moved;
+        self.moves += u64::from(moved);
         moved
+    }
+
+    /// A number that changes whenever the operations to the peer move. Other traffic does not count
+    /// while events are held back, since it brings those no nearer to going.
+    pub fn advances(&self) -> u64 {
+        let allowance = &self.books.allowance;
+        allowance.released() + if allowance.shortage().is_some() { 0 } else { self.moves }
     }
 
     pub fn return_credits(&mut self) {
         self.books.debt.pay(&mut self.books.pipeline);
+        self.grant_room();
+    }
+
+    pub fn grant_room(&mut self) {
+        self.books.grant_room();
         self.follow_up();
+    }
+
+    /// The program has taken a message or a send request.
+    pub fn note_taken(&mut self, charge: Charge) {
+        if self.books.debt.probed() | self.books.budget.remove(charge) {
+            self.return_credits();
+        }
+    }
+
+    /// Whether another request would be admitted, or will be once the link has carried out what is
+    /// queued, with no call by either program.
+    pub fn outlook(&self) -> Outlook {
+        let frees_its_place = |then: &Then| match then {
+            Then::Report { local, .. } | Then::Announce { local, .. } => local.is_none(),
+            // Its id is next, and may be one that reports nothing here.
+            Then::Unblock(_) => self.books.allowance.shortage().is_none(),
+            _ => false,
+        };
+        match () {
+            () if self.books.live() < self.limit => Outlook::Room,
+            () if self.books.pipeline.thens().any(frees_its_place) => Outlook::Draining,
+            () => Outlook::Full,
+        }
     }
 
     /// Does what a change to the books has left to do.
@@ -295,8 +361,7 @@ impl PeerState {
         match polled {
             Ok(moved) => {
                 let moved = (self.has_follow_ups() && self.flush()) || moved;
-                self.changed |= moved;
-                moved
+                self.note_moved(moved)
             }
             Err(fault) => {
                 host.hang_up(self.rank);
@@ -330,20 +395,31 @@ impl PeerState {
 
     #[cold]
     fn end(&mut self, fault: Fault) {
-        if self.failure().is_some_and(|earlier| earlier.is_final() || !fault.is_final()) {
+        if self.is_lost || (self.failure().is_some() && !fault.is_final()) {
             return;
         }
         // Its link fails in one way or another when it goes.
         let left = self.books.said_farewell && fault != Fault::Internal;
         let fault = if left { Fault::Left } else { fault };
-        let may_have_lost = self.link().is_some() && self.books.unconfirmed() > 0;
+        let was_open = self.link().is_some();
+        let may_have_lost = self.books.unconfirmed() > 0;
+        // A pair's queue pair is not made a second time.
+        self.is_lost =
+            fault.is_final() || (was_open && matches!(fault, Fault::Adapter(_) | Fault::Pin(_)));
+        let has_ended = matches!(fault, Fault::Left | Fault::Died | Fault::Absent);
+        self.abandoned = (!has_ended).then(|| (fault, self.leftover()));
+        self.abandoned.take_if(|(_, leftover)| !leftover.is_anything());
         log!(Info, "rank {} is out of reach: {fault}", self.rank);
+        // This drops the link, after which no transfer can touch the program's buffers.
         self.connection = Connection::Ended(fault);
+        if (may_have_lost && self.is_lost) || (self.is_leaving && self.abandoned.is_some()) {
+            self.books.delivery.note_loss(fault);
+        }
         self.activity.link_ended();
         self.books.fail_all(fault);
-        if !fault.is_final() {
+        if !self.is_lost {
             // Later operations may succeed, and would then hide the gap.
-            if may_have_lost {
+            if may_have_lost && was_open {
                 self.books.report_loss(fault);
             }
             self.books.reset(fault);

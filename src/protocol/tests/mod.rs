@@ -87,6 +87,7 @@ impl Job {
                 eager_len: Some(EAGER),
                 packed_len: PACKED,
                 requests: setting.max_rd[rank as usize],
+                unreceived: 1 << 20,
                 request_slots: 16,
             };
             Engine::new(rank, limits, setting.max_rd.into(), arena.registry, TestHost::default())
