@@ -1,5 +1,7 @@
 //! What the unit tests share.
 
+use std::cell::Cell;
+
 use proptest::test_runner::{Config, RngSeed};
 use rustix::mm::{MprotectFlags, mprotect};
 
@@ -18,6 +20,22 @@ pub fn seeded(cases: u32) -> Config {
         failure_persistence: None,
         ..given
     }
+}
+
+thread_local! {
+    static STEPS: Cell<u64> = const { Cell::new(0) };
+}
+
+/// Marks one unit of work, so that a test of growth needs no clock.
+pub fn count_step() {
+    STEPS.set(STEPS.get() + 1);
+}
+
+/// How many steps `work` counts.
+pub fn steps_of(work: impl FnOnce()) -> u64 {
+    let before = STEPS.get();
+    work();
+    STEPS.get() - before
 }
 
 /// Registered memory that lives for ever, as a transfer's must seem to.

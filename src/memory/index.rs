@@ -6,12 +6,13 @@
 //! range gets a key of its own, and the newest counts.
 //!
 //! Entries are hashed by their size class and by their start in units of that class. A containing
-//! entry can then be in only two buckets per class, however many entries there are.
+//! entry can then be in only two buckets per class, however many entries there are. Ranges that
+//! overlap crowd into one bucket, so each bucket is a balanced tree.
 
-use std::cmp::Reverse;
-use std::iter;
+use std::{iter, ops};
 
 use super::Key;
+use super::tree::{Forest, NONE, Node, Preference, Search};
 use crate::error::Error;
 use crate::rank_set::ones;
 use crate::sys::pages::{PageVec, Pages};
@@ -45,30 +46,45 @@ impl Extent {
     }
 
     /// The exponent of the first power of two that is not below the size.
-    fn class(self) -> u32 {
+    pub(super) fn class(self) -> u32 {
         (u64::BITS - self.size().saturating_sub(1).leading_zeros()).min(CLASSES as u32 - 1)
     }
 }
 
 const CLASSES: usize = 64;
 const FEWEST_BUCKETS: usize = 1024;
-const NONE: u32 = u32::MAX;
 
 #[derive(Clone, Copy)]
 struct Entry {
-    extent: Extent,
+    node: Node,
     /// Registrations of exactly this range. An owner with none lives on for its aliases.
     holds: u64,
-    /// Greater in a newer entry.
-    birth: u64,
     maker: Maker,
     /// The entry whose key this one uses: itself unless it is an alias, `NONE` if it is free.
     owner: u32,
-    /// The next entry in the bucket, or the next free one.
-    next: u32,
-    /// The neighbours in the circle of an owner and its aliases.
+    /// The neighbours in the circle of an owner and its aliases. A free entry names the next here.
     family: [u32; 2],
 }
+
+struct Entries(PageVec<Entry>);
+
+impl ops::Index<u32> for Entries {
+    type Output = Node;
+
+    fn index(&self, index: u32) -> &Node {
+        #[cfg(test)]
+        crate::testing::count_step();
+        &self.0[index as usize].node
+    }
+}
+
+impl ops::IndexMut<u32> for Entries {
+    fn index_mut(&mut self, index: u32) -> &mut Node {
+        &mut self.0[index as usize].node
+    }
+}
+
+impl Forest for Entries {}
 
 /// Who has registered a range. Neither shares the other's keys, or can undo its registrations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -96,7 +112,8 @@ pub enum Removed {
 }
 
 pub struct Index {
-    entries: PageVec<Entry>,
+    entries: Entries,
+    /// The root of each bucket's tree.
     buckets: PageVec<u32>,
     free: u32,
     births: u64,
@@ -108,7 +125,7 @@ pub struct Index {
 impl Index {
     pub const fn new() -> Self {
         Self {
-            entries: PageVec::new_in(Pages),
+            entries: Entries(PageVec::new_in(Pages)),
             buckets: PageVec::new_in(Pages),
             free: NONE,
             births: 0,
@@ -117,22 +134,23 @@ impl Index {
         }
     }
 
-    /// The slot of the key for `extent`: that of the smallest registration around it.
+    /// The slot of the key for `extent`: that of an innermost registration around it.
     pub fn find(&self, extent: Extent) -> Option<u32> {
-        self.smallest_around(extent, |_| true).map(|index| self.entry(index).owner)
+        self.innermost(extent, &|_| true).map(|index| self.entry(index).owner)
     }
 
     /// The slot of the key of the newest registration around `extent`.
     pub fn find_newest(&self, extent: Extent) -> Option<u32> {
-        let all = self.classes_for(extent).flat_map(|class| self.around(extent, class));
-        all.map(|(_, entry)| entry).max_by_key(|entry| entry.birth).map(|entry| entry.owner)
+        let newest_of = |class| self.best_in(class, extent, Preference::Newest, &|_| true);
+        let newest = self.classes_for(extent).filter_map(newest_of);
+        newest.max_by_key(|&index| self.entries[index].birth).map(|index| self.entry(index).owner)
     }
 
     /// The first slot from `from` on that has a key, with its range.
     pub fn next_owner(&self, from: u32) -> Option<(u32, Extent)> {
-        let mut rest = (from..).zip(self.entries.get(from as usize..)?);
+        let mut rest = (from..).zip(self.entries.0.get(from as usize..)?);
         rest.find(|(index, entry)| entry.owner == *index)
-            .map(|(index, entry)| (index, entry.extent))
+            .map(|(index, entry)| (index, entry.node.extent))
     }
 
     /// Every slot that has a key, with its range.
@@ -142,9 +160,9 @@ impl Index {
 
     /// Takes a hold on `extent`, unless there is no room.
     pub fn add(&mut self, extent: Extent) -> Option<Added> {
-        let around = self.smallest_around(extent, |entry| entry.maker == Maker::Program);
-        if let Some(same) = around.filter(|&index| self.entry(index).extent == extent) {
-            self.entry_mut(same).holds += 1;
+        let around = self.innermost(extent, &|index| self.entry(index).maker == Maker::Program);
+        if let Some(same) = around.filter(|&index| self.entries[index].extent == extent) {
+            self.set_holds(same, self.entry(same).holds + 1);
             return Some(Added::Shared);
         }
         self.insert(extent, around, Maker::Program)
@@ -159,19 +177,12 @@ impl Index {
         let index = self.vacancy()?;
         self.births += 1;
         let owner = around.map_or(index, |around| self.entry(around).owner);
-        *self.entry_mut(index) = Entry {
-            extent,
-            holds: 1,
-            birth: self.births,
-            maker,
-            owner,
-            next: NONE,
-            family: [index; 2],
-        };
+        let node = Node::new(extent, self.births);
+        *self.entry_mut(index) = Entry { node, holds: 1, maker, owner, family: [index; 2] };
         let last = self.entry(owner).family[0];
         self.join(last, index);
         self.join(index, owner);
-        self.chain(index);
+        self.attach(index);
         self.population[extent.class() as usize] += 1;
         self.classes |= 1 << extent.class();
         Some(if owner == index { Added::New(index) } else { Added::Shared })
@@ -179,17 +190,23 @@ impl Index {
 
     /// Gives back a hold on the smallest registration around `extent`, if there is one.
     pub fn remove(&mut self, extent: Extent, maker: Maker) -> Option<Removed> {
-        let index = self
-            .smallest_around(extent, |entry| entry.maker == maker && entry.holds > 0)
-            .or_else(|| {
+        let is_ours = |index| self.entry(index).maker == maker;
+        let innermost = self.innermost(extent, &is_ours)?;
+        let Node { extent: found, is_held, .. } = self.entries[innermost];
+        let smallest_of = |class| self.best_in(class, extent, Preference::Smallest, &is_ours);
+        let index = (found == extent && is_held)
+            .then_some(innermost)
+            .or_else(|| self.classes_for(extent).find_map(smallest_of))
             // Any range under a key may give back a hold on it, so take the newest alias's.
-            self.smallest_around(extent, |entry| entry.maker == maker)
-                .map(|owner| self.entry(owner).family[0])
-        })?;
-        self.entry_mut(index).holds -= 1;
-        let Entry { holds, owner, .. } = *self.entry(index);
-        if holds == 0 && index != owner {
-            self.discard(index);
+            .unwrap_or(self.entry(innermost).family[0]);
+        let Entry { holds, owner, family, .. } = *self.entry(index);
+        if holds > 1 || (index == owner && family[0] != owner) {
+            self.set_holds(index, holds - 1);
+            return Some(Removed::StillHeld);
+        }
+        self.discard(index);
+        if index == owner {
+            return Some(Removed::Released(owner));
         }
         let Entry { holds, family, .. } = *self.entry(owner);
         if holds > 0 || family[0] != owner {
@@ -200,20 +217,27 @@ impl Index {
     }
 
     fn entry(&self, index: u32) -> &Entry {
-        &self.entries[index as usize]
+        &self.entries.0[index as usize]
     }
 
     fn entry_mut(&mut self, index: u32) -> &mut Entry {
-        &mut self.entries[index as usize]
+        &mut self.entries.0[index as usize]
     }
 
-    fn smallest_around(&self, extent: Extent, wanted: impl Fn(&Entry) -> bool) -> Option<u32> {
-        self.classes_for(extent).find_map(|class| {
-            let candidates = self.around(extent, class).filter(|(_, entry)| wanted(entry));
-            let best =
-                candidates.min_by_key(|(_, entry)| (entry.extent.size(), Reverse(entry.birth)));
-            best.map(|(index, _)| index)
-        })
+    fn set_holds(&mut self, index: u32, holds: u64) {
+        self.entry_mut(index).holds = holds;
+        if self.entries[index].is_held != (holds > 0) {
+            self.detach(index);
+            self.entries[index].is_held = holds > 0;
+            self.attach(index);
+        }
+    }
+
+    /// An entry around `extent` with no other such within it. That is the range itself, if it has
+    /// an entry.
+    fn innermost(&self, extent: Extent, allows: &dyn Fn(u32) -> bool) -> Option<u32> {
+        self.classes_for(extent)
+            .find_map(|class| self.best_in(class, extent, Preference::Innermost, allows))
     }
 
     /// The classes that may have an entry around `extent`, smallest first.
@@ -221,13 +245,19 @@ impl Index {
         ones(self.classes & u64::MAX << extent.class())
     }
 
-    fn around(&self, extent: Extent, class: u32) -> impl Iterator<Item = (u32, &Entry)> {
-        let unit = extent.start >> class;
-        self.bucket_entries(class, unit)
-            .chain(self.bucket_entries(class, unit.wrapping_sub(1)))
-            .filter(move |(_, entry)| {
-                entry.extent.contains(extent) && entry.extent.class() == class
-            })
+    fn best_in(
+        &self,
+        class: u32,
+        around: Extent,
+        preference: Preference,
+        allows: &dyn Fn(u32) -> bool,
+    ) -> Option<u32> {
+        let mut search = Search { around, class, preference, allows, best: (u64::MAX, NONE) };
+        let unit = around.start >> class;
+        for unit in [unit, unit.wrapping_sub(1)] {
+            self.entries.search(self.buckets[self.bucket(class, unit)], &mut search);
+        }
+        Some(search.best.1).filter(|&best| best != NONE)
     }
 
     fn bucket(&self, class: u32, unit: u64) -> usize {
@@ -237,23 +267,18 @@ impl Index {
     }
 
     fn bucket_of(&self, index: u32) -> usize {
-        let extent = self.entry(index).extent;
+        let extent = self.entries[index].extent;
         self.bucket(extent.class(), extent.start >> extent.class())
     }
 
-    fn bucket_entries(&self, class: u32, unit: u64) -> impl Iterator<Item = (u32, &Entry)> {
-        self.chain_from(self.buckets[self.bucket(class, unit)])
-    }
-
-    fn chain_from(&self, first: u32) -> impl Iterator<Item = (u32, &Entry)> {
-        let at = |index: u32| self.entries.get(index as usize).map(|entry| (index, entry));
-        iter::successors(at(first), move |(_, entry)| at(entry.next))
-    }
-
-    fn chain(&mut self, index: u32) {
+    fn attach(&mut self, index: u32) {
         let bucket = self.bucket_of(index);
-        self.entry_mut(index).next = self.buckets[bucket];
-        self.buckets[bucket] = index;
+        self.buckets[bucket] = self.entries.attach(self.buckets[bucket], index);
+    }
+
+    fn detach(&mut self, index: u32) {
+        let bucket = self.bucket_of(index);
+        self.buckets[bucket] = self.entries.detach(self.buckets[bucket], index);
     }
 
     fn join(&mut self, before: u32, after: u32) {
@@ -262,54 +287,41 @@ impl Index {
     }
 
     fn discard(&mut self, index: u32) {
-        let Entry { extent, next, family: [before, after], .. } = *self.entry(index);
-        let bucket = self.bucket_of(index);
-        let previous = self.chain_from(self.buckets[bucket]).find(|(_, entry)| entry.next == index);
-        match previous.map(|(previous, _)| previous) {
-            Some(previous) => self.entry_mut(previous).next = next,
-            None => self.buckets[bucket] = next,
-        }
+        let Entry { node: Node { extent, .. }, family: [before, after], .. } = *self.entry(index);
+        self.detach(index);
         self.join(before, after);
         self.population[extent.class() as usize] -= 1;
         if self.population[extent.class() as usize] == 0 {
             self.classes &= !(1 << extent.class());
         }
         self.entry_mut(index).owner = NONE;
-        self.entry_mut(index).next = self.free;
+        self.entry_mut(index).family[1] = self.free;
         self.free = index;
     }
 
     fn vacancy(&mut self) -> Option<u32> {
         if self.free != NONE {
             let index = self.free;
-            self.free = self.entry(index).next;
+            self.free = self.entry(index).family[1];
             return Some(index);
         }
-        let index = u32::try_from(self.entries.len()).ok().filter(|&index| index < Key::SLOTS)?;
-        if 2 * self.entries.len() >= self.buckets.len() {
+        let index = u32::try_from(self.entries.0.len()).ok().filter(|&index| index < Key::SLOTS)?;
+        if 2 * self.entries.0.len() >= self.buckets.len() {
             self.grow()?;
         }
-        let extent = Extent { start: 0, end: 0 };
-        self.entries.push(Entry {
-            extent,
-            holds: 0,
-            birth: 0,
-            maker: Maker::Program,
-            owner: NONE,
-            next: NONE,
-            family: [NONE; 2],
-        });
+        let (node, maker) = (Node::new(Extent { start: 0, end: 0 }, 0), Maker::Program);
+        self.entries.0.push(Entry { node, holds: 0, maker, owner: NONE, family: [NONE; 2] });
         Some(index)
     }
 
     /// Doubles the room. No entry is free when this is needed.
     fn grow(&mut self) -> Option<()> {
         let count = FEWEST_BUCKETS.max(2 * self.buckets.len());
-        self.entries.try_reserve_exact(count / 2 - self.entries.len()).ok()?;
+        self.entries.0.try_reserve_exact(count / 2 - self.entries.0.len()).ok()?;
         self.buckets.try_reserve_exact(count - self.buckets.len()).ok()?;
         self.buckets.clear();
         self.buckets.resize(count, NONE);
-        (0..self.entries.len() as u32).for_each(|index| self.chain(index));
+        (0..self.entries.0.len() as u32).for_each(|index| self.attach(index));
         Some(())
     }
 }
@@ -364,8 +376,90 @@ mod tests {
         assert_eq!(index.find(extent(u64::MAX - 1, u64::MAX)), Some(20_000));
     }
 
+    /// Each shape gives range `i` of `n`.
+    const SHAPES: [(&str, fn(u64, u64) -> Extent); 8] = [
+        ("separate", |i, _| extent(64 * i, 64 * i + 48)),
+        ("identical", |_, _| extent(0, 4096)),
+        ("sliding", |i, n| extent(i, i + 4 * n)),
+        ("nested", |i, n| extent(n - i, 3 * n + i)),
+        ("of one start", |i, n| extent(0, 2 * n + i)),
+        ("sliding and growing", |i, n| extent(i, 2 * n + 2 * i)),
+        ("random", |i, n| {
+            let mut random = fastrand::Rng::with_seed(i);
+            extent(random.u64(..4 * n), random.u64(4 * n + 1..8 * n))
+        }),
+        ("short among long", |i, n| extent(i, i + if i % 2 == 0 { 4 * n } else { 8 })),
+    ];
+
+    /// The steps for each range, to add `n` of them, look them up and remove them.
+    fn steps_for_each(shape: fn(u64, u64) -> Extent, n: u64, variant: u32) -> u64 {
+        let [adds_reversed, removes_reversed, is_pinned, is_exact] =
+            [0, 1, 2, 3].map(|bit| variant >> bit & 1 == 1);
+        let ranges = |reversed| (0..n).map(move |i| shape(if reversed { n - 1 - i } else { i }, n));
+        let middle =
+            |all: Extent| extent(all.start + all.size() / 2, all.start + all.size() / 2 + 1);
+        let mut index = Index::new();
+        let steps = crate::testing::steps_of(|| {
+            for range in ranges(adds_reversed) {
+                match is_pinned {
+                    true => index.add_apart(range, Maker::Program).unwrap(),
+                    false => index.add(range).unwrap(),
+                };
+            }
+            for part in ranges(false).flat_map(|range| [range, middle(range)]) {
+                if is_pinned { index.find_newest(part) } else { index.find(part) }.unwrap();
+            }
+            for range in ranges(removes_reversed) {
+                // An inexact range may find that another has taken its registration.
+                let removed =
+                    index.remove(if is_exact { range } else { middle(range) }, Maker::Program);
+                assert!(removed.is_some() || !is_exact);
+            }
+        });
+        steps / n
+    }
+
+    #[test]
+    fn the_steps_for_each_range_grow_slowly_with_their_number_in_any_shape_and_order() {
+        for ((name, shape), variant) in
+            SHAPES.into_iter().flat_map(|it| (0..16).map(move |v| (it, v)))
+        {
+            let [few, many] = [200, 2000].map(|n| steps_for_each(shape, n, variant));
+            assert!(
+                2 * many <= 5 * few,
+                "{name}, variant {variant}: {few} steps each, then {many}"
+            );
+        }
+    }
+
     proptest! {
         #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn the_newest_or_an_innermost_is_found_and_the_smallest_is_undone(
+            steps in prop::collection::vec((0..100_u64, 0..100_u64, 0..4_u8), 0..300),
+        ) {
+            let mut index = Index::new();
+            let mut held: Vec<(Extent, u32)> = Vec::new();
+            for (start, len, action) in steps {
+                let range = extent(start, start + if action == 0 { len / 8 } else { len });
+                let around = || held.iter().filter(|(all, _)| all.contains(range));
+                prop_assert_eq!(index.find_newest(range), around().next_back().map(|&(_, slot)| slot));
+                if let Some(found) = index.find(range).map(|slot| index.entries[slot].extent) {
+                    prop_assert!(around().all(|&(all, _)| all == found || !found.contains(all)));
+                }
+                let least = around().map(|(all, _)| all.size()).min();
+                if action > 0 {
+                    let Some(Added::New(slot)) = index.add_apart(range, Maker::Program) else { panic!() };
+                    held.push((range, slot));
+                } else if let Some(Removed::Released(slot)) = index.remove(range, Maker::Program) {
+                    let (all, _) = held.remove(held.iter().position(|it| it.1 == slot).unwrap());
+                    prop_assert!(all.contains(range) && Some(all.size()) == least);
+                } else {
+                    prop_assert_eq!(least, None);
+                }
+            }
+        }
 
         /// However ranges overlap, a registration's key lasts until it is itself undone.
         #[test]
@@ -376,7 +470,7 @@ mod tests {
             let mut held: Vec<(Extent, u32)> = Vec::new();
             for (start, len, undo) in steps {
                 let range = extent(start, start + len);
-                let owner = index.find(range).map(|slot| index.entry(slot).extent);
+                let owner = index.find(range).map(|slot| index.entries[slot].extent);
                 prop_assert!(owner.is_none_or(|owner| owner.contains(range)));
                 prop_assert_eq!(owner.is_some(), index.owners().any(|(_, all)| all.contains(range)));
                 if let Some(choice) = undo.filter(|_| !held.is_empty()) {

@@ -7,6 +7,7 @@ mod lender;
 mod pin;
 mod pool;
 mod registry;
+mod tree;
 
 pub use grant::{Grant, Key, Remote};
 pub use index::Extent;
