@@ -49,25 +49,54 @@ pub struct Offer {
     pub offered: Option<Offered>,
 }
 
-/// The offers of one sort, found in logarithmic time by age or by tag.
+/// The ages of some offers, by a property of theirs.
+#[derive(Default)]
+struct Ages<K>(BTreeSet<(K, u64)>);
+
+impl<K: Copy + Ord> Ages<K> {
+    fn oldest(&self, key: K) -> Option<u64> {
+        let ages = self.0.range((key, 0)..=(key, u64::MAX));
+        ages.map(|&(_, age)| age).next()
+    }
+
+    fn set(&mut self, key: K, age: u64, is_present: bool) {
+        _ = if is_present { self.0.insert((key, age)) } else { self.0.remove(&(key, age)) };
+    }
+}
+
+/// The offers of one sort, found in logarithmic time by age, tag, size, or tag and size.
 #[derive(Default)]
 struct Shelf {
     by_age: BTreeMap<u64, Offer>,
-    by_tag: BTreeSet<(i32, u64)>,
+    by_tag: Ages<i32>,
+    by_size: Ages<u64>,
+    by_both: Ages<(i32, u64)>,
 }
 
 impl Shelf {
     /// The age of the oldest that matches. Any negative tag matches all.
     fn find(&self, tag: i32, size: Option<u64>) -> Option<u64> {
-        let fits = |age: &u64| size.is_none_or(|size| size == self.by_age[age].label.size);
-        match tag {
-            ..0 => self.by_age.keys().copied().find(fits),
-            _ => self.by_tag.range((tag, 0)..=(tag, u64::MAX)).map(|&(_, age)| age).find(fits),
+        match (tag, size) {
+            (..0, None) => self.by_age.keys().next().copied(),
+            (..0, Some(size)) => self.by_size.oldest(size),
+            (_, None) => self.by_tag.oldest(tag),
+            (_, Some(size)) => self.by_both.oldest((tag, size)),
         }
     }
 
+    fn add(&mut self, age: u64, offer: Offer) {
+        self.set_indexed(age, offer.label, true);
+        self.by_age.insert(age, offer);
+    }
+
     fn take(&mut self, age: u64) -> Option<Offer> {
-        self.by_age.remove(&age).inspect(|offer| _ = self.by_tag.remove(&(offer.label.tag, age)))
+        self.by_age.remove(&age).inspect(|offer| self.set_indexed(age, offer.label, false))
+    }
+
+    fn set_indexed(&mut self, age: u64, Label { tag, size, .. }: Label, is_present: bool) {
+        self.by_tag.set(tag, age, is_present);
+        self.by_size.set(size, age, is_present);
+        self.by_both.set((tag, size), age, is_present);
     }
 }
 
@@ -99,9 +128,7 @@ impl Offers {
             Terms::Notice(size) => (NOTICES, size, None),
         };
         (self.added, self.len) = (self.added + 1, self.len + 1);
-        let shelf = &mut self.shelves[shelf];
-        shelf.by_age.insert(self.added, Offer { label: Label { serial, tag, size }, offered });
-        shelf.by_tag.insert((tag, self.added));
+        self.shelves[shelf].add(self.added, Offer { label: Label { serial, tag, size }, offered });
     }
 
     pub fn oldest(&self, ledger: Ledger) -> Option<Label> {
@@ -129,5 +156,36 @@ impl Offers {
 
     fn remove(&mut self, shelf: usize, age: u64) -> Option<Offer> {
         self.shelves[shelf].take(age).inspect(|_| self.len -= 1)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #![proptest_config(crate::testing::seeded(256))]
+
+        #[test]
+        fn a_wait_takes_the_oldest_offer_that_matches_its_tag_and_size(
+            steps in prop::collection::vec((any::<bool>(), -1..3_i32, prop::option::of(0..3_u64)), 0..200),
+        ) {
+            let (mut offers, mut waiting) = (Offers::default(), Vec::new());
+            for (serial, (is_offer, tag, size)) in (0..).zip(steps) {
+                if is_offer {
+                    let size = size.unwrap_or(0);
+                    offers.add(serial, tag, Terms::Send(Remote::NOWHERE, size));
+                    waiting.push(Label { serial, tag, size });
+                    continue;
+                }
+                let matches = |it: &Label| (tag < 0 || it.tag == tag) && size.is_none_or(|size| it.size == size);
+                let expected = waiting.iter().position(matches).map(|at| waiting.remove(at));
+                let found = offers.find(Wanted { ledger: Ledger::Send, tag, size });
+                let taken = found.and_then(|found| offers.take(Ledger::Send, found));
+                prop_assert_eq!(taken.map(|(label, _)| label), expected);
+            }
+        }
     }
 }
