@@ -3,6 +3,7 @@
 
 #include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
@@ -88,6 +89,36 @@ CASE(classes_grow_on_demand_and_the_rest_is_registered_separately, .max_ranks = 
     start();
     check_nothing_in_use();
     check_bounds_of_class(0);
+}
+
+static int count_mappings(void) {
+    FILE *maps = fopen("/proc/self/maps", "r");
+    CHECK(maps);
+    int count = 0;
+    for (int byte; (byte = getc(maps)) != EOF;)
+        count += byte == '\n';
+    fclose(maps);
+    return count;
+}
+
+/* A process may have only some 65,000 mappings. */
+CASE(chunks_beyond_a_full_class_share_mappings_and_reuse_their_places, EXACTLY(1),
+     .transports = "shm,tcp") {
+    enum { COUNT = 10000 };
+    static buffer chunks[COUNT];
+    start();
+    const int before = count_mappings();
+    for (int round = 0; round < 10; round++) {
+        for (size_t i = 0; i < COUNT; i++)
+            chunks[i] = round == 0 ? fill(pool_alloc(8), pattern(0, i)) : pool_alloc(8);
+        CHECK_AT_MOST(count_mappings(), before + 50 * sysconf(_SC_PAGESIZE) / 4096);
+        for (size_t i = 0; i < COUNT; i++) {
+            if (round == 0)
+                check_pattern(chunks[i], pattern(0, i));
+            pool_free(chunks[i]);
+        }
+    }
+    check_nothing_in_use();
 }
 
 CASE(double_and_foreign_frees_are_errors, .max_ranks = 2, .may_print = true) {

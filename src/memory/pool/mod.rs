@@ -59,7 +59,7 @@ struct Ledger {
     store: Store,
     /// By address.
     separate: BTreeMap<u64, (Part, Key)>,
-    separate_allocations: u64,
+    separate_counts: SeparateCounts,
 }
 
 /// One job's pool. Its registrations must have ended before it is dropped.
@@ -73,14 +73,14 @@ impl Class {
     #[inline]
     fn take(&self) -> Option<Remote> {
         let offset = self.free.take()? * self.chunk;
-        let address = self.memory.get()?.mapping.address() + offset;
+        let address = self.memory.get()?.address + offset;
         Some(Remote { address: address as u64, key: *self.slabs[offset / SLAB].get()? })
     }
 
     /// The chunk that starts at `at`, if the class has one there under that key.
     #[inline]
     fn index_of(&self, at: Remote) -> Option<usize> {
-        let offset = (at.address as usize).wrapping_sub(self.memory.get()?.mapping.address());
+        let offset = (at.address as usize).wrapping_sub(self.memory.get()?.address);
         let is_ours =
             *self.slabs.get(offset / SLAB)?.get()? == at.key && offset & (self.chunk - 1) == 0;
         is_ours.then(|| offset >> self.chunk.ilog2())
@@ -96,8 +96,11 @@ impl Pool {
             memory: OnceLock::new(),
             slabs: (0..chunk * count / SLAB).map(|_| OnceLock::new()).collect(),
         };
-        let ledger =
-            Ledger { store: Store::new(file), separate: BTreeMap::new(), separate_allocations: 0 };
+        let ledger = Ledger {
+            store: Store::new(file),
+            separate: BTreeMap::new(),
+            separate_counts: SeparateCounts::default(),
+        };
         Self { registry, classes: CLASSES.map(class), ledger: Lock::new(ledger) }
     }
 
@@ -138,12 +141,15 @@ impl Pool {
             Err(error) => return (ledger.store.give_back(part), Err(error)).1,
         };
         ledger.separate.insert(at.address, (part, at.key));
-        ledger.separate_allocations += 1;
+        let counts = &mut ledger.separate_counts;
+        counts.in_use += 1;
+        counts.bytes += len as u64;
+        counts.allocations += 1;
         Ok(at)
     }
 
     fn register(&self, part: &Part, offset: usize, len: usize) -> Result<Remote, Error> {
-        let extent = Extent::new((part.mapping.address() + offset) as u64, len as u64)?;
+        let extent = Extent::new((part.address + offset) as u64, len as u64)?;
         let in_file = part.offset.map(|start| start + offset as u64);
         // SAFETY: the part stays mapped until this registration has ended.
         let key = unsafe { self.registry.register_own(extent, in_file) }?;
@@ -173,8 +179,10 @@ impl Pool {
             .then(|| ledger.separate.remove(&address))
             .flatten()
             .ok_or(Error::NotFromPool { address })?;
+        ledger.separate_counts.in_use -= 1;
+        ledger.separate_counts.bytes -= part.len as u64;
         drop(ledger);
-        self.registry.unregister_own(Extent::new(address, part.mapping.bytes().len() as u64)?)?;
+        self.registry.unregister_own(Extent::new(address, part.len as u64)?)?;
         self.ledger.lock().store.give_back(part);
         Ok(())
     }
@@ -187,16 +195,6 @@ impl Pool {
             in_use: class.free.in_use() as u64,
             allocations: class.free.ever_taken(),
         };
-        let ledger = self.ledger.lock();
-        let separate = SeparateCounts {
-            in_use: ledger.separate.len() as u64,
-            bytes: ledger
-                .separate
-                .values()
-                .map(|(part, _)| part.mapping.bytes().len() as u64)
-                .sum(),
-            allocations: ledger.separate_allocations,
-        };
-        (self.classes.each_ref().map(count), separate)
+        (self.classes.each_ref().map(count), self.ledger.lock().separate_counts)
     }
 }

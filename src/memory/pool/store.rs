@@ -3,42 +3,90 @@
 use std::io;
 use std::sync::Arc;
 
+use rustix::mm::{Advice, madvise};
+
 use crate::sys::mapping::{Mapping, MemoryFile};
 
-/// Parts start at multiples of this, which is a multiple of any page size.
-const SMALLEST_PART: usize = 64 << 10;
+/// A process may have only some 65,000 mappings, so parts up to this size share theirs.
+const LARGEST_SMALL: usize = 512 << 10;
+
+/// The size of a mapping that small parts share.
+const ARENA: usize = 4 << 20;
 
 /// Some memory, and where it lies in the file.
 pub struct Part {
-    pub mapping: Mapping,
+    pub address: usize,
+    pub len: usize,
     pub offset: Option<u64>,
+    /// That of a small part belongs to the store.
+    mapping: Option<Mapping>,
 }
+
+/// A list for each power of two.
+type BySize<T> = [Vec<T>; usize::BITS as usize];
 
 pub struct Store {
     file: Option<Arc<MemoryFile>>,
     /// How much of the file has ever been used.
     end: u64,
-    /// For each power of two, the offsets of the vacant places of that size.
-    vacant: [Vec<u64>; usize::BITS as usize],
+    /// The offsets of the file's vacant places.
+    vacant: BySize<u64>,
+    /// What small parts are cut from, and how much of the last has been.
+    arenas: Vec<Part>,
+    cut: usize,
+    /// The addresses and offsets of the small parts that were given back.
+    spare: BySize<(usize, Option<u64>)>,
 }
 
 fn room_for(len: usize) -> Option<usize> {
-    len.max(SMALLEST_PART).checked_next_power_of_two()
+    len.max(rustix::param::page_size()).checked_next_power_of_two()
+}
+
+/// A place that there is no memory to remember is never used again, which costs only addresses.
+fn remember<T>(lists: &mut BySize<T>, room: usize, place: T) {
+    let list = &mut lists[room.ilog2() as usize];
+    if list.try_reserve(1).is_ok() {
+        list.push(place);
+    }
 }
 
 impl Store {
     pub fn new(file: Option<Arc<MemoryFile>>) -> Self {
-        Self { file, end: 0, vacant: std::array::from_fn(|_| Vec::new()) }
+        let (vacant, spare) =
+            (std::array::from_fn(|_| Vec::new()), std::array::from_fn(|_| Vec::new()));
+        Self { file, end: 0, vacant, arenas: Vec::new(), cut: ARENA, spare }
     }
 
     /// `len` zeroed bytes, which are private if the file cannot have them.
     pub fn take(&mut self, len: usize) -> io::Result<Part> {
-        // The system checks private memory against what it has, and a file's against nothing.
-        let private = Mapping::private(len)?;
-        Ok(self.take_shared(len).unwrap_or(Part { mapping: private, offset: None }))
+        let Some(room) = room_for(len).filter(|&room| room <= LARGEST_SMALL) else {
+            return self.map(len);
+        };
+        let spare = self.spare[room.ilog2() as usize].pop();
+        let (address, offset) = spare.map_or_else(|| self.cut_off(room), Ok)?;
+        Ok(Part { address, len, offset, mapping: None })
     }
 
-    fn take_shared(&mut self, len: usize) -> Option<Part> {
+    fn cut_off(&mut self, room: usize) -> io::Result<(usize, Option<u64>)> {
+        if self.cut + room > ARENA {
+            self.arenas.try_reserve(1)?;
+            let arena = self.map(ARENA)?;
+            self.arenas.push(arena);
+            self.cut = 0;
+        }
+        let (arena, start) = (self.arenas.last().expect("one has room"), self.cut);
+        self.cut += room;
+        Ok((arena.address + start, arena.offset.map(|offset| offset + start as u64)))
+    }
+
+    fn map(&mut self, len: usize) -> io::Result<Part> {
+        // The system checks private memory against what it has, and a file's against nothing.
+        let private = Mapping::private(len)?;
+        let (mapping, offset) = self.map_shared(len).unwrap_or((private, None));
+        Ok(Part { address: mapping.address(), len, offset, mapping: Some(mapping) })
+    }
+
+    fn map_shared(&mut self, len: usize) -> Option<(Mapping, Option<u64>)> {
         let (file, room) = (self.file.as_ref()?, room_for(len)?);
         let vacant = &mut self.vacant[room.ilog2() as usize];
         if vacant.is_empty() {
@@ -46,16 +94,25 @@ impl Store {
             file.grow(end).ok()?;
             vacant.push(std::mem::replace(&mut self.end, end));
         }
-        let mapping = Mapping::of_file(file, *vacant.last()?, len).ok()?;
-        Some(Part { mapping, offset: vacant.pop() })
+        Some((Mapping::of_file(file, *vacant.last()?, len).ok()?, vacant.pop()))
     }
 
     /// Nothing may be using the part.
-    pub fn give_back(&mut self, Part { mapping, offset }: Part) {
-        let room = room_for(mapping.bytes().len());
-        if let (Some(file), Some(offset), Some(room)) = (&self.file, offset, room) {
-            file.discard(offset, room as u64);
-            self.vacant[room.ilog2() as usize].push(offset);
+    pub fn give_back(&mut self, Part { address, len, offset, mapping }: Part) {
+        let room = room_for(len).expect("it was taken");
+        match self.file.as_ref().zip(offset) {
+            Some((file, offset)) => file.discard(offset, room as u64),
+            None if mapping.is_none() => {
+                let start = std::ptr::with_exposed_provenance_mut(address);
+                // SAFETY: the pages are this part's alone. Failure costs only memory.
+                let _ = unsafe { madvise(start, room, Advice::LinuxDontNeed) };
+            }
+            None => {}
+        }
+        match (mapping, offset) {
+            (None, _) => remember(&mut self.spare, room, (address, offset)),
+            (Some(_), Some(offset)) => remember(&mut self.vacant, room, offset),
+            (Some(_), None) => {}
         }
     }
 }
