@@ -3,17 +3,57 @@
 #define _POSIX_C_SOURCE 200809L
 #include "rounds.h"
 
+#include <photon_ext.h>
+#include <signal.h>
 #include <string.h>
+#include <unistd.h>
 
 enum { FEW = 20000, MANY = 10 * FEW, TRIES = 5, DONE = -1 };
 
 static char memory[800 << 20];
 
+// Whether the items are undone, or asked for, last first.
+static int is_reversed;
+
+static int nth(int i, int count) {
+    return is_reversed ? count - 1 - i : i;
+}
+
+static enum { SEPARATE, IDENTICAL, OVERLAPPING, NESTED_INWARDS, NESTED_OUTWARDS } shape;
+
+struct range {
+    char *start;
+    size_t size;
+};
+
+static struct range range_of(size_t i, size_t count) {
+    return (struct range[]){
+        [SEPARATE] = {memory + 8 * i, 8},
+        [IDENTICAL] = {memory, 4096},
+        [OVERLAPPING] = {memory + 8 * i, 8 * count},
+        [NESTED_INWARDS] = {memory + 8 * i, 16 * (count - i)},
+        [NESTED_OUTWARDS] = {memory + 8 * (count - i), 16 * i + 8},
+    }[shape];
+}
+
 static void register_ranges(int count) {
+    const struct photon_buffer_priv_t *key;
     for (int i = 0; i < count; i++)
-        TRY(photon_register_buffer(memory + 8 * i, 8));
+        TRY(photon_register_buffer(range_of(i, count).start, range_of(i, count).size));
     for (int i = 0; i < count; i++)
-        TRY(photon_unregister_buffer(memory + 8 * i, 8));
+        TRY(photon_get_buffer_private(range_of(i, count).start + 4, 4, &key));
+    for (int i = 0; i < count; i++) {
+        const struct range range = range_of(nth(i, count), count);
+        TRY(photon_unregister_buffer(range.start, range.size));
+    }
+}
+
+static void take_pool_chunks(int count) {
+    static struct photon_buffer_t chunks[MANY];
+    for (int i = 0; i < count; i++)
+        TRY(photon_pool_alloc(64, &chunks[i]));
+    for (int i = 0; i < count; i++)
+        TRY(photon_pool_free(&chunks[nth(i, count)]));
 }
 
 static void take(int queue, int count, photon_cid *id) {
@@ -35,17 +75,31 @@ static void queue_puts_to_the_peer(int count) {
     take(PHOTON_PROBE_EVQ, count, &id);
 }
 
-// Each offer has a tag of its own, and the last is asked for first.
-static void match_offers_backwards(int count) {
-    photon_rid *posted = malloc(count * sizeof *posted), handle;
+static photon_rid posted[MANY];
+
+static enum { BY_TAG, BY_SIZE, BY_SIZE_IN_ONE_TAG } matching;
+
+// Each offer has a tag or a size of its own. They are too long to be eager.
+static void match_offers(int count) {
+    enum { SIZE = 4096 };
+    const int is_by_tag = matching == BY_TAG;
     for (int i = 0; i < count; i++)
-        TRY(photon_post_send_buffer_rdma(0, memory, 8, i, &posted[i]));
-    for (int i = count - 1; i >= 0; i--) {
-        TRY(photon_wait_send_buffer_rdma(0, 8, i, &handle));
+        TRY(photon_post_send_buffer_rdma(0, memory, is_by_tag ? SIZE : SIZE + i, is_by_tag ? i : 0,
+                                         &posted[i]));
+    for (int taken = 0; taken < count; taken++) {
+        const int i = nth(taken, count), tag = is_by_tag ? i : matching == BY_SIZE ? -1 : 0;
+        photon_rid handle;
+        TRY(photon_wait_send_buffer_rdma(0, is_by_tag ? SIZE : SIZE + i, tag, &handle));
         TRY(photon_send_FIN(handle, 0, PHOTON_REQ_COMPLETED));
         TRY(photon_wait(posted[i]));
     }
-    free(posted);
+}
+
+static void cancel_requests(int count) {
+    for (int i = 0; i < count; i++)
+        TRY(photon_post_send_request_rdma(1, 8, i, &posted[i]));
+    for (int i = 0; i < count; i++)
+        TRY(photon_cancel(posted[nth(i, count)], 0));
 }
 
 static void send_one_message(int count) {
@@ -72,7 +126,45 @@ static double least_for_each(void (*work)(int), int count) {
 
 static void compare(const char *name, void (*work)(int)) {
     const double few = least_for_each(work, FEW), many = least_for_each(work, MANY);
-    printf("%-26s %12.1f %12.1f %9.1fx\n", name, few, many, 10 * many / few);
+    printf("%-32s %-8s %10.1f %10.1f %9.1fx\n", name, is_reversed ? "reversed" : "", few, many,
+           10 * many / few);
+}
+
+static void compare_both_ways(const char *name, void (*work)(int)) {
+    compare(name, work);
+    is_reversed = 1;
+    compare(name, work);
+    is_reversed = 0;
+}
+
+// Requests can be cancelled while they wait behind a long message to a stopped peer.
+static void compare_cancels(pid_t peer) {
+    photon_rid message;
+    TRY(kill(peer, SIGSTOP));
+    TRY(photon_send(&(photon_addr){.global = {0, 1}}, memory, 128 << 20, 0, &message));
+    compare_both_ways("cancels", cancel_requests);
+    TRY(kill(peer, SIGCONT));
+    TRY(photon_wait(message));
+}
+
+static void compare_all(pid_t peer) {
+    const char *const shapes[] = {"registrations, separate", "registrations, identical",
+                                  "registrations, overlapping", "registrations, nested inwards",
+                                  "registrations, nested outwards"};
+    const char *const matchings[] = {"offers, by tag", "offers, by size",
+                                     "offers, by size in one tag"};
+    printf("%-41s %10d %10d %10s   (nanoseconds each, least of %d)\n", "", FEW, MANY, "total",
+           TRIES);
+    for (shape = SEPARATE; shape <= NESTED_OUTWARDS; shape++)
+        compare_both_ways(shapes[shape], register_ranges);
+    compare_both_ways("pool chunks", take_pool_chunks);
+    TRY(photon_register_buffer(memset(memory, 1, sizeof memory), sizeof memory));
+    compare("unprobed ids", leave_ids_unprobed);
+    compare("queued puts", queue_puts_to_the_peer);
+    for (matching = BY_TAG; matching <= BY_SIZE_IN_ONE_TAG; matching++)
+        compare_both_ways(matchings[matching], match_offers);
+    compare("2,000 bytes of a message", send_one_message);
+    compare_cancels(peer);
 }
 
 int main(void) {
@@ -82,19 +174,13 @@ int main(void) {
     };
     config.cap.max_rd = 4 * MANY;
     TRY(photon_init(&config));
-    photon_cid id = {.u64 = 0};
+    photon_cid id = {.u64 = getpid()};
     if (config.address == 0) {
-        printf("%-26s %12d %12d %10s   (nanoseconds each, least of %d)\n", "", FEW, MANY, "total",
-               TRIES);
-        compare("registrations", register_ranges);
-        TRY(photon_register_buffer(memset(memory, 1, sizeof memory), sizeof memory));
-        compare("unprobed ids", leave_ids_unprobed);
-        compare("queued puts", queue_puts_to_the_peer);
-        compare("offers, matched backwards", match_offers_backwards);
-        compare("2,000 bytes of a message", send_one_message);
+        take(PHOTON_PROBE_LEDGER, 1, &id);
+        compare_all((pid_t)id.u64);
         id.u64 = DONE;
-        TRY(photon_put_with_completion(1, 0, NULL, NULL, id, id, PHOTON_REQ_PWC_NO_LCE));
     }
+    TRY(photon_put_with_completion(!config.address, 0, NULL, NULL, id, id, PHOTON_REQ_PWC_NO_LCE));
     while (id.u64 != (uint64_t)DONE)
         take(PHOTON_PROBE_LEDGER, 1, &id);
     TRY(photon_finalize());
