@@ -3,13 +3,14 @@
 //! Registration runs inside allocators' hooks, so what it keeps must not come from `malloc`.
 
 use std::alloc::Layout;
+use std::ffi::c_void;
 use std::marker::PhantomData;
 use std::ptr::{self, NonNull};
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire};
 
 use allocator_api2::alloc::{AllocError, Allocator};
-use rustix::mm::{MapFlags, ProtFlags, mmap_anonymous, munmap};
+use rustix::mm::{MapFlags, MremapFlags, ProtFlags, mmap_anonymous, mremap, munmap};
 use zerocopy::FromZeros;
 
 /// A vector in pages of its own.
@@ -21,6 +22,11 @@ pub struct Pages;
 
 const SMALLEST_PAGE: usize = 4096;
 
+fn block(start: rustix::io::Result<*mut c_void>, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+    let start = start.ok().and_then(|start| NonNull::new(start.cast())).ok_or(AllocError)?;
+    Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+}
+
 // SAFETY: each block is a mapping of its own, which lives until it is deallocated.
 unsafe impl Allocator for Pages {
     fn allocate(&self, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
@@ -31,8 +37,23 @@ unsafe impl Allocator for Pages {
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
         let start =
             unsafe { mmap_anonymous(ptr::null_mut(), layout.size(), access, MapFlags::PRIVATE) };
-        let start = start.ok().and_then(|start| NonNull::new(start.cast())).ok_or(AllocError)?;
-        Ok(NonNull::slice_from_raw_parts(start, layout.size()))
+        block(start, layout)
+    }
+
+    /// The kernel moves the pages, so the old block and the new never exist together.
+    unsafe fn grow(
+        &self,
+        start: NonNull<u8>,
+        old: Layout,
+        new: Layout,
+    ) -> Result<NonNull<[u8]>, AllocError> {
+        if new.align() > SMALLEST_PAGE {
+            return Err(AllocError);
+        }
+        // SAFETY: the caller gives up a whole block that `allocate` mapped.
+        let start =
+            unsafe { mremap(start.as_ptr().cast(), old.size(), new.size(), MremapFlags::MAYMOVE) };
+        block(start, new)
     }
 
     unsafe fn deallocate(&self, start: NonNull<u8>, layout: Layout) {
