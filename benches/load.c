@@ -128,6 +128,7 @@ static void compare(const char *name, void (*work)(int)) {
     const double few = least_for_each(work, FEW), many = least_for_each(work, MANY);
     printf("%-32s %-8s %10.1f %10.1f %9.1fx\n", name, is_reversed ? "reversed" : "", few, many,
            10 * many / few);
+    fflush(stdout);
 }
 
 static void compare_both_ways(const char *name, void (*work)(int)) {

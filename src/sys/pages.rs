@@ -22,7 +22,10 @@ pub struct Pages;
 
 const SMALLEST_PAGE: usize = 4096;
 
-fn block(start: rustix::io::Result<*mut c_void>, layout: Layout) -> Result<NonNull<[u8]>, AllocError> {
+fn block(
+    start: rustix::io::Result<*mut c_void>,
+    layout: Layout,
+) -> Result<NonNull<[u8]>, AllocError> {
     let start = start.ok().and_then(|start| NonNull::new(start.cast())).ok_or(AllocError)?;
     Ok(NonNull::slice_from_raw_parts(start, layout.size()))
 }
