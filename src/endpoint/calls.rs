@@ -57,19 +57,23 @@ fn serve(shifts: &Shifts, reporter: &Reporter) {
 
 impl Endpoint {
     pub(super) fn start(
-        Established { socket, carrier, adapter, terms }: Established,
+        Established { mut meeting, carrier, adapter, terms }: Established,
         peer: SocketAddr,
         timeout: Duration,
         logger: Logger,
     ) -> Result<Self, Error> {
         let transport = adapter.as_ref().map_or(TransportKind::Tcp, |adapter| adapter.kind());
         // A socket that the peer has already reset has no addresses, but may have its messages.
-        let host = socket.hosts().ok().map(|(ours, _)| ours);
+        let host = meeting.socket.hosts().ok().map(|(ours, _)| ours);
         let reporter = Reporter { logger, host, peer, transport, timeout };
-        let shifts = Arc::new(Shifts::new(Connection::new(carrier, terms), socket, adapter)?);
+        // The peer may be sending already, so a shortage must not drop the connection at once.
+        meeting.deadline = meeting.deadline.at_most(timeout);
+        let shifts = Arc::new(Shifts::new(Connection::new(carrier, terms), &meeting, adapter)?);
         reporter.say(Level::Info, format_args!("connected over {transport}"));
-        let (served, told) = (shifts.clone(), reporter.clone());
-        let thread = thread::spawn(c"photon-endpoint", move || serve(&served, &told))?;
+        let thread = meeting.outlast_shortage(|| {
+            let (served, told) = (shifts.clone(), reporter.clone());
+            thread::spawn(c"photon-endpoint", move || serve(&served, &told))
+        })?;
         Ok(Self { shifts, thread: Lock::new(Some(thread)), terms, timeout, reporter })
     }
 

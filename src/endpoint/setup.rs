@@ -38,7 +38,7 @@ pub struct Meeting {
 
 /// What an endpoint is made of.
 pub struct Established {
-    pub socket: Arc<Stream>,
+    pub meeting: Meeting,
     pub carrier: Box<dyn Carrier>,
     pub adapter: Option<Arc<dyn Transport>>,
     pub terms: Terms,
@@ -79,6 +79,22 @@ impl Meeting {
         Ok(())
     }
 
+    /// Runs `make` again while it lacks descriptors, memory or threads, until the deadline or until
+    /// the socket has ended.
+    pub fn outlast_shortage<T>(&self, mut make: impl FnMut() -> io::Result<T>) -> io::Result<T> {
+        const PAUSE: Duration = Duration::from_millis(20);
+        loop {
+            let made = make();
+            let cause = made.as_ref().err().and_then(io::Error::raw_os_error);
+            if !cause.is_some_and(|cause| OsError(cause).is_shortage())
+                || self.deadline.has_passed()
+                || wait_for(&self.socket, PollFlags::HUP, self.deadline.at_most(PAUSE).0).is_ok()
+            {
+                return made;
+            }
+        }
+    }
+
     /// Makes the link that the two cards come to.
     pub fn establish(
         self,
@@ -104,7 +120,7 @@ impl Meeting {
                 Ok(link) => {
                     let adapter = Some(link.transport());
                     let carrier = Box::new(OverVerbs::new(link, self.socket.clone()));
-                    return Ok(Established { socket: self.socket, carrier, adapter, terms });
+                    return Ok(Established { meeting: self, carrier, adapter, terms });
                 }
                 Err(failure) => why = failure,
             }
@@ -118,7 +134,7 @@ impl Meeting {
             return Err(SetupError(format!("{rule}: {why}")).into());
         }
         let carrier = Box::new(OverTcp::new(self.socket.clone(), settings.timeout)?);
-        Ok(Established { socket: self.socket, carrier, adapter: None, terms })
+        Ok(Established { meeting: self, carrier, adapter: None, terms })
     }
 
     /// After an inner error both ends know that verbs is off, and the socket is still good.

@@ -15,6 +15,7 @@ use super::carrier::Need;
 use super::connection::Connection;
 use super::deadline::Deadline;
 use super::exit::LockNote;
+use super::setup::Meeting;
 use crate::sys::lock::{Guard, Lock};
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::sleepers::Sleepers;
@@ -56,15 +57,16 @@ pub struct Shifts {
 impl Shifts {
     pub fn new(
         connection: Connection,
-        socket: Arc<Stream>,
+        meeting: &Meeting,
         adapter: Option<Arc<dyn Transport>>,
     ) -> io::Result<Self> {
-        let standby = Poller::new()?;
+        let (socket, standby) = (meeting.socket.clone(), meeting.outlast_shortage(Poller::new)?);
+        let bell = meeting.outlast_shortage(Bell::new)?;
         standby.add(&socket, 0)?;
         adapter.iter().try_for_each(|adapter| standby.add(adapter.alarm(), 0))?;
         let state = State { connection, callers: 0, sleeper: None, standby: Some(Need::News) };
         let (state, changed) = (Lock::new(state), Sleepers::default());
-        Ok(Self { state, changed, socket, adapter, bell: Bell::new()?, standby })
+        Ok(Self { state, changed, socket, adapter, bell, standby })
     }
 
     /// Has `act` use the connection, and sets going whatever that has queued.

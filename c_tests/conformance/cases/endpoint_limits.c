@@ -1,6 +1,7 @@
 /* What holds a sender back, and what is said when a wait lasts for the timeout. */
 #include "harness/endpoints.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -104,6 +105,27 @@ CASE(receiver_without_memory_holds_its_sender_back_and_loses_nothing, OVER_TCP) 
     OK(photon_endpoint_close(endpoint));
 }
 
+CASE(messages_that_wait_without_memory_outlast_their_sender, OVER_TCP) {
+    enum { COUNT = 16, SIZE = 2 * KIB };
+    /* Otherwise the endpoint's thread would have an arena of its own, with room to spare. */
+    mallopt(M_ARENA_MAX, 1);
+    endpoint = pair_up(NULL);
+    buffer message = new_unregistered(SIZE);
+    if (my_rank == SERVER)
+        spend_all_memory();
+    barrier();
+    for (size_t i = 0; my_rank == CLIENT && i < COUNT; i++)
+        send_bytes(endpoint, fill(message, pattern(CLIENT, i)));
+    if (my_rank == CLIENT)
+        return;
+    await_exit_of(CLIENT);
+    for (size_t i = 0; i < COUNT; i++) {
+        receive_bytes(endpoint, message);
+        check_pattern(message, pattern(CLIENT, i));
+    }
+    FAILS_WITH(PHOTON_ERROR_CLOSED, try_receive(endpoint, FOR_EVER));
+}
+
 static rlim_t usual_limit;
 
 static void lift_memory_limit_later(int unused) {
@@ -173,4 +195,22 @@ CASE(messages_that_do_not_move_are_one_warning_though_no_call_is_made, BETWEEN_T
     for (int i = 0; my_rank == SERVER && i < COUNT; i++)
         receive_bytes(endpoint, message);
     barrier();
+}
+
+CASE(server_that_runs_out_of_descriptors_after_its_welcome_keeps_the_client, OVER_TCP) {
+    uint16_t port = open_listener(NULL);
+    /* There is one for the client's socket, and none for the rest of its endpoint. */
+    int lowest_free = dup(STDERR_FILENO);
+    close(lowest_free);
+    if (my_rank == SERVER)
+        set_limit(RLIMIT_NOFILE, lowest_free + 1);
+    barrier();
+    if (my_rank == CLIENT)
+        send_bytes(endpoint = connect_to(port, NULL), NOTHING);
+    barrier();
+    if (my_rank == SERVER) {
+        TIMES_OUT(50, photon_accept(listener, 50, &endpoint));
+        set_limit(RLIMIT_NOFILE, MAX_DESCRIPTORS);
+        receive_bytes(accept_one(), NOTHING);
+    }
 }
