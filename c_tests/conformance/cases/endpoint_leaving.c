@@ -19,9 +19,13 @@ enum { COUNT = 16 };
 static photonEndpoint endpoint;
 static buffer message;
 
+static void make_message(void) {
+    message = new_pages(settings.scale > 1 ? 64 * KIB : MIB);
+}
+
 static void connect_pair(const endpoint_options *options) {
     endpoint = pair_up(options);
-    message = new_unregistered(settings.scale > 1 ? 64 * KIB : MIB);
+    make_message();
 }
 
 static void send_all(void) {
@@ -58,7 +62,7 @@ static void send_to_a_pausing_server(void) {
         return;
     stop_rank(SERVER);
     send_all();
-    spawn(resume_server_later, 0);
+    pthread_detach(spawn(resume_server_later, 0));
 }
 
 CASE(exit_delivers_to_a_stopped_peer_whose_own_messages_are_unread, SILENT_PAIR) {
@@ -70,7 +74,7 @@ CASE(exit_delivers_to_a_stopped_peer_whose_own_messages_are_unread, SILENT_PAIR)
         expect_all_and_a_farewell();
 }
 
-CASE(child_that_exits_neither_sends_nor_ends_anything, SILENT_PAIR) {
+CASE(forked_child_that_exits_neither_sends_nor_ends_anything, SILENT_PAIR) {
     connect_pair(NULL);
     send_to_a_pausing_server();
     if (my_rank == SERVER) {
@@ -137,8 +141,9 @@ static void share_with_children(void) {
 
 /* These take any failure to be fatal, as programs do. */
 static void send_for_ever(int sender) {
-    for (size_t words[8 * KIB] = {sender};; shared->sent[sender] = ++words[1])
-        send_bytes(endpoint, BYTES_IN(words));
+    size_t *words = calloc(1, message.size);
+    for (words[0] = sender;; shared->sent[sender] = ++words[1])
+        send_bytes(endpoint, buffer_at(words, message.size));
 }
 
 static void receive_for_ever(int unused) {
@@ -148,16 +153,20 @@ static void receive_for_ever(int unused) {
 
 static void exit_among_busy_threads(int unused) {
     endpoint = connect_to(port, NULL);
+    barrier();
+    stop_rank(SERVER);
     spawn(receive_for_ever, unused);
     for (int sender = 0; sender < SENDERS; sender++)
         spawn(send_for_ever, sender);
-    while (shared->sent[0] + shared->sent[1] + shared->sent[2] < 2 * COUNT)
+    while (shared->sent[0] + shared->sent[1] + shared->sent[2] < COUNT)
         sleep_ms(1);
+    spawn(resume_server_later, unused);
     exit(EXIT_SUCCESS);
 }
 
 CASE(exit_stops_other_threads_quietly_and_delivers_what_they_sent, SILENT_PAIR) {
     size_t sent[SENDERS] = {0}, received[SENDERS] = {0}, all[2][SENDERS];
+    make_message();
     port = open_listener(NULL);
     if (my_rank == CLIENT) {
         share_with_children();
@@ -166,8 +175,9 @@ CASE(exit_stops_other_threads_quietly_and_delivers_what_they_sent, SILENT_PAIR) 
             sent[sender] = shared->sent[sender];
     } else {
         endpoint = accept_one();
-        static size_t words[8 * KIB];
-        for (uint64_t size; !photon_endpoint_recv(endpoint, words, sizeof words, &size, FOR_EVER);)
+        barrier();
+        size_t *words = (size_t *)bytes_of(message);
+        for (uint64_t size; !photon_endpoint_recv(endpoint, words, message.size, &size, FOR_EVER);)
             CHECK_EQ(words[1], received[words[0]]++);
     }
     allgather(sent, all, sizeof sent);
@@ -198,7 +208,7 @@ static void send_and_leave(int by_exit) {
 
 static void check_loss_is_reported(bool by_exit) {
     size_t left = 0, all[2];
-    message = new_unregistered(settings.scale > 1 ? 64 * KIB : MIB);
+    make_message();
     port = open_listener(NULL);
     if (my_rank == SERVER) {
         endpoint = accept_one();

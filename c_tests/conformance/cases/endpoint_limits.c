@@ -197,7 +197,7 @@ CASE(messages_that_do_not_move_are_one_warning_though_no_call_is_made, BETWEEN_T
     barrier();
 }
 
-CASE(server_that_runs_out_of_descriptors_after_its_welcome_keeps_the_client, OVER_TCP) {
+CASE(server_with_too_few_descriptors_after_its_welcome_keeps_the_client, OVER_TCP) {
     uint16_t port = open_listener(NULL);
     /* There is one for the client's socket, and none for the rest of its endpoint. */
     int lowest_free = dup(STDERR_FILENO);
