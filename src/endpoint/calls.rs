@@ -263,7 +263,8 @@ impl Endpoint {
         !is_interrupted
     }
 
-    /// The second half, which does not join the thread: it may be waiting in the program's callback.
+    /// The second half, which does not join the thread: it may be waiting in the program's
+    /// callback.
     pub(super) fn finish_exiting(&self) {
         drop(self.thread.try_lock().and_then(|mut thread| thread.take()));
         if let Some(loss) = self.reporter.loss(self.finish_closing()) {
@@ -276,8 +277,8 @@ impl Endpoint {
         self.shifts.with(|connection| connection.finish_closing(Fault::Left));
     }
 
-    /// Waits for something that needs no call of the peer's. It cannot be withdrawn, so when nothing
-    /// has moved for `patience` the connection ends, and with it the link's use of memory.
+    /// Waits for something that needs no call of the peer's. It cannot be withdrawn, so when
+    /// nothing has moved for `patience` the connection ends, and with it the link's use of memory.
     fn see_through<T>(
         &self,
         patience: Duration,

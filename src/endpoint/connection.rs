@@ -215,7 +215,8 @@ impl Connection {
         Ok(submitted || stored || polled)
     }
 
-    /// Messages and transfers take turns. One that finds no room keeps its turn, so neither starves.
+    /// Messages and transfers take turns. One that finds no room keeps its turn, so neither
+    /// starves.
     fn submit(&mut self) -> bool {
         let Ok(carrier) = &mut self.carrier else { return false };
         let (mut any, mut passes) = (false, 0);
@@ -262,7 +263,8 @@ impl Connection {
         has_operations.then(|| self.no_progress.age())
     }
 
-    /// Gives, once each time, what has lasted for `timeout` with no call of the program's to see it.
+    /// Gives, once each time, what has lasted for `timeout` with no call of the program's to see
+    /// it.
     pub fn take_overdue(&mut self, timeout: Duration) -> Option<Overdue> {
         let is_stalled = self.stalled_for().is_some();
         if !self.books.messages.is_short_of_memory() {

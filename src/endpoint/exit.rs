@@ -41,7 +41,8 @@ pub fn run(open: impl FnOnce() -> Vec<Arc<Endpoint>>, meanwhile: impl FnOnce()) 
 /// Keeps a thread from hearing that the exit has closed its endpoint. Many programs answer a failed
 /// call with `exit` or `abort`, which would cut the delivery short and change the exit status.
 pub fn hold_other_thread() {
-    /// The process has normally ended by then. If not, a later destructor may be joining the thread.
+    /// The process has normally ended by then. If not, a later destructor may be joining the
+    /// thread.
     const REST_OF_EXIT: Duration = Duration::from_secs(2);
     if has_begun() && !IS_EXITING_THREAD.get() {
         wait_until(|| HAS_FINISHED.load(Relaxed));

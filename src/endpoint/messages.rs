@@ -156,7 +156,8 @@ impl Messages {
         self.is_short_of_memory() && self.inbox.store_overflow()
     }
 
-    /// Has a farewell follow the messages so far. Nobody will receive the peer's, so they are dropped.
+    /// Has a farewell follow the messages so far. Nobody will receive the peer's, so they are
+    /// dropped.
     pub fn close(&mut self) {
         (self.farewell, self.inbox, self.unreceived) = (Farewell::Due, Inbox::default(), 0);
     }

@@ -59,7 +59,8 @@ impl Reporter {
                 Level::Warn,
                 format_args!(
                     "{messages} and {transfers} window calls {} have not moved for {seconds} s: \
-                     the peer is stopped, or short of memory (PHOTON_MAX_UNRECEIVED), or {BAD_PATH}",
+                     the peer is stopped, or short of memory (PHOTON_MAX_UNRECEIVED), or \
+                     {BAD_PATH}",
                     self.route()
                 ),
             ),
@@ -71,10 +72,10 @@ impl Reporter {
                 ),
             ),
             Overdue::Send(Blocked::UnreceivedBytes) => {
-                send("the peer has yet to receive as many bytes as its PHOTON_MAX_UNRECEIVED allows")
+                send("the peer holds as many unreceived bytes as its PHOTON_MAX_UNRECEIVED allows")
             }
             Overdue::Send(Blocked::ReceiveDepth) => {
-                send("the peer has yet to receive as many messages as its receive_depth allows")
+                send("the peer holds as many unreceived messages as its receive_depth allows")
             }
             Overdue::Send(Blocked::Memory) => send(
                 "there is no memory for its copy: lower send_depth or PHOTON_MAX_UNRECEIVED, or \
@@ -82,7 +83,7 @@ impl Reporter {
             ),
             // If the messages ahead of it do not move either, that is reported.
             Overdue::Send(Blocked::SendDepth) => {
-                self.say(Level::Info, format_args!("a send has waited {seconds} s for the network"));
+                self.say(Level::Info, format_args!("a send has waited {seconds} s for the link"));
             }
             Overdue::Receive => self.say(
                 Level::Info,

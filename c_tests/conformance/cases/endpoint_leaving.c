@@ -253,7 +253,7 @@ CASE(close_reports_what_an_earlier_time_out_has_lost, OVER_TCP) {
     barrier();
 }
 
-/* Passes on what the client says at a pace that takes several time-outs, and the answers at once. */
+/* Passes bytes on at a pace that makes the client's messages take several time-outs. */
 static void relay_slowly(int door) {
     static char bytes[64 * KIB];
     struct pollfd ends[] = {{accept(door, NULL, NULL), POLLIN, 0}, {call_plainly(port), POLLIN, 0}};

@@ -219,7 +219,8 @@ static void check_pair_carries_on(void) {
 CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OVER_TCP) {
     enum { PAGES = 600, GUARD = 300 };
     const size_t page = getpagesize(), guard = GUARD * page;
-    const size_t reaches[][2] = {{guard, 8}, {guard - 4, 8}, {guard - page, 3 * page}, {0, PAGES * page}};
+    const size_t reaches[][2] = {
+        {guard, 8}, {guard - 4, 8}, {guard - page, 3 * page}, {0, PAGES * page}};
     endpoint = pair_up(NULL);
     buffer pages = new_pages(PAGES * page), sound = new_unregistered(PAGES * page);
     CHECK_EQ(mprotect(bytes_of(pages) + guard, page, PROT_NONE), 0);
@@ -254,13 +255,14 @@ CASE(lending_touches_no_page, OVER_TCP) {
 CASE(refused_and_overtaken_accesses_fail_alone, OVER_TCP) {
     endpoint = pair_up(NULL);
     buffer range = new_unregistered(scaled(32 * MIB));
+    size_t last = range.size - 1;
     for (int round = 0; round < 6; round++) {
         window lent = share(fill(range, pattern(CLIENT, round)), BOTH_RIGHTS);
         if (my_rank == SERVER) {
             int result;
             barrier();
             while (!(result = (round % 2 ? try_write : try_read)(endpoint, range, lent, 0)))
-                check_pattern(slice(range, range.size - 1, 1), pattern(CLIENT, round) + range.size - 1);
+                check_pattern(slice(range, last, 1), pattern(CLIENT, round) + last);
             CHECK_EQ(result, PHOTON_ERROR);
             check_contains(photon_last_error(), "revoked");
         } else {
