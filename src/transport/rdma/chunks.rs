@@ -12,7 +12,7 @@ use crate::sys::bytes::Destination;
 use crate::transport::{Local, OwnedRecord, Record};
 
 /// The most bytes of bounce buffers that the transfers to one peer may have at once.
-const MOST_IN_FLIGHT: usize = 4 * LONGEST_CHUNK;
+const MOST_IN_FLIGHT: usize = 8 * LONGEST_CHUNK;
 
 /// A transfer that has chunks still to be ordered.
 pub struct Relayed {

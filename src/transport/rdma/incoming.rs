@@ -19,15 +19,26 @@ pub struct Owed {
     told: u64,
     /// It waits to hear of this many.
     awaited: u64,
+    /// It may hear of no more than this, because the next frame's get is still being written.
+    pub limit: Option<u64>,
     /// The numbers of the frames that ended refused messages.
     verdicts: VecDeque<(u64, Refusal)>,
 }
 
 impl Owed {
+    /// How many frames have been taken.
+    pub fn applied(&self) -> u64 {
+        self.applied
+    }
+
+    fn finished(&self) -> u64 {
+        self.limit.unwrap_or(self.applied)
+    }
+
     /// Whether that is worth a frame of its own.
     pub fn is_pressing(&self) -> bool {
-        self.told < self.awaited
-            || self.applied - self.told >= WINDOW / 2
+        self.told < self.awaited.min(self.finished())
+            || self.finished() - self.told >= WINDOW / 2
             || !self.verdicts.is_empty()
     }
 
@@ -37,7 +48,8 @@ impl Owed {
 
     /// The count for the next frame to carry. It never passes a verdict that is still to go.
     pub fn tell(&mut self) -> u64 {
-        self.told = self.verdicts.front().map_or(self.applied, |&(number, _)| number);
+        self.told =
+            self.verdicts.front().map_or(u64::MAX, |&(number, _)| number).min(self.finished());
         self.told
     }
 }

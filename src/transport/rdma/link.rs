@@ -52,15 +52,26 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    /// Takes the next frame, unless it has an order that is still under way. Says whether it did.
+    /// Takes the next frame, unless it must wait for a relayed transfer. Says whether it did.
     fn take(&mut self, frame: &Frame<'_>) -> Result<bool, Fault> {
+        // A record must not be seen before the gets ahead of it have ended.
+        if !frame.header.has(Flags::GET) && self.relay.oldest_delivery().is_some() {
+            return Ok(false);
+        }
         self.outgoing.hear(&frame.header, self.sink)?;
         // The frame may use the memory that a get, which it has just acknowledged, is to fill.
         self.outgoing.report(self.sink);
-        if frame.header.has(Flags::ORDER) && self.incoming.refusal().is_none() {
-            let outcome = self.relay.carry_out(frame, self.hub, &mut self.outgoing.queue)?;
+        let Self { relay, incoming, hub, .. } = self;
+        let queue = &mut self.outgoing.queue;
+        if frame.header.has(Flags::GET) {
+            let outcome = relay.deliver(frame, incoming.owed.applied(), hub, queue)?;
             let Some(outcome) = outcome else { return Ok(false) };
-            self.incoming.note(outcome);
+            incoming.owed.limit = relay.oldest_delivery();
+            incoming.note(outcome);
+        } else if frame.header.has(Flags::PUT) {
+            let outcome = relay.land(frame, incoming.refusal(), hub, queue)?;
+            let Some(outcome) = outcome else { return Ok(false) };
+            incoming.note(outcome);
         }
         self.incoming.take(frame, self.hub.registry, self.sink).map(|()| true)
     }
@@ -72,6 +83,8 @@ impl Reader<'_> {
                 true => self.take_kept()?,
                 false => self.incoming.put_off(bytes.to_vec()),
             }
+        } else if frame.header.has(Flags::PUT) {
+            self.relay.fetch(&frame, self.hub, &mut self.outgoing.queue)?;
         }
         Ok(())
     }
@@ -168,6 +181,8 @@ impl RdmaLink {
     fn take_mail(&mut self, most: usize, sink: &mut dyn Sink) -> Result<bool, Fault> {
         let done = mem::take(&mut self.lease.mail.done);
         self.outgoing.queue.retire(done);
+        self.relay.retire(&self.outgoing.queue);
+        self.incoming.owed.limit = self.relay.oldest_delivery();
         let count = self.lease.mail.arrivals.len().min(most);
         let Self { outgoing, incoming, relay, lease, .. } = self;
         let mut reader = Reader { outgoing, incoming, relay, hub: &lease.hub, sink };

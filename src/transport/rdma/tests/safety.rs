@@ -124,7 +124,7 @@ fn nothing_is_written_for_a_link_that_has_been_dropped() {
 
 #[test]
 fn unregistering_in_the_middle_of_a_relayed_get_waits_for_nobody_and_fails_it_alone() {
-    const LEN: usize = 8 * LONGEST_CHUNK;
+    const LEN: usize = ARENA;
     let (mut ends, _) = pair(RELAYED, 8, 1);
     let (theirs, data) = (ends[1].arena, pattern(1, LEN));
     theirs.write(0, &data);
@@ -157,5 +157,20 @@ fn relaying_pins_a_bounded_amount_however_much_is_posted() {
         _ = ends[0].link.submit(&operation);
         ends[0].poll();
     }
-    assert_eq!(mock.pins() - before, 4);
+    assert_eq!(mock.pins() - before, 8);
+}
+
+#[test]
+fn the_chunks_of_a_relayed_transfer_move_together() {
+    const LEN: usize = 4 * LONGEST_CHUNK;
+    for is_get in [false, true] {
+        let (mut ends, [_, theirs]) = pair(RELAYED, 8, 1);
+        let operation = if is_get { get(&ends, 0, LEN) } else { silent_put(&ends, 0, LEN) };
+        let before = theirs.pins();
+        assert_eq!(ends[0].link.submit(&operation), Ok(Admission::Started));
+        (0..100).for_each(|_| _ = ends[0].link.flush());
+        (0..1000).for_each(|_| theirs.step());
+        ends[1].poll();
+        assert_eq!(theirs.pins() - before, 4);
+    }
 }
