@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/personality.h>
 #include <unistd.h>
 
 #define OVER_FABRIC .transports = "fabric"
@@ -47,6 +48,20 @@ CASE(version_must_be_from_1_9_to_2_x, EXACTLY(2), OVER_FABRIC, .may_print = true
         check_init_fails_saying("only 1.9 to 2.x", unusable[i]);
         setenv("FABRIC_STUB_VERSION", usable[i], true);
         check_init_fails_saying("fabric", "no provider has");
+    }
+}
+
+/* This personality makes the kernel call itself Linux 2.6. */
+CASE(providers_are_told_to_expect_a_fork, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    const char *const variables[] = {"FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE"};
+    CHECK(personality(UNAME26) >= 0);
+    use_library("fabric-stub.so");
+    setenv("FABRIC_STUB_VERSION", "1.9", true);
+    for (size_t i = 0; i < COUNT_OF(variables); i++) {
+        unsetenv(variables[i]);
+        setenv("FABRIC_STUB_REQUIRES", variables[i], true);
+        check_init_fails_saying("fabric", "no provider has");
+        CHECK(!getenv(variables[i]));
     }
 }
 

@@ -1,6 +1,6 @@
 /*
  * A libfabric with no provider, of the version in FABRIC_STUB_VERSION. With -DINCOMPLETE it lacks
- * a function.
+ * a function. It starts only if the variable that FABRIC_STUB_REQUIRES names, if any, is set.
  */
 #include <rdma/fabric.h>
 #include <stdio.h>
@@ -16,6 +16,9 @@ uint32_t fi_version(void) {
 int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t flags,
                const struct fi_info *hints, struct fi_info **found) {
     (void)node, (void)service, (void)flags, (void)hints, (void)found;
+    const char *required = getenv("FABRIC_STUB_REQUIRES");
+    if (required && !getenv(required))
+        return -FI_EINVAL;
     return version > fi_version() ? -FI_ENOSYS : -FI_ENODATA;
 }
 

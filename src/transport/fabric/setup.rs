@@ -1,6 +1,6 @@
 //! Opening the provider that the settings, the config and the host's devices come to.
 
-use std::ffi::CStr;
+use std::ffi::{CStr, CString};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -16,11 +16,12 @@ use crate::error::{OsError, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::environment;
+use crate::sys::handlers::Dispositions;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::lock::Lock;
 use crate::sys::stack::Stack;
 use crate::transport::Finding;
-use crate::transport::rdma::{DEEPEST_QUEUE, Opened, USUAL_RECEIVES};
+use crate::transport::rdma::{self, DEEPEST_QUEUE, Opened, USUAL_RECEIVES};
 
 /// It takes this many peers that have stopped to fill the provider's queue, and hold up the rest.
 const SHARES: usize = 16;
@@ -28,6 +29,9 @@ const SHARES: usize = 16;
 /// With a receive queue for each connection, rxm reposts to one that it has just closed, and
 /// crashes, if a message arrives as the connection ends. Not every device has a shared queue.
 const SHARED_RECEIVES: &CStr = c"FI_OFI_RXM_USE_SRX=1";
+
+/// The fewest peers that any version of rxm sizes its queues for by default.
+const USUAL_UNIVERSE: u32 = 256;
 
 const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
 
@@ -67,7 +71,21 @@ pub fn open(
             opened => opened,
         }
     };
-    with_signals_kept(|| descriptors::withholding_new(open)).map_err(SetupError)
+    with_safe_defaults(size, || descriptors::withholding_new(open)).map_err(SetupError)
+}
+
+/// Runs a `call` that may start libfabric for a job of `size`, with the settings that it needs to be
+/// safe. It takes them only from the environment, where the user's own values win.
+fn with_safe_defaults<T>(size: u32, call: impl FnOnce() -> T) -> T {
+    // Otherwise efa aborts at a fork, unless both the kernel and rdma-core are recent.
+    let mut defaults = vec![c"FI_EFA_FORK_SAFE=1"];
+    defaults.extend((!rdma::does_fork_copy_pinned_pages()).then_some(c"RDMAV_FORK_SAFE=1"));
+    if size > USUAL_UNIVERSE {
+        // Otherwise rxm's completion queue can overflow.
+        let entry = CString::new(format!("FI_UNIVERSE_SIZE={size}")).expect("it has no zero");
+        defaults.push(Box::leak(entry.into_boxed_c_str()));
+    }
+    environment::with_defaults(&defaults, || with_signals_kept(call))
 }
 
 /// Whether it is the environment's demand that cannot be met, if [`open`] fails. A library that was
@@ -138,6 +156,8 @@ unsafe fn open_in_order(
     // SAFETY: the caller's condition, or else the info is in the list above.
     let (domain, endpoint) = unsafe {
         let domain = Domain::open(functions, offer, info)?;
+        // The shm provider sets signal handlers here, and they should go again at once.
+        let _restored = Dispositions::save();
         let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, receives));
         let safer = (domain.offer.provider == "verbs;ofi_rxm")
             .then(|| environment::with_defaults(&[SHARED_RECEIVES], open));

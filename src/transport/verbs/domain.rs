@@ -18,6 +18,7 @@ use super::silent_failures::{CheckOnRelease, SilentFailures};
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Rights};
 use crate::sys::cancellation;
+use crate::sys::checkers::valgrind;
 
 /// The largest key that a pin can have.
 pub const LARGEST_KEY: u64 = (1 << (u32::BITS + u16::BITS)) - 1;
@@ -105,6 +106,8 @@ impl Domain {
             };
             let region = Owned::new(region, verbs.ibv_dereg_mr)
                 .map_err(|cause| PinFailure { len, cause })?;
+            // Valgrind does not see the device write.
+            valgrind::mark_initialized(extent.start as usize, len as usize);
             let ibv_mr { lkey, rkey, .. } = *region.as_ptr();
             Ok(Region { raw: region, local_key: lkey, remote_key: rkey, _domain: self.clone() })
         }
