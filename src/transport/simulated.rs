@@ -75,6 +75,11 @@ impl Simulated {
         wire.cut = true;
     }
 
+    /// The path between the ends fails, and nothing that was on its way arrives.
+    pub fn lose_everything(&self) {
+        self.wire.lock().inboxes = Default::default();
+    }
+
     fn notify(&self, wire: &Wire) {
         if !wire.inboxes[1 - self.side].watched {
             self.ends[1 - self.side].news.lock().insert(self.ends[self.side].rank);

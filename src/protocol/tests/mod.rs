@@ -1,6 +1,7 @@
 //! The protocols against a model, over simulated links, under seeded schedules.
 
 mod completion;
+mod delivery;
 mod rendezvous;
 
 use std::cell::{Cell, RefCell};
@@ -19,6 +20,7 @@ const RANKS: Rank = 3;
 const ARENA: usize = 64 << 10;
 const PACKED: usize = 16;
 const EAGER: usize = 24;
+const UNRECEIVED: usize = 1 << 20;
 
 #[derive(Default)]
 struct TestHost {
@@ -87,7 +89,7 @@ impl Job {
                 eager_len: Some(EAGER),
                 packed_len: PACKED,
                 requests: setting.max_rd[rank as usize],
-                unreceived: 1 << 20,
+                unreceived: UNRECEIVED as u64,
                 request_slots: 16,
             };
             Engine::new(rank, limits, setting.max_rd.into(), arena.registry, TestHost::default())

@@ -13,6 +13,7 @@ use super::ring::{Frame, Reader};
 use crate::error::{Fault, Refusal};
 use crate::memory::Registry;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::checkers::valgrind;
 use crate::transport::{Record, Sink};
 
 /// The most frames that one poll takes.
@@ -312,6 +313,8 @@ fn copy_fragment(
         access.first(data.len()).destination()?.land(data.as_source());
     } else {
         data.copy_from(access.first(data.len()).source()?);
+        // Valgrind will not see the peer's later frames overwrite this answer.
+        valgrind::mark_initialized(data.as_source().address(), data.len());
     }
     Ok(())
 }

@@ -15,6 +15,7 @@ use crate::error::Fault;
 use crate::fifo::Fifo;
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::checkers::valgrind;
 use crate::sys::sync::rarely;
 use crate::transport::{Local, Record, Sink};
 
@@ -287,7 +288,10 @@ impl Outbox {
             let verdict =
                 if back.retagged { Tag(ring.tag(receipt.place.number)).verdict() } else { Ok(()) };
             if let (Some(into), Ok(())) = (receipt.read_into, verdict) {
-                into.land(ring.body(receipt.place).as_source());
+                let answer = ring.body(receipt.place).as_source();
+                // Valgrind has not seen the peer write over what we once sent from here.
+                valgrind::mark_initialized(answer.address(), answer.len());
+                into.land(answer);
             }
             if receipt.ends_operation {
                 sink.finished(verdict);
