@@ -119,9 +119,9 @@ COMPILING_SUITES := test-packaging test-loom test-abi
 # These have deadlines and ranks that spin, and run one at a time.
 SUITES := test-rust test-conformance test-failures $(if $(with_verbs),test-verbs) test-fabric \
   test-launchers test-mpi test-examples
-GOALS_WITH_PACKAGES := demo test test-verbs test-fabric lint bench bench-verbs bench-fabric
+GOALS_WITH_PACKAGES := demo test test-verbs test-fabric test-aarch64 lint bench bench-verbs bench-fabric
 
-.PHONY: demo examples test fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
+.PHONY: demo examples test test-aarch64 fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
 $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
 	@scripts/install-packages $* $(if $(with_verbs),verbs)
@@ -143,7 +143,7 @@ $(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(wildcard
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) -pthread $< $(link_photon) -o $@
 
-test: packages-for-test ## Run each test- target below but test-rdma-whole, then the demo
+test: packages-for-test ## Run each test- target below but test-rdma-whole and test-aarch64, then the demo
 	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
@@ -181,6 +181,9 @@ test-examples: packages-for-test $(EXAMPLES) ## The examples, which check their 
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
 	c_tests/packaging/run.sh "$(cargo_output)"
+
+test-aarch64: packages-for-test-aarch64 ## Build for aarch64, and run what qemu-user allows; not part of `make test`
+	c_tests/on-aarch64 $(BUILD) $(CONFORMANCE_FLAGS)
 
 FUZZ_SECONDS ?= 60
 

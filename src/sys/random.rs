@@ -6,6 +6,9 @@ use std::io::{self, Read};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::rand::{GetRandomFlags, getrandom};
 
+use super::cancellation;
+use super::fd::StandardReserved;
+
 /// `N` bytes that nobody can predict.
 pub fn bytes<const N: usize>() -> io::Result<[u8; N]> {
     let mut bytes = [0; N];
@@ -14,6 +17,7 @@ pub fn bytes<const N: usize>() -> io::Result<[u8; N]> {
         match retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty())) {
             // The kernel is old, or a filter is.
             Err(Errno::NOSYS | Errno::PERM) => {
+                let _guards = (cancellation::Disabled::enter(), StandardReserved::enter());
                 return File::open("/dev/urandom")?.read_exact(&mut bytes).map(|()| bytes);
             }
             other => filled += other?,
