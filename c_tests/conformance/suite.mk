@@ -50,6 +50,7 @@ test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport tcp --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --scale 4
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --jobs 1 networks/
+	$(CONFORMANCE) --transport tcp --ranks 2 --hosts 2 --jobs 4 paths_
 
 test-failures: $(BUILD)/conformance $(SANITIZED) $(STAGED)
 	$(CONFORMANCE_DIR)/under-stress $(BUILD) $(CONFORMANCE_FLAGS)

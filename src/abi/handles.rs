@@ -119,7 +119,7 @@ pub fn run_logged(call: Call, logger: &Logger, body: impl FnOnce() -> Result<(),
     call.remember(&error);
     match error {
         // Programs expect these three, and look at the code.
-        Error::TimedOut(_) => return PHOTON_ERROR_TIMEOUT,
+        Error::TimedOut(_) | Error::Unreached(_) => return PHOTON_ERROR_TIMEOUT,
         Error::Closed(_) | Error::Ended(_) => return PHOTON_ERROR_CLOSED,
         // The endpoint has logged these as it ended.
         Error::Undelivered { fault: Fault::Silent, .. } => return PHOTON_ERROR_TIMEOUT,

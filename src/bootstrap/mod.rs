@@ -37,6 +37,11 @@ pub trait Exchange {
     fn secret(&self) -> &[u8] {
         &[]
     }
+
+    /// The address of this host by which it has reached the others, if the channel knows.
+    fn local_address(&self) -> Option<std::net::IpAddr> {
+        None
+    }
 }
 
 /// Where a process stands in its job.

@@ -18,6 +18,8 @@ pub enum Error {
     Pin(#[from] PinFailure),
     #[error("the time ran out while waiting for {0}")]
     TimedOut(&'static str),
+    #[error("{0}")]
+    Unreached(SetupError),
     #[error("the {0} has been closed")]
     Closed(&'static str),
     #[error("the connection has ended: {}", explain_end(.0))]

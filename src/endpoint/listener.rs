@@ -1,21 +1,21 @@
 //! A port that clients connect to.
 
-use std::io;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::backlog::Backlog;
 use super::deadline::Deadline;
 use super::devices::Offer;
-use super::dial::resolve;
+use super::dial::parse;
 use super::lobby::{House, Lobby};
 use super::{Endpoint, Error, Logger, Options};
-use crate::error::{Context, OsError};
+use crate::error::{Context, OsError, SetupError};
 use crate::settings::Settings;
 use crate::sys::lock::Lock;
+use crate::sys::ports::listen_on_each;
 use crate::sys::thread::{self, Thread};
-use crate::sys::{interfaces, stream};
+use crate::sys::{interfaces, retry, stream};
 
 /// A port that clients connect to. They need no call of the server's for that.
 pub struct Listener {
@@ -26,18 +26,23 @@ pub struct Listener {
 }
 
 impl Listener {
-    /// Listens on each address of `host`, or on all that the settings allow. Port 0 is any.
+    /// Listens on each address of `host`, or on all that the settings allow. Port 0 is any that
+    /// they allow.
     pub fn open(host: Option<&str>, port: u16, options: Options) -> Result<Self, Error> {
         let settings = options.settings()?;
         let offer = Offer::new(&settings)?;
-        let doors = match host {
-            Some(host) => bind(resolve(host, port)?.iter().map(|address| address.ip()), port),
-            None => bind_allowed(&settings, port),
+        let hosts = addresses_of(host, &options, &settings)?;
+        let doors = match port {
+            0 => {
+                let (ports, root) = (&settings.tcp_ports, settings.root.as_ref());
+                ports.listen(&hosts, root.map(|it| it.port)).map_err(|error| ports.explain(error))
+            }
+            _ => listen_on_each(&hosts, port, stream::Listener::bind)
+                .map_err(|error| OsError::from(error).to_string()),
         };
         let place = host.unwrap_or("every address");
-        let doors =
-            doors.map_err(OsError::from).cannot(format_args!("listen on {place} port {port}"))?;
-        let port = doors[0].port()?;
+        let doors = doors.cannot(format_args!("listen on {place} port {port}"))?;
+        let port = doors[0].address()?.port();
         let house = Arc::new(House { options, settings, offer, backlog: Backlog::new()? });
         let served = house.clone();
         let thread = thread::spawn(c"photon-listener", move || Lobby::serve(&served, doors))?;
@@ -73,42 +78,32 @@ impl Drop for Listener {
     }
 }
 
-fn bind_allowed(settings: &Settings, port: u16) -> io::Result<Vec<stream::Listener>> {
-    if settings.tcp_interfaces.allows_all() {
-        let (both, only_ipv4) = (Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into());
-        return bind([both], port).or_else(|_| bind([only_ipv4], port));
-    }
-    let host = interfaces::list()?;
-    bind(settings.tcp_interfaces.apply(&host).map(|each| each.net.addr()), port)
-}
-
-/// Listens on one port of each of `hosts` that is this one, and at least one must be.
-fn bind(
-    hosts: impl IntoIterator<Item = IpAddr>,
-    mut port: u16,
-) -> io::Result<Vec<stream::Listener>> {
-    let (mut doors, mut tried) = (Vec::new(), Vec::new());
-    for host in hosts {
-        if tried.contains(&host) {
-            continue;
-        }
-        tried.push(host);
-        match stream::Listener::bind_port(host, port) {
-            Ok(door) => {
-                port = door.port()?;
-                doors.push(door);
-            }
-            Err(error)
-                if matches!(
-                    error.raw_os_error(),
-                    Some(libc::EADDRNOTAVAIL | libc::EAFNOSUPPORT)
-                ) => {}
-            Err(error) => return Err(error),
+/// The addresses to listen on for `host`, with no port.
+fn addresses_of(
+    host: Option<&str>,
+    options: &Options,
+    settings: &Settings,
+) -> Result<Vec<SocketAddr>, SetupError> {
+    if let Some(typed) = host {
+        let host = parse(typed)?;
+        // A container's name may appear only some time after it has started.
+        let deadline = Deadline::after(Some(settings.timeout));
+        let resolved = retry::until(deadline.0, |_| true, || host.resolve(0));
+        let resolved = resolved.cannot(format_args!("find the host {typed:?}"))?;
+        // An alias of loopback may be all that keeps others from a listener that has no secret.
+        let is_meant_for_others = host.is_public_name_of_loopback(&resolved)
+            && (options.secret.is_some() || host.is_host_name(&resolved));
+        if !is_meant_for_others {
+            return Ok(resolved);
         }
     }
-    if doors.is_empty() {
-        Err(io::Error::from_raw_os_error(libc::EADDRNOTAVAIL))
-    } else {
-        Ok(doors)
+    let filter = &settings.tcp_interfaces;
+    let own = if filter.allows_all() { Ok(Vec::new()) } else { interfaces::list_all() };
+    let everywhere = filter.everywhere(&own.cannot("list the network interfaces")?, 0);
+    if everywhere.is_empty() {
+        return Err(SetupError(format!(
+            "PHOTON_TCP_INTERFACE={filter} matches no address of this host"
+        )));
     }
+    Ok(everywhere)
 }

@@ -5,6 +5,7 @@ use std::io;
 
 use rustix::process::{Resource, getrlimit};
 
+use super::PathFailure;
 use crate::Rank;
 
 /// Why a transfer failed, or why a peer is out of reach.
@@ -19,7 +20,7 @@ pub enum Fault {
     /// The peer ended without a word.
     #[error("its process has died or dropped the connection")]
     Died,
-    /// The peer had ended before anything connected to it.
+    /// The peer, which is on this host, had ended before anything connected to it.
     #[error("it no longer accepts connections: it has left the job or died")]
     Absent,
     /// The peer could not complete the transfer that a FIN speaks of.
@@ -34,6 +35,12 @@ pub enum Fault {
     /// The peer could not set the connection up.
     #[error("it could not accept our connection: {0}")]
     Declined(OsError),
+    /// The network does not lead to the peer, which may well be running.
+    #[error("cannot reach it at {0}")]
+    Path(#[from] PathFailure),
+    /// The peer has given the connection up, and is still running.
+    #[error("it has given the connection up, and its own error says why")]
+    Dropped,
     /// The host sends nothing, not even the kernel's answers.
     #[error("its host has stopped answering (PHOTON_TIMEOUT)")]
     Silent,
@@ -63,7 +70,15 @@ pub enum Fault {
     Internal,
 }
 
+// Many results on the fast paths have room for one.
+static_assertions::const_assert!(size_of::<Fault>() <= 24);
+
 impl Fault {
+    /// Whether one end lacked something that the system may soon have again.
+    pub fn is_shortage(self) -> bool {
+        matches!(self, Self::Connect(error) | Self::Declined(error) if error.is_shortage())
+    }
+
     /// Whether the peer is out of reach for good. After any other fault, the next post to it
     /// connects afresh.
     pub fn is_final(self) -> bool {
@@ -126,10 +141,25 @@ impl Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OsError(pub i32);
 
+impl OsError {
+    /// Whether descriptors, memory, threads or ports have run out.
+    pub fn is_shortage(self) -> bool {
+        use libc::{EADDRINUSE, EAGAIN, EMFILE, ENFILE, ENOBUFS, ENOMEM, ENOSPC};
+        matches!(self.0, EMFILE | ENFILE | ENOMEM | ENOBUFS | ENOSPC | EAGAIN | EADDRINUSE)
+    }
+}
+
 impl From<io::Error> for OsError {
     fn from(error: io::Error) -> Self {
+        Self::from(&error)
+    }
+}
+
+impl From<&io::Error> for OsError {
+    fn from(error: &io::Error) -> Self {
         Self(error.raw_os_error().unwrap_or(match error.kind() {
             io::ErrorKind::OutOfMemory => libc::ENOMEM,
+            io::ErrorKind::TimedOut => libc::ETIMEDOUT,
             _ => libc::EIO,
         }))
     }
@@ -141,6 +171,7 @@ impl Display for OsError {
         match self.0 {
             libc::EMFILE => f.write_str("; raise the descriptor limit (ulimit -n)"),
             libc::ENOMEM => f.write_str("; check the memory limit (ulimit -v)"),
+            libc::EADDRNOTAVAIL => f.write_str("; this host lacks the address, or a free port"),
             libc::EFBIG => f.write_str("; raise the file size limit (ulimit -f)"),
             _ => Ok(()),
         }

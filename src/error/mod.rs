@@ -1,10 +1,12 @@
 //! Everything that can go wrong, each in a sentence that names the cause.
 
 mod fault;
+mod path;
 
 use std::fmt::Display;
 
 pub use self::fault::{Fault, OsError, PinFailure, Refusal};
+pub use self::path::{PathCause, PathFailure};
 use crate::Rank;
 
 /// Why start-up failed. Start-up may allocate, so this is free text.

@@ -111,10 +111,16 @@ impl Situation<'_> {
             Verbs => return Err(SetupError::new("the library was built without it (VERBS=no)")),
             Tcp => {
                 let job = (self.size, self.registry);
-                let tcp = tcp::Tcp::new(job, self.network, self.is_spread, self.settings.timeout);
+                let tcp = tcp::Tcp::new(
+                    self.rank,
+                    job,
+                    self.network,
+                    self.is_spread,
+                    self.settings.timeout,
+                );
                 selection
                     .transports
-                    .add(Arc::new(tcp.map_err(|error| SetupError::new(OsError::from(error)))?));
+                    .add_tcp(Arc::new(tcp.map_err(|error| SetupError::new(OsError::from(error)))?));
                 return Ok(None);
             }
             Fabric => crate::transport::fabric::open(

@@ -1,8 +1,9 @@
 //! Starting a job: every rank succeeds, or every rank fails and says why.
 
 use std::sync::Arc;
+use std::time::Instant;
 
-use zerocopy::little_endian::{U32, U64};
+use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::selection::{Selection, Situation};
@@ -18,7 +19,7 @@ use crate::sys::lock::Lock;
 use crate::sys::poller::{Bell, Poller};
 use crate::sys::{heap, random};
 use crate::transport::Device;
-use crate::transport::control::{Address, Identity, Network, Porch, Switchboard};
+use crate::transport::control::{Address, Identity, Network, Porch, PortChoice, Switchboard};
 use crate::{MOST_RANKS, WIRE_VERSION, log};
 
 /// More than start-up needs at its height.
@@ -34,16 +35,19 @@ struct Card {
     boot_id: [u8; 16],
     network_namespace: U64,
     processors: Processors,
+    /// How many IP addresses it would offer to other hosts.
+    host_count: U16,
 }
 
 impl Card {
-    fn new(limits: &Limits) -> Result<Self, OsError> {
+    fn new(limits: &Limits, network: &Network) -> Result<Self, OsError> {
         Ok(Self {
             nonce: random::bytes()?,
             event_limit: limits.requests.into(),
             boot_id: host::boot_id(),
             network_namespace: host::network_namespace().into(),
             processors: Processors::allowed(),
+            host_count: (network.choose(false).len() as u16).into(),
         })
     }
 
@@ -85,7 +89,8 @@ pub fn start(
     let prepared = wishes.and_then(|wishes| {
         check_memory(size, BYTES_PER_RANK)?;
         let network = Network::of_this_host(&settings.tcp_interfaces)?;
-        Ok((Card::new(&wishes.limits).cannot("get random bytes")?, network, wishes))
+        let network = network.in_job(size, exchange.local_address());
+        Ok((Card::new(&wishes.limits, &network).cannot("get random bytes")?, network, wishes))
     });
     let (card, network, Wishes { limits, preferences }) = agree(exchange, prepared)?;
     let cards: Box<[Card]> = gather(exchange, &card)?;
@@ -101,8 +106,8 @@ pub fn start(
         network: &network,
         registry,
     };
-    let opened = agree(exchange, open(&situation))?;
-    let addresses = gather(exchange, &opened.porch.address)?;
+    let opened = agree(exchange, open(&situation, &cards))?;
+    let addresses = gather_addresses(exchange, &opened.porch.address, &cards)?;
 
     // An exchange that may be overheard has a secret of its own, which it never sent.
     let secret = Secret::new(&Secret::new(exchange.secret()).prove(&[b"job", &cards[0].nonce]));
@@ -141,6 +146,27 @@ fn gather<T: FromBytes + IntoBytes + Immutable + KnownLayout>(
     all.chunks(size_of::<T>()).map(read).collect()
 }
 
+fn gather_addresses(
+    exchange: &mut dyn Exchange,
+    ours: &Address,
+    cards: &[Card],
+) -> Result<Box<[Address]>, SetupError> {
+    let own_card = &cards[exchange.rank() as usize];
+    let is_near = |card: &Card| card.is_placed() && card.is_beside(own_card);
+    let counts = cards.iter().map(|card| card.host_count.get());
+    let most_hosts = if cards.iter().all(is_near) { 1 } else { counts.max().unwrap_or(1) };
+    let ours = ours.encode(most_hosts.into());
+    let read = |(bytes, card): (&[u8], &Card)| {
+        let mut address = Address::decode(bytes).ok_or("one is too short")?;
+        // Without `/proc`, a rank that offers nothing but loopback is here or out of reach anyway.
+        address.is_near = is_near(card) || !(card.is_placed() || address.is_public());
+        Ok::<_, &str>(address)
+    };
+    let all = exchange.allgather(&ours)?;
+    let addresses = all.chunks(ours.len()).zip(cards).map(read).collect::<Result<_, _>>();
+    addresses.cannot("read the other ranks' addresses")
+}
+
 /// The one exchange whose form never changes.
 fn check_versions(exchange: &mut dyn Exchange) -> Result<(), SetupError> {
     let ours = u64::from(WIRE_VERSION).to_le_bytes();
@@ -155,9 +181,21 @@ fn check_versions(exchange: &mut dyn Exchange) -> Result<(), SetupError> {
     }
 }
 
-fn open(situation: &Situation<'_>) -> Result<Opened, SetupError> {
-    let selection = situation.select()?;
-    let porch = Porch::open(situation.network, situation.callers(&selection), selection.kinds())?;
+fn open(situation: &Situation<'_>, cards: &[Card]) -> Result<Opened, SetupError> {
+    let (selection, settings) = (situation.select()?, situation.settings);
+    let ours = &cards[situation.rank as usize];
+    let neighbours = cards.iter().filter(|card| card.is_beside(ours)).count();
+    let has_room = settings.tcp_ports.allows_all()
+        || settings.tcp_ports.candidates().take(neighbours).count() == neighbours;
+    // The other ranks wait for the timeout, and must still hear why this one has failed.
+    let patience = settings.timeout.mul_f64(if has_room { 0.9 } else { 0.0 });
+    let port = PortChoice {
+        allowed: &settings.tcp_ports,
+        last_resort: settings.root.as_ref().map(|root| root.port),
+        deadline: Instant::now() + patience,
+    };
+    let callers = situation.callers(&selection);
+    let porch = Porch::open(situation.network, callers, &port, selection.kinds())?;
     Ok(Opened { selection, porch })
 }
 

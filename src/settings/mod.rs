@@ -19,6 +19,7 @@ pub use table::{VARIABLES, Variable};
 
 use crate::error::SetupError;
 use crate::sys::interfaces;
+use crate::sys::ports::Ports;
 use crate::{Rank, log};
 
 const PREFIX: &str = "PHOTON_";
@@ -67,6 +68,21 @@ impl Debug for Hidden {
     }
 }
 
+/// A host as it was typed, which [`Host::parse`](crate::sys::resolve::Host::parse) accepts, and a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct HostAndPort {
+    /// A name or an address.
+    pub host: String,
+    /// It is not 0.
+    pub port: u16,
+}
+
+impl Display for HostAndPort {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}:{}", self.host, self.port)
+    }
+}
+
 /// The value of each of the [`VARIABLES`]. `None` stands for a variable that is not set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Settings {
@@ -74,6 +90,8 @@ pub struct Settings {
     pub transports: Option<Vec<TransportKind>>,
     /// The local addresses that our sockets may use.
     pub tcp_interfaces: interfaces::Filter,
+    /// The TCP ports that we may listen on.
+    pub tcp_ports: Ports,
     /// The verbs device, as typed: compare it without regard to case.
     pub verbs_device: Option<String>,
     /// The entry of the verbs port's GID table.
@@ -88,8 +106,8 @@ pub struct Settings {
     pub max_unreceived: u64,
     /// How much the library says.
     pub log: log::Level,
-    /// Rank 0's `host:port`, in the form that `ToSocketAddrs` takes.
-    pub root: Option<String>,
+    /// Where rank 0 listens.
+    pub root: Option<HostAndPort>,
     /// The job's secret.
     pub secret: Option<Hidden>,
     /// This process's rank.
@@ -103,6 +121,7 @@ impl Default for Settings {
         Self {
             transports: None,
             tcp_interfaces: interfaces::Filter::default(),
+            tcp_ports: Ports::default(),
             verbs_device: None,
             verbs_gid_index: None,
             fabric_provider: None,
@@ -154,7 +173,8 @@ impl Settings {
     }
 
     fn set(&mut self, variable: &Variable, value: &OsStr) -> Result<(), String> {
-        let outcome = match value.to_str().map(str::trim) {
+        let tidy = if variable.is_secret() { str::trim } else { parse::unquoted };
+        let outcome = match value.to_str().map(tidy) {
             Some("") => Ok(()),
             Some(text) => (variable.parse)(self, text),
             None => Err("UTF-8 text".into()),

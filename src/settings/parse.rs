@@ -1,21 +1,29 @@
 //! Parsers for each kind of value. All take trimmed text.
 
 use std::fmt::Display;
-use std::net::SocketAddr;
 use std::num::NonZeroU16;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::TransportKind;
+use super::{HostAndPort, TransportKind};
 use crate::log::Level;
 use crate::sys::interfaces::{Filter, Selector};
+use crate::sys::ports::Ports;
+use crate::sys::resolve::Host;
 
 /// A value, or the words that complete "expected ...".
 pub type Parsed<T> = Result<T, String>;
 
 /// Ten years: as good as for ever, and far from overflowing an `Instant`.
 pub const LONGEST_TIME: Duration = Duration::from_secs(10 * 365 * 24 * 60 * 60);
+
+/// `text` without the spaces around it, or the quotes that a file of variables may leave in.
+pub fn unquoted(text: &str) -> &str {
+    let text = text.trim();
+    let within = |quote| text.strip_prefix(quote)?.strip_suffix(quote);
+    within('"').or_else(|| within('\'')).map_or(text, str::trim)
+}
 
 /// Any text, as it stands.
 pub fn text<T: From<String>>(text: &str) -> Parsed<T> {
@@ -31,13 +39,25 @@ pub fn number<T: FromStr + PartialOrd + Display>(
     number.ok_or_else(|| format!("a whole number from {} to {}", range.start(), range.end()))
 }
 
-/// A positive number of seconds, cut to [`LONGEST_TIME`].
+/// A positive time, in seconds unless it has a unit, cut to [`LONGEST_TIME`].
 pub fn seconds(text: &str) -> Parsed<Duration> {
-    match text.parse::<f64>() {
-        Ok(seconds) if seconds > 0.0 => {
+    const UNITS: [(&[&str], f64); 4] = [
+        (&["ms", "msec"], 0.001),
+        (&["s", "sec", "secs", "second", "seconds"], 1.0),
+        (&["m", "min", "mins", "minute", "minutes"], 60.0),
+        (&["h", "hour", "hours"], 3600.0),
+    ];
+    let with_unit = || {
+        let number = text.trim_end_matches(|c: char| c.is_ascii_alphabetic());
+        let unit = text[number.len()..].to_ascii_lowercase();
+        let (_, scale) = UNITS.iter().find(|(names, _)| names.contains(&&*unit))?;
+        Some(number.trim().parse::<f64>().ok()? * scale)
+    };
+    match text.parse().ok().or_else(with_unit) {
+        Some(seconds) if seconds > 0.0 => {
             Ok(Duration::from_secs_f64(seconds.min(LONGEST_TIME.as_secs_f64())))
         }
-        _ => Err("a number of seconds above 0".into()),
+        _ => Err("a time above 0, as in 30, 90s, 5min or inf".into()),
     }
 }
 
@@ -88,19 +108,38 @@ pub fn interfaces(text: &str) -> Parsed<Filter> {
         })
 }
 
+/// A list of ports and ranges of ports. Firewalls and `sysctl` write a range in several ways.
+pub fn ports(text: &str) -> Parsed<Ports> {
+    let range = |item: &str| {
+        let item = item.strip_suffix("/tcp").unwrap_or(item);
+        let split = |separator| item.split_once(separator);
+        let ends = ["-", "\u{2013}", ":", "..", " ", "\t"].into_iter().find_map(split);
+        let (first, last) = ends.unwrap_or((item, item));
+        Some(port(first)?..=port(last)?).filter(|range| !range.is_empty())
+    };
+    items(text).and_then(|items| items.into_iter().map(range).collect()).map(Ports).ok_or_else(
+        || {
+            "ports from 1 to 65535 or rising ranges of them, as in 7000-7100 or 7000,7010-7019"
+                .into()
+        },
+    )
+}
+
 /// A host's name or address, and a port.
-pub fn host_and_port(text: &str) -> Parsed<String> {
-    let expected = "host:port, as in node1:7000 or [fd00::1]:7000";
-    let (host, port) = text.rsplit_once(':').ok_or(expected)?;
-    let host = host.trim();
-    let port: NonZeroU16 = port.trim().parse().map_err(|_| expected)?;
-    let tidy = format!("{host}:{port}");
-    let fits_a_name = |c: char| c.is_ascii_alphanumeric() || "-._".contains(c);
-    if tidy.parse::<SocketAddr>().is_ok() || (!host.is_empty() && host.chars().all(fits_a_name)) {
-        Ok(tidy)
-    } else {
-        Err(expected.into())
-    }
+pub fn host_and_port(text: &str) -> Parsed<HostAndPort> {
+    let read = || {
+        let (host, number) = text.strip_prefix("tcp://").unwrap_or(text).rsplit_once(':')?;
+        let host = host.trim();
+        // Without brackets or a scope, the last group of an IPv6 address could be taken for a port.
+        let is_ambiguous = host.contains(':') && !host.contains(['[', '%']);
+        Host::parse(host).filter(|_| !is_ambiguous)?;
+        Some(HostAndPort { host: host.into(), port: port(number)? })
+    };
+    read().ok_or_else(|| "host:port, as in node1:7000 or [fd00::1]:7000".into())
+}
+
+fn port(text: &str) -> Option<u16> {
+    text.trim().parse().ok().map(NonZeroU16::get)
 }
 
 /// The items of a comma-separated list, if it has any.

@@ -40,6 +40,13 @@ pub const VARIABLES: &[Variable] = &[
         parse: |to, text| parse::interfaces(text).map(|filter| to.tcp_interfaces = filter),
     },
     Variable {
+        name: "PHOTON_TCP_PORTS",
+        help: "Comma-separated TCP ports or ranges that the library may listen on, as in \
+               `7000-7100`. Each rank on a host takes one.",
+        default: "(any)",
+        parse: |to, text| parse::ports(text).map(|ports| to.tcp_ports = ports),
+    },
+    Variable {
         name: "PHOTON_VERBS_DEVICE",
         help: "The RDMA device that `verbs` uses, as `name` or `name:port`.",
         default: "(automatic)",

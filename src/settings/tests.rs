@@ -18,6 +18,7 @@ fn every_variable_reaches_its_field_whatever_its_case_and_spaces() {
     let settings = valid(&[
         ("PHOTON_TRANSPORT", " TCP , Self,shm,tcp,"),
         ("PHOTON_TCP_INTERFACE", "ib0 , 10.1.0.0/16"),
+        ("PHOTON_TCP_PORTS", "7000 - 7100, 8000"),
         ("PHOTON_VERBS_DEVICE", " mlx5_0"),
         ("PHOTON_VERBS_GID_INDEX", "3 "),
         ("PHOTON_FABRIC_PROVIDER", "tcp;ofi_rxm"),
@@ -36,6 +37,7 @@ fn every_variable_reaches_its_field_whatever_its_case_and_spaces() {
             interfaces::Selector::Name("ib0".into()),
             interfaces::Selector::Subnet("10.1.0.0/16".parse().unwrap()),
         ]),
+        tcp_ports: Ports(vec![7000..=7100, 8000..=8000]),
         verbs_device: Some("mlx5_0".into()),
         verbs_gid_index: Some(3),
         fabric_provider: Some("tcp;ofi_rxm".into()),
@@ -43,7 +45,7 @@ fn every_variable_reaches_its_field_whatever_its_case_and_spaces() {
         timeout: Duration::from_millis(1500),
         max_unreceived: 3 << 29,
         log: log::Level::Debug,
-        root: Some("[::1]:7000".into()),
+        root: Some(HostAndPort { host: "[::1]".into(), port: 7000 }),
         secret: Some(Hidden("Open Sesame".into())),
         rank: Some(2),
         size: Some(4),
@@ -63,6 +65,26 @@ fn an_empty_value_and_the_stated_default_change_nothing() {
 }
 
 #[test]
+fn the_usual_ways_to_type_a_value_mean_the_same() {
+    let cases: &[(&str, &[&str])] = &[
+        ("PHOTON_TCP_PORTS", &["7000-7100", "7000:7100", "7000..7100", "7000\t7100"]),
+        ("PHOTON_TCP_PORTS", &["7000-7100/tcp", "\"7000-7100\"", "7000 - 7100,"]),
+        ("PHOTON_TIMEOUT", &["90", "90s", "1.5 min", "90000MS", "'90'", "9e1"]),
+        ("PHOTON_ROOT", &["node1:7000", "tcp://node1:7000", " \"node1:7000\"\r"]),
+        ("PHOTON_TCP_INTERFACE", &["fd00::7", "[fd00::7]", "fd00::7/128"]),
+    ];
+    for &(name, values) in cases {
+        let first = valid(&[(name, values[0])]);
+        assert_ne!(first, Settings::default());
+        values.iter().for_each(|value| assert_eq!(valid(&[(name, value)]), first, "{value}"));
+    }
+    for root in ["[fe80::1%eth0]:7000", "fe80::1%eth0:7000", "[::ffff:10.0.0.1]:7000"] {
+        assert_eq!(valid(&[("PHOTON_ROOT", root)]).root.unwrap().to_string(), root);
+    }
+    assert_eq!(valid(&[("PHOTON_SECRET", "'a'")]).secret, Some(Hidden("'a'".into())));
+}
+
+#[test]
 fn self_alone_allows_no_transport() {
     let settings = valid(&[("PHOTON_TRANSPORT", "self")]);
     assert_eq!(settings.transports, Some(vec![]));
@@ -73,8 +95,9 @@ fn a_bad_value_is_named_and_leaves_the_default() {
     let cases: &[(&str, &[&str])] = &[
         ("PHOTON_TRANSPORT", &["shm,pigeon", ","]),
         ("PHOTON_TCP_INTERFACE", &["10.0.0.0/33", "eth0 eth1", ","]),
+        ("PHOTON_TCP_PORTS", &["0", "7100-7000", "7000-", "-7000", "1-65536", "1-2-3", "any", ","]),
         ("PHOTON_VERBS_GID_INDEX", &["256", "-1"]),
-        ("PHOTON_TIMEOUT", &["0", "-1", "nan", "soon"]),
+        ("PHOTON_TIMEOUT", &["0", "-1", "nan", "soon", "0s", "5 days", "s"]),
         ("PHOTON_LOG", &["loud"]),
         ("PHOTON_ROOT", &["node", ":1", "a:0", "a:65536", "::1:7000"]),
         ("PHOTON_RANK", &["-1", "2147483647"]),

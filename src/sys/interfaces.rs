@@ -1,10 +1,13 @@
 //! This host's network addresses, and the user's choice among them.
 
+use std::ffi::CString;
 use std::fmt::{self, Display};
 use std::io;
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 
 use ipnet::IpNet;
+
+use super::resolve::{Host, scoped};
 
 /// One address of one network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -16,15 +19,29 @@ pub struct Interface {
 }
 
 impl Interface {
+    /// The address in the form that a socket is bound to.
+    pub fn with_port(&self, port: u16) -> SocketAddr {
+        match self.net.addr() {
+            IpAddr::V6(host) if host.is_unicast_link_local() => {
+                scoped(host, port, index_of(&self.name).unwrap_or(0))
+            }
+            host => SocketAddr::new(host, port),
+        }
+    }
+
     /// Whether `address` belongs to this interface. Loopback answers to its whole subnet.
     fn owns(&self, address: IpAddr) -> bool {
         self.net.addr() == address || (address.is_loopback() && self.net.contains(&address))
     }
 }
 
-/// Every address of this host but the link-local ones of IPv6. Those of links that are down
-/// come last.
+/// [`list_all`] without the link-local addresses of IPv6.
 pub fn list() -> io::Result<Vec<Interface>> {
+    Ok(list_all()?.into_iter().filter(|each| !is_link_local(each.net.addr())).collect())
+}
+
+/// Every address of this host. Those of links that are down come last.
+pub fn list_all() -> io::Result<Vec<Interface>> {
     let convert = |found: if_addrs::Interface| {
         let net = match found.addr {
             if_addrs::IfAddr::V4(v4) => IpNet::new(v4.ip.into(), v4.prefixlen),
@@ -36,6 +53,26 @@ pub fn list() -> io::Result<Vec<Interface>> {
     let mut found = if_addrs::get_if_addrs()?;
     found.sort_by_key(|found| !found.is_oper_up());
     Ok(found.into_iter().filter_map(convert).collect())
+}
+
+/// Whether `address` is one of IPv6 that means something only together with an interface.
+pub fn is_link_local(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V6(address) if address.is_unicast_link_local())
+}
+
+/// The index of the interface with this `name`.
+pub fn index_of(name: &str) -> Option<u32> {
+    let name = CString::new(name).ok()?;
+    // SAFETY: the name ends with a NUL.
+    Some(unsafe { libc::if_nametoindex(name.as_ptr()) }).filter(|&index| index != 0)
+}
+
+/// The indices of those of `interfaces` through which a link-local address could be reached.
+pub fn link_scopes(interfaces: &[Interface]) -> Vec<u32> {
+    let link_local = interfaces.iter().filter(|each| is_link_local(each.net.addr()));
+    let mut scopes = Vec::from_iter(link_local.filter_map(|each| index_of(&each.name)));
+    scopes.dedup();
+    scopes
 }
 
 /// An address of either family in 16 bytes, as a RoCE GID has it.
@@ -61,7 +98,7 @@ impl Selector {
         if let Ok(subnet) = text.parse() {
             return Some(Self::Subnet(subnet));
         }
-        if let Ok(address) = text.parse::<IpAddr>() {
+        if let Some(Host::Address(address, _)) = Host::parse(text) {
             return Some(Self::Subnet(address.into()));
         }
         let is_name = (1..libc::IFNAMSIZ).contains(&text.len())
@@ -97,6 +134,17 @@ impl Filter {
     /// Those of a host's interfaces that may be used.
     pub fn apply<'a>(&'a self, host: &'a [Interface]) -> impl Iterator<Item = &'a Interface> {
         host.iter().filter(|each| self.allows(each.net.addr(), host))
+    }
+
+    /// Where to listen so as to be reached at every address that may be used.
+    pub fn everywhere(&self, host: &[Interface], port: u16) -> Vec<SocketAddr> {
+        if self.allows_all() {
+            return vec![(Ipv6Addr::UNSPECIFIED, port).into()];
+        }
+        let mut addresses = Vec::from_iter(self.apply(host).map(|each| each.with_port(port)));
+        addresses.sort();
+        addresses.dedup();
+        addresses
     }
 }
 

@@ -1,4 +1,7 @@
-//! The TCP connections of a running job, and of endpoints. No call blocks, and the child of a `fork` keeps none.
+//! Connections that carry a stream of bytes: TCP, or a Unix socket where a host has no network.
+//!
+//! No call is a cancellation point, none but [`Stream::connect`] blocks, and the child of a `fork`
+//! keeps none of the sockets.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
@@ -6,49 +9,105 @@ use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
 use arrayvec::ArrayVec;
+use libc::c_long;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
-use rustix::net::{self, RecvFlags, SendFlags, Shutdown, sockopt};
+use rustix::net::{
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketType, sockopt,
+};
 
 use super::bytes::{Destination, Source};
-use super::fd::Fd;
-use super::tcp::{FLAGS, is_lost_connection, socket, wait_for_any};
+use super::checkers::valgrind;
+use super::fd::{Fd, OPEN, StandardReserved};
+use super::interfaces::is_link_local;
+use super::resolve::canonical;
+use super::tcp::{FLAGS, is_lost_connection, socket, wait_for, wait_for_any};
 
 /// The most ranges that one call sends.
 pub const MOST_PARTS: usize = 32;
+
+/// A null pointer or no flags, as an argument of a system call.
+const NONE: c_long = 0;
+
+/// Segments of this length fit every path that IPv6 may use.
+const SAFE_SEGMENT: libc::c_int = 1200;
+
+/// The option that bounds the time between retransmissions, since Linux 6.15.
+const TCP_RTO_MAX_MS: libc::c_int = 44;
+
+/// What a connection will carry.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Traffic {
+    /// Messages about the job. They go in short packets, so that they still arrive where a wrong
+    /// MTU loses the long ones.
+    Control,
+    /// The program's data.
+    Bulk,
+}
+
+fn unix_socket() -> io::Result<Fd> {
+    Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))
+}
 
 /// A socket that others connect to.
 pub struct Listener(Fd);
 
 impl Listener {
-    /// Listens on a free port of `host`. The wildcard of IPv6 takes IPv4 too.
-    pub fn bind(host: IpAddr) -> io::Result<Self> {
-        Self::bind_port(host, 0)
+    /// Listens on `address`, whose port may be 0, free or lately closed. The wildcard of IPv6 takes
+    /// IPv4 too, and works on a host that has only that.
+    pub fn bind(address: SocketAddr) -> io::Result<Self> {
+        Self::bind_either_family(address, false)
     }
 
-    /// [`bind`](Self::bind) for a `port` that is 0, free or lately closed.
-    pub fn bind_port(host: IpAddr, port: u16) -> io::Result<Self> {
-        let socket = Fd::open(|| socket(host))?;
-        if host == Ipv6Addr::UNSPECIFIED {
-            sockopt::set_ipv6_v6only(&socket, false)?;
+    /// [`bind`](Self::bind) for a port that may also be under a
+    /// [`Reservation`](super::tcp::Reservation).
+    pub fn bind_reserved(address: SocketAddr) -> io::Result<Self> {
+        // A listener that always shared would let two jobs that name one port split its callers.
+        match Self::bind(address) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+                Self::bind_either_family(address, true)
+            }
+            bound => bound,
         }
-        // Before a free port is chosen, this would let the kernel pick one that is in use.
-        sockopt::set_socket_reuseaddr(&socket, port != 0)?;
-        net::bind(&socket, &SocketAddr::new(host, port))?;
-        sockopt::set_socket_reuseaddr(&socket, true)?;
+    }
+
+    /// Listens on the abstract Unix socket `name`.
+    pub fn bind_unix(name: &str) -> io::Result<Self> {
+        let socket = unix_socket()?;
+        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        Self::listen(socket)
+    }
+
+    fn bind_either_family(address: SocketAddr, shares_port: bool) -> io::Result<Self> {
+        let attempt = |address: SocketAddr| {
+            let socket = Fd::open(|| socket(address.ip()))?;
+            if address.ip() == Ipv6Addr::UNSPECIFIED {
+                sockopt::set_ipv6_v6only(&socket, false)?;
+            }
+            // Before a free port is chosen, this would let the kernel pick one that is in use.
+            sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
+            sockopt::set_socket_reuseport(&socket, shares_port)?;
+            net::bind(&socket, &address)?;
+            sockopt::set_socket_reuseaddr(&socket, true)?;
+            Self::listen(socket)
+        };
+        attempt(address).or_else(|error| match address.ip() == Ipv6Addr::UNSPECIFIED {
+            true if error.kind() != io::ErrorKind::AddrInUse => {
+                attempt((Ipv4Addr::UNSPECIFIED, address.port()).into())
+            }
+            _ => Err(error),
+        })
+    }
+
+    fn listen(socket: Fd) -> io::Result<Self> {
+        // The kernel cuts this to the longest queue that it allows.
         net::listen(&socket, i32::MAX)?;
         Ok(Self(socket))
     }
 
-    /// Listens on a free port of every address, in each family that the host has.
-    pub fn bind_all() -> io::Result<Self> {
-        Self::bind(Ipv6Addr::UNSPECIFIED.into())
-            .or_else(|_| Self::bind(Ipv4Addr::UNSPECIFIED.into()))
-    }
-
-    /// The port that it has.
-    pub fn port(&self) -> io::Result<u16> {
-        Ok(SocketAddr::try_from(net::getsockname(&self.0)?)?.port())
+    /// The address and port that it has.
+    pub fn address(&self) -> io::Result<SocketAddr> {
+        Ok(net::getsockname(&self.0)?.try_into()?)
     }
 
     /// The next connection, or `WouldBlock`.
@@ -69,17 +128,41 @@ impl Stream {
     }
 
     /// Two ends that need no network.
+    pub fn unix_pair() -> io::Result<[Self; 2]> {
+        let _reserved = StandardReserved::enter();
+        let mut open = OPEN.lock();
+        let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
+        let ends = (open.adopt(one), open.adopt(other));
+        // Dropping a descriptor takes the lock.
+        drop(open);
+        Ok([Self(ends.0?), Self(ends.1?)])
+    }
+
+    /// [`unix_pair`](Self::unix_pair), which must succeed.
     #[cfg(any(test, fuzzing))]
     pub fn pair() -> [Self; 2] {
-        let ends = net::socketpair(net::AddressFamily::UNIX, net::SocketType::STREAM, FLAGS, None);
-        <[_; 2]>::from(ends.unwrap()).map(|end| Self(Fd::open(|| Ok(end)).unwrap()))
+        Self::unix_pair().unwrap()
+    }
+
+    /// Connects to the abstract Unix socket `name`.
+    pub fn connect_unix(name: &str) -> io::Result<Self> {
+        let socket = unix_socket()?;
+        net::connect(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
+        Ok(Self(socket))
     }
 
     /// Starts connecting to `target`, from `source` if one is given. Once the socket is writable,
     /// [`check_connected`](Self::check_connected) has the outcome.
-    pub fn dial(source: Option<IpAddr>, target: SocketAddr) -> io::Result<Self> {
+    pub fn dial(source: Option<IpAddr>, target: SocketAddr, traffic: Traffic) -> io::Result<Self> {
         let stream = Self::new(Fd::open(|| socket(target.ip()))?);
-        if let Some(source) = source {
+        // Our local port may be the very one that a listener is about to ask for.
+        stream.hint(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1);
+        stream.keep_icmp_errors(target, true);
+        if traffic == Traffic::Control {
+            stream.hint(libc::IPPROTO_TCP, libc::TCP_MAXSEG, SAFE_SEGMENT);
+        }
+        // The scope of a link-local target decides the source already.
+        if let Some(source) = source.filter(|_| !is_link_local(target.ip())) {
             // Otherwise the port is lost to every other destination.
             stream.hint(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             net::bind(&stream, &SocketAddr::new(source, 0))?;
@@ -90,14 +173,44 @@ impl Stream {
         }
     }
 
-    /// The outcome of [`dial`](Self::dial).
+    /// [`dial`](Self::dial), and waits until `deadline` for the outcome.
+    pub fn connect(
+        source: Option<IpAddr>,
+        target: SocketAddr,
+        traffic: Traffic,
+        deadline: Instant,
+    ) -> io::Result<Self> {
+        let stream = Self::dial(source, target, traffic)?;
+        wait_for(&stream, PollFlags::OUT, deadline)?;
+        stream.check_connected().map(|()| stream)
+    }
+
+    /// The outcome of [`dial`](Self::dial). A firewall's rejection is `EACCES` where it can be told
+    /// from the refusal of a host on which nothing listens.
     pub fn check_connected(&self) -> io::Result<()> {
-        sockopt::socket_error(self)??;
+        match sockopt::socket_error(self)? {
+            // A host refuses with a reset, and most firewalls with an ICMP message.
+            Err(Errno::CONNREFUSED) if net::recv(self, &mut [0], RecvFlags::ERRQUEUE).is_ok() => {
+                return Err(Errno::ACCESS.into());
+            }
+            outcome => outcome?,
+        }
+        // The connection may have been reset since, which reading it will show.
+        let Ok((ours, theirs)) = self.ends() else { return Ok(()) };
         // With nobody listening on a local port, TCP can connect a socket to itself.
-        if Some(net::getsockname(self)?) == net::getpeername(self)? {
+        if ours == theirs {
             return Err(Errno::CONNREFUSED.into());
         }
+        // An established connection must ride out such messages.
+        self.keep_icmp_errors(theirs, false);
         Ok(())
+    }
+
+    fn keep_icmp_errors(&self, target: SocketAddr, keep: bool) {
+        match target {
+            SocketAddr::V4(_) => self.hint(libc::IPPROTO_IP, libc::IP_RECVERR, keep.into()),
+            SocketAddr::V6(_) => self.hint(libc::IPPROTO_IPV6, libc::IPV6_RECVERR, keep.into()),
+        }
     }
 
     /// [`check_connected`](Self::check_connected) for a socket that may not be writable yet.
@@ -106,16 +219,26 @@ impl Stream {
         if is_ready { self.check_connected().map(|()| true) } else { Ok(false) }
     }
 
+    /// The addresses and ports of this end and of the other.
+    pub fn ends(&self) -> io::Result<(SocketAddr, SocketAddr)> {
+        Ok((canonical(net::getsockname(self)?.try_into()?), self.peer()?))
+    }
+
     /// The addresses of this end and of the other.
     pub fn hosts(&self) -> io::Result<(IpAddr, IpAddr)> {
-        let host = |address| SocketAddr::try_from(address).map(|it| it.ip().to_canonical());
-        Ok((host(net::getsockname(self)?)?, host(net::getpeername(self)?.ok_or(Errno::NOTCONN)?)?))
+        self.ends().map(|(ours, theirs)| (ours.ip(), theirs.ip()))
     }
 
     /// The address and port of the other end.
     pub fn peer(&self) -> io::Result<SocketAddr> {
-        let peer = SocketAddr::try_from(net::getpeername(self)?.ok_or(Errno::NOTCONN)?)?;
-        Ok(SocketAddr::new(peer.ip().to_canonical(), peer.port()))
+        Ok(canonical(net::getpeername(self)?.ok_or(Errno::NOTCONN)?.try_into()?))
+    }
+
+    /// Has the kernel repeat a lost packet several times within `timeout`. Left alone it doubles
+    /// its pauses, and may not notice in time that an outage is over.
+    pub fn resend_often(&self, timeout: Duration) {
+        let longest_pause = (timeout / 8).as_millis().clamp(1000, 120_000);
+        self.hint(libc::IPPROTO_TCP, TCP_RTO_MAX_MS, longest_pause as libc::c_int);
     }
 
     /// Has the kernel send something whenever the connection has been idle for `interval`, so that
@@ -134,6 +257,7 @@ impl Stream {
         // The kernel looks only when a probe is due, so it may be an interval late.
         let patience = timeout.saturating_sub(interval).max(interval).as_millis();
         sockopt::set_tcp_user_timeout(self, patience.min(i32::MAX as u128) as u32)?;
+        self.resend_often(timeout);
         self.keep_alive(interval)
     }
 
@@ -145,21 +269,47 @@ impl Stream {
 
     /// Whether the other host has been asked again and again, and not answered for `timeout`.
     pub fn is_silent(&self, timeout: Duration) -> bool {
-        // SAFETY: all zeroes is valid, and the call writes no more than it is told.
-        let info = unsafe {
-            let mut info: libc::tcp_info = mem::zeroed();
-            let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
-            libc::getsockopt(
-                self.as_fd().as_raw_fd(),
-                libc::IPPROTO_TCP,
-                libc::TCP_INFO,
-                into,
-                &mut len,
-            );
-            info
-        };
+        let (info, _) = self.info();
         (info.tcpi_probes > 1 || info.tcpi_retransmits > 1)
             && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout
+    }
+
+    /// If the network is losing what we send, how many bytes it has delivered so far. A peer that
+    /// only does not read is not such a case.
+    pub fn stalled_at(&self) -> Option<u64> {
+        let (info, len) = self.info();
+        // Linux tells the peer's window since 5.4.
+        let is_window_full =
+            len > mem::offset_of!(libc::tcp_info, tcpi_snd_wnd) && info.tcpi_snd_wnd == 0;
+        let is_losing = (info.tcpi_retransmits > 0 && !is_window_full) || info.tcpi_probes > 1;
+        is_losing.then_some(info.tcpi_bytes_acked)
+    }
+
+    /// Whether a packet is being lost again and again that is longer than some paths can carry.
+    pub fn is_losing_long_packets(&self) -> bool {
+        let (info, safe) = (self.info().0, SAFE_SEGMENT as u32);
+        info.tcpi_retransmits > 1
+            && info.tcpi_snd_mss > safe
+            && self.unacknowledged().is_ok_and(|bytes| bytes > safe.into())
+    }
+
+    /// What the kernel says of the connection, and how many bytes of that it has filled in.
+    fn info(&self) -> (libc::tcp_info, usize) {
+        let socket = self.as_fd().as_raw_fd();
+        // SAFETY: all zeroes is valid, and the call writes no more than it is told.
+        unsafe {
+            let mut info: libc::tcp_info = mem::zeroed();
+            let (into, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+            libc::getsockopt(socket, libc::IPPROTO_TCP, libc::TCP_INFO, into, &mut len);
+            (info, len as usize)
+        }
+    }
+
+    /// Has closing the socket discard what it has yet to deliver. The kernel would otherwise go on
+    /// trying, and might deliver it long after it was reported as failed.
+    pub fn discard_on_close(&self) {
+        // It fails only for a descriptor that is no socket.
+        let _ = sockopt::set_socket_linger(self, Some(Duration::ZERO));
     }
 
     /// Has the kernel take no more while so many `bytes` have yet to leave. That does not limit
@@ -193,14 +343,23 @@ impl Stream {
     pub fn send_parts(&self, parts: &mut dyn Iterator<Item = Source<'_>>) -> io::Result<usize> {
         let mut vectors = ArrayVec::<_, MOST_PARTS>::new();
         parts.for_each(|part| vectors.push(vector(part)));
-        let (socket, flags) = (self.as_fd().as_raw_fd(), libc::MSG_NOSIGNAL);
+        // The C library's own `send` and `sendmsg` are cancellation points.
+        let (socket, flags) = (self.number(), c_long::from(libc::MSG_NOSIGNAL));
         // SAFETY: the kernel only reads the ranges, and checks that it can.
-        count(unsafe {
+        let send = || unsafe {
             match vectors[..] {
-                [only] => libc::send(socket, only.iov_base, only.iov_len, flags),
-                _ => libc::sendmsg(socket, &message(&mut vectors), flags),
+                [libc::iovec { iov_base, iov_len }] => {
+                    libc::syscall(libc::SYS_sendto, socket, iov_base, iov_len, flags, NONE, NONE)
+                }
+                _ => libc::syscall(libc::SYS_sendmsg, socket, &message(&mut vectors), flags),
             }
-        })
+        };
+        // The program may send a struct whose padding it has never written.
+        count(valgrind::unreported(send))
+    }
+
+    fn number(&self) -> c_long {
+        self.as_fd().as_raw_fd().into()
     }
 
     /// [`receive`](Self::receive) into two ranges.
@@ -208,7 +367,7 @@ impl Stream {
         let mut vectors = parts.map(|part| vector(part.as_source()));
         // SAFETY: the ranges may be written, and the kernel checks that it can.
         match count(unsafe {
-            libc::recvmsg(self.as_fd().as_raw_fd(), &mut message(&mut vectors), 0)
+            libc::syscall(libc::SYS_recvmsg, self.number(), &mut message(&mut vectors), NONE)
         })? {
             0 => Err(io::ErrorKind::UnexpectedEof.into()),
             len => Ok(len),
@@ -220,8 +379,10 @@ impl Stream {
         let mut bytes: libc::c_int = 0;
         // SAFETY: the request stores one `int`.
         let result = unsafe { libc::ioctl(self.as_fd().as_raw_fd(), libc::TIOCOUTQ, &mut bytes) };
-        count(result as isize)?;
-        Ok(bytes as u64)
+        count(result.into())?;
+        // A Unix socket counts what is unread, but all of that is safe with the other end already.
+        let is_unix = || sockopt::socket_domain(self) == Ok(AddressFamily::UNIX);
+        Ok(if bytes > 0 && is_unix() { 0 } else { bytes as u64 })
     }
 
     /// Sends the acknowledgement that the kernel may be holding back.
@@ -251,8 +412,21 @@ fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
     message
 }
 
-fn count(result: isize) -> io::Result<usize> {
+fn count(result: c_long) -> io::Result<usize> {
     result.try_into().map_err(|_| io::Error::last_os_error())
+}
+
+/// A stream that another process has passed to us.
+impl From<Fd> for Stream {
+    fn from(socket: Fd) -> Self {
+        Self(socket)
+    }
+}
+
+impl From<Stream> for Fd {
+    fn from(stream: Stream) -> Self {
+        stream.0
+    }
 }
 
 impl AsFd for Listener {

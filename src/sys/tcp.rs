@@ -1,7 +1,7 @@
-//! TCP sockets that never block and are closed on `exec`.
+//! What the users of TCP sockets share: holding a port, waiting for sockets, and wording errors.
 
 use std::io::{self, ErrorKind};
-use std::net::{IpAddr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, OwnedFd};
 use std::time::Instant;
 
@@ -10,55 +10,37 @@ use rustix::io::Errno;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustix::process::{Resource, getrlimit};
 
+use super::fd::Fd;
+
 pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
-/// Holds a port without listening on it, so that only [`listen`], by the same user, can have it.
+/// Holds a port without listening on it, so that only
+/// [`Listener::bind_reserved`](super::stream::Listener::bind_reserved), by the same user, can have it.
 pub struct Reservation {
     address: SocketAddr,
-    _socket: OwnedFd,
+    _socket: Fd,
 }
 
 impl Reservation {
     /// Reserves a free port of `host`.
     pub fn new(host: IpAddr) -> io::Result<Self> {
-        let socket = socket(host)?;
+        let socket = Fd::open(|| socket(host))?;
+        match net::bind(&socket, &SocketAddr::new(host, 0)) {
+            // Loopback is down. The port still names the Unix socket that stands in for it.
+            Err(Errno::ADDRNOTAVAIL) if host == Ipv4Addr::LOCALHOST => {
+                net::bind(&socket, &SocketAddr::from((Ipv4Addr::UNSPECIFIED, 0)))?;
+            }
+            bound => bound?,
+        }
         // Sharing is allowed only after binding, or the kernel might pick a port already shared.
-        net::bind(&socket, &SocketAddr::new(host, 0))?;
         sockopt::set_socket_reuseport(&socket, true)?;
-        Ok(Self { address: net::getsockname(&socket)?.try_into()?, _socket: socket })
+        let port = SocketAddr::try_from(net::getsockname(&socket)?)?.port();
+        Ok(Self { address: SocketAddr::new(host, port), _socket: socket })
     }
 
     /// The address and port held.
     pub fn address(&self) -> SocketAddr {
         self.address
-    }
-}
-
-/// Listens on `address`, whose port may be free, lately closed or under a [`Reservation`].
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let attempt = |share_port| {
-        let socket = socket(address.ip())?;
-        sockopt::set_socket_reuseaddr(&socket, true)?;
-        sockopt::set_socket_reuseport(&socket, share_port)?;
-        net::bind(&socket, &address)?;
-        // The kernel cuts this to the longest queue that it allows.
-        net::listen(&socket, i32::MAX)?;
-        Ok(socket)
-    };
-    // A listener that always shared would let two jobs that name one port split its callers.
-    let socket = match attempt(false) {
-        Err(Errno::ADDRINUSE) => attempt(true),
-        other => other,
-    };
-    Ok(socket?.into())
-}
-
-/// The next connection that waits on `listener`, if there is one.
-pub fn accept(listener: &TcpListener) -> io::Result<Option<TcpStream>> {
-    match net::accept_with(listener, FLAGS) {
-        Ok(socket) => Ok(Some(without_delay(socket))),
-        Err(errno) if errno == Errno::AGAIN || is_lost_connection(errno) => Ok(None),
-        Err(errno) => Err(errno.into()),
     }
 }
 
@@ -77,33 +59,6 @@ pub(super) fn is_lost_connection(error: Errno) -> bool {
             | Errno::HOSTDOWN
             | Errno::HOSTUNREACH
     )
-}
-
-/// Connects to `target`, from `source` if one is given.
-pub fn connect(
-    source: Option<IpAddr>,
-    target: SocketAddr,
-    deadline: Instant,
-) -> io::Result<TcpStream> {
-    let socket = socket(target.ip())?;
-    // Our local port may be the very one that a listener is about to ask for.
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    if let Some(source) = source {
-        net::bind(&socket, &SocketAddr::new(source, 0))?;
-    }
-    match net::connect(&socket, &target) {
-        Err(Errno::INPROGRESS | Errno::INTR) => {
-            wait_for(&socket, PollFlags::OUT, deadline)?;
-            sockopt::socket_error(&socket)??;
-        }
-        outcome => outcome?,
-    }
-    let stream = without_delay(socket);
-    // With nobody listening on a local port, TCP can connect a socket to itself.
-    if stream.local_addr()? == stream.peer_addr()? {
-        return Err(Errno::CONNREFUSED.into());
-    }
-    Ok(stream)
 }
 
 /// Waits until `socket` is ready for `events`, or fails with [`ErrorKind::TimedOut`].
@@ -149,20 +104,15 @@ pub(super) fn socket(address: IpAddr) -> rustix::io::Result<OwnedFd> {
     net::socket_with(family, SocketType::STREAM, FLAGS, None)
 }
 
-fn without_delay(socket: OwnedFd) -> TcpStream {
-    // Failure costs only speed, and a broken connection shows at its first use.
-    let _ = sockopt::set_tcp_nodelay(&socket, true);
-    socket.into()
-}
-
 #[cfg(test)]
 mod tests {
-    use std::net::Ipv4Addr;
+    use std::net::TcpListener;
     use std::time::Duration;
 
     use rustix::io::{FdFlags, fcntl_getfd};
 
     use super::*;
+    use crate::sys::stream::{Listener, Stream, Traffic};
 
     const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
@@ -175,10 +125,10 @@ mod tests {
             assert_eq!(stolen.unwrap_err().kind(), ErrorKind::AddrInUse);
 
             let deadline = Instant::now() + Duration::from_secs(10);
-            let listener = listen(address).unwrap();
-            let caller = connect(None, address, deadline).unwrap();
+            let listener = Listener::bind_reserved(address).unwrap();
+            let caller = Stream::connect(None, address, Traffic::Bulk, deadline).unwrap();
             wait_for(&listener, PollFlags::IN, deadline).unwrap();
-            let callee = accept(&listener).unwrap().unwrap();
+            let callee = listener.accept().unwrap();
             for socket in [listener.as_fd(), caller.as_fd(), callee.as_fd()] {
                 assert_eq!(fcntl_getfd(socket), Ok(FdFlags::CLOEXEC));
             }
@@ -187,8 +137,8 @@ mod tests {
 
     #[test]
     fn two_listeners_cannot_share_an_unreserved_port() {
-        let first = listen((LOOPBACK, 0).into()).unwrap();
-        let second = listen(first.local_addr().unwrap());
-        assert_eq!(second.unwrap_err().kind(), ErrorKind::AddrInUse);
+        let first = Listener::bind_reserved((LOOPBACK, 0).into()).unwrap();
+        let second = Listener::bind_reserved(first.address().unwrap());
+        assert_eq!(second.err().unwrap().kind(), ErrorKind::AddrInUse);
     }
 }

@@ -22,7 +22,7 @@ pub mod tcp;
 pub mod verbs;
 
 use std::ffi::{CStr, CString};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
@@ -310,7 +310,7 @@ pub struct Introduction {
     /// Whether this end opened the control socket.
     pub dialed: bool,
     /// The addresses of our end of that socket and of the peer's, if it is TCP.
-    pub hosts: Option<(IpAddr, IpAddr)>,
+    pub hosts: Option<(SocketAddr, SocketAddr)>,
     /// By which the dialer and the listener can prove the secret again, on a second connection.
     pub proofs: [Proof; 2],
 }

@@ -5,6 +5,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 
 use super::shm::Shm;
+use super::tcp::Tcp;
 use super::{Attention, HalfLink, Introduction, Transport};
 use crate::Rank;
 use crate::error::{Fault, OsError};
@@ -17,6 +18,8 @@ pub struct Transports {
     all: Vec<Arc<dyn Transport>>,
     /// Known by name, because every probe polls it.
     shm: Option<Arc<Shm>>,
+    /// Known by name, because its connections come to the control sockets' port.
+    tcp: Option<Arc<Tcp>>,
     others: Vec<Arc<dyn Transport>>,
     /// Some other transport has had a link, and so is worth polling.
     others_used: AtomicBool,
@@ -27,6 +30,17 @@ impl Transports {
     pub fn add_shm(&mut self, shm: Arc<Shm>) {
         self.shm = Some(shm.clone());
         self.all.push(shm);
+    }
+
+    /// Adds TCP as the next best.
+    pub fn add_tcp(&mut self, tcp: Arc<Tcp>) {
+        self.tcp = Some(tcp.clone());
+        self.add(tcp);
+    }
+
+    /// TCP, if it is among them.
+    pub fn tcp(&self) -> Option<&Tcp> {
+        self.tcp.as_deref()
     }
 
     /// Adds any other transport as the next best.

@@ -4,6 +4,7 @@
 #include <errno.h>
 #include <limits.h>
 #include <malloc.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -191,35 +192,59 @@ CASE(init_with_each_number_of_descriptors_succeeds_or_names_the_limit, EXACTLY(2
     }
 }
 
-/* Collective: rank 0 calls rank 1. Both must end with a link or with an error. */
-static bool both_connect(void) {
+/* Collective: says whether rank 0 could connect to rank 1. */
+static bool first_rank_connects(void) {
     const char *name;
     bool is_linked = my_rank == 0 && photon_peer_transport(1, &name) == PHOTON_OK, all[2];
-    barrier();
-    if (my_rank == 1)
-        is_linked = photon_peer_transport(0, &name) == PHOTON_OK;
     allgather(&is_linked, all, sizeof is_linked);
-    /* One end may have its link for a moment before it hears that the other gave up. */
-    while (!(all[0] && all[1]) && photon_peer_status(next_rank) == PHOTON_OK)
-        sleep_ms(1);
-    return all[0] && all[1];
+    return all[0];
 }
 
-CASE(connecting_with_each_number_of_descriptors_ends_at_both_ends, EXACTLY(2), SHORT_OF_SOMETHING) {
+/* For cases in which many attempts to connect are meant to run out of time. */
+static void make_timeout_brief(void) {
+    char time[16];
+    snprintf(time, sizeof time, "%dms", 100 * settings.patience);
+    setenv("PHOTON_TIMEOUT", time, true);
+}
+
+CASE(connecting_with_each_number_of_descriptors_names_the_limit_and_later_works, EXACTLY(2),
+     SHORT_OF_SOMETHING) {
+    make_timeout_brief();
     for (int poor = 0; poor < 2; poor++) {
+        int failures = 0;
         for (int spare = 0, is_linked = false; !is_linked; spare++) {
             struct ring ring = start_ring(MEDIUM);
             if (my_rank == poor)
                 allow_more_descriptors(spare);
             barrier();
-            if ((is_linked = both_connect()))
-                check_put_round(ring);
-            else if (my_rank == poor)
+            is_linked = first_rank_connects();
+            if (!is_linked && my_rank == 0)
                 check_contains(photon_last_error(), "ulimit -n");
+            failures += !is_linked;
             lift_limit(RLIMIT_NOFILE);
             barrier();
-            finalize();
+            check_put_round(ring);
+            finish();
         }
+        CHECK(failures >= 2);
+    }
+}
+
+static void lift_descriptor_limit(int milliseconds) {
+    sleep_ms(milliseconds);
+    lift_limit(RLIMIT_NOFILE);
+}
+
+CASE(post_waits_until_a_shortage_of_descriptors_has_passed, EXACTLY(2), SHORT_OF_SOMETHING) {
+    for (int round = 0; round < 4; round++) {
+        struct ring ring = start_ring(MEDIUM);
+        if (my_rank == round % 2)
+            allow_more_descriptors(round / 2);
+        barrier();
+        pthread_t lifter = spawn(lift_descriptor_limit, 100);
+        check_put_round(ring);
+        join(lifter);
+        finish();
     }
 }
 
@@ -228,12 +253,12 @@ static const int STEPS[] = {SYS_socket, SYS_connect, SYS_memfd_create, SYS_ftrun
 
 static void connect_without(int step) {
     setenv("PHOTON_TRANSPORT", settings.transport[0] == 's' ? "shm,tcp" : "tcp", true);
-    shorten_timeout();
+    make_timeout_brief();
     struct ring ring = start_ring(MEDIUM);
     if (my_rank == step % 2)
         deny_call(STEPS[step / 2], ENOBUFS);
     barrier();
-    if (both_connect())
+    if (first_rank_connects())
         check_put_round(ring);
     finalize();
 }
@@ -244,6 +269,7 @@ CASE(each_step_of_connecting_may_fail_at_either_end, EXACTLY(2), SHORT_OF_SOMETH
 }
 
 CASE(few_descriptors_serve_a_ring_and_all_to_all_names_the_limit, EXACTLY(8), SHORT_OF_SOMETHING) {
+    make_timeout_brief();
     struct ring ring = start_ring(MEDIUM);
     allow_more_descriptors(my_rank == 0 ? 12 : 100);
     check_put_round(ring);

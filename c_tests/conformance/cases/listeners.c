@@ -66,7 +66,7 @@ static int call_with_a_wrong_secret(struct sockaddr_in door) {
     uint8_t version = 0;
     while ((caller = greet(door, version)) < 0)
         CHECK(++version != 0);
-    uint8_t offer[2 + 42] = {42, 0, 'p', 'h', 'o', 't', 'o', 'n', version, 0, 2};
+    uint8_t offer[2 + 50] = {50, 0, 'p', 'h', 'o', 't', 'o', 'n', version, 0, 2};
     CHECK_EQ(send(caller, offer, sizeof offer, MSG_NOSIGNAL), sizeof offer);
     return caller;
 }

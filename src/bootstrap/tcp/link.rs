@@ -1,37 +1,43 @@
 //! One connection, read in pieces whose length the reader decides.
 
-use std::io::{self, ErrorKind, Read};
-use std::net::TcpStream;
+use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Instant;
 
 use rustix::event::PollFlags;
-use rustix::io::Errno;
-use rustix::net::{SendFlags, send};
 use zerocopy::FromBytes;
 
+use crate::sys::stream::Stream;
 use crate::sys::tcp;
 
 /// A connection and the part of a piece that has arrived so far.
 pub struct Link {
-    stream: TcpStream,
+    stream: Stream,
     partial: Vec<u8>,
 }
 
 impl Link {
     /// Wraps a stream that does not block.
-    pub fn new(stream: TcpStream) -> Self {
+    pub fn new(stream: Stream) -> Self {
         let partial = Vec::new();
         Self { stream, partial }
+    }
+
+    /// The address of our end, unless that is of loopback or a Unix socket.
+    pub fn local_address(&self) -> Option<IpAddr> {
+        self.stream.hosts().ok().map(|(ours, _)| ours).filter(|ours| !ours.is_loopback())
     }
 
     /// Sends all of `bytes`.
     pub fn send(&self, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
         while !bytes.is_empty() {
-            match send(self, bytes, SendFlags::NOSIGNAL) {
+            match self.stream.send(bytes) {
                 Ok(sent) => bytes = &bytes[sent..],
-                Err(Errno::AGAIN | Errno::INTR) => tcp::wait_for(self, PollFlags::OUT, deadline)?,
-                Err(errno) => return Err(errno.into()),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => {
+                    tcp::wait_for(self, PollFlags::OUT, deadline)?;
+                }
+                Err(error) => return Err(error),
             }
         }
         Ok(())
@@ -39,14 +45,19 @@ impl Link {
 
     /// The next `length` bytes, if all have arrived. If not, ask for the same length later.
     pub fn try_receive_bytes(&mut self, length: usize) -> io::Result<Option<Vec<u8>>> {
-        let lacking = length.saturating_sub(self.partial.len());
-        let mut rest = (&self.stream).take(lacking as u64);
-        match rest.read_to_end(&mut self.partial) {
-            Ok(read) if read == lacking => Ok(Some(std::mem::take(&mut self.partial))),
-            Ok(_) => Err(io::Error::new(ErrorKind::UnexpectedEof, "the connection was closed")),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
-            Err(error) => Err(error),
+        let mut buffer = [0; 4096];
+        while self.partial.len() < length {
+            let wanted = (length - self.partial.len()).min(buffer.len());
+            match self.stream.receive(&mut buffer[..wanted]) {
+                Ok(received) => self.partial.extend(&buffer[..received]),
+                Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(None),
+                Err(error) if error.kind() == ErrorKind::UnexpectedEof => {
+                    return Err(io::Error::new(error.kind(), "the connection was closed"));
+                }
+                Err(error) => return Err(error),
+            }
         }
+        Ok(Some(std::mem::take(&mut self.partial)))
     }
 
     /// Waits for the next `length` bytes.

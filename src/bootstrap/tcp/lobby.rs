@@ -5,28 +5,33 @@
 
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::SocketAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
+use rustix::process::{Resource, getrlimit};
 use zerocopy::IntoBytes;
 
 use super::Job;
-use super::addresses::{self, Allowed};
+use super::addresses::{self, Allowed, Resolved};
 use super::link::Link;
 use super::wire::{Hello, Preamble, REFUSED};
 use crate::bootstrap::Place;
-use crate::error::{Context, SetupError};
+use crate::error::{Context, OsError, SetupError};
 use crate::log;
 use crate::secret::{Nonce, Secret};
-use crate::sys::{random, tcp};
+use crate::sys::ports::{is_not_own_address, listen_on_each};
+use crate::sys::stream::{Listener, Stream};
+use crate::sys::{random, retry, tcp};
 
 /// How many callers are kept beyond the number of ranks. The oldest makes way for the newest.
 const SPARE_SEATS: usize = 64;
 
 /// How long a caller may keep a descriptor when there are none to spare.
 const PATIENCE: Duration = Duration::from_secs(1);
+
+/// How long the listeners rest when descriptors or memory are short.
+const RESPITE: Duration = Duration::from_millis(20);
 
 /// A caller who has proved the secret.
 pub struct Arrival {
@@ -39,46 +44,53 @@ pub struct Arrival {
 /// Turns connections into [`Arrival`]s.
 pub struct Lobby<'a> {
     secret: &'a Secret,
-    listeners: Vec<TcpListener>,
+    listeners: Vec<Listener>,
+    /// Why they are not where `PHOTON_ROOT` says, in words that follow their addresses.
+    remark: String,
     /// Oldest first.
     callers: VecDeque<Caller>,
-    seats: usize,
-    /// No descriptor is left, so the listeners must wait until a caller is dealt with.
-    is_starved: bool,
+    size: u32,
+    /// What the latest attempt to accept lacked, and when to make the next.
+    shortage: Option<(String, Instant)>,
     last_refusal: Option<String>,
 }
 
 impl<'a> Lobby<'a> {
-    /// Listens on each address of `PHOTON_ROOT` that is this host's.
-    pub fn open(job: &'a Job<'_>) -> Result<Self, SetupError> {
+    /// Listens where `PHOTON_ROOT` says, as soon as that is possible before `deadline`.
+    pub fn open(job: &'a Job<'_>, deadline: Instant) -> Result<Self, SetupError> {
         let attempt = format!("listen on PHOTON_ROOT={}", job.root);
-        let root = addresses::resolve(job.root).map_err(tcp::explain);
-        let addresses =
-            Allowed::new(job.interfaces)?.listening_addresses(&root.cannot(&attempt)?)?;
-        let listeners = listen_on_own(&addresses).map_err(tcp::explain);
+        // A container's name may appear only some time after it has started.
+        let root = retry::until(deadline, |_| true, || Resolved::new(job.root));
+        let root = root.map_err(tcp::explain).cannot(&attempt)?;
+        let allowed = Allowed::new(job.interfaces)?;
+        let addresses = allowed.listening_addresses(&root)?;
+        let may_pass = |error: &io::Error| {
+            error.kind() != ErrorKind::AddrInUse && OsError::from(error).is_shortage()
+        };
+        let listen = || listen(&root, &addresses, &allowed);
+        let listening = retry::until(deadline, may_pass, listen).map_err(tcp::explain);
+        let (listeners, remark) = listening.cannot(&attempt)?;
         Ok(Self {
             secret: &job.secret,
-            listeners: listeners.cannot(&attempt)?,
+            listeners,
+            remark,
             callers: VecDeque::new(),
-            seats: job.place.size as usize + SPARE_SEATS,
-            is_starved: false,
+            size: job.place.size,
+            shortage: None,
             last_refusal: None,
         })
     }
 
     /// The sockets whose input calls for [`Self::serve`].
     pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        let listeners = self.listeners.iter().filter(|_| !self.is_starved);
+        let listeners = self.listeners.iter().filter(|_| self.shortage.is_none());
         let callers = self.callers.iter().map(|caller| caller.link.as_fd());
         listeners.map(AsFd::as_fd).chain(callers)
     }
 
     /// When [`Self::serve`] is due even without input, but no later than `deadline`.
     pub fn next_visit(&self, deadline: Instant) -> Instant {
-        match self.callers.front() {
-            Some(oldest) if self.is_starved => deadline.min(oldest.since + PATIENCE),
-            _ => deadline,
-        }
+        self.shortage.as_ref().map_or(deadline, |&(_, next)| deadline.min(next))
     }
 
     /// Does what can be done without waiting.
@@ -93,21 +105,24 @@ impl<'a> Lobby<'a> {
 
     /// What may explain why a rank never arrived.
     pub fn clues(&self) -> String {
-        let own = self.listeners.iter().flat_map(TcpListener::local_addr);
-        let own = addresses::list(&own.collect::<Vec<_>>());
-        match &self.last_refusal {
-            Some(refusal) => format!("rank 0 listened on {own}, and turned away {refusal}"),
-            None => format!("rank 0 listened on {own}"),
+        let own = Vec::from_iter(self.listeners.iter().flat_map(Listener::address));
+        let own = if own.is_empty() { "a Unix socket".into() } else { addresses::list(&own) };
+        let mut clues = format!("rank 0 listened on {own}{}", self.remark);
+        if let Some((cause, _)) = &self.shortage {
+            clues += &format!(", but could not accept a connection: {cause}");
         }
+        if let Some(refusal) = &self.last_refusal {
+            clues += &format!(", and turned away {refusal}");
+        }
+        clues
     }
 
     fn hear_callers(&mut self) -> Vec<Arrival> {
         let mut arrivals = Vec::new();
-        let before = self.callers.len();
         for mut caller in std::mem::take(&mut self.callers) {
             match caller.hear(self.secret) {
                 Ok(Some(place)) => arrivals.push(Arrival { place, link: caller.link }),
-                Ok(None) if self.is_starved && caller.since.elapsed() >= PATIENCE => {}
+                Ok(None) if self.shortage.is_some() && caller.since.elapsed() >= PATIENCE => {}
                 Ok(None) => self.callers.push_back(caller),
                 Err(Dismissal::Gone) => {}
                 Err(Dismissal::Refused(reason)) => {
@@ -117,31 +132,36 @@ impl<'a> Lobby<'a> {
                 }
             }
         }
-        self.is_starved &= self.callers.len() == before;
         arrivals
     }
 
     fn accept_callers(&mut self) -> io::Result<()> {
+        self.shortage = None;
         for listener in &self.listeners {
             // Bounded, so that a flood cannot push a caller out before it has been heard.
             for _ in 0..SPARE_SEATS / 2 {
-                match tcp::accept(listener) {
-                    Ok(Some(stream)) => {
-                        self.callers.extend(Caller::greet(stream, random::bytes()?).ok());
-                    }
-                    Ok(None) => break,
-                    Err(error) if tcp::is_descriptor_limit(&error) && !self.callers.is_empty() => {
-                        self.is_starved = true;
+                match listener.accept() {
+                    Ok(stream) => self.callers.extend(Caller::greet(stream, random::bytes()?).ok()),
+                    Err(error) if error.kind() == ErrorKind::WouldBlock => break,
+                    Err(error) if self.may_pass(&error) => {
+                        self.shortage = Some((tcp::explain(error), Instant::now() + RESPITE));
                         return Ok(());
                     }
                     Err(error) => return Err(error),
                 }
-                if self.callers.len() > self.seats {
+                if self.callers.len() > self.size as usize + SPARE_SEATS {
                     self.callers.pop_front();
                 }
             }
         }
         Ok(())
+    }
+
+    /// A limit that leaves no descriptor for each member is no passing shortage.
+    fn may_pass(&self, error: &io::Error) -> bool {
+        let needed = u64::from(self.size) + self.listeners.len() as u64;
+        OsError::from(error).is_shortage()
+            && getrlimit(Resource::Nofile).current.is_none_or(|limit| limit > needed)
     }
 }
 
@@ -154,29 +174,32 @@ impl Drop for Lobby<'_> {
     }
 }
 
-/// Listens on each of `addresses` that this host has, which must be at least one.
-fn listen_on_own(addresses: &[SocketAddr]) -> io::Result<Vec<TcpListener>> {
-    let mut listeners = Vec::new();
-    for &address in addresses {
-        match tcp::listen(address) {
-            Ok(listener) => listeners.push(listener),
-            Err(error) => match Errno::from_io_error(&error) {
-                Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT) => {}
-                _ => return Err(error),
-            },
+/// Listens on each of `addresses` that this host has. Also gives a remark if it had to do otherwise.
+fn listen(
+    root: &Resolved,
+    addresses: &[SocketAddr],
+    allowed: &Allowed<'_>,
+) -> io::Result<(Vec<Listener>, String)> {
+    let (port, unix_name) = (addresses[0].port(), root.unix_name());
+    match (listen_on_each(addresses, port, Listener::bind_reserved), unix_name) {
+        (Ok(mut listeners), name) => {
+            // Loopback can be bound while it is down. If it is up, nobody needs this.
+            listeners.extend(name.and_then(|name| Listener::bind_unix(&name).ok()));
+            Ok((listeners, String::new()))
         }
+        (Err(error), _) if !is_not_own_address(&error) => Err(error),
+        (Err(_), Some(name)) => Ok((vec![Listener::bind_unix(&name)?], String::new())),
+        // The address may be one that NAT forwards to us, or one that an interface has yet to get.
+        (Err(_), None) => Ok((
+            listen_on_each(&allowed.everywhere(port), port, Listener::bind_reserved)?,
+            format!(" because its host does not have the address {}", addresses::list(addresses)),
+        )),
     }
-    if listeners.is_empty() {
-        let reason =
-            format!("rank 0's host does not have the address {}", addresses::list(addresses));
-        return Err(io::Error::new(ErrorKind::AddrNotAvailable, reason));
-    }
-    Ok(listeners)
 }
 
 struct Caller {
     link: Link,
-    address: SocketAddr,
+    address: String,
     since: Instant,
     challenge: Nonce,
     speaks_our_version: bool,
@@ -195,9 +218,9 @@ impl From<io::Error> for Dismissal {
 
 // A new socket has room for the whole handshake, so each send below has a deadline that is past.
 impl Caller {
-    fn greet(stream: TcpStream, challenge: Nonce) -> io::Result<Self> {
-        let (address, since) = (stream.peer_addr()?, Instant::now());
-        let link = Link::new(stream);
+    fn greet(stream: Stream, challenge: Nonce) -> io::Result<Self> {
+        let address = stream.peer().map_or("this host".into(), |peer| peer.to_string());
+        let (link, since) = (Link::new(stream), Instant::now());
         link.send(&[Preamble::OURS.as_bytes(), &challenge].concat(), since)?;
         Ok(Self { link, address, since, challenge, speaks_our_version: false })
     }

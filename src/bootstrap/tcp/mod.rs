@@ -14,19 +14,20 @@ mod root;
 mod tests;
 pub(super) mod wire;
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Exchange, Place, within};
 use crate::Rank;
 use crate::error::SetupError;
 use crate::secret::Secret;
-use crate::settings::Settings;
+use crate::settings::{HostAndPort, Settings};
 use crate::sys::interfaces::Filter;
 
 /// What a rank needs to know to meet the others.
 struct Job<'a> {
     place: Place,
-    root: &'a str,
+    root: &'a HostAndPort,
     secret: Secret,
     interfaces: &'a Filter,
     timeout: Duration,
@@ -118,5 +119,13 @@ impl Exchange for Star {
 
     fn secret(&self) -> &[u8] {
         &self.secret
+    }
+
+    fn local_address(&self) -> Option<IpAddr> {
+        match &self.role {
+            Ok(Role::Root(root)) => root.local_address(),
+            Ok(Role::Member(member)) => member.local_address(),
+            Ok(Role::Alone) | Err(_) => None,
+        }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::{self, ErrorKind};
+use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
@@ -35,7 +36,7 @@ impl Root {
         let mut root =
             Self { size: job.place.size, timeout: job.timeout, members: BTreeMap::new() };
         let deadline = Instant::now() + job.timeout;
-        let mut lobby = Lobby::open(job)?;
+        let mut lobby = Lobby::open(job, deadline)?;
         let mut waiting = Vec::new();
         if let Err(error) = root.admit_all(&mut lobby, &mut waiting, deadline) {
             root.turn_all_away(&error, lobby, waiting, deadline);
@@ -45,6 +46,11 @@ impl Root {
         let started = root.broadcast(&[]);
         started.inspect_err(|error| root.dismiss_members(error))?;
         Ok(root)
+    }
+
+    /// The address at which a member on another host has reached us.
+    pub fn local_address(&self) -> Option<IpAddr> {
+        self.members.values().find_map(Link::local_address)
     }
 
     /// Collects a block from each member, and sends all the blocks to all.

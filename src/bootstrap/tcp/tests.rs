@@ -33,7 +33,7 @@ impl Rig {
 
     fn on(port: Reservation, size: u32) -> Self {
         let settings = Settings {
-            root: Some(port.address().to_string()),
+            root: Some(root_at(port.address())),
             secret: Some(Hidden("sesame".into())),
             timeout: TIMEOUT,
             ..Settings::default()
@@ -89,7 +89,7 @@ impl Rig {
     /// Points the ranks at an impostor who sends `script` to its first caller.
     fn impersonate_root(&mut self, script: Vec<u8>) {
         let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap();
-        self.settings.root = Some(listener.local_addr().unwrap().to_string());
+        self.settings.root = Some(root_at(listener.local_addr().unwrap()));
         thread::spawn(move || {
             let (mut stream, _) = listener.accept().unwrap();
             stream.write_all(&script).unwrap();
@@ -97,6 +97,10 @@ impl Rig {
             let _ = stream.read_to_end(&mut heard);
         });
     }
+}
+
+fn root_at(address: SocketAddr) -> HostAndPort {
+    HostAndPort { host: address.ip().to_string(), port: address.port() }
 }
 
 fn check_rounds(exchange: &mut dyn Exchange, lengths: &[usize]) -> Result<(), SetupError> {
@@ -159,7 +163,8 @@ fn blocks_may_be_larger_than_a_socket_s_buffers() {
 #[test]
 fn the_root_may_be_a_name_or_an_ipv6_address() {
     let mut rig = Rig::new(3);
-    rig.settings.root = Some(format!("localhost:{}", rig.port.address().port()));
+    rig.settings.root =
+        Some(HostAndPort { host: "localhost".into(), port: rig.port.address().port() });
     rig.succeed(rig.start_all());
     // Containers often have no IPv6.
     if let Ok(port) = Reservation::new(Ipv6Addr::LOCALHOST.into()) {
@@ -304,7 +309,7 @@ fn ranks_that_disagree_all_fail() {
 fn a_port_in_use_is_named() {
     let taken = TcpListener::bind(SocketAddr::from((Ipv4Addr::LOCALHOST, 0))).unwrap();
     let mut rig = Rig::new(2);
-    rig.settings.root = Some(taken.local_addr().unwrap().to_string());
+    rig.settings.root = Some(root_at(taken.local_addr().unwrap()));
     rig.fail([rig.start(0)], "cannot listen on PHOTON_ROOT=127.0.0.1");
 }
 

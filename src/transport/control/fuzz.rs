@@ -3,8 +3,6 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use zerocopy::FromZeros;
-
 use super::line::{Identity, Line, Progress};
 use super::message::Message;
 use super::socket::Socket;
@@ -20,13 +18,15 @@ fn message(input: &mut Input<'_>) -> Vec<u8> {
     let (nonce, proof, kind) =
         ([input.byte(); 16], [input.byte(); 32], input.choose(&TransportKind::ALL));
     let (half, error) = (input.piece(), OsError(input.number() as i32));
-    let message = match input.byte() % 8 {
+    let message = match input.byte() % 10 {
         0 | 1 => Message::Hello { from: input.number() as u32, nonce },
         2 => Message::Challenge { nonce, proof },
-        3 => Message::Offer { proof, kind, half },
-        4 => Message::Answer { half },
+        3 => Message::Offer { proof, kind, serial: input.number(), half },
+        4 => Message::Answer { serial: input.number(), half },
         5 => Message::Pass { kind, error },
         6 => Message::Ready,
+        7 => Message::Abandon { is_black_hole: input.byte() > 127 },
+        8 => Message::Data { from: input.number() as u32, proof },
         _ => return half.to_vec(),
     };
     assert_eq!(Message::decode(&message.encode()).as_ref(), Ok(&message));
@@ -38,7 +38,7 @@ pub fn greetings(mut input: Input<'_>) {
     let me = Identity {
         rank: 255,
         secret: Secret::new(b"unknown to the input"),
-        addresses: vec![Address::new_zeroed(); 256].into(),
+        addresses: vec![Address::default(); 256].into(),
         network: Network::default(),
         timeout: Duration::from_secs(1),
         transports: Arc::default(),
@@ -54,10 +54,10 @@ pub fn greetings(mut input: Input<'_>) {
     while stranger.send(&message(&mut input), &[]).is_ok()
         && let Ok(progress) = line.read(&me)
     {
-        assert!(matches!(progress, Progress::Continuing));
+        assert!(matches!(progress, Progress::Continuing | Progress::Data { .. }));
     }
 
     let [ours, stranger] = Stream::pair();
-    let mut socket = Socket::from(ours);
+    let mut socket = Socket::tcp(ours, ([127, 0, 0, 1], 1).into());
     while !input.is_spent() && stranger.send(input.piece()).is_ok() && socket.receive().is_ok() {}
 }

@@ -6,12 +6,15 @@
 use std::ffi::CStr;
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::address::{Address, Network};
+use super::address::Address;
 use super::message::Message;
+use super::network::Network;
 use super::socket::Socket;
-use crate::error::{Fault, OsError};
+use crate::error::{Fault, OsError, PathCause};
 use crate::secret::{Nonce, Proof, Secret};
 use crate::settings::TransportKind;
 use crate::sys::random;
@@ -114,6 +117,8 @@ pub enum Progress {
     Proven,
     /// A dialer has proved itself. The switchboard may [`Line::answer`] it.
     Offered(Offer),
+    /// It is no control socket, but claims by `proof` to be the data socket of a handshake with `peer`.
+    Data { peer: Rank, proof: Proof },
     /// A path is being tried, and the line must be [resumed](Line::resume) soon.
     Trying,
     /// The handshake is complete.
@@ -123,6 +128,7 @@ pub enum Progress {
 /// A dialer's half of a link.
 pub struct Offer {
     pub peer: Rank,
+    pub serial: u64,
     kind: TransportKind,
     half: Vec<u8>,
     descriptors: Descriptors,
@@ -136,6 +142,10 @@ pub struct Line {
     unsent: Option<Vec<u8>>,
     /// Why we could not take the latest offer, which is the cause if the dialer then hangs up.
     pub own_failure: Option<Fault>,
+    /// That of the peer's latest offer or answer on this line.
+    pub their_serial: Option<u64>,
+    /// The transport that we offered last.
+    pub offered: Option<TransportKind>,
 }
 
 impl Line {
@@ -143,7 +153,7 @@ impl Line {
     pub fn dialed(socket: Socket, me: &Identity, peer: Rank) -> Result<Self, Fault> {
         let transcript =
             Transcript { dialer: (me.rank, random::bytes()?), listener: (peer, Nonce::default()) };
-        Ok(Self { socket, stage: Stage::Connecting, transcript, unsent: None, own_failure: None })
+        Ok(Self { stage: Stage::Connecting, transcript, ..Self::accepted(socket) })
     }
 
     /// Waits for a greeting on a socket that somebody else opened.
@@ -154,6 +164,8 @@ impl Line {
             transcript: Transcript::default(),
             unsent: None,
             own_failure: None,
+            their_serial: None,
+            offered: None,
         }
     }
 
@@ -161,14 +173,14 @@ impl Line {
         matches!(self.stage, Stage::Connecting)
     }
 
-    /// Whether we dialed, and the listener has made no link yet.
-    pub fn can_redial(&self) -> bool {
-        matches!(self.stage, Stage::Offered(_))
-    }
-
     /// Tells the other end why we give up.
     pub fn decline(&self, error: OsError) {
         let _ = self.send(&Message::Decline(error));
+    }
+
+    /// Tells the other end that the line is about to close, and that we have not ended.
+    pub fn abandon(&self, is_black_hole: bool) {
+        let _ = self.send(&Message::Abandon { is_black_hole });
     }
 
     fn send(&self, message: &Message<'_>) -> Result<(), Fault> {
@@ -189,21 +201,21 @@ impl Line {
 
     fn watch_for_silence(&self, me: &Identity) -> Result<(), Fault> {
         match &self.socket {
-            Socket::Tcp(stream, _) => Ok(stream.watch_for_silence(me.timeout)?),
+            Socket::Tcp { stream, .. } => Ok(stream.watch_for_silence(me.timeout)?),
             Socket::Unix(_) => Ok(()),
         }
     }
 
     /// Opens the handshake of a call whose socket has connected, or has failed to.
     pub fn greet(&mut self, me: &Identity) -> Result<(), Fault> {
-        if let Socket::Tcp(stream, _) = &self.socket {
+        if let Socket::Tcp { stream, .. } = &self.socket {
             stream.check_connected()?;
         }
         self.watch_for_silence(me)?;
         self.stage = Stage::Greeted;
         match self.send(&Message::Hello { from: me.rank, nonce: self.transcript.dialer.1 }) {
             // If the listener has hung up already, reading will tell why.
-            Err(Fault::Died) => Ok(()),
+            Err(Fault::Died | Fault::Path(_)) => Ok(()),
             sent => sent,
         }
     }
@@ -216,8 +228,14 @@ impl Line {
         let message = Message::decode(&bytes).map_err(Fault::Protocol)?;
         match (mem::replace(&mut self.stage, Stage::Silent), message) {
             (_, Message::Decline(error)) => Err(Fault::Declined(error)),
+            (_, Message::Abandon { is_black_hole: false }) => Err(Fault::Dropped),
+            (_, Message::Abandon { .. }) => Err(self.socket.path_fault(PathCause::BlackHole)),
+            (Stage::Accepted, Message::Data { from, proof }) => {
+                Ok(Progress::Data { peer: from, proof })
+            }
+            // A rank that has reached itself by mistake learns so from the proof.
             (Stage::Accepted, Message::Hello { from, nonce })
-                if (from as usize) < me.addresses.len() && from != me.rank =>
+                if (from as usize) < me.addresses.len() =>
             {
                 self.challenge(me, (from, nonce)).map(|()| Progress::Continuing)
             }
@@ -225,12 +243,16 @@ impl Line {
                 self.transcript.listener.1 = nonce;
                 self.transcript.verify(Transcript::LISTENER, &proof, me).map(|()| Progress::Proven)
             }
-            (Stage::Challenged | Stage::Answered { .. }, Message::Offer { proof, kind, half }) => {
+            (
+                Stage::Challenged | Stage::Answered { .. },
+                Message::Offer { proof, kind, serial, half },
+            ) if self.transcript.dialer.0 != me.rank => {
                 self.transcript.verify(Transcript::DIALER, &proof, me)?;
                 let (peer, half) = (self.transcript.dialer.0, half.to_vec());
-                Ok(Progress::Offered(Offer { peer, kind, half, descriptors }))
+                Ok(Progress::Offered(Offer { peer, serial, kind, half, descriptors }))
             }
-            (Stage::Offered(mut attempt), Message::Answer { half }) => {
+            (Stage::Offered(mut attempt), Message::Answer { serial, half }) => {
+                self.their_serial = Some(serial);
                 match attempt.half.join(half, descriptors) {
                     Ok(()) => self.try_path(me, attempt),
                     Err(fault) => self.offer_next(me, attempt, fault),
@@ -310,13 +332,15 @@ impl Line {
             me.addresses[peer as usize].has(kind)
                 && (kind != TransportKind::Shm || self.socket.is_unix())
         };
-        for kind in me.transports.iter().skip(first).map(|each| each.kind()).filter(is_possible) {
-            match me.transports.prepare(kind, self.introduce(me, peer, true)) {
+        let kinds = me.transports.iter().skip(first).map(|each| each.kind());
+        for kind in Vec::from_iter(kinds.filter(is_possible)) {
+            self.offered = Some(kind);
+            match me.transports.prepare(kind, self.introduce(me, peer, true)?) {
                 Ok(ours) => {
                     let (half, _) = ours.describe();
                     let proof = self.transcript.prove(Transcript::DIALER, me);
-                    let sent =
-                        self.send_half(Message::Offer { proof, kind, half }.encode(), &*ours);
+                    let offer = Message::Offer { proof, kind, serial: next_serial(), half };
+                    let sent = self.send_half(offer.encode(), &*ours);
                     self.stage = Stage::Offered(Attempt { kind, half: ours });
                     return sent.map(|()| Progress::Continuing);
                 }
@@ -342,12 +366,13 @@ impl Line {
 
     /// Accepts an offer that came on this line, or asks for another.
     pub fn answer(&mut self, me: &Identity, offer: Offer) -> Result<Progress, Fault> {
-        let Offer { peer, kind, half, descriptors } = offer;
-        self.own_failure = None;
-        let prepared = me.transports.prepare(kind, self.introduce(me, peer, false));
+        let Offer { peer, serial, kind, half, descriptors } = offer;
+        (self.own_failure, self.their_serial) = (None, Some(serial));
+        let prepared = me.transports.prepare(kind, self.introduce(me, peer, false)?);
         match prepared.and_then(|mut ours| ours.join(&half, descriptors).map(|()| ours)) {
             Ok(ours) => {
-                self.send_half(Message::Answer { half: ours.describe().0 }.encode(), &*ours)?;
+                let answer = Message::Answer { serial: next_serial(), half: ours.describe().0 };
+                self.send_half(answer.encode(), &*ours)?;
                 self.await_path(Attempt { kind, half: ours }, None, false)
             }
             Err(fault) => self.pass(kind, fault),
@@ -379,16 +404,16 @@ impl Line {
         self.send(&Message::Pass { kind, error }).map(|()| Progress::Continuing)
     }
 
-    fn introduce(&self, me: &Identity, peer: Rank, dialed: bool) -> Introduction {
+    fn introduce(&self, me: &Identity, peer: Rank, dialed: bool) -> Result<Introduction, Fault> {
         let proofs = Transcript::DATA.map(|speaker| self.transcript.prove(speaker, me));
-        Introduction {
-            peer,
-            process: self.socket.peer_process(),
-            dialed,
-            hosts: self.socket.hosts(),
-            proofs,
-        }
+        let (process, hosts) = (self.socket.peer_process(), self.socket.ends()?);
+        Ok(Introduction { peer, process, dialed, hosts, proofs })
     }
+}
+
+fn next_serial() -> u64 {
+    static SENT: AtomicU64 = AtomicU64::new(0);
+    SENT.fetch_add(1, Relaxed)
 }
 
 /// Gives the message back if it is to be tried again.
@@ -400,12 +425,5 @@ fn try_send(
     match socket.send(&message, &half.describe().1) {
         Err(Fault::Connect(OsError(libc::ETOOMANYREFS))) => Ok(Some(message)),
         sent => sent.map(|()| None),
-    }
-}
-
-impl Drop for Line {
-    fn drop(&mut self) {
-        // A child that is about to `exec` may hold the socket for a while yet.
-        self.socket.hang_up();
     }
 }

@@ -1,7 +1,9 @@
 //! The control sockets: one for each pair of ranks in use, whatever carries their data.
 //!
 //! A control socket proves the job's secret, sets the link up, and by closing tells of the peer's
-//! end. Only the progress thread uses them, so no call of the application's waits for a handshake.
+//! end. A rank that closes one for any other reason says so first, and the pair may then connect
+//! afresh. Only the progress thread uses them, so no call of the application's waits for a
+//! handshake.
 
 mod address;
 mod dial;
@@ -9,6 +11,7 @@ mod dial;
 pub(crate) mod fuzz;
 mod line;
 mod message;
+mod network;
 mod socket;
 #[cfg(test)]
 mod tests;
@@ -19,17 +22,21 @@ use std::io;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use self::address::Route;
-pub use self::address::{Address, Callers, Network, Porch};
+pub use self::address::{Address, Callers, Porch, PortChoice};
 use self::dial::{Dial, Step};
 pub use self::line::Identity;
 use self::line::{Line, Offer, Progress};
-pub use self::socket::stream_fault;
-use self::socket::{Listener, Socket};
+pub use self::message::Message;
+pub use self::network::Network;
+use self::network::Route;
+use self::socket::Listener;
+pub use self::socket::{Socket, stream_fault};
 use super::AnyLink;
-use crate::error::{Fault, OsError};
+use crate::error::{Fault, OsError, PathCause, PathFailure};
+use crate::secret::Proof;
+use crate::settings::TransportKind;
 use crate::sys::poller::{Bell, Poller};
-use crate::sys::stream::Stream;
+use crate::sys::stream::{Stream, Traffic};
 use crate::sys::{tcp, unix};
 use crate::{Rank, log};
 
@@ -49,18 +56,22 @@ pub trait Subscriber {
     /// There is a link to `peer`, whose transport was chosen for this `reason`.
     fn connected(&self, peer: Rank, link: AnyLink, reason: &'static CStr);
 
-    /// There is no link to `peer` any more, and will be none again.
+    /// There is no link to `peer`, and none is being made. Unless the fault
+    /// [is final](Fault::is_final), either end may connect again.
     fn disconnected(&self, peer: Rank, fault: Fault);
 }
 
 /// Our dealings with a peer.
-enum Contact {
-    /// No call of ours has been proved to reach it yet.
-    Dialing(Box<Dial>),
-    /// This line is the one that counts.
-    Line(u64),
-    /// It is over, for this reason if it could not be set up.
-    Ended(Option<OsError>),
+#[derive(Default)]
+struct Contact {
+    /// The subscriber waits for a link. This rests while there is a line that counts.
+    dial: Option<Box<Dial>>,
+    /// The line that counts, on which the peer has proved the secret.
+    line: Option<u64>,
+    /// The subscriber has the link of that line.
+    is_linked: bool,
+    /// A final fault has been reported.
+    has_ended: bool,
 }
 
 /// Something to look at again.
@@ -69,6 +80,7 @@ enum Reminder {
     Listener(u64),
     Dial(Rank),
     Trial(u64),
+    DataSockets,
 }
 
 /// Opens, accepts and watches the control sockets.
@@ -110,14 +122,22 @@ impl Switchboard {
 
     /// Connects to `peer`, unless that has begun already.
     pub fn connect(&mut self, peer: Rank, subscriber: &impl Subscriber) {
-        if !self.contacts.contains_key(&peer) {
-            self.start_dialing(peer, Dial::new, subscriber);
+        let (contact, now) = (self.contacts.entry(peer).or_default(), Instant::now());
+        if contact.dial.is_none() && !contact.is_linked && !contact.has_ended {
+            let address = &self.me.addresses[peer as usize];
+            let routes = self.me.network.routes(address);
+            contact.dial = Some(Box::new(Dial::new(routes, address.is_near, self.me.timeout, now)));
+            self.dial(peer, now, subscriber);
         }
     }
 
     /// Ends the connection to `peer`, whose link has failed.
     pub fn hang_up(&mut self, peer: Rank) {
-        self.set_contact(peer, Contact::Ended(None));
+        if let Some(token) = self.take_linked_line(peer) {
+            self.abandon(token, false);
+            // Its dialer calls again.
+            self.close_crossed(peer);
+        }
     }
 
     /// When [`attend`](Self::attend) next has something to do.
@@ -138,6 +158,7 @@ impl Switchboard {
                 Reminder::Listener(token) => self.listen_again(token),
                 Reminder::Dial(peer) => self.dial(peer, now, subscriber),
                 Reminder::Trial(token) => self.step(token, Line::resume, subscriber),
+                Reminder::DataSockets => self.check_data_sockets(now, subscriber),
             }
         }
     }
@@ -158,6 +179,10 @@ impl Switchboard {
         self.step(token, act, subscriber);
     }
 
+    fn contact(&mut self, peer: Rank) -> &mut Contact {
+        self.contacts.entry(peer).or_default()
+    }
+
     /// Has a line `act`, and does what follows from that.
     fn step(
         &mut self,
@@ -166,20 +191,33 @@ impl Switchboard {
         subscriber: &impl Subscriber,
     ) {
         let Some((line, peer)) = self.lines.get_mut(&token) else { return };
-        let progress = act(line, &self.me);
+        let (was_connecting, progress) = (line.is_connecting(), act(line, &self.me));
         if line.has_unsent() {
             self.reminders.insert(Reminder::Trial(token), Instant::now() + RESUME_AFTER);
         }
         match (progress, *peer) {
+            (Ok(Progress::Continuing), Some(peer)) if was_connecting => {
+                let now = Instant::now();
+                self.contact(peer).dial.iter_mut().for_each(|dial| dial.connected(token, now));
+            }
             (Ok(Progress::Proven), Some(peer)) => {
-                self.set_contact(peer, Contact::Line(token));
+                self.adopt(peer, token);
                 self.step(token, Line::offer, subscriber);
             }
             (Ok(Progress::Offered(offer)), Some(_)) => self.answer(token, offer, subscriber),
             (Ok(Progress::Offered(offer)), None) => self.consider(token, offer, subscriber),
+            (Ok(Progress::Data { peer, proof }), _) => {
+                self.deliver_data_socket(token, peer, &proof, subscriber);
+            }
             (Ok(Progress::Trying), _) => self.remind(Reminder::Trial(token), RESUME_AFTER),
             (Ok(Progress::Linked(link)), Some(peer)) => {
-                let reason = self.me.reason_for(link.name(), peer, line.socket.is_unix());
+                let is_unix = line.socket.is_unix();
+                if link.name() == TransportKind::Tcp.c_name() && !is_unix {
+                    self.watch_data_sockets(Instant::now());
+                }
+                let reason = self.me.reason_for(link.name(), peer, is_unix);
+                let contact = self.contact(peer);
+                (contact.dial, contact.is_linked) = (None, true);
                 subscriber.connected(peer, link, reason);
             }
             (Ok(_), _) => {}
@@ -187,49 +225,30 @@ impl Switchboard {
         }
     }
 
-    fn start_dialing(
-        &mut self,
-        peer: Rank,
-        new: fn(Vec<Route>, Duration, Instant) -> Dial,
-        subscriber: &impl Subscriber,
-    ) {
-        let (routes, now) =
-            (self.me.network.routes(&self.me.addresses[peer as usize]), Instant::now());
-        self.set_contact(peer, Contact::Dialing(Box::new(new(routes, self.me.timeout, now))));
-        self.dial(peer, now, subscriber);
-    }
-
-    fn dialing(&mut self, peer: Rank) -> Option<&mut Dial> {
-        match self.contacts.get_mut(&peer) {
-            Some(Contact::Dialing(dial)) => Some(dial),
-            _ => None,
-        }
-    }
-
+    /// Does what the dial of `peer` wants, if there is one and it is not resting.
     fn dial(&mut self, peer: Rank, now: Instant, subscriber: &impl Subscriber) {
         self.reminders.remove(&Reminder::Dial(peer));
-        while let Some(dial) = self.dialing(peer) {
+        while let Contact { dial: Some(dial), line: None, .. } = self.contact(peer) {
             match dial.step(now) {
                 Step::Call(route) => {
                     let called = self.call(peer, route);
-                    let dial = self.dialing(peer).expect("a call changes no contact");
-                    match called {
-                        Ok(token) => dial.called(token, route, now),
-                        Err(fault) => dial.route_failed(route, fault, now),
-                    }
+                    self.contact(peer).dial.iter_mut().for_each(|it| it.called(route, called, now));
                 }
-                Step::Expire(token) if self.lines[&token].0.is_connecting() => {
-                    let fault = Fault::Connect(OsError(libc::ETIMEDOUT));
-                    return self.line_failed(token, fault, subscriber);
-                }
-                Step::Expire(_) => {}
+                Step::Expire(token) => self.expire(peer, token, now),
+                Step::Unanswered(target) => log!(
+                    Warn,
+                    "{target} has accepted a connection for rank {peer}, and has not answered \
+                     within PHOTON_TIMEOUT: that rank is stopped, or another program has the port"
+                ),
                 Step::Wait(until) => {
                     return self.reminders.extend(until.map(|at| (Reminder::Dial(peer), at)));
                 }
-                Step::GiveUp(fault) => match self.crossed.remove(&peer) {
-                    Some((token, offer)) => self.answer(token, offer, subscriber),
-                    None => self.end(peer, fault, subscriber),
-                },
+                Step::GiveUp(fault) => {
+                    if let Some(account) = dial.account(now) {
+                        log!(Warn, "no address of rank {peer} leads to it{account}");
+                    }
+                    self.end(peer, fault, subscriber);
+                }
             }
         }
     }
@@ -239,11 +258,28 @@ impl Switchboard {
             Route::Unix => Socket::Unix(unix::Socket::connect(
                 &self.me.addresses[peer as usize].socket_name(),
             )?),
-            Route::Tcp { source, target } => Stream::dial(source, target)?.into(),
+            Route::Tcp { source, target, .. } => {
+                Socket::tcp(Stream::dial(source, target, Traffic::Control)?, target)
+            }
         };
         let token = self.open(Line::dialed(socket, &self.me, peer)?, Some(peer))?;
         let watched = self.poller.want_writable(&self.lines[&token].0.socket, token, true);
         Ok(watched.map(|()| token).inspect_err(|_| self.close(token))?)
+    }
+
+    /// This thread may have been held up, and so have missed how the call went.
+    fn expire(&mut self, peer: Rank, token: u64, now: Instant) {
+        let outcome = match &self.lines[&token].0.socket {
+            Socket::Tcp { stream, .. } => stream.has_connected().map_err(Fault::from),
+            Socket::Unix(_) => Ok(true),
+        };
+        let Some(dial) = &mut self.contact(peer).dial else { return };
+        if outcome == Ok(true) {
+            return dial.connected(token, now);
+        }
+        let fault = outcome.err().unwrap_or(Fault::Connect(OsError(libc::ETIMEDOUT)));
+        dial.call_failed(token, fault, now);
+        self.close(token);
     }
 
     fn listener(&self, token: u64) -> Option<&Listener> {
@@ -284,79 +320,138 @@ impl Switchboard {
         }
     }
 
-    /// When both ends have made offers, the lower rank's line counts. The other is left unanswered
-    /// rather than closed, so that its dialer still learns of our death.
+    /// Decides between an offer on a new line and the line that we have with that peer.
     fn consider(&mut self, token: u64, offer: Offer, subscriber: &impl Subscriber) {
         self.strangers.remove(&token);
-        let ours_counts = match self.contacts.get(&offer.peer) {
-            Some(Contact::Ended(why)) => return self.turn_away(token, *why),
-            Some(Contact::Line(ours)) => {
-                self.me.rank < offer.peer || !self.lines[ours].0.can_redial()
+        let peer = offer.peer;
+        let Contact { line: current, has_ended, .. } = *self.contact(peer);
+        match current.map(|current| self.lines[&current].0.their_serial) {
+            _ if has_ended => self.turn_away(token),
+            // It crossed the current line, and its dialer has closed it since.
+            Some(Some(serial)) if offer.serial < serial => self.close(token),
+            // When both ends have made offers, the lower rank's line counts. The other is left
+            // unanswered rather than closed, so that its dialer still learns of our death.
+            Some(None) if self.me.rank < peer => {
+                self.close_crossed(peer);
+                self.crossed.insert(peer, (token, offer));
             }
-            Some(Contact::Dialing(_)) | None => false,
-        };
-        if !ours_counts {
-            self.answer(token, offer, subscriber);
-        } else if let Some((older, _)) = self.crossed.insert(offer.peer, (token, offer)) {
-            self.close(older);
+            _ => {
+                // The peer has given up on the current line, perhaps during an outage.
+                if let Some(current) = self.take_linked_line(peer) {
+                    self.abandon(current, false);
+                    self.report_end(peer, Fault::Dropped, subscriber);
+                }
+                self.answer(token, offer, subscriber);
+            }
         }
     }
 
     fn answer(&mut self, token: u64, offer: Offer, subscriber: &impl Subscriber) {
-        self.set_contact(offer.peer, Contact::Line(token));
+        self.adopt(offer.peer, token);
         self.lines.get_mut(&token).expect("the offer came on this line").1 = Some(offer.peer);
         self.step(token, |line, me| line.answer(me, offer), subscriber);
     }
 
-    fn turn_away(&mut self, token: u64, why: Option<OsError>) {
-        self.lines[&token].0.decline(why.unwrap_or(OsError(libc::ECONNABORTED)));
+    /// Makes `token` the line that counts, and closes the others that we have opened to `peer`.
+    fn adopt(&mut self, peer: Rank, token: u64) {
+        self.reminders.remove(&Reminder::Dial(peer));
+        let contact = self.contact(peer);
+        let calls = contact.dial.as_mut().map(|dial| dial.suspend(token, Instant::now()));
+        if let Some(earlier) = contact.line.replace(token).filter(|&earlier| earlier != token) {
+            self.abandon(earlier, false);
+        }
+        calls.into_iter().flatten().for_each(|call| self.close(call));
+    }
+
+    fn turn_away(&mut self, token: u64) {
+        self.lines[&token].0.decline(OsError(libc::ECONNABORTED));
         self.close(token);
+    }
+
+    fn deliver_data_socket(
+        &mut self,
+        token: u64,
+        peer: Rank,
+        proof: &Proof,
+        subscriber: &impl Subscriber,
+    ) {
+        let socket = self.take(token).and_then(|line| line.socket.into_stream());
+        if let (Some(socket), Some(tcp)) = (socket, self.me.transports.tcp())
+            && tcp.deliver(peer, proof, socket)
+            && let Some(line) = self.contact(peer).line
+        {
+            self.step(line, Line::resume, subscriber);
+        }
+    }
+
+    fn watch_data_sockets(&mut self, now: Instant) {
+        let period = (self.me.timeout / 8).max(Duration::from_millis(50));
+        self.reminders.entry(Reminder::DataSockets).or_insert(now + period);
+    }
+
+    /// The control socket of such a peer still works, or it would have failed first.
+    fn check_data_sockets(&mut self, now: Instant, subscriber: &impl Subscriber) {
+        let stalled = self.me.transports.tcp().map(|tcp| tcp.stalled_links(now));
+        for (peer, failure @ PathFailure { cause, .. }) in stalled.into_iter().flatten() {
+            if let Some(token) = self.take_linked_line(peer) {
+                self.abandon(token, cause == PathCause::BlackHole);
+                self.end(peer, failure.into(), subscriber);
+            }
+        }
+        self.watch_data_sockets(now);
     }
 
     fn line_failed(&mut self, token: u64, fault: Fault, subscriber: &impl Subscriber) {
         let (line, peer) = &self.lines[&token];
-        let fault = line.own_failure.unwrap_or(fault);
+        let (fault, offered) = (line.own_failure.unwrap_or(fault), line.offered);
         if let Some(error) = fault.as_our_error() {
             line.decline(error);
         }
-        let (peer, worth_redialing) = (*peer, fault == Fault::Died && line.can_redial());
-        self.close(token);
-        let Some(peer) = peer else {
+        let Some(peer) = *peer else {
+            self.close(token);
             self.crossed.retain(|_, (line, _)| *line != token);
             return log!(Debug, "dropped a connection: {fault}");
         };
-        if let Some(dial) = self.dialing(peer) {
-            let now = Instant::now();
-            dial.call_failed(token, fault, now);
-            self.dial(peer, now, subscriber);
-        } else if worth_redialing {
-            self.start_dialing(peer, Dial::later, subscriber);
-        } else {
-            self.end(peer, fault, subscriber);
+        self.abandon(token, false);
+        let (contact, now) = (self.contact(peer), Instant::now());
+        let was_proven = contact.line.take_if(|line| *line == token).is_some();
+        if was_proven && (contact.is_linked || matches!(fault, Fault::Protocol(_))) {
+            return self.end(peer, fault, subscriber);
+        }
+        log!(Debug, "a connection with rank {peer} has failed: {fault}");
+        match &mut contact.dial {
+            Some(dial) if was_proven && !may_pass(fault, offered) => dial.give_up(token, fault),
+            Some(dial) => dial.call_failed(token, fault, now),
+            None => {}
+        }
+        match self.crossed.remove(&peer) {
+            Some((token, offer)) => self.answer(token, offer, subscriber),
+            None => self.dial(peer, now, subscriber),
         }
     }
 
+    /// Reports that there is no link to `peer`, whose line is closed, and forgets the attempt.
     fn end(&mut self, peer: Rank, fault: Fault, subscriber: &impl Subscriber) {
-        // A peer that could not accept a call does not know whose it was, and may call back.
-        let error =
-            if let Fault::Declined(error) = fault { Some(error) } else { fault.as_our_error() };
-        self.set_contact(peer, Contact::Ended(error));
-        if let Some((token, _)) = self.crossed.remove(&peer) {
-            self.turn_away(token, error);
-        }
+        *self.contact(peer) = Contact { has_ended: fault.is_final(), ..Contact::default() };
+        self.close_crossed(peer);
+        self.report_end(peer, fault, subscriber);
+    }
+
+    fn report_end(&self, peer: Rank, fault: Fault, subscriber: &impl Subscriber) {
+        self.me.transports.tcp().into_iter().for_each(|tcp| tcp.discard_unsent(peer));
         subscriber.disconnected(peer, fault);
     }
 
-    /// Closes the lines of the contact before, but for one that the new contact keeps.
-    fn set_contact(&mut self, peer: Rank, contact: Contact) {
-        let kept = if let Contact::Line(token) = contact { Some(token) } else { None };
-        let before = match self.contacts.insert(peer, contact) {
-            Some(Contact::Dialing(dial)) => dial.calls().collect(),
-            Some(Contact::Line(token)) => vec![token],
-            Some(Contact::Ended(_)) | None => Vec::new(),
-        };
-        self.reminders.remove(&Reminder::Dial(peer));
-        before.into_iter().filter(|&token| Some(token) != kept).for_each(|token| self.close(token));
+    /// Forgets the line that counts, if the subscriber has its link.
+    fn take_linked_line(&mut self, peer: Rank) -> Option<u64> {
+        let contact = self.contact(peer);
+        std::mem::take(&mut contact.is_linked).then(|| contact.line.take())?
+    }
+
+    fn close_crossed(&mut self, peer: Rank) {
+        if let Some((token, _)) = self.crossed.remove(&peer) {
+            self.close(token);
+        }
     }
 
     fn remind(&mut self, reminder: Reminder, after: Duration) {
@@ -371,11 +466,38 @@ impl Switchboard {
         Ok(self.last_token)
     }
 
+    /// Closes a line whose other end may have a link, and must not take us for dead.
+    fn abandon(&mut self, token: u64, is_black_hole: bool) {
+        self.lines.get(&token).into_iter().for_each(|(line, _)| line.abandon(is_black_hole));
+        self.close(token);
+    }
+
     fn close(&mut self, token: u64) {
+        // A child that is about to `exec` may hold the socket for a while yet.
+        self.take(token).into_iter().for_each(|line| line.socket.hang_up());
+    }
+
+    fn take(&mut self, token: u64) -> Option<Line> {
         self.strangers.remove(&token);
         self.reminders.remove(&Reminder::Trial(token));
-        if let Some((line, _)) = self.lines.remove(&token) {
-            self.poller.remove(&line.socket);
-        }
+        let (line, _) = self.lines.remove(&token)?;
+        self.poller.remove(&line.socket);
+        Some(line)
     }
+}
+
+impl Drop for Switchboard {
+    fn drop(&mut self) {
+        // A peer that sees its line close and calls again must be refused.
+        self.listeners.clear();
+        self.lines.values().for_each(|(line, _)| line.socket.hang_up());
+    }
+}
+
+/// Whether a handshake that ended with `fault`, after we had `offered` a transport, is worth repeating.
+fn may_pass(fault: Fault, offered: Option<TransportKind>) -> bool {
+    // What an adapter lacks is nearly always locked memory, whose limit does not change.
+    let is_adapter = matches!(offered, Some(TransportKind::Verbs | TransportKind::Fabric));
+    matches!(fault, Fault::Died | Fault::Dropped | Fault::Path(_))
+        || (fault.is_shortage() && !is_adapter)
 }

@@ -3,13 +3,14 @@
 use std::cell::RefCell;
 use std::ffi::CStr;
 use std::io::{Read, Write};
-use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream};
 
 use super::message::Message;
 use super::*;
 use crate::secret::Secret;
 use crate::settings::TransportKind;
 use crate::sys::interfaces::Filter;
+use crate::sys::ports::Ports;
 use crate::testing::Arena;
 use crate::transport::Transports;
 use crate::transport::rdma::mock::{Mock, USUAL};
@@ -17,6 +18,7 @@ use crate::transport::rdma::{Opened, Rdma};
 use crate::transport::shm::Shm;
 
 const TIMEOUT: Duration = Duration::from_secs(60);
+const LOOPBACK: IpAddr = IpAddr::V4(Ipv4Addr::LOCALHOST);
 
 #[derive(Default)]
 struct Calls(RefCell<Vec<Result<&'static CStr, Fault>>>);
@@ -67,11 +69,17 @@ impl Office {
         kinds: [TransportKind; 2],
     ) -> [Self; 2] {
         let network = Network::of_this_host(&Filter::default()).unwrap();
-        let porches =
-            [(); 2].map(|()| Porch::open(&network, Callers::Local, kinds.into_iter()).unwrap());
+        let port =
+            PortChoice { allowed: &Ports::default(), last_resort: None, deadline: Instant::now() };
+        let porches = [(); 2]
+            .map(|()| Porch::open(&network, Callers::Local, &port, kinds.into_iter()).unwrap());
         let addresses = porches.each_ref().map(|Porch { address, .. }| match distance {
-            Distance::Near => *address,
-            Distance::Far => address.behind(&Vec::from_iter(address.doors())),
+            Distance::Near => {
+                let mut near = address.clone();
+                near.is_near = true;
+                near
+            }
+            Distance::Far => address.behind(&[LOOPBACK]),
         });
         let mut ranks = (0..).zip(secrets).zip(Mock::pair(USUAL, 1));
         porches.map(|porch| {
@@ -92,7 +100,7 @@ impl Office {
             let me = Identity {
                 rank,
                 secret: Secret::new(secret.as_bytes()),
-                addresses: addresses.into(),
+                addresses: addresses.clone().into(),
                 network: network.clone(),
                 timeout: TIMEOUT,
                 transports: Arc::new(transports),
@@ -120,12 +128,12 @@ impl Office {
         busy
     }
 
-    fn address(&self) -> Address {
-        self.board.me.addresses[self.board.me.rank as usize]
+    fn address(&self) -> &Address {
+        &self.board.me.addresses[self.board.me.rank as usize]
     }
 
     fn door(&self) -> SocketAddr {
-        self.address().doors().next().unwrap()
+        self.address().targets().next().unwrap()
     }
 
     fn intruder(&self) -> unix::Socket {
@@ -168,11 +176,46 @@ fn a_death_at_any_point_of_a_handshake_is_reported_once() {
         offices[..random.usize(1..=2)].iter_mut().for_each(Office::dial);
         (0..random.u8(..20)).for_each(|_| _ = offices[random.usize(..2)].step());
         offices.pop();
+        offices[0].dial();
         settle(&mut offices);
         let calls = offices[0].calls.0.take();
         assert!(matches!(calls[..], [Err(_)] | [Ok(_), Err(_)]), "seed {seed}: {calls:?}");
         assert!(offices[0].board.lines.is_empty());
     }
+}
+
+#[test]
+fn a_pair_connects_afresh_after_either_end_hangs_up_and_nobody_is_called_dead() {
+    for seed in 0..100 {
+        let mut random = fastrand::Rng::with_seed(seed);
+        let mut offices = Office::pair(["ours"; 2], Distance::Near);
+        offices[0].dial();
+        settle(&mut offices);
+        let (first, second) = (random.usize(..2), random.usize(..2));
+        offices[first].board.hang_up(1 - first as Rank);
+        (0..random.u8(..3)).for_each(|_| _ = offices[random.usize(..2)].step());
+        offices[first].dial();
+        offices[second].dial();
+        settle(&mut offices);
+        let linked = Ok(c"shm");
+        assert_eq!(offices[first].calls.0.take(), [linked, linked], "seed {seed}");
+        let other = offices[1 - first].calls.0.take();
+        assert_eq!(other, [linked, Err(Fault::Dropped), linked], "seed {seed}");
+    }
+}
+
+#[test]
+fn a_new_call_replaces_a_line_whose_end_was_never_heard() {
+    let mut offices = Office::pair(["ours"; 2], Distance::Near);
+    offices[1].dial();
+    settle(&mut offices);
+    let board = &mut offices[1].board;
+    let token = board.take_linked_line(0).unwrap();
+    let _still_open = board.take(token);
+    offices[1].dial();
+    settle(&mut offices);
+    assert_eq!(offices[0].calls.0.take(), [Ok(c"shm"), Err(Fault::Dropped), Ok(c"shm")]);
+    assert_eq!(offices[0].board.lines.len(), 1);
 }
 
 #[test]
@@ -191,9 +234,11 @@ fn a_listener_without_the_secret_is_not_believed() {
 fn strangers_get_nothing_and_keep_nobody_out() {
     let mut offices = Office::pair(["ours"; 2], Distance::Near);
     let hello = Message::Hello { from: 0, nonce: Default::default() }.encode();
-    let guess =
-        Message::Offer { proof: Default::default(), kind: TransportKind::Shm, half: &[0] }.encode();
-    let scripts: [&[&[u8]]; 4] = [&[b"junk"], &[&guess], &[&hello, &guess], &[&hello, &hello]];
+    let proof = Default::default();
+    let guess = Message::Offer { proof, kind: TransportKind::Shm, serial: 0, half: &[0] }.encode();
+    let data = Message::Data { from: 0, proof }.encode();
+    let scripts: [&[&[u8]]; 5] =
+        [&[b"junk"], &[&guess], &[&data], &[&hello, &guess], &[&hello, &hello]];
     for script in scripts {
         let intruder = offices[1].intruder();
         script.iter().for_each(|message| intruder.send(message, &[]).unwrap());
@@ -230,12 +275,16 @@ fn junk_an_oversized_length_and_silence_are_dropped_from_a_tcp_port() {
 fn the_route_that_leads_to_the_peer_is_found_among_those_that_do_not() {
     let mut offices = Vec::from(Office::pair(["ours"; 2], Distance::Far));
     offices.extend(Office::pair(["another job's"; 2], Distance::Far));
-    let silent = TcpListener::bind("127.0.0.1:0").unwrap();
-    let closed = crate::sys::tcp::Reservation::new(offices[0].door().ip()).unwrap();
-    let wrong =
-        [silent.local_addr().unwrap(), offices[3].door(), offices[0].door(), closed.address()];
-    let doors = [&wrong[..], &[offices[1].door()]].concat();
-    offices[0].board.me.addresses[1] = offices[1].address().behind(&doors);
+    // All of a rank's addresses have one port. The other job gets this one on another address.
+    let at = |host| SocketAddr::from(([127, 0, 0, host], offices[1].door().port()));
+    let (silent, other_job, closed) = (at(2), at(3), at(4));
+    let _silent = TcpListener::bind(silent).unwrap();
+    let board = &mut offices[3].board;
+    board.listeners[1] = Listener::Tcp(crate::sys::stream::Listener::bind(other_job).unwrap());
+    board.poller.add(&board.listeners[1], FIRST_TOKEN + 1).unwrap();
+    let hosts = [silent.ip(), other_job.ip(), closed.ip(), LOOPBACK];
+    offices[0].board.me.addresses[1] = offices[1].address().behind(&hosts);
+    offices[0].board.me.network = Network::default();
     offices[0].dial();
     settle(&mut offices);
     let calls = Vec::from_iter(offices.iter().map(|office| office.calls.0.take()));
@@ -244,7 +293,7 @@ fn the_route_that_leads_to_the_peer_is_found_among_those_that_do_not() {
 }
 
 #[test]
-fn a_transport_that_fails_at_any_step_gives_way_to_the_next_or_fails_both_ends() {
+fn a_transport_that_fails_at_any_step_gives_way_to_the_next_or_fails_the_dial() {
     let kinds = [TransportKind::Verbs, TransportKind::Shm];
     for (side, step) in (0..2).flat_map(|side| (0..Mock::SETUP_STEPS).map(move |step| (side, step)))
     {
@@ -253,14 +302,12 @@ fn a_transport_that_fails_at_any_step_gives_way_to_the_next_or_fails_both_ends()
             offices[side].adapter.fail_at_step(step);
             offices[0].dial();
             settle(&mut offices);
-            offices[1].dial();
-            settle(&mut offices);
             let calls = offices.map(|office| office.calls.0.take());
             let context = format!("side {side}, step {step}, {distance:?}: {calls:?}");
             match distance {
                 Distance::Near => assert_eq!(calls, [[Ok(c"shm")]; 2], "{context}"),
                 Distance::Far => {
-                    assert!(calls.iter().all(|it| matches!(it[..], [Err(_)])), "{context}")
+                    assert!(matches!((&*calls[0], &*calls[1]), ([Err(_)], [])), "{context}")
                 }
             }
         }

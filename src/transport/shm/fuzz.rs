@@ -17,7 +17,7 @@ pub fn frames(mut input: Input<'_>) {
     let ranks = [0, 1].map(|rank| Arc::new(Shm::new(rank, 2, victim.registry).unwrap()));
     let [_keeps_the_ring, mut reader] =
         bench::connect(ranks.clone().map(|shm| (arena, shm as _)), [false; 2]).unwrap();
-    let (channel, mut writer) = (ranks[0].channels().next().unwrap(), Writer::default());
+    let (channel, mut writer) = (&ranks[0].channels[1].lock().clone().unwrap(), Writer::default());
     while !input.is_spent() {
         let (body, place) = (input.piece(), victim.place(&mut input));
         let any = Tag(input.number() as u32);

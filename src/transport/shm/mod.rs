@@ -27,9 +27,9 @@ mod window;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
-use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use rustix::io::Errno;
@@ -43,8 +43,9 @@ use crate::log::{STUCK, Stuck};
 use crate::memory::{Exposure, Extent, Key, Registry};
 use crate::rank_set::LocalRanks;
 use crate::settings::TransportKind;
+use crate::sys::checkers::valgrind;
 use crate::sys::cross_memory::{self, Landmark, Process};
-use crate::sys::lock::wait_until;
+use crate::sys::lock::{Lock, wait_until};
 use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
@@ -62,7 +63,8 @@ pub struct Shm {
     pool_file: Arc<MemoryFile>,
     bell: Bell,
     sleeps: AtomicU32,
-    channels: Box<[OnceLock<Arc<Channel>>]>,
+    /// The latest to each peer.
+    channels: Box<[Lock<Option<Arc<Channel>>>]>,
     /// The peers that have a channel.
     joined: LocalRanks,
 }
@@ -83,7 +85,7 @@ impl Shm {
             pool_file: Arc::new(MemoryFile::create(c"photon-pool")?),
             bell: Bell::new()?,
             sleeps: AtomicU32::new(0),
-            channels: (0..size).map(|_| OnceLock::new()).collect(),
+            channels: (0..size).map(|_| Lock::new(None)).collect(),
             joined: LocalRanks::new(size),
         })
     }
@@ -101,8 +103,10 @@ impl Shm {
         }
     }
 
-    fn channels(&self) -> impl Iterator<Item = &Arc<Channel>> {
-        self.joined.iter().filter_map(|peer| self.channels[peer as usize].get())
+    /// Whether the channel to `peer` passes `test`. An allocator's hook may ask, so this takes no
+    /// reference that could turn out to be the last.
+    fn channel_is(&self, peer: Rank, test: impl FnOnce(&Channel) -> bool) -> bool {
+        self.channels[peer as usize].lock().as_deref().is_some_and(test)
     }
 
     #[cold]
@@ -134,7 +138,7 @@ impl Transport for Shm {
     }
 
     fn has_unheard_peer(&self) -> bool {
-        self.channels().any(|channel| channel.is_unheard())
+        self.joined.iter().any(|peer| self.channel_is(peer, Channel::is_unheard))
     }
 
     fn set_attention(&self, attention: Attention) {
@@ -157,6 +161,8 @@ impl Transport for Shm {
 impl Exposure for Shm {
     fn expose(&self, key: Key, extent: Extent, in_pool: Option<u64>) {
         if let Some((grant, place)) = self.board.grant(key).zip(self.board.place_in_pool(key)) {
+            // Valgrind would not see what peers write through a mapping.
+            let in_pool = in_pool.filter(|_| !valgrind::is_running());
             // Releases the revocation of the slot's last grant to `Window`.
             place.store(in_pool.map_or(0, |offset| offset + 1), Release);
             grant.issue(key, extent);
@@ -173,10 +179,11 @@ impl Exposure for Shm {
         // With the fence after a peer joins: one that is missed here sees the grant revoked.
         fence(SeqCst);
         let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
-        self.channels().fold(true, |drained, channel| {
-            let (mut stuck, peer) = (Stuck::default(), channel.peer);
+        self.joined.iter().fold(true, |drained, peer| {
+            let mut stuck = Stuck::default();
+            let is_touching = || self.channel_is(peer, |channel| channel.is_touching(key));
             wait_until(|| {
-                let is_over = !channel.is_touching(key) || is_late();
+                let is_over = !is_touching() || is_late();
                 if !is_over && stuck.is_due() {
                     log!(
                         Info,
@@ -185,7 +192,7 @@ impl Exposure for Shm {
                 }
                 is_over
             });
-            drained && (deadline.is_none() || !channel.is_touching(key))
+            drained && (deadline.is_none() || !is_touching())
         })
     }
 }
@@ -247,7 +254,9 @@ impl Half {
         if let ([1], Some(process)) = (theirs, with.process) {
             crate::sys::yama::admit(process);
         }
-        shm.channels[with.peer as usize].set(channel.clone()).map_err(|_| Errno::ISCONN)?;
+        // The link of an earlier channel has ended. That is freed after the lock is released.
+        let earlier = shm.channels[with.peer as usize].lock().replace(channel.clone());
+        drop(earlier);
         shm.joined.insert(with.peer);
         Ok(AnyLink::Shm(Box::new(ShmLink::new(shm, channel))))
     }

@@ -1,162 +1,171 @@
 //! Making a pair's data socket, along the path of its control socket.
 //!
-//! The end that listened for the one listens briefly for the other, on a port of its own. Each end
-//! shows a proof that is good for this pair's handshake alone.
+//! The end that dialed the one dials the other, to the same address and port, so a rank needs only
+//! one port. Each end shows a proof that is good for this pair's handshake alone. If the control
+//! socket is a Unix socket, the data socket is one too, and is passed over it.
 
-use std::collections::VecDeque;
-use std::io::{self, ErrorKind};
-use std::net::{Ipv6Addr, SocketAddr};
-use std::os::fd::BorrowedFd;
+use std::io;
+use std::net::SocketAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
-use zerocopy::little_endian::U16;
-use zerocopy::{FromBytes, Immutable, IntoBytes};
-
 use super::Tcp;
 use super::link::TcpLink;
-use crate::error::{Fault, OsError};
-use crate::secret::{self, Proof};
-use crate::sys::interfaces;
-use crate::sys::stream::{Listener, Stream};
+use crate::error::{Fault, OsError, PathCause, PathFailure};
+use crate::secret;
+use crate::sys::retry::CONNECT_PATIENCE;
+use crate::sys::stream::{Stream, Traffic};
 use crate::sys::unix::Descriptors;
+use crate::transport::control::{Message, Socket};
 use crate::transport::{AnyLink, HalfLink, Introduction};
 
-/// The most connections that may be waiting to show their proof.
-const MOST_CALLERS: usize = 8;
-
-#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
-#[repr(C)]
-struct Door {
-    host: [u8; 16],
-    port: U16,
-}
-
-/// A connection, and as much of its proof as has come.
-struct Caller(Stream, Vec<u8>);
-
-impl Caller {
-    /// Says whether all of the proof has come. Nothing beyond it is read.
-    fn check(&mut self, expected: &Proof) -> Result<bool, Fault> {
-        let mut buffer = Proof::default();
-        match self.0.receive(&mut buffer[self.1.len()..]) {
-            Ok(len) => self.1.extend(&buffer[self.1.len()..][..len]),
-            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
-            Err(error) => return Err(refused(error)),
-        }
-        match <&Proof>::try_from(&self.1[..]) {
-            Ok(shown) if secret::are_equal(shown, expected) => Ok(true),
-            Ok(_) => Err(Fault::Protocol("it does not know the job's secret")),
-            Err(_) => Ok(false),
-        }
-    }
-
-    fn show(&self, proof: &Proof) -> Result<(), Fault> {
-        // A new connection has room for it.
-        self.0.send(proof).map(drop).map_err(refused)
-    }
-}
-
-/// Only the control socket can tell that the peer has died.
-fn refused(error: io::Error) -> Fault {
-    Fault::Connect(if error.kind() == ErrorKind::UnexpectedEof {
-        OsError(libc::ECONNRESET)
-    } else {
-        error.into()
-    })
-}
-
 enum Stage {
-    Listening(Listener, VecDeque<Caller>),
-    /// With the time by which it must have connected.
-    Connecting(Caller, Instant),
-    Proving(Caller),
+    /// The dialer has yet to hear the listener's answer, or the link has been made.
+    Idle,
+    /// The listener waits for the control sockets' port to deliver the connection.
+    Expecting(SocketAddr),
+    /// The dialer's call to this address must connect by that time.
+    Connecting(Stream, SocketAddr, Instant),
+    /// The dialer waits for the listener's proof.
+    Proving(Socket, SocketAddr),
+    /// It needs no proof, having come over the control socket.
+    Passed(Stream),
 }
 
 pub struct Half {
     hub: Arc<Tcp>,
     with: Introduction,
-    door: Door,
-    stage: Option<Stage>,
+    stage: Stage,
+    /// The dialer's end, if the listener has made both.
+    theirs: Option<Stream>,
 }
 
 impl Half {
     pub fn new(hub: Arc<Tcp>, with: Introduction) -> io::Result<Self> {
-        if with.dialed {
-            return Ok(Self { hub, with, door: Door::default(), stage: None });
-        }
-        let host = with.hosts.map_or(hub.local_host, |(ours, _)| ours);
-        let listener = Listener::bind(host)?;
-        let door = Door { host: interfaces::as_ipv6(host).octets(), port: listener.port()?.into() };
-        Ok(Self { hub, with, door, stage: Some(Stage::Listening(listener, VecDeque::new())) })
+        let (stage, theirs) = match with.hosts {
+            _ if with.dialed => (Stage::Idle, None),
+            Some((_, peer)) => {
+                hub.expected.lock().insert(with.peer, (with.proofs[0], None));
+                (Stage::Expecting(peer), None)
+            }
+            None => {
+                let [ours, theirs] = local_pair()?;
+                (Stage::Passed(ours), Some(theirs))
+            }
+        };
+        Ok(Self { hub, with, stage, theirs })
     }
 
-    /// The socket, once both ends have shown their proofs.
-    fn advance(&mut self) -> Result<Option<Stream>, Fault> {
-        let [dialers, listeners] = &self.with.proofs;
-        self.stage = match self.stage.take() {
-            Some(Stage::Listening(listener, mut callers)) => {
-                for _ in 0..MOST_CALLERS {
-                    match listener.accept() {
-                        Ok(stream) => callers.push_back(Caller(stream, Vec::new())),
-                        Err(error) if error.kind() == ErrorKind::WouldBlock => break,
-                        Err(error) => {
-                            // The caller is to hear the cause before it is cut off.
-                            self.stage = Some(Stage::Listening(listener, callers));
-                            return Err(refused(error));
-                        }
-                    }
+    fn link(&self, socket: Stream, address: Option<SocketAddr>) -> Result<TcpLink, Fault> {
+        Ok(TcpLink::new(self.hub.clone(), self.with.peer, socket, address)?)
+    }
+
+    /// The link, once both ends have shown their proofs.
+    fn advance(&mut self) -> Result<Option<TcpLink>, Fault> {
+        let [dialers, listeners] = self.with.proofs;
+        let shown = |proof| Message::Data { from: self.hub.rank, proof }.encode();
+        self.stage = match std::mem::replace(&mut self.stage, Stage::Idle) {
+            Stage::Passed(socket) => return self.link(socket, None).map(Some),
+            Stage::Expecting(peer) => {
+                let expected = &self.hub.expected;
+                let arrived = expected.lock().get_mut(&self.with.peer).and_then(|it| it.1.take());
+                let Some(socket) = arrived else {
+                    self.stage = Stage::Expecting(peer);
+                    return Ok(None);
+                };
+                // Our proof lets the dialer use the link, so nothing after it may fail.
+                let link = self.link(socket, Some(peer))?;
+                return Socket::send_on(link.socket(), peer, &shown(listeners))
+                    .map(|()| Some(link));
+            }
+            Stage::Connecting(stream, target, deadline) => match stream.has_connected() {
+                Ok(true) => {
+                    Socket::send_on(&stream, target, &shown(dialers))?;
+                    Stage::Proving(Socket::tcp(stream, target), target)
                 }
-                let mut undecided = VecDeque::new();
-                for mut caller in callers {
-                    match caller.check(dialers) {
-                        Ok(true) => return caller.show(listeners).map(|()| Some(caller.0)),
-                        Ok(false) => undecided.push_back(caller),
-                        Err(_) => {}
-                    }
+                Ok(false) if Instant::now() <= deadline => {
+                    Stage::Connecting(stream, target, deadline)
                 }
-                undecided.drain(..undecided.len().saturating_sub(MOST_CALLERS));
-                Some(Stage::Listening(listener, undecided))
-            }
-            Some(Stage::Connecting(caller, _)) if caller.0.has_connected().map_err(refused)? => {
-                caller.show(dialers)?;
-                Some(Stage::Proving(caller))
-            }
-            Some(Stage::Connecting(_, deadline)) if Instant::now() > deadline => {
-                return Err(Fault::Connect(OsError(libc::ETIMEDOUT)));
-            }
-            Some(Stage::Proving(mut caller)) => match caller.check(listeners)? {
-                true => return Ok(Some(caller.0)),
-                false => Some(Stage::Proving(caller)),
+                Ok(false) => return Err(PathFailure::new(target, PathCause::NoAnswer).into()),
+                Err(error) => return Err(dialing_fault(error, target)),
             },
-            unchanged => unchanged,
+            Stage::Proving(mut socket, target) => match socket.receive() {
+                Ok(None) => Stage::Proving(socket, target),
+                Ok(Some((bytes, _))) => {
+                    return match (Message::decode(&bytes), socket.into_stream()) {
+                        (Ok(Message::Data { proof, .. }), Some(stream))
+                            if secret::are_equal(&proof, &listeners) =>
+                        {
+                            self.link(stream, Some(target)).map(Some)
+                        }
+                        (Ok(Message::Decline(error)), _) => Err(Fault::Declined(error)),
+                        _ => Err(PathFailure::new(target, PathCause::WrongProgram).into()),
+                    };
+                }
+                // Only the control socket can tell that the peer has died.
+                Err(Fault::Died) => return Err(PathFailure::new(target, PathCause::Reset).into()),
+                Err(fault) => return Err(fault),
+            },
+            Stage::Idle => Stage::Idle,
         };
         Ok(None)
     }
 }
 
+fn dialing_fault(error: io::Error, target: SocketAddr) -> Fault {
+    match OsError::from(error) {
+        error if error.is_shortage() => Fault::Connect(error),
+        error => PathFailure::new(target, PathCause::of_connecting(error)).into(),
+    }
+}
+
+#[cfg(not(test))]
+fn local_pair() -> io::Result<[Stream; 2]> {
+    Stream::unix_pair()
+}
+
+/// The tests of links have no control socket, and are about how TCP behaves.
+#[cfg(test)]
+fn local_pair() -> io::Result<[Stream; 2]> {
+    let listener = crate::sys::stream::Listener::bind(([127, 0, 0, 1], 0).into())?;
+    let deadline = Instant::now() + std::time::Duration::from_secs(60);
+    let dialer = Stream::connect(None, listener.address()?, Traffic::Bulk, deadline)?;
+    crate::sys::tcp::wait_for(&listener, rustix::event::PollFlags::IN, deadline)?;
+    Ok([listener.accept()?, dialer])
+}
+
 impl HalfLink for Half {
     fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
-        (self.door.as_bytes(), Vec::new())
+        (&[], self.theirs.iter().map(AsFd::as_fd).collect())
     }
 
-    fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
-        let door = Door::read_from_bytes(theirs)
-            .map_err(|_| Fault::Protocol("its half of the link is malformed"))?;
-        if self.with.dialed {
-            let (source, host) = self.with.hosts.unzip();
-            let target = SocketAddr::new(
-                host.unwrap_or(Ipv6Addr::from(door.host).to_canonical()),
-                door.port.get(),
-            );
-            let caller = Caller(Stream::dial(source, target).map_err(refused)?, Vec::new());
-            self.stage = Some(Stage::Connecting(caller, Instant::now() + self.hub.timeout));
-        }
+    fn join(&mut self, _: &[u8], mut descriptors: Descriptors) -> Result<(), Fault> {
+        self.stage = match self.with.hosts {
+            _ if !self.with.dialed => return Ok(()),
+            Some((source, target)) => {
+                let stream = Stream::dial(Some(source.ip()), target, Traffic::Bulk);
+                let stream = stream.map_err(|error| dialing_fault(error, target))?;
+                Stage::Connecting(stream, target, Instant::now() + CONNECT_PATIENCE)
+            }
+            None => {
+                let socket = descriptors.pop();
+                Stage::Passed(socket.ok_or(Fault::Protocol("it has passed no socket"))?.into())
+            }
+        };
         Ok(())
     }
 
     fn complete(&mut self) -> Result<Option<AnyLink>, Fault> {
-        let Some(socket) = self.advance()? else { return Ok(None) };
-        Ok(Some(AnyLink::Other(Box::new(TcpLink::new(self.hub.clone(), self.with.peer, socket)?))))
+        Ok(self.advance()?.map(|link| AnyLink::Other(Box::new(link))))
+    }
+}
+
+impl Drop for Half {
+    fn drop(&mut self) {
+        let mut expected = self.hub.expected.lock();
+        if expected.get(&self.with.peer).is_some_and(|(proof, _)| *proof == self.with.proofs[0]) {
+            expected.remove(&self.with.peer);
+        }
     }
 }

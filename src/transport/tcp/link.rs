@@ -2,23 +2,29 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{Framer, Tcp};
+use super::{Framer, Tcp, Watched};
 use crate::Rank;
-use crate::error::{Fault, Refusal};
+use crate::error::{Fault, PathCause, PathFailure, Refusal};
 use crate::memory::Registry;
 use crate::settings::TransportKind;
+use crate::sys::stall::StallWatch;
 use crate::sys::stream::Stream;
 use crate::transport::{Admission, AnyTripwire, Link, Operation, Sink, Tripwire};
 
 pub struct TcpLink {
     hub: Arc<Tcp>,
     peer: Rank,
-    socket: Stream,
+    socket: Arc<Stream>,
+    /// The peer's, unless the socket is a Unix socket.
+    address: Option<SocketAddr>,
+    /// When the socket was found closed or reset.
+    closed_at: Option<Instant>,
     framer: Framer<&'static Registry>,
     watched: bool,
     /// The transport's poller reports when the socket has room.
@@ -42,10 +48,26 @@ impl Tripwire for Favoured {
 /// costs two system calls, and saves the kernel waking `epoll` for each packet.
 const WORTH_FAVOURING: u32 = 16;
 
+/// Only the control socket can tell whether the peer has ended, and does so at nearly the same
+/// moment as the data socket closes. If it has not after this long, the peer is running.
+const WAIT_FOR_CAUSE: Duration = Duration::from_secs(2);
+
 impl TcpLink {
-    pub fn new(hub: Arc<Tcp>, peer: Rank, socket: Stream) -> io::Result<Self> {
-        // Only the control socket judges silence.
-        socket.keep_alive(hub.timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))?;
+    pub fn new(
+        hub: Arc<Tcp>,
+        peer: Rank,
+        socket: Stream,
+        address: Option<SocketAddr>,
+    ) -> io::Result<Self> {
+        let socket = Arc::new(socket);
+        if let Some(address) = address {
+            // The kernel must not judge silence here, since a stopped peer lets the window fill.
+            let (shortest, longest) = (Duration::from_secs(30), Duration::from_secs(3600));
+            socket.keep_alive(hub.timeout.clamp(shortest, longest))?;
+            socket.resend_often(hub.timeout);
+            let (socket, stall) = (Arc::downgrade(&socket), StallWatch::default());
+            hub.watched.lock().insert(peer, Watched { socket, address, stall });
+        }
         hub.sockets.add(&socket, peer.into())?;
         hub.in_poller.fetch_add(1, Relaxed);
         let framer = Framer::new(&socket, hub.registry, hub.pool.clone());
@@ -53,12 +75,39 @@ impl TcpLink {
             hub,
             peer,
             socket,
+            address,
+            closed_at: None,
             framer,
             watched: false,
             awaits_room: false,
             favoured: Arc::default(),
             arrivals_in_a_row: 0,
         })
+    }
+
+    pub fn socket(&self) -> &Stream {
+        &self.socket
+    }
+
+    fn path_fault(&self, cause: PathCause) -> Fault {
+        self.address.map_or(Fault::Dropped, |address| PathFailure::new(address, cause).into())
+    }
+
+    /// What a poll gives when the socket has failed.
+    #[cold]
+    fn fail(&mut self, fault: Fault) -> Result<bool, Fault> {
+        self.socket.discard_on_close();
+        if fault != Fault::Died {
+            let is_silent = fault == Fault::Silent;
+            return Err(if is_silent { self.path_fault(PathCause::Silent) } else { fault });
+        }
+        // The closed socket stays readable, so polls keep coming. The first may have taken records.
+        match self.closed_at {
+            None => self.closed_at = Some(Instant::now()),
+            Some(since) if since.elapsed() < WAIT_FOR_CAUSE => return Ok(false),
+            Some(_) => return Err(self.path_fault(PathCause::Reset)),
+        }
+        Ok(true)
     }
 
     /// A watched link that is blocked is polled anyway.
@@ -111,13 +160,22 @@ impl TcpLink {
 
 impl Link for TcpLink {
     fn submit(&mut self, operation: &Operation<'_>) -> Result<Admission, Refusal> {
+        if self.closed_at.is_some() {
+            return Ok(Admission::Full);
+        }
         let admission = self.framer.submit(operation, &self.socket)?;
         self.update_interest();
         Ok(admission)
     }
 
     fn poll(&mut self, sink: &mut dyn Sink) -> Result<bool, Fault> {
-        let (sent, received) = self.framer.poll(&self.socket, sink)?;
+        if self.closed_at.is_some() {
+            return self.fail(Fault::Died);
+        }
+        let (sent, received) = match self.framer.poll(&self.socket, sink) {
+            Ok(moved) => moved,
+            Err(fault) => return self.fail(fault),
+        };
         self.update_favour(received);
         self.update_interest();
         Ok(sent || received)

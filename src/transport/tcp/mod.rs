@@ -19,14 +19,15 @@ mod replies;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::io;
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{Ipv4Addr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
-use std::time::Duration;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 pub use self::framer::Framer;
 use self::half::Half;
@@ -34,23 +35,36 @@ use self::pool::Pool;
 use super::control::{Network, stream_fault};
 use super::{Attention, Device, HalfLink, Introduction, Transport};
 use crate::Rank;
-use crate::error::{Fault, Refusal};
+use crate::error::{Fault, PathFailure, Refusal};
 use crate::memory::Registry;
 use crate::rank_set::NewsBoard;
+use crate::secret::{self, Proof};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
 use crate::sys::lock::Lock;
 use crate::sys::poller::{Bell, Poller};
+use crate::sys::stall::StallWatch;
+use crate::sys::stream::Stream;
 
 const NOBODY: Rank = Rank::MAX;
 
+/// What the progress thread knows of a link's socket, without the link's lock.
+struct Watched {
+    socket: Weak<Stream>,
+    address: SocketAddr,
+    stall: StallWatch,
+}
+
 /// One rank's end of the transport.
 pub struct Tcp {
+    rank: Rank,
     registry: &'static Registry,
     timeout: Duration,
     device: Device,
-    /// The address for peers on this host.
-    local_host: IpAddr,
+    /// For each handshake that awaits its data socket, the proof that it must show, and the socket
+    /// once it has.
+    expected: Lock<BTreeMap<Rank, (Proof, Option<Stream>)>>,
+    watched: Lock<BTreeMap<Rank, Watched>>,
     pool: Arc<Pool>,
     /// The links' sockets, by rank.
     sockets: Poller,
@@ -68,8 +82,9 @@ pub struct Tcp {
 }
 
 impl Tcp {
-    /// The transport for a job of `size`, which `is_spread` over hosts or not.
+    /// The transport for `rank` in a job of `size`, which `is_spread` over hosts or not.
     pub fn new(
+        rank: Rank,
         (size, registry): (u32, &'static Registry),
         network: &Network,
         is_spread: bool,
@@ -84,6 +99,7 @@ impl Tcp {
         alarm.add(&sockets, 0)?;
         alarm.mute(&sockets, 0)?;
         Ok(Self {
+            rank,
             registry,
             timeout,
             device: Device {
@@ -91,7 +107,8 @@ impl Tcp {
                 ipv4: gid.to_ipv4_mapped(),
                 gid,
             },
-            local_host: network.choose(true).first().map_or(address, |each| each.net.addr()),
+            expected: Lock::default(),
+            watched: Lock::default(),
             pool: Arc::new(Pool::new()),
             sockets,
             in_poller: AtomicU32::new(0),
@@ -102,6 +119,32 @@ impl Tcp {
             armed: AtomicBool::new(false),
             arming: Lock::new(()),
         })
+    }
+
+    /// Takes a connection that claims to be the data socket of the handshake with `peer`. Says
+    /// whether its `proof` bears that out.
+    pub fn deliver(&self, peer: Rank, proof: &Proof, socket: Stream) -> bool {
+        let mut expected = self.expected.lock();
+        let place = expected.get_mut(&peer).filter(|(right, _)| secret::are_equal(right, proof));
+        place.map(|(_, place)| place.get_or_insert(socket)).is_some()
+    }
+
+    /// The peers to which the network has delivered nothing of what we sent, for the whole timeout.
+    pub fn stalled_links(&self, now: Instant) -> Vec<(Rank, PathFailure)> {
+        let mut stalled = Vec::new();
+        self.watched.lock().retain(|&peer, Watched { socket, address, stall }| {
+            let Some(socket) = socket.upgrade() else { return false };
+            let cause = stall.check(&socket, self.timeout, now);
+            stalled.extend(cause.map(|cause| (peer, PathFailure::new(*address, cause))));
+            true
+        });
+        stalled
+    }
+
+    /// The link to `peer` is about to be reported as failed, so no more of it may arrive.
+    pub fn discard_unsent(&self, peer: Rank) {
+        let socket = self.watched.lock().remove(&peer).and_then(|it| it.socket.upgrade());
+        socket.iter().for_each(|socket| socket.discard_on_close());
     }
 
     /// Makes sure that the link to `peer` is polled, though its socket may have nothing more.

@@ -15,7 +15,7 @@ fn pair() -> [End; 2] {
         (
             arena,
             Arc::new(
-                Tcp::new((2, arena.registry), &network, false, Duration::from_secs(10)).unwrap(),
+                Tcp::new(0, (2, arena.registry), &network, false, Duration::from_secs(10)).unwrap(),
             ) as _,
         )
     };
@@ -121,7 +121,7 @@ fn what_is_flushed_survives_a_close_with_unread_input() {
     drop(ours);
     assert_eq!(
         std::iter::repeat_with(|| theirs.try_poll()).find_map(Result::err),
-        Some(Fault::Died)
+        Some(Fault::Dropped)
     );
     assert_eq!(theirs.reports.records.len(), PUTS);
 }

@@ -14,7 +14,8 @@ use super::relay;
 use crate::bootstrap::Place;
 use crate::bootstrap::pmi::check_place;
 use crate::error::{Context, SetupError};
-use crate::sys::fd::{self, Fd};
+use crate::sys::fd::Fd;
+use crate::sys::stream::{Stream, Traffic};
 use crate::sys::tcp;
 
 /// The two ways to a launcher.
@@ -94,8 +95,8 @@ fn share(number: RawFd) -> Result<Fd, SetupError> {
 pub fn dial(server: &str, deadline: Instant) -> io::Result<Fd> {
     let mut failure = ErrorKind::AddrNotAvailable.into();
     for address in server.to_socket_addrs()? {
-        match tcp::connect(None, address, deadline) {
-            Ok(stream) => return fd::OPEN.lock().adopt(stream.into()),
+        match Stream::connect(None, address, Traffic::Control, deadline) {
+            Ok(stream) => return Ok(stream.into()),
             Err(error) => failure = error,
         }
     }

@@ -1,0 +1,101 @@
+//! The TCP ports that the user lets the library listen on, and listening on one of them.
+
+use std::fmt::{self, Display};
+use std::io;
+use std::net::SocketAddr;
+use std::ops::RangeInclusive;
+
+use rustix::io::Errno;
+
+use super::stream::Listener;
+use crate::error::OsError;
+
+/// The ports of `PHOTON_TCP_PORTS`. With no range, the kernel picks any free port.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Ports(pub Vec<RangeInclusive<u16>>);
+
+impl Ports {
+    /// Whether the user made no choice.
+    pub fn allows_all(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// The ports to ask for, in turn. That is only 0 if any will do.
+    pub fn candidates(&self) -> impl Iterator<Item = u16> {
+        self.0.iter().cloned().flatten().chain(self.allows_all().then_some(0))
+    }
+
+    /// Listens on one of these ports, the same for each of `hosts`, and on `last_resort` only if no
+    /// other is free. See [`listen_on_each`].
+    pub fn listen(
+        &self,
+        hosts: &[SocketAddr],
+        last_resort: Option<u16>,
+    ) -> io::Result<Vec<Listener>> {
+        let is_preferred = |port: &u16| Some(*port) != last_resort;
+        let rest = self.candidates().filter(|port| !is_preferred(port));
+        let mut failure = Errno::ADDRINUSE.into();
+        for port in self.candidates().filter(is_preferred).chain(rest) {
+            match listen_on_each(hosts, port, Listener::bind) {
+                Err(error) if is_taken(&error) => failure = error,
+                outcome => return outcome,
+            }
+        }
+        Err(failure)
+    }
+
+    /// An `error` of [`listen`](Self::listen) in words.
+    pub fn explain(&self, error: io::Error) -> String {
+        if self.allows_all() || !is_taken(&error) {
+            return OsError::from(error).to_string();
+        }
+        format!(
+            "no port of PHOTON_TCP_PORTS={self} is free ({error}); each rank or listener on a host \
+             needs one"
+        )
+    }
+}
+
+fn is_taken(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::ADDRINUSE | Errno::ACCESS))
+}
+
+/// Whether `error` says that this host lacks an address, or its whole family.
+pub fn is_not_own_address(error: &io::Error) -> bool {
+    matches!(
+        Errno::from_io_error(error),
+        Some(Errno::ADDRNOTAVAIL | Errno::AFNOSUPPORT | Errno::NODEV)
+    )
+}
+
+/// Has `bind` listen on `port` of each of `hosts` that is this host's, and at least one must be.
+/// For port 0 they all get the port that the first does.
+pub fn listen_on_each(
+    hosts: &[SocketAddr],
+    mut port: u16,
+    bind: fn(SocketAddr) -> io::Result<Listener>,
+) -> io::Result<Vec<Listener>> {
+    let mut listeners = Vec::new();
+    for mut host in hosts.iter().copied() {
+        host.set_port(port);
+        match bind(host) {
+            Ok(listener) => {
+                port = listener.address()?.port();
+                listeners.push(listener);
+            }
+            Err(error) if is_not_own_address(&error) => {}
+            Err(error) => return Err(error),
+        }
+    }
+    if listeners.is_empty() { Err(Errno::ADDRNOTAVAIL.into()) } else { Ok(listeners) }
+}
+
+impl Display for Ports {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let words = self.0.iter().map(|range| match (range.start(), range.end()) {
+            (first, last) if first == last => first.to_string(),
+            (first, last) => format!("{first}-{last}"),
+        });
+        out.write_str(&words.collect::<Vec<_>>().join(","))
+    }
+}
