@@ -106,7 +106,8 @@ CASE(what_was_accepted_goes_on_when_memory_is_spent, EXACTLY(2), SHORT_OF_SOMETH
 }
 
 CASE(rank_with_no_memory_for_what_arrives_drops_that_peer, EXACTLY(3), SHORT_OF_SOMETHING) {
-    const int kinds[] = {0, 2, 3, 4, 5, 7};
+    /* Ids by value. Anything longer waits for room, as unreceived/ shows. */
+    const int kinds[] = {0, 5};
     /* A thread's own arena would have 64 MiB put by. */
     mallopt(M_ARENA_MAX, 1);
     start_unbounded();

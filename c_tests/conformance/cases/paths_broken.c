@@ -10,13 +10,18 @@ static bool put_arrives(struct ring ring) {
            await_event_or_error(1, EVQ, NULL).result == PHOTON_OK;
 }
 
-/* Collective. What failed may have left one more report, of ids that were lost. */
+/* A failed connection may leave one more error event, for ids that may have been lost. */
+static void discard_errors(void) {
+    while (try_probe(next_rank, EVQ, NULL).result != PHOTON_OK) {
+    }
+}
+
+/* Collective. */
 static void check_connects_afresh(struct ring ring) {
     barrier();
     while (photon_peer_status(next_rank) != PHOTON_OK)
         sleep_ms(10);
-    while (try_probe(next_rank, EVQ, NULL).result != PHOTON_OK) {
-    }
+    discard_errors();
     barrier();
     check_traffic_on(ring);
 }
@@ -25,9 +30,10 @@ static void check_put_fails_between(struct ring ring, double least, double most,
     double began = seconds_now();
     CHECK(!put_arrives(ring));
     double took = seconds_now() - began;
-    check_blames_the_network(words);
     if (took < least || took > most)
         fail("the failure came after %.2f s, and not after %.2f to %.2f s", took, least, most);
+    check_blames_the_network(words);
+    discard_errors();
 }
 
 static void mend_later(int milliseconds) {
@@ -113,7 +119,7 @@ CASE(outage_longer_than_the_timeout_is_not_final, ON_TWO_HOSTS) {
     sleep_ms(1500);
     check_blank(ring.target);
     barrier();
-    CHECK(my_rank == 1 || put_arrives(ring) || put_arrives(ring));
+    CHECK(my_rank == 1 || put_arrives(ring));
     check_connects_afresh(ring);
 }
 
@@ -129,7 +135,7 @@ CASE(reset_by_a_firewall_is_no_death, ON_TWO_HOSTS) {
     barrier();
     clear_filter();
     barrier();
-    CHECK(my_rank == 1 || put_arrives(ring) || put_arrives(ring));
+    CHECK(my_rank == 1 || put_arrives(ring));
     check_connects_afresh(ring);
 }
 
@@ -150,6 +156,7 @@ CASE(wrong_mtu_is_named_at_both_ends, ON_TWO_HOSTS) {
         sleep_ms(10);
     check_blames_the_network("MTU");
     check_blames_the_network(SUBNET);
+    discard_errors();
     barrier();
     finalize();
 }

@@ -4,7 +4,9 @@
  */
 #include "harness/harness.h"
 
+#include <dlfcn.h>
 #include <errno.h>
+#include <stdarg.h>
 #include <sys/socket.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
@@ -47,22 +49,26 @@ ssize_t process_vm_readv(pid_t pid, const struct iovec *here, unsigned long here
     return copy(SYS_process_vm_readv, pid, here, here_count, there, there_count);
 }
 
-static ssize_t move(long call, int socket, struct msghdr *message, int flags) {
+/* The library makes its socket calls through this, since sendmsg is a cancellation point. */
+long syscall(long call, ...) {
+    static long (*_Atomic real)(long, ...);
+    if (!real)
+        real = (long (*)(long, ...))dlsym(RTLD_NEXT, "syscall");
+    long words[6];
+    va_list arguments;
+    va_start(arguments, call);
+    for (size_t i = 0; i < COUNT_OF(words); i++)
+        words[i] = va_arg(arguments, long);
+    va_end(arguments);
+
     struct iovec cut[MOST_PARTS];
-    struct msghdr shorter = *message;
-    if (is_shortening) {
-        shorten(message->msg_iov, cut, message->msg_iovlen);
-        shorter.msg_iov = cut, message = &shorter;
+    struct msghdr shorter;
+    if (is_shortening && (call == SYS_sendmsg || call == SYS_recvmsg)) {
+        shorter = *(struct msghdr *)words[1];
+        shorten(shorter.msg_iov, cut, shorter.msg_iovlen);
+        shorter.msg_iov = cut, words[1] = (long)&shorter;
     }
-    return syscall(call, socket, message, flags);
-}
-
-ssize_t sendmsg(int socket, const struct msghdr *message, int flags) {
-    return move(SYS_sendmsg, socket, (struct msghdr *)message, flags);
-}
-
-ssize_t recvmsg(int socket, struct msghdr *message, int flags) {
-    return move(SYS_recvmsg, socket, message, flags);
+    return real(call, words[0], words[1], words[2], words[3], words[4], words[5]);
 }
 
 CASE(transfers_go_on_from_where_a_call_stopped, EXACTLY(2), .transports = "shm,tcp") {
