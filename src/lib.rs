@@ -9,18 +9,17 @@ pub mod bootstrap;
 pub mod endpoint;
 pub mod error;
 mod fifo;
-#[cfg(any(test, fuzzing))]
-pub mod fuzzing;
+pub mod job;
 pub mod log;
 pub mod memory;
 pub mod numeric;
-pub mod protocol;
-pub mod rank_set;
-pub mod runtime;
+pub mod peer_set;
+pub mod rma;
 pub mod secret;
 pub mod settings;
 pub mod sys;
 pub mod transport;
+pub mod wireup;
 
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
@@ -29,8 +28,11 @@ mod testing;
 /// A process's number within its job, from 0.
 pub type Rank = u32;
 
+/// Names one of a worker's peers. In a job it is the rank.
+pub type PeerId = u32;
+
 /// The most ranks that a job may have.
 pub const MOST_RANKS: u32 = 1 << 20;
 
 /// The version of everything that ranks say to each other. All ranks of a job must have the same.
-pub const WIRE_VERSION: u16 = 7;
+pub const WIRE_VERSION: u16 = 8;

@@ -1,6 +1,5 @@
 //! Proving that one knows a secret without sending it.
 
-use hmac::digest::CtOutput;
 use hmac::{Hmac, Mac};
 use sha2::Sha256;
 
@@ -10,11 +9,6 @@ pub type Nonce = [u8; 16];
 /// An HMAC-SHA-256 of a statement under a secret.
 pub type Proof = [u8; 32];
 
-/// Compares two proofs in constant time.
-pub fn are_equal(one: &Proof, other: &Proof) -> bool {
-    CtOutput::<Hmac<Sha256>>::new((*one).into()) == CtOutput::new((*other).into())
-}
-
 /// What the ranks of one job know and nobody else does.
 #[derive(Clone)]
 pub struct Secret(Hmac<Sha256>);
@@ -23,6 +17,11 @@ impl Secret {
     /// A secret made of `bytes`, which may have any length.
     pub fn new(bytes: &[u8]) -> Self {
         Self(Hmac::new_from_slice(bytes).expect("HMAC takes a key of any length"))
+    }
+
+    /// Another secret, which serves one purpose and reveals nothing of this one.
+    pub fn derive(&self, purpose: &[&[u8]]) -> Self {
+        Self::new(&self.prove(purpose))
     }
 
     /// Vouches for a statement. Its first part should say who speaks and to what end.

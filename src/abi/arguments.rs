@@ -7,10 +7,10 @@ use super::process::REGISTRY;
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
+use crate::job::Id;
+use crate::job::Job;
 use crate::memory::{Extent, Key, Remote, accessible};
 use crate::numeric::Element;
-use crate::protocol::Id;
-use crate::runtime::Runtime;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::protection;
 use crate::transport::Local;
@@ -60,18 +60,6 @@ macro_rules! set_member {
     }};
 }
 pub(super) use set_member;
-
-/// The arguments of a put or get with completion.
-#[derive(Clone, Copy)]
-pub struct Post {
-    pub proc: c_int,
-    pub size: u64,
-    pub lbuf: photonBuffer,
-    pub rbuf: photonBuffer,
-    pub local: photon_cid,
-    pub remote: photon_cid,
-    pub flags: c_int,
-}
 
 /// Which way a transfer goes.
 #[derive(Clone, Copy)]
@@ -165,7 +153,7 @@ pub unsafe fn lend_described(
 ) -> Result<Source<'static>, Error> {
     // SAFETY: the caller's condition.
     unsafe {
-        match len >= LONG && REGISTRY.open(at, len).is_ok() {
+        match len >= LONG && REGISTRY.open(at.key.fingerprint(), at.address, len).is_ok() {
             true => check_readable(Source::new(at.address as usize, len as usize), what),
             false => lend(at.address as usize, len, what),
         }
@@ -251,8 +239,8 @@ pub fn element_of(datatype: photon_datatype) -> Result<Element, Error> {
 
 /// A rank, or `None` for `PHOTON_ANY_SOURCE`.
 #[inline]
-pub fn rank_or_any(runtime: &Runtime, proc: c_int) -> Result<Option<Rank>, Error> {
-    (proc != PHOTON_ANY_SOURCE).then(|| runtime.engine.rank_of(proc)).transpose()
+pub fn rank_or_any(job: &Job, proc: c_int) -> Result<Option<Rank>, Error> {
+    (proc != PHOTON_ANY_SOURCE).then(|| job.rank_of(proc)).transpose()
 }
 
 /// Checks that `flags` holds only `PHOTON_REQ_` flags.

@@ -6,11 +6,9 @@ use super::arguments::{check_request_flags, element_of, lend_described, place};
 use super::boundary::Call;
 use super::types::*;
 use crate::error::Error;
-use crate::memory::Remote;
+use crate::job::{Atomic, Id, Ids};
 use crate::numeric::Operator;
-use crate::protocol::{Atomic, Change, Id, Ids};
-use crate::runtime::Runtime;
-use crate::transport::Local;
+use crate::rma::AtomicOp;
 
 /// Combines the `lbuf->size` bytes of elements at `lbuf` into those at `rbuf` on rank `proc`.
 ///
@@ -28,8 +26,8 @@ pub unsafe extern "C" fn photon_atomic(
     remote: photon_rid,
     flags: c_int,
 ) -> c_int {
-    Call("photon_atomic").in_job(|runtime @ Runtime { engine, .. }| {
-        let peer = engine.rank_of(proc)?;
+    Call("photon_atomic").in_job(|job| {
+        let peer = job.rank_of(proc)?;
         check_request_flags(flags)?;
         let operator = match op {
             PHOTON_ATOMIC_MIN => Operator::Min,
@@ -37,7 +35,7 @@ pub unsafe extern "C" fn photon_atomic(
             PHOTON_ATOMIC_SUM => Operator::Sum,
             _ => return Err(Error::Invalid { what: "the atomic operation", value: op }),
         };
-        let change = Change::Combine(element_of(datatype)?, operator);
+        let op = AtomicOp::Combine(element_of(datatype)?, operator);
         // SAFETY: the caller's descriptors are null or readable, and it keeps the source until the
         // operation is reported.
         let (operands, target) = unsafe {
@@ -48,20 +46,13 @@ pub unsafe extern "C" fn photon_atomic(
                 place(rbuf, "the remote descriptor")?,
             )
         };
-        let unless = |flag, id| (flags & flag == 0).then_some(id);
-        let (local, remote) =
-            (unless(PHOTON_REQ_PWC_NO_LCE, local), unless(PHOTON_REQ_PWC_NO_RCE, remote));
-        runtime.post_paced(local.is_some(), || {
-            if operands.is_empty() {
-                let ids = Ids { local: local.map(Id::Value), remote: remote.map(Id::Value) };
-                let nothing = (Local::Put(operands), true);
-                return engine.transfer_with_completion(peer, nothing, Remote::NOWHERE, ids);
-            }
-            engine.atomic_with_completion(
-                peer,
-                Atomic { change, operands, target },
-                (local, remote),
-            )
+        let unless = |flag, id| (flags & flag == 0).then_some(Id::Value(id));
+        let ids = Ids {
+            local: unless(PHOTON_REQ_PWC_NO_LCE, local),
+            remote: unless(PHOTON_REQ_PWC_NO_RCE, remote),
+        };
+        job.post_paced(ids.local.is_some(), || {
+            job.atomic_with_completion(peer, Atomic { op, operands, target }, ids)
         })
     })
 }

@@ -1,4 +1,4 @@
-//! What every entry point does: stops panics, finds the runtime, and turns errors into codes.
+//! What every entry point does: stops panics, finds the job, and turns errors into codes.
 
 use std::cell::RefCell;
 use std::ffi::{c_char, c_int};
@@ -7,12 +7,12 @@ use std::panic::{self, AssertUnwindSafe};
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::process::RUNTIME;
+use super::process::JOB;
 use super::types::{PHOTON_ERROR, PHOTON_ERROR_NOINIT, PHOTON_OK};
 use crate::error::Error;
+use crate::job::Job;
 use crate::log;
 use crate::log::{Level, Line};
-use crate::runtime::Runtime;
 use crate::sys::checkers::sanitizers::InsideLibrary;
 
 /// A thread's last failure. It has no destructor, whose registration would call `malloc`.
@@ -43,8 +43,8 @@ impl Call {
 
     /// [`run`](Self::run) for a call that needs the library to be initialized.
     #[inline(always)]
-    pub fn in_job(self, body: impl FnOnce(&Runtime) -> Result<(), Error>) -> c_int {
-        self.run(|| with_runtime(body))
+    pub fn in_job(self, body: impl FnOnce(&Job) -> Result<(), Error>) -> c_int {
+        self.run(|| with_job(body))
     }
 
     /// [`run`](Self::run) for a call that has a code of its own for some errors.
@@ -82,7 +82,7 @@ impl Call {
             Error::Unregistered { .. } => self.0 == "photon_get_buffer_private",
             Error::Peer { .. } => self.0 == "photon_peer_status",
             // The program is exiting, and its other threads cannot know.
-            Error::NotInitialized => RUNTIME.is_sealed(),
+            Error::NotInitialized => JOB.is_sealed(),
             _ => false,
         };
         if !routine {
@@ -125,8 +125,8 @@ impl LastError {
 
 /// Keeps `photon_finalize` waiting while `body` runs.
 #[inline(always)]
-pub fn with_runtime<T>(body: impl FnOnce(&Runtime) -> Result<T, Error>) -> Result<T, Error> {
-    body(&*RUNTIME.enter().ok_or(Error::NotInitialized)?)
+pub fn with_job<T>(body: impl FnOnce(&Job) -> Result<T, Error>) -> Result<T, Error> {
+    body(&*JOB.enter().ok_or(Error::NotInitialized)?)
 }
 
 /// This thread's last failure as a C string, which is empty if there was none.

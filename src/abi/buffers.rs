@@ -7,12 +7,12 @@ use static_assertions::assert_eq_size;
 
 use super::arguments::{Out, address_of};
 use super::boundary::Call;
-use super::process::{REGISTRY, RUNTIME};
+use super::process::{JOB, REGISTRY};
 use super::types::*;
 use crate::error::Error;
+use crate::job::RequestId;
 use crate::memory::{Extent, KeyRecord};
-use crate::protocol::RequestId;
-use crate::runtime;
+use crate::rma;
 use crate::sys::gate;
 
 assert_eq_size!(KeyRecord, photon_buffer_priv_t);
@@ -43,13 +43,13 @@ pub unsafe extern "C" fn photon_register_buffer(buffer: *mut c_void, size: u64) 
 pub unsafe extern "C" fn photon_unregister_buffer(buffer: *mut c_void, size: u64) -> c_int {
     Call("photon_unregister_buffer").run(|| {
         // The allocator's hook may have been reached from code that holds a peer's lock.
-        let from_outside = !gate::is_inside() && !runtime::is_progress_thread();
-        if from_outside && let Some(runtime) = RUNTIME.enter() {
-            runtime.apply_arrivals();
+        let from_outside = !gate::is_inside() && !rma::is_progress_thread();
+        if from_outside && let Some(job) = JOB.enter() {
+            job.apply_arrivals();
         }
         let undone =
             extent_of(buffer, size).and_then(|extent| REGISTRY.unregister(extent, from_outside));
-        undone.map_err(|error| if RUNTIME.is_open() { error } else { Error::NotInitialized })
+        undone.map_err(|error| if JOB.is_open() { error } else { Error::NotInitialized })
     })
 }
 
@@ -67,7 +67,7 @@ pub unsafe extern "C" fn photon_get_buffer_private(
         // SAFETY: the caller's pointer is null or writable.
         let out = unsafe { Out::required(ret_priv, "the key's pointer") };
         out.iter().for_each(|out| out.set(ptr::null()));
-        if !RUNTIME.is_open() {
+        if !JOB.is_open() {
             return Err(Error::NotInitialized);
         }
         out?.set(ptr::from_ref(REGISTRY.lookup(extent_of(buffer, size)?)?).cast());
@@ -84,8 +84,8 @@ pub unsafe extern "C" fn photon_get_buffer_remote(
     request: photon_rid,
     ret_buf: photonBuffer,
 ) -> c_int {
-    Call("photon_get_buffer_remote").in_job(|runtime| {
-        let (at, size) = runtime.engine.offered_buffer(RequestId(request))?;
+    Call("photon_get_buffer_remote").in_job(|job| {
+        let (at, size) = job.offered_buffer(RequestId(request))?;
         // SAFETY: the caller's pointer is null or writable.
         if let Some(out) = unsafe { Out::optional(ret_buf) } {
             let priv_ = photon_buffer_priv_t { key0: at.key.id, key1: at.key.token };

@@ -8,24 +8,20 @@ use super::boundary::Call;
 use super::share::{Arguments, Data, kind_of};
 use super::types::*;
 use crate::error::Error;
-use crate::protocol::{Communicator, Intent, MOST_COMMUNICATORS, RequestId};
-use crate::runtime::Runtime;
+use crate::job::Job;
+use crate::job::{Communicator, Intent, MOST_COMMUNICATORS, RequestId};
 
 const _: () =
     assert!(PHOTON_COLL_COMM_FIRST as usize + MOST_COMMUNICATORS <= PHOTON_COLL_COMM_END as usize);
 
 /// # Safety
 /// `ranks` must be null or point to `count` values of type `int`.
-unsafe fn communicator(
-    runtime: &Runtime,
-    ranks: *mut c_void,
-    count: c_int,
-) -> Result<Communicator, Error> {
+unsafe fn communicator(job: &Job, ranks: *mut c_void, count: c_int) -> Result<Communicator, Error> {
     // The original's usual build never reads the list.
     if ranks.is_null() && count == 0 {
         return Ok(Communicator(0));
     }
-    if usize::try_from(count).is_ok_and(|count| count > runtime.engine.size()) {
+    if usize::try_from(count).is_ok_and(|count| count > job.size() as usize) {
         return Err(Error::Invalid { what: "the number of ranks", value: count });
     }
     // SAFETY: the caller's condition.
@@ -33,16 +29,16 @@ unsafe fn communicator(
     let mut members = Vec::new();
     members.try_reserve_exact(ranks.len()).map_err(|_| Error::OutOfMemory)?;
     for rank in ranks {
-        members.push(runtime.engine.rank_of(rank)?);
+        members.push(job.rank_of(rank)?);
     }
-    runtime.engine.communicator(members)
+    job.communicator(members)
 }
 
 /// # Safety
 /// An id with a size must point to that many bytes, and `request` must be null or writable.
 #[inline]
 unsafe fn init(
-    runtime: &Runtime,
+    job: &Job,
     on: Communicator,
     (kind, id): (photon_coll, photon_cid),
     request: *mut photon_rid,
@@ -53,9 +49,8 @@ unsafe fn init(
     out.set(0);
     check_request_flags(flags)?;
     // SAFETY: the caller's condition.
-    let id =
-        unsafe { read_id(id, flags & PHOTON_REQ_PWC_NO_LCE == 0, runtime.engine.limits().id_len) }?;
-    out.set(runtime.engine.intend_collective(Intent::new(on, kind_of(kind)?, id))?.0);
+    let id = unsafe { read_id(id, flags & PHOTON_REQ_PWC_NO_LCE == 0, job.limits().id_len) }?;
+    out.set(job.intend_collective(Intent::new(on, kind_of(kind)?, id))?.0);
     Ok(())
 }
 
@@ -70,12 +65,12 @@ pub unsafe extern "C" fn photon_collective_comm_create(
     c: *mut photon_coll_comm,
 ) -> c_int {
     let _ = total;
-    Call("photon_collective_comm_create").in_job(|runtime| {
+    Call("photon_collective_comm_create").in_job(|job| {
         // SAFETY: the caller's list is readable, and its pointer null or writable.
         let (out, made) = unsafe {
             (
                 Out::required(c, "the communicator's pointer")?,
-                communicator(runtime, active, num_active)?,
+                communicator(job, active, num_active)?,
             )
         };
         out.set(ptr::without_provenance_mut(PHOTON_COLL_COMM_FIRST as usize + made.0));
@@ -96,7 +91,7 @@ pub unsafe extern "C" fn photon_collective_init(
 ) -> c_int {
     // SAFETY: the caller's arguments are as documented.
     Call("photon_collective_init")
-        .in_job(|runtime| unsafe { init(runtime, Communicator(0), (kind, local), request, flags) })
+        .in_job(|job| unsafe { init(job, Communicator(0), (kind, local), request, flags) })
 }
 
 /// `photon_collective_init` among the ranks of a list, as `photon_collective_comm_create` takes it.
@@ -112,8 +107,8 @@ pub unsafe extern "C" fn photon_collective_init_new_comm(
 ) -> c_int {
     let _ = total;
     // SAFETY: the caller's arguments are as documented.
-    Call("photon_collective_init_new_comm").in_job(|runtime| unsafe {
-        init(runtime, communicator(runtime, active, num_active)?, (kind, local), request, flags)
+    Call("photon_collective_init_new_comm").in_job(|job| unsafe {
+        init(job, communicator(job, active, num_active)?, (kind, local), request, flags)
     })
 }
 
@@ -129,17 +124,17 @@ pub unsafe extern "C" fn photon_collective_init_on(
     let on = Communicator(comm.addr().wrapping_sub(PHOTON_COLL_COMM_FIRST as usize));
     // SAFETY: the caller's arguments are as documented.
     Call("photon_collective_init_on")
-        .in_job(|runtime| unsafe { init(runtime, on, (kind, local), request, flags) })
+        .in_job(|job| unsafe { init(job, on, (kind, local), request, flags) })
 }
 
 /// # Safety
 /// The buffers must be as long as the collective needs, and the output must last until it ends.
 #[inline]
 unsafe fn join(call: Call, request: photon_rid, arguments: Arguments<'_>) -> c_int {
-    call.in_job(|runtime| {
+    call.in_job(|job| {
         // SAFETY: the caller's condition.
         let share = |kind, place| unsafe { arguments.share(kind, place) };
-        runtime.join_collective(RequestId(request), share)
+        job.join_collective(RequestId(request), share)
     })
 }
 

@@ -1,49 +1,59 @@
 //! Put and get with completion, and the probe for their ids.
 
 use std::ffi::c_int;
-use std::{panic, ptr};
 
-use super::arguments::{Direction, Post, check_request_flags, place, read_id};
+use super::arguments::{check_request_flags, place, read_id};
 use super::boundary::Call;
 use super::probe::Probe;
-use super::process::RUNTIME;
-use super::quick;
+use super::process::JOB;
 use super::types::*;
 use crate::error::Error;
+use crate::job::{Awaited, Ids, Job};
 use crate::memory::{Extent, Key, Remote};
-use crate::protocol::Ids;
-use crate::runtime::{Awaited, Runtime};
-use crate::sys::sync::rarely;
+use crate::sys::bytes::{Destination, Source};
 
+/// The ids of a put or a get.
+///
 /// # Safety
-/// As for the two entry points that call it.
-#[inline(never)]
-unsafe fn post(call: Call, direction: Direction, arguments: &Post) -> c_int {
-    let Post { proc, size, lbuf, rbuf, local, remote, flags } = *arguments;
-    call.in_job(|runtime @ Runtime { engine, .. }| {
-        let (peer, limit) = (engine.rank_of(proc)?, engine.limits().id_len);
-        check_request_flags(flags)?;
-        // SAFETY: the caller's ids point to their bytes, its descriptors are null or readable, and
-        // it keeps the local range until the operation is reported.
-        unsafe {
-            let ids = Ids {
-                local: read_id(local, flags & PHOTON_REQ_PWC_NO_LCE == 0, limit)?,
-                remote: read_id(remote, flags & PHOTON_REQ_PWC_NO_RCE == 0, limit)?,
-            };
-            let (here, there) = match size {
-                0 => (Remote::NOWHERE, Remote::NOWHERE),
-                _ => (place(lbuf, "the local descriptor")?, place(rbuf, "the remote descriptor")?),
-            };
-            if size > 0 && here.address == 0 {
-                return Err(Error::Null("the local address"));
-            }
-            Extent::new(here.address, size)?;
-            let local = (direction.local(here.address as usize, size), here.key != Key::NONE);
-            runtime.post_paced(ids.local.is_some(), || {
-                engine.transfer_with_completion(peer, local, there, ids)
-            })
-        }
-    })
+/// An id with a size must point to that many bytes.
+#[inline(always)]
+unsafe fn read_ids<'a>(
+    job: &Job,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> Result<Ids<'a>, Error> {
+    check_request_flags(flags)?;
+    let limit = job.limits().id_len;
+    // SAFETY: the caller's condition.
+    unsafe {
+        Ok(Ids {
+            local: read_id(local, flags & PHOTON_REQ_PWC_NO_LCE == 0, limit)?,
+            remote: read_id(remote, flags & PHOTON_REQ_PWC_NO_RCE == 0, limit)?,
+        })
+    }
+}
+
+/// The two ends of a put or a get of `size` bytes.
+///
+/// # Safety
+/// The descriptors must be null or readable.
+#[inline(always)]
+unsafe fn read_ends(
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+) -> Result<(Remote, Remote), Error> {
+    if size == 0 {
+        return Ok((Remote::NOWHERE, Remote::NOWHERE));
+    }
+    // SAFETY: the caller's condition.
+    let (here, there) =
+        unsafe { (place(lbuf, "the local descriptor")?, place(rbuf, "the remote descriptor")?) };
+    if here.address == 0 {
+        return Err(Error::Null("the local address"));
+    }
+    Extent::new(here.address, size).map(|_| (here, there))
 }
 
 /// Puts `size` bytes from `lbuf` to `rbuf` on rank `proc`, and reports an id at each end.
@@ -63,23 +73,21 @@ pub unsafe extern "C" fn photon_put_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
-    let arguments = Post { proc, size, lbuf, rbuf, local, remote, flags };
-    // SAFETY: the caller's arguments are as documented.
-    if let Ok(Some(())) = panic::catch_unwind(|| unsafe { quick::put::<true>(&arguments) }) {
-        return PHOTON_OK;
-    }
-    // SAFETY: as above.
-    rarely(unsafe { longer_put(&arguments) })
-}
-
-#[inline(never)]
-unsafe fn longer_put(arguments: &Post) -> c_int {
-    // SAFETY: the entry point's conditions.
-    if let Ok(Some(())) = panic::catch_unwind(|| unsafe { quick::put::<false>(arguments) }) {
-        return PHOTON_OK;
-    }
-    // SAFETY: as above.
-    unsafe { post(Call("photon_put_with_completion"), Direction::Put, arguments) }
+    // SAFETY: the caller's arguments are as documented, and it keeps the local range until the
+    // operation is reported.
+    Call("photon_put_with_completion").in_job(
+        #[inline(always)]
+        |job| unsafe {
+            let (peer, ids) = (job.rank_of(proc)?, read_ids(job, local, remote, flags)?);
+            let (here, there) = read_ends(size, lbuf, rbuf)?;
+            let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
+            job.post_paced(
+                ids.local.is_some(),
+                #[inline(always)]
+                || job.put_with_completion(peer, data, there, ids),
+            )
+        },
+    )
 }
 
 /// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.
@@ -96,9 +104,14 @@ pub unsafe extern "C" fn photon_get_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
-    let arguments = Post { proc, size, lbuf, rbuf, local, remote, flags };
-    // SAFETY: the caller's arguments are as documented.
-    unsafe { post(Call("photon_get_with_completion"), Direction::Get, &arguments) }
+    // SAFETY: the caller's arguments are as documented, and it keeps the local range until the
+    // operation is reported.
+    Call("photon_get_with_completion").in_job(|job| unsafe {
+        let (peer, ids) = (job.rank_of(proc)?, read_ids(job, local, remote, flags)?);
+        let (here, there) = read_ends(size, lbuf, rbuf)?;
+        let into = (Destination::new(here.address as usize, size as usize), here.key != Key::NONE);
+        job.post_paced(ids.local.is_some(), || job.get_with_completion(peer, into, there, ids))
+    })
 }
 
 /// Reports at most one completion id, without waiting.
@@ -120,76 +133,22 @@ pub unsafe extern "C" fn photon_probe_completion(
     cb: Option<unsafe extern "C" fn(id: photon_cid)>,
     flags: c_int,
 ) -> c_int {
-    let plain = proc == PHOTON_ANY_SOURCE && remaining.is_null() && cb.is_none();
-    // SAFETY: the caller's pointers are null or writable, and its callback is a function.
-    unsafe {
-        match flags {
-            PHOTON_PROBE_EVQ if plain => quick_probe::<PHOTON_PROBE_EVQ>(flag, request, src),
-            PHOTON_PROBE_LEDGER if plain => quick_probe::<PHOTON_PROBE_LEDGER>(flag, request, src),
-            _ => any_probe(proc, flag, remaining, request, src, cb, flags),
-        }
-    }
-}
-
-/// The commonest probe. Anything but a hit is left to [`plain_probe`].
-#[inline(always)]
-unsafe fn quick_probe<const FLAGS: c_int>(
-    flag: *mut c_int,
-    id: *mut photon_cid,
-    src: *mut c_int,
-) -> c_int {
-    // SAFETY: the entry point's conditions.
-    let quickly = || unsafe { quick::take(FLAGS == PHOTON_PROBE_EVQ, flag, id, src) };
-    if let Ok(Some(())) = panic::catch_unwind(quickly) {
-        return PHOTON_OK;
-    }
-    // SAFETY: as above.
-    unsafe { plain_probe::<FLAGS>(flag, id, src) }
-}
-
-/// [`probe`], compiled for the arguments that programs poll with.
-#[inline(never)]
-unsafe extern "C" fn plain_probe<const FLAGS: c_int>(
-    flag: *mut c_int,
-    id: *mut photon_cid,
-    src: *mut c_int,
-) -> c_int {
-    // SAFETY: the entry point's conditions.
-    probe(|| unsafe {
-        Probe::begin(PHOTON_ANY_SOURCE, flag, ptr::null_mut(), id, src, None, FLAGS)
-    })
-}
-
-/// [`probe`], compiled for all others.
-#[inline(never)]
-unsafe extern "C" fn any_probe(
-    proc: c_int,
-    flag: *mut c_int,
-    remaining: *mut c_int,
-    id: *mut photon_cid,
-    src: *mut c_int,
-    cb: Option<unsafe extern "C" fn(id: photon_cid)>,
-    flags: c_int,
-) -> c_int {
-    // SAFETY: the entry point's conditions.
-    probe(|| unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) })
-}
-
-#[inline(always)]
-fn probe(begin: impl FnOnce() -> Result<Probe, Error>) -> c_int {
-    Call("photon_probe_completion").run(|| {
-        let probe = begin()?;
-        let Some(runtime) = RUNTIME.enter() else { return Ok(()) };
-        let peer = probe.peer(&runtime)?;
-        runtime.attend();
-        let event = runtime.engine.probe(peer, probe.queues);
-        probe.count_remaining(&runtime, peer);
-        let Some(event) = event else {
-            runtime.found_nothing(|| Awaited::Event(peer, probe.queues));
-            return Ok(());
-        };
-        // The callback may do anything, even finalize.
-        drop(runtime);
-        probe.report(event)
-    })
+    Call("photon_probe_completion").run(
+        #[inline(always)]
+        || {
+            // SAFETY: the caller's pointers are null or writable, and its callback is a function.
+            let probe = unsafe { Probe::begin(proc, flag, remaining, request, src, cb, flags) }?;
+            let Some(job) = JOB.enter() else { return Ok(()) };
+            let peer = probe.peer(&job)?;
+            let event = job.probe(peer, probe.queues);
+            probe.count_remaining(&job, peer);
+            let Some(event) = event else {
+                job.found_nothing(|| Awaited::Event(peer, probe.queues));
+                return Ok(());
+            };
+            // The callback may do anything, even finalize.
+            drop(job);
+            probe.report(event)
+        },
+    )
 }

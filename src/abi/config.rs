@@ -5,11 +5,10 @@ use std::ffi::c_int;
 use super::types::*;
 use crate::bootstrap::{Method, Place, external};
 use crate::error::SetupError;
-use crate::protocol::Limits;
-use crate::runtime::Wishes;
+use crate::job::Config as JobConfig;
+use crate::job::Limits;
 use crate::settings::{FabricPreferences, Preferences, Settings, TransportKind, VerbsPreferences};
 use crate::sys::bytes::LazyText;
-use crate::transport::{LONGEST_PACKED, LONGEST_RECORD};
 
 /// The members that the library uses. Programs leave others unset, so the struct is never read
 /// as a whole.
@@ -118,8 +117,8 @@ impl Config {
         }
     }
 
-    pub fn wishes(&self, settings: &Settings) -> Result<Wishes, SetupError> {
-        Ok(Wishes { limits: self.limits(settings)?, preferences: self.preferences.clone() })
+    pub fn for_job(&self, settings: &Settings) -> Result<JobConfig, SetupError> {
+        Ok(JobConfig { limits: self.limits(settings)?, preferences: self.preferences.clone() })
     }
 
     fn limits(&self, settings: &Settings) -> Result<Limits, SetupError> {
@@ -129,10 +128,10 @@ impl Config {
         let request_slots = Some(or(cap.default_rd, 0)).filter(|&slots| slots > 0).unwrap_or(1024);
         let eager_room = or(cap.eager_buf_size, LARGEST_BUFFER).min(LARGEST_BUFFER);
         Ok(Limits {
-            id_len: or(cap.max_cid_size, 8).min(LONGEST_RECORD as u32),
+            id_len: or(cap.max_cid_size, 8).min(Limits::LONGEST_ID),
             eager_len: (eager_room > 0)
                 .then(|| or(cap.small_msg_size, 1024).min(eager_room) as usize),
-            packed_len: (or(cap.small_pwc_size, 128) as usize).min(LONGEST_PACKED),
+            packed_len: (or(cap.small_pwc_size, 128) as usize).min(Limits::LONGEST_PACKED),
             requests: match or(cap.max_rd, 1 << 20) {
                 // The original's table can double 13 times.
                 0 => request_slots.saturating_mul(1 << 13).min(i32::MAX as u32),

@@ -3,10 +3,9 @@
 use std::ffi::{c_int, c_void};
 
 use super::arguments::{Direction, Out, address_of, minus_one_if_unregistered, place, read_array};
-use super::boundary::{Call, with_runtime};
+use super::boundary::{Call, with_job};
 use super::types::*;
 use crate::error::Error;
-use crate::runtime::Runtime;
 use crate::transport::Local;
 
 /// # Safety
@@ -19,13 +18,13 @@ unsafe fn post(
     request: *mut photon_rid,
 ) -> c_int {
     call.run_with_codes(minus_one_if_unregistered, || {
-        with_runtime(|Runtime { engine, .. }| {
+        with_job(|job| {
             // SAFETY: the caller's condition.
             let out = unsafe { Out::required(request, "the request's pointer") }?;
             out.set(0);
             // SAFETY: the caller's condition.
             let remote = unsafe { place(rbuf, "the remote descriptor") }?;
-            out.set(engine.post_direct(engine.rank_of(proc)?, local, remote)?.0);
+            out.set(job.post_direct(job.rank_of(proc)?, local, remote)?.0);
             Ok(())
         })
     })
@@ -82,7 +81,7 @@ unsafe fn post_vectored(
 ) -> c_int {
     call.run_with_codes(minus_one_if_unregistered, || {
         // SAFETY: the caller's condition; it keeps the buffers until the request completes.
-        with_runtime(|Runtime { engine, .. }| unsafe {
+        with_job(|job| unsafe {
             let out = Out::required(request, "the request's pointer")?;
             out.set(0);
             let locals = read_array(buffers, count, "the array of buffers")?.zip(read_array(
@@ -99,7 +98,7 @@ unsafe fn post_vectored(
                     place(remote, "a remote descriptor")?,
                 ));
             }
-            out.set(engine.post_vectored(engine.rank_of(proc)?, &pieces)?.0);
+            out.set(job.post_vectored(job.rank_of(proc)?, &pieces)?.0);
             Ok(())
         })
     })

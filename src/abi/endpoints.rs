@@ -6,9 +6,9 @@ use std::ptr;
 use super::arguments::{Out, address_of, lend, lend_mut};
 use super::boundary::Call;
 use super::endpoint_options::{read_options, read_timeout};
-use super::handles::{ENDPOINTS, LISTENERS, photonEndpoint, photonListener, run_logged};
+use super::handles::{self, ENDPOINTS, LISTENERS, photonEndpoint, photonListener, run_logged};
 use super::types::*;
-use crate::endpoint::{self, Error, Listener, Options};
+use crate::endpoint::{Endpoint, Error, Listener, Options};
 use crate::error;
 use crate::sys::bytes::LazyText;
 use crate::sys::fd::StandardReserved;
@@ -30,9 +30,11 @@ unsafe fn open<H>(
         let (out, options) = (Out::required(out, "the handle's pointer"), read_options(options));
         out.iter().for_each(|out| out.set(ptr::null_mut()));
         let logger = options.as_ref().map(|it| it.logger.clone()).unwrap_or_default();
-        run_logged(call, &logger, || {
-            let out = out?;
-            make(LazyText::new(host).read(), options?).map(|handle| out.set(handle))
+        handles::inside_call(|| {
+            run_logged(call, &logger, || {
+                let out = out?;
+                make(LazyText::new(host).read(), options?).map(|handle| out.set(handle))
+            })
         })
     })
 }
@@ -50,7 +52,7 @@ pub unsafe extern "C" fn photon_listen(
 ) -> c_int {
     let listen = |host: String, options| {
         let host = Some(&*host).filter(|host| !host.is_empty());
-        Ok(LISTENERS.add(Listener::open(host, port, options)?))
+        Ok(LISTENERS.add(Listener::open(handles::context()?, host, port, options)?))
     };
     // SAFETY: the caller's pointers are null or sound.
     unsafe { open(Call("photon_listen"), (host, options), out, listen) }
@@ -108,15 +110,18 @@ pub unsafe extern "C" fn photon_connect(
 ) -> c_int {
     let connect = |name: String, options| match host.is_null() {
         true => Err(error::Error::Null("the host").into()),
-        false => {
-            Ok(ENDPOINTS.add(endpoint::connect(&name, port, options, read_timeout(timeout_ms)?)?))
-        }
+        false => Ok(ENDPOINTS.add(Endpoint::connect(
+            handles::context,
+            (&name, port),
+            options,
+            read_timeout(timeout_ms)?,
+        )?)),
     };
     // SAFETY: the caller's pointers are null or sound.
     unsafe { open(Call("photon_connect"), (host, options), out, connect) }
 }
 
-/// Gives what carries the connection: "verbs" or "tcp".
+/// Gives what carries the connection: "shm", "verbs", "fabric" or "tcp".
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_endpoint_transport(
     ep: photonEndpoint,
@@ -124,8 +129,7 @@ pub unsafe extern "C" fn photon_endpoint_transport(
 ) -> c_int {
     ENDPOINTS.run(Call("photon_endpoint_transport"), ep, |endpoint| {
         // SAFETY: the caller's pointer is null or writable.
-        unsafe { Out::required(name, "the name's pointer") }?
-            .set(endpoint.transport().c_name().as_ptr());
+        unsafe { Out::required(name, "the name's pointer") }?.set(endpoint.transport().as_ptr());
         Ok(())
     })
 }

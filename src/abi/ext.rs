@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::arguments::{Out, rank_or_any};
 use super::boundary::{self, Call};
 use super::probe::Probe;
-use super::process::RUNTIME;
+use super::process::JOB;
 use super::types::*;
 use crate::error::Error;
 
@@ -24,10 +24,10 @@ pub extern "C" fn photon_last_error() -> *const c_char {
 /// It connects to that rank if need be.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_peer_transport(proc: c_int, name: *mut *const c_char) -> c_int {
-    Call("photon_peer_transport").in_job(|runtime| {
+    Call("photon_peer_transport").in_job(|job| {
         // SAFETY: the caller's pointer is null or writable.
         let name = unsafe { Out::required(name, "the name's pointer") }?;
-        name.set(runtime.wait_transport(runtime.engine.rank_of(proc)?)?.as_ptr());
+        name.set(job.wait_transport(job.rank_of(proc)?)?.as_ptr());
         Ok(())
     })
 }
@@ -40,11 +40,11 @@ pub unsafe extern "C" fn photon_peer_transport_reason(
     proc: c_int,
     reason: *mut *const c_char,
 ) -> c_int {
-    Call("photon_peer_transport_reason").in_job(|runtime| {
+    Call("photon_peer_transport_reason").in_job(|job| {
         // SAFETY: the caller's pointer is null or writable.
         let reason = unsafe { Out::required(reason, "the reason's pointer") }?;
-        let peer = runtime.engine.rank_of(proc)?;
-        runtime.wait_transport(peer).map(|_| reason.set(runtime.engine.reason(peer).as_ptr()))
+        let peer = job.rank_of(proc)?;
+        job.wait_transport(peer).map(|_| reason.set(job.transport_reason(peer).as_ptr()))
     })
 }
 
@@ -54,8 +54,7 @@ pub unsafe extern "C" fn photon_peer_transport_reason(
 /// It never waits, but it starts connecting to that rank, so that a later call will know.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_peer_status(proc: c_int) -> c_int {
-    Call("photon_peer_status")
-        .in_job(|runtime| runtime.engine.check_status(runtime.engine.rank_of(proc)?))
+    Call("photon_peer_status").in_job(|job| job.check_status(job.rank_of(proc)?))
 }
 
 /// Returns when all earlier puts and atomics to rank `proc` have landed, or those to every rank if
@@ -65,17 +64,17 @@ pub extern "C" fn photon_peer_status(proc: c_int) -> c_int {
 /// probe or another flush has reported that already.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_flush(proc: c_int) -> c_int {
-    Call("photon_flush").in_job(|runtime| runtime.flush(rank_or_any(runtime, proc)?))
+    Call("photon_flush").in_job(|job| job.flush(rank_or_any(job, proc)?))
 }
 
 /// `photon_flush` that does not wait. `photon_test` or `photon_wait` gives its outcome.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_post_flush(proc: c_int, request: *mut photon_rid) -> c_int {
-    Call("photon_post_flush").in_job(|runtime| {
+    Call("photon_post_flush").in_job(|job| {
         // SAFETY: the caller's pointer is null or writable.
         let out = unsafe { Out::required(request, "the request's pointer") }?;
         out.set(0);
-        out.set(runtime.engine.post_flush(rank_or_any(runtime, proc)?)?.0);
+        out.set(job.post_flush(rank_or_any(job, proc)?)?.0);
         Ok(())
     })
 }
@@ -98,18 +97,18 @@ pub unsafe extern "C" fn photon_wait_completion(
     Call("photon_wait_completion").run(|| {
         // SAFETY: the caller's pointers are null or writable, and its callback is a function.
         let probe = unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) };
-        let runtime = RUNTIME.enter().ok_or(Error::NotInitialized)?;
+        let job = JOB.enter().ok_or(Error::NotInitialized)?;
         let timeout = match u64::try_from(timeout_ms) {
             Ok(milliseconds) => Some(Duration::from_millis(milliseconds)),
             Err(_) if timeout_ms == -1 => None,
             Err(_) => return Err(Error::Invalid { what: "the time-out", value: timeout_ms }),
         };
         let probe = probe?;
-        let peer = probe.peer(&runtime)?;
-        let event = runtime.wait_event(peer, probe.queues, timeout);
-        probe.count_remaining(&runtime, peer);
+        let peer = probe.peer(&job)?;
+        let event = job.wait_event(peer, probe.queues, timeout);
+        probe.count_remaining(&job, peer);
         // The callback may do anything, even finalize.
-        drop(runtime);
+        drop(job);
         event?.map_or(Ok(()), |event| probe.report(event))
     })
 }

@@ -7,31 +7,31 @@ use zerocopy::IntoBytes;
 use super::arguments::{Out, lend_output, place};
 use super::boundary::Call;
 use super::types::*;
+use crate::job::Atomic;
 use crate::numeric::{Element, Operator};
-use crate::protocol::{Atomic, Change};
-use crate::runtime::Runtime;
+use crate::rma::AtomicOp;
 
 /// # Safety
 /// As for the two entry points that call it.
 unsafe fn fetch(
     call: Call,
     (proc, rbuf): (c_int, photonBuffer),
-    (change, operands): (Change, &[u64]),
+    (op, operands): (AtomicOp, &[u64]),
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
     // SAFETY: the caller's pointers are null or sound, and it keeps `previous` until the end.
-    call.in_job(|Runtime { engine, .. }| unsafe {
+    call.in_job(|job| unsafe {
         let out = Out::required(request, "the request's pointer")?;
         out.set(0);
         let previous =
             lend_output(previous.expose_provenance(), 8, "the previous value's pointer")?;
         let atomic = Atomic {
-            change,
+            op,
             operands: operands.as_bytes().into(),
             target: place(rbuf, "the remote descriptor")?,
         };
-        out.set(engine.fetch(engine.rank_of(proc)?, atomic, previous)?.0);
+        out.set(job.fetch(job.rank_of(proc)?, atomic, previous)?.0);
         Ok(())
     })
 }
@@ -48,7 +48,7 @@ pub unsafe extern "C" fn photon_fetch_add(
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
-    let add = (Change::Combine(Element::U64, Operator::Sum), &[addend][..]);
+    let add = (AtomicOp::Combine(Element::U64, Operator::Sum), &[addend][..]);
     // SAFETY: the caller's arguments are as documented.
     unsafe { fetch(Call("photon_fetch_add"), (proc, rbuf), add, previous, request) }
 }
@@ -63,7 +63,7 @@ pub unsafe extern "C" fn photon_compare_swap(
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
-    let swap = (Change::CompareAndSwap, &[expected, desired][..]);
+    let swap = (AtomicOp::CompareAndSwap, &[expected, desired][..]);
     // SAFETY: the caller's arguments are as documented.
     unsafe { fetch(Call("photon_compare_swap"), (proc, rbuf), swap, previous, request) }
 }

@@ -4,21 +4,22 @@
 
 #![expect(non_camel_case_types, reason = "these are the C names")]
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::ptr;
-use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
-use std::sync::atomic::Ordering::Relaxed;
+use std::mem::ManuallyDrop;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicUsize, compiler_fence};
+use std::sync::{Arc, Weak};
+use std::{io, ptr};
 
 use super::boundary::Call;
 use super::types::*;
-use crate::endpoint::exit::{self, LockNote};
-use crate::endpoint::{Endpoint, Error, Listener, Logger};
+use crate::endpoint::{Context, Endpoint, Error, Listener, Logger, exit};
 use crate::error::Fault;
-use crate::log;
 use crate::log::Level;
-use crate::sys::lock::Lock;
+use crate::sys::lock::{self, Lock};
+use crate::{log, rma};
 
 /// What a listener's handle seems to point to.
 pub enum photon_listener_t {}
@@ -33,6 +34,13 @@ pub type photonEndpoint = *mut photon_endpoint_t;
 pub static LISTENERS: Table<Listener> = Table::new("listener", Listener::logger);
 pub static ENDPOINTS: Table<Endpoint> = Table::new("endpoint", Endpoint::logger);
 
+static CONTEXT: Lock<Weak<Context>> = Lock::new(Weak::new());
+
+thread_local! {
+    /// How many calls on listeners and endpoints this thread is in.
+    static CALLS: Cell<u32> = const { Cell::new(0) };
+}
+
 pub struct Table<T> {
     open: Lock<BTreeMap<usize, Arc<T>>>,
     kind: &'static str,
@@ -45,17 +53,7 @@ impl<T> Table<T> {
     }
 
     fn with<R>(&self, act: impl FnOnce(&mut BTreeMap<usize, Arc<T>>) -> R) -> R {
-        let _note = LockNote::using(self);
         act(&mut self.open.lock())
-    }
-
-    /// The objects that are open as the process exits.
-    pub fn open_at_exit(&self) -> Vec<Arc<T>> {
-        if LockNote::is_for(self) {
-            log!(Error, "messages may be lost: a signal handler exits from inside a call");
-            return Vec::new();
-        }
-        self.with(|open| open.values().cloned().collect())
     }
 
     pub fn add<H>(&self, object: T) -> *mut H {
@@ -73,9 +71,11 @@ impl<T> Table<T> {
         handle: *mut H,
         body: impl FnOnce(&T) -> Result<(), Error>,
     ) -> c_int {
-        let object = self.with(|open| open.get(&handle.addr()).cloned());
-        let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
-        run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
+        inside_call(|| {
+            let object = self.with(|open| open.get(&handle.addr()).cloned());
+            let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
+            run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
+        })
     }
 
     /// [`run`](Self::run) for the last call on it. The handle is good until that has ended, so that
@@ -93,18 +93,54 @@ impl<T> Table<T> {
                 .and(outcome)
         })
     }
+}
 
-    /// Forgets the parent's objects, whose threads and descriptors are not here.
-    ///
-    /// # Safety
-    /// This must be the only thread.
-    pub unsafe fn abandon_after_fork(&self) {
-        // SAFETY: whoever held the lock is gone, and what it left half done is never read.
-        unsafe {
-            self.open.raw().reset_after_fork();
-            self.open.data_ptr().write(BTreeMap::new());
+/// What the open listeners and endpoints share. It is made for the first, and ends with the last.
+pub fn context() -> io::Result<Arc<Context>> {
+    let mut shared = CONTEXT.lock();
+    let context = shared.upgrade().map_or_else(|| Context::new().map(Arc::new), Ok)?;
+    *shared = Arc::downgrade(&context);
+    Ok(context)
+}
+
+/// Delivers what the open endpoints have sent, while `meanwhile` runs.
+pub fn close_at_exit(meanwhile: impl FnOnce()) {
+    let context = || CONTEXT.try_lock().and_then(|context| context.upgrade());
+    // A signal handler that exits from inside a call may have interrupted a lock's holder.
+    if CALLS.get() > 0 && !rma::is_between_polls() {
+        if !ManuallyDrop::new(context()).as_ref().is_none_or(|context| context.settle()) {
+            log!(Error, "messages may be lost: a signal handler exits from inside a call");
         }
+        return meanwhile();
     }
+    exit::run(|| ENDPOINTS.with(|open| open.values().cloned().collect()), meanwhile);
+    ManuallyDrop::new(context()).iter().for_each(|context| context.halt());
+}
+
+/// Forgets the parent's objects, whose thread and descriptors are not here.
+///
+/// # Safety
+/// This must be the only thread.
+pub unsafe fn abandon_after_fork() {
+    // SAFETY: the caller's condition.
+    unsafe {
+        lock::replace_after_fork(&LISTENERS.open, BTreeMap::new());
+        lock::replace_after_fork(&ENDPOINTS.open, BTreeMap::new());
+        lock::replace_after_fork(&CONTEXT, Weak::new());
+    }
+}
+
+/// Runs a call that may take the locks of endpoints.
+pub fn inside_call<T>(call: impl FnOnce() -> T) -> T {
+    let count = |step| {
+        compiler_fence(SeqCst);
+        CALLS.set(CALLS.get().wrapping_add_signed(step));
+        compiler_fence(SeqCst);
+    };
+    count(1);
+    let result = call();
+    count(-1);
+    result
 }
 
 /// Runs the body of a call whose failure goes to `logger`.

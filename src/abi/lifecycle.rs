@@ -1,28 +1,34 @@
 //! Joining and leaving a job.
 
 use std::ffi::c_int;
-use std::sync::atomic::AtomicBool;
+use std::ops::Range;
+use std::sync::atomic::AtomicI32;
 use std::sync::atomic::Ordering::SeqCst;
 
 use super::arguments::{Out, set_member};
 use super::boundary::Call;
 use super::config::Config;
-use super::process::{LIFECYCLE, REGISTRY, RUNTIME};
+use super::process::{JOB, LIFECYCLE, REGISTRY};
 use super::types::*;
 use crate::error::{Error, SetupError};
+use crate::job::{self, Job};
 use crate::log::Stuck;
-use crate::runtime::{self, Runtime};
+use crate::memory::Extent;
 use crate::settings::Settings;
-use crate::sys::{cancellation, fd, gate};
-use crate::{bootstrap, log};
+use crate::sys::{cancellation, fd, gate, stack};
+use crate::{bootstrap, log, rma};
 
-/// The holder of [`LIFECYCLE`] is in `photon_finalize`.
-static IS_FINALIZING: AtomicBool = AtomicBool::new(false);
+/// The thread that holds [`LIFECYCLE`] in `photon_finalize`, or 0.
+static FINALIZING_THREAD: AtomicI32 = AtomicI32::new(0);
+
+fn this_thread() -> i32 {
+    rustix::thread::gettid().as_raw_nonzero().get()
+}
 
 /// Returns 1 between `photon_init` and `photon_finalize`, and 0 at any other time.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_initialized() -> c_int {
-    RUNTIME.is_open().into()
+    JOB.is_open().into()
 }
 
 /// Joins the job. Every rank must call it. Once they have met, it succeeds on all or on none.
@@ -36,7 +42,7 @@ pub unsafe extern "C" fn photon_init(cfg: photonConfig) -> c_int {
     let mut started = Ok(());
     let code = call.run(|| {
         let _exclusive = LIFECYCLE.lock();
-        if RUNTIME.is_open() {
+        if JOB.is_open() {
             log!(Warn, "photon_init: the library is initialized already");
             return Ok(());
         }
@@ -52,14 +58,14 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     let (settings, valid) = Settings::from_env();
     Stuck::set_timeout(settings.timeout);
     let claimed = config.place()?;
-    runtime::check_size(claimed.map(|place| place.size).or(settings.size).unwrap_or(1))?;
+    job::check_size(claimed.map(|place| place.size).or(settings.size).unwrap_or(1))?;
     log!(Info, "photon_init waits for the other ranks");
     // A bad setting is the likelier cause of a failed exchange, so it is the one to name.
     let mut exchange = bootstrap::open(config.method()?, claimed, &settings)
         .map_err(|error| valid.clone().err().unwrap_or(error))?;
-    RUNTIME.prepare();
-    let wishes = valid.and_then(|()| config.wishes(&settings));
-    RUNTIME.open(runtime::start(&mut *exchange, &settings, wishes, &REGISTRY)?);
+    JOB.prepare();
+    let config_of_job = valid.and_then(|()| config.for_job(&settings));
+    JOB.open(Job::start(&mut *exchange, &settings, config_of_job, &REGISTRY)?);
     if claimed.is_none() {
         set_member!(out, address, exchange.rank().cast_signed());
         set_member!(out, nproc, exchange.size().cast_signed());
@@ -85,9 +91,9 @@ pub extern "C" fn photon_finalize() -> c_int {
             return Err(Error::Reentered);
         }
         let _exclusive = LIFECYCLE.lock();
-        IS_FINALIZING.store(true, SeqCst);
-        let outcome = RUNTIME.close(Runtime::evict).map(Runtime::finalize);
-        IS_FINALIZING.store(false, SeqCst);
+        FINALIZING_THREAD.store(this_thread(), SeqCst);
+        let outcome = JOB.close(Job::interrupt_waits).map(|job| job.finalize());
+        FINALIZING_THREAD.store(0, SeqCst);
         outcome.map(|outcome| left = outcome).ok_or(Error::NotInitialized)
     });
     let Err(error) = left else { return code };
@@ -98,10 +104,24 @@ pub extern "C" fn photon_finalize() -> c_int {
 
 /// Leaves the job as the process exits. From here on, calls find the library not initialized.
 pub(super) fn leave_at_exit() {
-    match RUNTIME.seal().map(Runtime::exit) {
-        Some(Err(error)) => error.causes().for_each(|cause| log!(Error, "at exit, {cause}")),
+    // A signal handler that exits from inside a call may have interrupted a lock's holder.
+    let may_lock = !gate::is_inside() || rma::is_between_polls();
+    match JOB.seal() {
+        Some(job) if may_lock => {
+            // A buffer in the frame of `main` may be gone, and its place in use for the exit.
+            let Range { start, end } = stack::nearby_frames();
+            REGISTRY.revoke_overlapping(Extent { start, end });
+            if let Err(error) = job.exit() {
+                error.causes().for_each(|cause| log!(Error, "at exit, {cause}"));
+            }
+        }
+        Some(job) if !job.settle() => {
+            log!(Error, "operations may be lost: a signal handler exits from inside a call");
+        }
         // Another thread is sending what is left, and must not be cut short.
-        None if IS_FINALIZING.load(SeqCst) => drop(LIFECYCLE.lock()),
+        None if ![0, this_thread()].contains(&FINALIZING_THREAD.load(SeqCst)) => {
+            drop(LIFECYCLE.lock())
+        }
         _ => {}
     }
 }

@@ -7,8 +7,8 @@ use super::boundary::Call;
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
-use crate::protocol::RequestId;
-use crate::runtime::{Awaited, Runtime};
+use crate::job::RequestId;
+use crate::job::{Awaited, Job};
 
 /// # Safety
 /// `addr` must be null or readable.
@@ -18,10 +18,10 @@ unsafe fn read_address(addr: photonAddr) -> Option<photon_addr_global_t> {
 }
 
 fn rank_at(
-    runtime: &Runtime,
+    job: &Job,
     photon_addr_global_t { prefix, proc_id }: photon_addr_global_t,
 ) -> Result<Rank, Error> {
-    let is_rank = prefix == 0 && proc_id < runtime.engine.size() as u64;
+    let is_rank = prefix == 0 && proc_id < job.size() as u64;
     if is_rank { Ok(proc_id as Rank) } else { Err(Error::NotARank { prefix, proc_id }) }
 }
 
@@ -40,11 +40,11 @@ pub unsafe extern "C" fn photon_send(
 ) -> c_int {
     let _ = flags;
     // SAFETY: the caller's pointers are null or sound, and it keeps the buffer until the end.
-    Call("photon_send").in_job(|runtime| unsafe {
+    Call("photon_send").in_job(|job| unsafe {
         let out = Out::required(request, "the request's pointer")?;
         out.set(0);
-        let peer = rank_at(runtime, read_address(addr).ok_or(Error::Null("the address"))?)?;
-        out.set(runtime.engine.send_message(peer, lend(address_of(ptr), size, "the buffer")?)?.0);
+        let peer = rank_at(job, read_address(addr).ok_or(Error::Null("the address"))?)?;
+        out.set(job.send_message(peer, lend(address_of(ptr), size, "the buffer")?)?.0);
         Ok(())
     })
 }
@@ -63,18 +63,17 @@ pub unsafe extern "C" fn photon_probe(
     let (addr, flag, status) = unsafe {
         (read_address(addr), Out::required(flag, "the flag"), Out::required(status, "the status"))
     };
-    Call("photon_probe").in_job(|runtime| {
+    Call("photon_probe").in_job(|job| {
         let flag = flag?;
         flag.set(0);
         let status = status?;
         let sender = addr
             .filter(|&addr| addr != Default::default())
-            .map(|addr| rank_at(runtime, addr))
+            .map(|addr| rank_at(job, addr))
             .transpose()?;
-        runtime.attend();
-        runtime.engine.progress();
-        let Some(message) = runtime.engine.peek_message(sender) else {
-            runtime.found_nothing(|| Awaited::Message(sender));
+        job.poll();
+        let Some(message) = job.peek_message(sender) else {
+            job.found_nothing(|| Awaited::Message(sender));
             return Ok(());
         };
         set_member!(
@@ -103,10 +102,10 @@ pub unsafe extern "C" fn photon_recv(
     flags: c_int,
 ) -> c_int {
     let _ = flags;
-    Call("photon_recv").in_job(|runtime| {
+    Call("photon_recv").in_job(|job| {
         // SAFETY: the caller's buffer is writable.
         let buffer = unsafe { lend_mut(address_of(ptr), size, "the buffer") }?;
-        runtime.engine.receive(RequestId(request), buffer)
+        job.receive(RequestId(request), buffer)
     })
 }
 

@@ -1,6 +1,6 @@
 //! The C interface: its types and its entry points.
 //!
-//! An entry point checks its arguments, converts them, calls the runtime and maps the error. The
+//! An entry point checks its arguments, converts them, calls the job and maps the error. The
 //! doc comments of the entry points go into the headers.
 
 #![expect(clippy::missing_safety_doc, reason = "the headers state what each pointer must be")]
@@ -26,7 +26,6 @@ mod messages;
 mod pool;
 mod probe;
 mod process;
-mod quick;
 mod rendezvous;
 mod requests;
 mod share;

@@ -13,10 +13,10 @@ use crate::memory::POOL_CLASSES;
 /// is freed, or until `photon_finalize`.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_pool_alloc(size: u64, out: photonBuffer) -> c_int {
-    Call("photon_pool_alloc").in_job(|runtime| {
+    Call("photon_pool_alloc").in_job(|job| {
         // SAFETY: the caller's pointer is null or writable.
         let out = unsafe { Out::required(out, "the descriptor") }?;
-        let at = runtime.pool.allocate(size)?;
+        let at = job.pool.allocate(size)?;
         let priv_ = photon_buffer_priv_t { key0: at.key.id, key1: at.key.token };
         out.set(photon_buffer_t { addr: at.address as usize, size, priv_ });
         Ok(())
@@ -26,18 +26,18 @@ pub unsafe extern "C" fn photon_pool_alloc(size: u64, out: photonBuffer) -> c_in
 /// Gives back what `photon_pool_alloc` gave. Freeing anything else, or freeing twice, is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_pool_free(buffer: photonBuffer) -> c_int {
-    Call("photon_pool_free").in_job(|runtime| {
+    Call("photon_pool_free").in_job(|job| {
         // SAFETY: the caller's descriptor is null or readable.
         let at = unsafe { place(buffer, "the descriptor") }?;
-        runtime.pool.free(at, || runtime.apply_arrivals())
+        job.pool.free(at, || job.apply_arrivals())
     })
 }
 
 /// Fills `*out` with the pool's counts.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_pool_stats(out: *mut photon_pool_stats_t) -> c_int {
-    Call("photon_pool_stats").in_job(|runtime| {
-        let (classes, separate) = runtime.pool.counts();
+    Call("photon_pool_stats").in_job(|job| {
+        let (classes, separate) = job.pool.counts();
         // SAFETY: the caller's pointer is null or writable.
         unsafe { Out::required(out, "the statistics' pointer") }?.set(photon_pool_stats_t {
             chunk_size: POOL_CLASSES.map(|(size, _)| size as u64),

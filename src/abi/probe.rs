@@ -9,8 +9,8 @@ use super::arguments::{Out, rank_or_any, set_member};
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
-use crate::protocol::{Completion, Event, Id, Queues};
-use crate::runtime::Runtime;
+use crate::job::Job;
+use crate::job::{Completion, Event, Id, Queues};
 use crate::sys::cancellation;
 use crate::sys::checkers::sanitizers;
 use crate::sys::thread::AtExit;
@@ -70,14 +70,14 @@ impl Probe {
 
     /// The rank that the probe names, if it names one.
     #[inline(always)]
-    pub fn peer(&self, runtime: &Runtime) -> Result<Option<Rank>, Error> {
-        rank_or_any(runtime, self.proc)
+    pub fn peer(&self, job: &Job) -> Result<Option<Rank>, Error> {
+        rank_or_any(job, self.proc)
     }
 
     #[inline(always)]
-    pub fn count_remaining(&self, runtime: &Runtime, peer: Option<Rank>) {
+    pub fn count_remaining(&self, job: &Job, peer: Option<Rank>) {
         if let Some(remaining) = &self.remaining {
-            remaining.set(runtime.engine.remaining(peer).try_into().unwrap_or(c_int::MAX));
+            remaining.set(job.remaining(peer).try_into().unwrap_or(c_int::MAX));
         }
     }
 

@@ -2,18 +2,18 @@
 
 use std::{mem, panic};
 
-use super::handles::{ENDPOINTS, LISTENERS};
+use super::handles;
+use crate::job::Job;
 use crate::memory::Registry;
-use crate::runtime::Runtime;
 use crate::sys::checkers::leaks;
 use crate::sys::checkers::sanitizers::InsideLibrary;
 use crate::sys::gate::{self, Gate};
 use crate::sys::lock::Lock;
 use crate::sys::{cancellation, fd};
-use crate::{bootstrap, endpoint};
+use crate::{bootstrap, endpoint, rma};
 
 /// Open between `photon_init` and `photon_finalize`.
-pub static RUNTIME: Gate<Runtime> = Gate::closed();
+pub static JOB: Gate<Job> = Gate::closed();
 
 /// Outlives any job: programs register before init, and read key records after release.
 pub static REGISTRY: Registry = Registry::empty();
@@ -40,16 +40,10 @@ extern "C" fn at_load() {
 /// taken apart.
 extern "C" fn at_exit() {
     let _guards = (cancellation::Disabled::enter(), InsideLibrary::enter());
-    // A signal handler that exits from inside a call may have interrupted a lock's holder.
-    let may_leave_job = !gate::is_inside();
-    let leave_job = || {
-        if may_leave_job {
-            let _ = panic::catch_unwind(super::lifecycle::leave_at_exit);
-        }
-    };
-    let _ = panic::catch_unwind(|| endpoint::exit::run(|| ENDPOINTS.open_at_exit(), leave_job));
+    let leave_job = || drop(panic::catch_unwind(super::lifecycle::leave_at_exit));
+    let _ = panic::catch_unwind(|| handles::close_at_exit(leave_job));
     // A launcher may end the process as soon as it has left.
-    if may_leave_job {
+    if !gate::is_inside() || rma::is_between_polls() {
         let _ = panic::catch_unwind(bootstrap::leave_launcher);
     }
 }
@@ -64,9 +58,9 @@ unsafe extern "C" fn in_parent() {
 }
 
 /// The child is no rank. It has no progress thread and none of the shared mappings, so the
-/// parent's runtime is forgotten rather than dropped.
+/// parent's job is forgotten rather than dropped.
 unsafe extern "C" fn in_child() {
-    RUNTIME.abandon();
+    JOB.abandon();
     endpoint::exit::reset_after_fork();
     // SAFETY: this is the only thread, and everything that owned a descriptor is forgotten.
     unsafe {
@@ -75,7 +69,6 @@ unsafe extern "C" fn in_child() {
         fd::OPEN.raw().reset_after_fork();
         fd::OPEN.lock().close_all();
         REGISTRY.after_fork();
-        LISTENERS.abandon_after_fork();
-        ENDPOINTS.abandon_after_fork();
+        handles::abandon_after_fork();
     }
 }

@@ -5,12 +5,12 @@ use std::ffi::{c_int, c_void};
 use super::arguments::{
     Direction, Out, address_of, check_request_flags, minus_one_if_unregistered,
 };
-use super::boundary::{Call, with_runtime};
+use super::boundary::{Call, with_job};
 use super::types::*;
 use crate::error::Error;
+use crate::job::Job;
+use crate::job::{Ledger, RequestId, Wanted};
 use crate::log;
-use crate::protocol::{Ledger, RequestId, Wanted};
-use crate::runtime::Runtime;
 use crate::sys::bytes::Source;
 
 /// Stores the id of a new request, or 0 if there is none. Like the original, it only warns of
@@ -21,10 +21,10 @@ use crate::sys::bytes::Source;
 unsafe fn post(
     call: Call,
     request: *mut photon_rid,
-    body: impl FnOnce(&Runtime) -> Result<RequestId, Error>,
+    body: impl FnOnce(&Job) -> Result<RequestId, Error>,
 ) -> c_int {
-    call.in_job(|runtime| {
-        let posted = body(runtime);
+    call.in_job(|job| {
+        let posted = body(job);
         // SAFETY: the caller's condition.
         match (unsafe { Out::optional(request) }, posted) {
             (Some(out), _) => out.set(posted.map_or(0, |id| id.0)),
@@ -52,14 +52,14 @@ pub unsafe extern "C" fn photon_post_recv_buffer_rdma(
     // SAFETY: the buffer is used only if it is registered; `request` is null or writable.
     unsafe {
         let buffer = Source::new(address_of(ptr), size as usize);
-        post(Call("photon_post_recv_buffer_rdma"), request, |runtime| {
+        post(Call("photon_post_recv_buffer_rdma"), request, |job| {
             let peer = if proc == PHOTON_ANY_SOURCE {
-                runtime.engine.key_of(buffer)?;
-                runtime.wait_send_request(tag)?
+                job.key_of(buffer)?;
+                job.wait_send_request(tag)?
             } else {
-                runtime.engine.rank_of(proc)?
+                job.rank_of(proc)?
             };
-            runtime.engine.post_buffer(peer, Ledger::Receive, buffer, tag)
+            job.post_buffer(peer, Ledger::Receive, buffer, tag)
         })
     }
 }
@@ -78,8 +78,8 @@ pub unsafe extern "C" fn photon_post_send_buffer_rdma(
     // SAFETY: the buffer is used only if it is registered; `request` is null or writable.
     unsafe {
         let buffer = Source::new(address_of(ptr), size as usize);
-        post(Call("photon_post_send_buffer_rdma"), request, |runtime| {
-            runtime.engine.post_buffer(runtime.engine.rank_of(proc)?, Ledger::Send, buffer, tag)
+        post(Call("photon_post_send_buffer_rdma"), request, |job| {
+            job.post_buffer(job.rank_of(proc)?, Ledger::Send, buffer, tag)
         })
     }
 }
@@ -94,8 +94,8 @@ pub unsafe extern "C" fn photon_post_send_request_rdma(
 ) -> c_int {
     // SAFETY: the caller's pointer is null or writable.
     unsafe {
-        post(Call("photon_post_send_request_rdma"), request, |runtime| {
-            runtime.engine.post_send_request(runtime.engine.rank_of(proc)?, size, tag)
+        post(Call("photon_post_send_request_rdma"), request, |job| {
+            job.post_send_request(job.rank_of(proc)?, size, tag)
         })
     }
 }
@@ -103,11 +103,11 @@ pub unsafe extern "C" fn photon_post_send_request_rdma(
 /// # Safety
 /// `request` must be null or writable.
 unsafe fn wait_offer(call: Call, proc: c_int, wanted: Wanted, request: *mut photon_rid) -> c_int {
-    call.in_job(|runtime| {
+    call.in_job(|job| {
         // SAFETY: the caller's condition.
         let out = unsafe { Out::required(request, "the request's pointer") }?;
         out.set(0);
-        out.set(runtime.wait_offer(runtime.engine.rank_of(proc)?, wanted)?.0);
+        out.set(job.wait_offer(job.rank_of(proc)?, wanted)?.0);
         Ok(())
     })
 }
@@ -147,7 +147,7 @@ pub unsafe extern "C" fn photon_wait_send_buffer_rdma(
 /// Waits for a send request with `tag` from any rank, and takes it. Any negative tag matches all.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_wait_send_request_rdma(tag: c_int) -> c_int {
-    Call("photon_wait_send_request_rdma").in_job(|runtime| runtime.wait_send_request(tag).map(drop))
+    Call("photon_wait_send_request_rdma").in_job(|job| job.wait_send_request(tag).map(drop))
 }
 
 /// Puts a registered buffer into the one behind a handle, `remote_offset` bytes in.
@@ -164,8 +164,8 @@ pub unsafe extern "C" fn photon_post_os_put(
 ) -> c_int {
     // SAFETY: the caller keeps the buffer until the handle completes.
     let local = unsafe { Direction::Put.local(address_of(ptr), size) };
-    Call("photon_post_os_put").in_job(|Runtime { engine, .. }| {
-        engine.post_transfer(RequestId(request), engine.rank_of(proc)?, local, tag, remote_offset)
+    Call("photon_post_os_put").in_job(|job| {
+        job.post_transfer(RequestId(request), job.rank_of(proc)?, local, tag, remote_offset)
     })
 }
 
@@ -189,14 +189,8 @@ pub unsafe extern "C" fn photon_post_os_get(
         other => minus_one_if_unregistered(other),
     };
     Call("photon_post_os_get").run_with_codes(codes, || {
-        with_runtime(|Runtime { engine, .. }| {
-            engine.post_transfer(
-                RequestId(request),
-                engine.rank_of(proc)?,
-                local,
-                tag,
-                remote_offset,
-            )
+        with_job(|job| {
+            job.post_transfer(RequestId(request), job.rank_of(proc)?, local, tag, remote_offset)
         })
     })
 }
@@ -207,12 +201,8 @@ pub unsafe extern "C" fn photon_post_os_get(
 /// transfer has been seen complete.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_send_FIN(request: photon_rid, proc: c_int, flags: c_int) -> c_int {
-    Call("photon_send_FIN").in_job(|Runtime { engine, .. }| {
+    Call("photon_send_FIN").in_job(|job| {
         check_request_flags(flags)?;
-        engine.send_fin(
-            RequestId(request),
-            engine.rank_of(proc)?,
-            flags & PHOTON_REQ_COMPLETED != 0,
-        )
+        job.send_fin(RequestId(request), job.rank_of(proc)?, flags & PHOTON_REQ_COMPLETED != 0)
     })
 }

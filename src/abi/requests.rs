@@ -3,11 +3,11 @@
 use std::ffi::c_int;
 
 use super::arguments::{Out, rank_or_any, set_member};
-use super::boundary::{Call, with_runtime};
+use super::boundary::{Call, with_job};
 use super::types::*;
 use crate::error::Error;
-use crate::protocol::{Class, Ledger, RequestId, Status};
-use crate::runtime::{Awaited, Runtime};
+use crate::job::{Awaited, Job};
+use crate::job::{Class, Ledger, RequestId, RequestStatus};
 use crate::{Rank, log};
 
 fn describe(status: &Out<photon_status_t>, peer: Rank, tag: c_int, size: u64) {
@@ -32,17 +32,16 @@ pub unsafe extern "C" fn photon_test(
     let (flag, kind, status) = unsafe {
         (Out::required(flag, "the flag"), Out::optional(kind), Out::required(status, "the status"))
     };
-    let test = |runtime: &Runtime| {
+    let test = |job: &Job| {
         let (flag, id) = (flag?, RequestId(request));
         let set_kind =
             |class| kind.iter().for_each(|kind| kind.set((class == Class::Posted).into()));
         flag.set(0);
         set_kind(Class::Transfer);
-        runtime.attend();
-        runtime.engine.progress();
+        job.poll();
         // With nowhere to report a completion, the request is kept for a better call.
-        match runtime.engine.test(id, status.is_ok())? {
-            Status::Complete { class, tag, size } => {
+        match job.test(id, status.is_ok())? {
+            RequestStatus::Complete { class, tag, size } => {
                 set_kind(class);
                 let status = status?;
                 describe(&status, id.other_end(), tag, size);
@@ -50,15 +49,15 @@ pub unsafe extern "C" fn photon_test(
                 set_member!(status, error, 0);
                 flag.set(1);
             }
-            Status::Pending(class) => {
+            RequestStatus::Pending(class) => {
                 set_kind(class);
-                runtime.found_nothing(|| Awaited::Request(id, Some(class)));
+                job.found_nothing(|| Awaited::Request(id, Some(class)));
             }
-            Status::Unknown => runtime.found_nothing(|| Awaited::Request(id, None)),
+            RequestStatus::Unknown => job.found_nothing(|| Awaited::Request(id, None)),
         }
         Ok(())
     };
-    Call("photon_test").run_with_codes(|_| Some(-1), || with_runtime(test))
+    Call("photon_test").run_with_codes(|_| Some(-1), || with_job(test))
 }
 
 /// Waits for a request to end, and releases it. A released one gives `PHOTON_OK` at once.
@@ -66,7 +65,7 @@ pub unsafe extern "C" fn photon_test(
 /// A handle that this releases can still be given to `photon_send_FIN`.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_wait(request: photon_rid) -> c_int {
-    Call("photon_wait").in_job(|runtime| runtime.wait_request(RequestId(request)))
+    Call("photon_wait").in_job(|job| job.wait_request(RequestId(request)))
 }
 
 /// Withdraws and releases a request of which nothing has left this rank. `flags` is ignored.
@@ -76,13 +75,13 @@ pub extern "C" fn photon_wait(request: photon_rid) -> c_int {
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_cancel(request: photon_rid, flags: c_int) -> c_int {
     let _ = flags;
-    Call("photon_cancel").in_job(|runtime| runtime.engine.cancel(RequestId(request)))
+    Call("photon_cancel").in_job(|job| job.cancel(RequestId(request)))
 }
 
 /// # Safety
 /// The pointers must be null or writable.
 unsafe fn wait_any(call: Call, class: Class, proc: *mut c_int, request: *mut photon_rid) -> c_int {
-    call.in_job(|runtime| {
+    call.in_job(|job| {
         // SAFETY: the caller's condition.
         let (proc, request) = unsafe {
             (
@@ -90,10 +89,10 @@ unsafe fn wait_any(call: Call, class: Class, proc: *mut c_int, request: *mut pho
                 Out::required(request, "the request's pointer")?,
             )
         };
-        if class == Class::Posted && runtime.engine.remaining(None) == 0 {
+        if class == Class::Posted && job.remaining(None) == 0 {
             log!(Warn, "{}: no buffer is posted, so only another thread can end this wait", call.0);
         }
-        let (id, outcome) = runtime.wait_any(class)?;
+        let (id, outcome) = job.wait_any(class)?;
         proc.set(id.peer().cast_signed());
         request.set(id.0);
         outcome
@@ -133,7 +132,7 @@ pub unsafe extern "C" fn photon_probe_ledger(
     // SAFETY: the caller's pointers are null or writable.
     let (flag, status) =
         unsafe { (Out::required(flag, "the flag"), Out::required(status, "the status")) };
-    Call("photon_probe_ledger").in_job(|runtime| {
+    Call("photon_probe_ledger").in_job(|job| {
         let flag = flag?;
         flag.set(0);
         let ledger = match ledger {
@@ -141,16 +140,15 @@ pub unsafe extern "C" fn photon_probe_ledger(
             PHOTON_RECV_LEDGER => Ledger::Receive,
             value => return Err(Error::Invalid { what: "the ledger", value }),
         };
-        let peer = rank_or_any(runtime, proc)?;
-        runtime.attend();
-        runtime.engine.progress();
-        let Some((peer, offer)) = runtime.engine.peek_offer(peer, ledger) else {
-            runtime.found_nothing(|| Awaited::AnyOffer(peer));
+        let peer = rank_or_any(job, proc)?;
+        job.poll();
+        let Some((peer, offer)) = job.peek_offer(peer, ledger) else {
+            job.found_nothing(|| Awaited::AnyOffer(peer));
             return Err(Error::EmptyLedger);
         };
         let status = status?;
         describe(&status, peer, offer.tag, offer.size);
-        set_member!(status, request, RequestId::new(runtime.engine.rank(), offer.serial).0);
+        set_member!(status, request, RequestId::new(job.rank(), offer.serial).0);
         flag.set(1);
         Ok(())
     })

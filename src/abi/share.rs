@@ -5,8 +5,8 @@ use std::ffi::c_int;
 use super::arguments::{element_of, lend, lend_output};
 use super::types::*;
 use crate::error::Error;
+use crate::job::{Pattern, Share};
 use crate::numeric::{Element, Operator};
-use crate::protocol::{Pattern, Share};
 
 const IN_PLACE: usize = usize::MAX;
 
@@ -80,7 +80,8 @@ impl Arguments<'_> {
                     len: 0,
                     input: None,
                     output: None,
-                    reduction: None,
+                    element: None,
+                    operator: None,
                 });
             }
         };
@@ -107,7 +108,7 @@ impl Arguments<'_> {
             _ if !gathers || output.address == 0 => (output.address, output.address, len),
             _ => (output.address.wrapping_add(position * len), output.address, len * size),
         };
-        let reduction = match pattern {
+        let operator = match pattern {
             Pattern::Reduce { .. } | Pattern::Allreduce | Pattern::Scan => {
                 let code = (self.operator)().ok_or(Error::Null("the operation"))?;
                 let operator = Operator::from_code(code as u32);
@@ -116,7 +117,7 @@ impl Arguments<'_> {
                 element
                     .combiner(operator)
                     .ok_or(Error::Collective("the operation makes no sense for that type"))?;
-                Some((element, operator))
+                Some(operator)
             }
             _ => None,
         };
@@ -130,6 +131,6 @@ impl Arguments<'_> {
                     .transpose()?,
             )
         };
-        Ok(Share { pattern, is_blocking, len, input, output, reduction })
+        Ok(Share { pattern, is_blocking, len, input, output, element: Some(element), operator })
     }
 }

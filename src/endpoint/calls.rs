@@ -1,170 +1,167 @@
 //! What a program can do with a connection.
 
-use std::net::SocketAddr;
+use std::ffi::CStr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::connection::{Connection, Ending};
-use super::deadline::Deadline;
-use super::exit::{self, LockNote};
-use super::messages::{Blocked, Terms};
-use super::options::Logger;
-use super::report::{Overdue, Reporter};
-use super::setup::Established;
-use super::shifts::{NAP, Shifts};
+use super::context::Endpoints;
+use super::messages::Blocked;
+use super::report::Stall;
+use super::session::{Session, Token};
 use super::window::check_lendable;
-use super::{Error, Window};
+use super::{Connection, Context, Error, Logger, Window};
+use crate::PeerId;
 use crate::error::{self, Fault};
-use crate::log;
-use crate::log::Level;
 use crate::memory::Permission;
-use crate::settings::TransportKind;
+use crate::rma::{self, Access, Client, Locked};
 use crate::sys::bytes::{Destination, Source};
-use crate::sys::lock::Lock;
-use crate::sys::thread::{self, Thread};
 use crate::transport::Local;
+
+/// How soon a send that lacks memory tries again. No waking says when there is some.
+const MEMORY_RETRY: Duration = Duration::from_millis(5);
 
 /// One end of a connection. Any number of threads may use it.
 pub struct Endpoint {
-    shifts: Arc<Shifts>,
-    /// Taken by the first close to finish.
-    thread: Lock<Option<Thread>>,
-    terms: Terms,
-    timeout: Duration,
-    reporter: Reporter,
-}
-
-/// Nothing wakes a sleeper when a path stops moving, so each looks this often.
-fn check_interval(timeout: Duration) -> Duration {
-    (timeout / 12).max(NAP)
-}
-
-/// The work of an endpoint's thread, which lasts as long as the connection.
-fn serve(shifts: &Shifts, reporter: &Reporter) {
-    let next_check = || Deadline::after(Some(check_interval(reporter.timeout)));
-    let mut check = next_check();
-    while shifts.serve(check) {
-        if check.has_passed() {
-            let overdue = shifts.with(|connection| connection.take_overdue(reporter.timeout));
-            overdue.into_iter().for_each(|what| reporter.overdue(what));
-            check = next_check();
-        }
-    }
-    // The exiting thread reports for itself, since the process may not wait for this one.
-    let ending = shifts.with(|connection| connection.ending()).filter(|_| !exit::has_begun());
-    ending.into_iter().for_each(|ending| reporter.ended(ending));
+    context: Arc<Context>,
+    pub(super) id: PeerId,
+    transport: &'static CStr,
+    largest_message: u32,
+    pub(super) timeout: Duration,
+    logger: Logger,
 }
 
 impl Endpoint {
-    pub(super) fn start(
-        Established { mut meeting, carrier, adapter, terms }: Established,
-        peer: SocketAddr,
-        timeout: Duration,
-        logger: Logger,
-    ) -> Result<Self, Error> {
-        let transport = adapter.as_ref().map_or(TransportKind::Tcp, |adapter| adapter.kind());
-        // A socket that the peer has already reset has no addresses, but may have its messages.
-        let host = meeting.socket.hosts().ok().map(|(ours, _)| ours);
-        let reporter = Reporter { logger, host, peer, transport, timeout };
-        // The peer may be sending already, so a shortage must not drop the connection at once.
-        meeting.deadline = meeting.deadline.at_most(timeout);
-        let shifts = Arc::new(Shifts::new(Connection::new(carrier, terms), &meeting, adapter)?);
-        reporter.say(Level::Info, format_args!("connected over {transport}"));
-        let thread = meeting.outlast_shortage(|| {
-            let (served, told) = (shifts.clone(), reporter.clone());
-            thread::spawn(c"photon-endpoint", move || serve(&served, &told))
-        })?;
-        Ok(Self { shifts, thread: Lock::new(Some(thread)), terms, timeout, reporter })
+    /// Takes charge of a peer that has been connected.
+    pub(super) fn new(context: Arc<Context>, id: PeerId) -> Self {
+        let connection = context.0.worker().lock(id);
+        let Session { reporter, terms, .. } = &connection.session;
+        let (transport, largest_message) =
+            (reporter.transport.unwrap_or_default(), terms.largest_message);
+        let (timeout, logger) = (reporter.timeout, reporter.logger.clone());
+        drop(connection);
+        Self { context, id, transport, largest_message, timeout, logger }
     }
 
-    /// What carries it.
-    pub fn transport(&self) -> TransportKind {
-        self.reporter.transport
+    /// The name of what carries it.
+    pub fn transport(&self) -> &'static CStr {
+        self.transport
     }
 
     /// The longest message that both ends allow.
     pub fn largest_message(&self) -> u32 {
-        self.terms.largest_message
+        self.largest_message
     }
 
     /// Where its messages go.
     pub fn logger(&self) -> &Logger {
-        &self.reporter.logger
+        &self.logger
+    }
+
+    pub(super) fn endpoints(&self) -> &Endpoints {
+        &self.context.0
+    }
+
+    pub(super) fn lock(&self) -> Locked<'_, Session> {
+        self.endpoints().worker().lock(self.id)
+    }
+
+    /// Repeats `attempt` until it gives a value or `timeout` has passed. Nothing wakes a sleeper
+    /// when a wait has become long or a path has stopped moving, so it is repeated every so often.
+    fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Connection) -> Option<T>,
+    ) -> Option<T> {
+        if let outcome @ Some(_) = attempt(&mut self.lock()) {
+            return outcome;
+        }
+        let (peer, started) = (self.endpoints().worker().peer(self.id), Instant::now());
+        let period = (self.timeout / 12).max(MEMORY_RETRY);
+        loop {
+            let left =
+                timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(started.elapsed()));
+            let outcome =
+                rma::poll_until(self.endpoints(), &peer.waiters, Some(left.min(period)), |_| {
+                    let connection = &mut *self.lock();
+                    if peer.is_due() {
+                        connection.poll();
+                    }
+                    attempt(connection)
+                });
+            if outcome.is_some() || left <= period {
+                return outcome;
+            }
+        }
     }
 
     /// Takes a copy of `bytes` for delivery, once the peer has room for it.
     pub fn send(&self, bytes: Source<'_>, timeout: Option<Duration>) -> Result<(), Error> {
-        let (size, limit) = (bytes.len(), self.terms.largest_message);
+        let (size, limit, started) = (bytes.len(), self.largest_message, Instant::now());
         if size > limit as usize {
             return Err(Error::TooLong { size, limit });
         }
-        let (deadline, mut interval) = (Deadline::after(timeout), NAP);
         loop {
+            let left = timeout.map(|timeout| timeout.saturating_sub(started.elapsed()));
             let mut blocked = Blocked::SendDepth;
-            let attempt = |connection: &mut Connection| {
-                connection.obstacle().map(Err).or_else(|| {
-                    connection.messages().try_send(bytes).map_err(|why| blocked = why).ok()?;
-                    connection.blocked_send.clear();
-                    Some(Ok(()))
-                })
-            };
-            if let Some(outcome) = self.shifts.wait(deadline.at_most(interval), attempt) {
-                return outcome;
-            }
-            let (is_due, age) = self.shifts.with(|connection| {
-                (connection.blocked_send.is_due(self.timeout), connection.blocked_send.age())
-            });
-            if is_due {
-                self.reporter.overdue(Overdue::Send(blocked));
-            }
-            interval = match blocked {
-                _ if deadline.has_passed() => return Err(Error::TimedOut(blocked.awaited())),
-                Blocked::Memory if age >= self.timeout => {
-                    self.shifts.with(|connection| connection.blocked_send.clear());
-                    return Err(error::Error::OutOfMemory.into());
+            let outcome = self.wait(left, |connection| {
+                if let Some(obstacle) = connection.session.obstacle() {
+                    return Some(Err(obstacle));
                 }
-                Blocked::Memory => NAP,
-                _ => check_interval(self.timeout),
-            };
+                let sent = connection.try_send(bytes).map_err(|why| blocked = why);
+                let Session { blocked_send, reporter, .. } = &mut connection.session;
+                let is_overdue = sent.is_err() && blocked_send.is_due(self.timeout);
+                if is_overdue {
+                    reporter.blocked_send(blocked);
+                }
+                match (sent, blocked) {
+                    (Err(()), Blocked::Memory) if !is_overdue => return Some(Ok(false)),
+                    (Err(()), Blocked::Memory) | (Ok(()), _) => *blocked_send = Stall::default(),
+                    (Err(()), _) => return None,
+                }
+                Some(sent.map(|()| true).map_err(|()| error::Error::OutOfMemory.into()))
+            });
+            match outcome.transpose()? {
+                Some(true) => return Ok(()),
+                Some(false) if left != Some(Duration::ZERO) => {
+                    self.wait(Some(left.unwrap_or(MEMORY_RETRY).min(MEMORY_RETRY)), |_| None::<()>);
+                }
+                _ => return Err(Error::TimedOut(blocked.awaited())),
+            }
         }
     }
 
-    /// The length of the next message. If it fits, it is moved `into` there.
+    /// The length of the next message. If it fits, it is moved `into` there. Those that have arrived
+    /// outlast the connection, but not a close.
     pub fn receive(
         &self,
         into: Destination<'_>,
         timeout: Option<Duration>,
     ) -> Result<usize, Error> {
-        let deadline = Deadline::after(timeout);
-        loop {
-            let mut is_due = false;
-            let outcome =
-                self.shifts.wait(deadline.at_most(check_interval(self.timeout)), |connection| {
-                    let outcome = connection.try_receive(into);
-                    match outcome {
-                        Some(_) => connection.empty_receive.clear(),
-                        None => is_due |= connection.empty_receive.is_due(self.timeout),
-                    }
-                    outcome
-                });
-            if is_due {
-                self.reporter.overdue(Overdue::Receive);
+        let outcome = self.wait(timeout, |connection| {
+            let session = &mut connection.session;
+            let Some(len) = (!session.is_leaving()).then(|| session.incoming.take(into)).flatten()
+            else {
+                if session.empty_receive.is_due(self.timeout) {
+                    session.reporter.empty_receive();
+                }
+                return session.obstacle().map(Err);
+            };
+            session.empty_receive = Stall::default();
+            if rma::Session::has_due(session) {
+                connection.send_due();
+                connection.link.flush();
             }
-            match outcome {
-                Some(outcome) => return outcome,
-                None if deadline.has_passed() => return Err(Error::TimedOut("a message")),
-                None => {}
-            }
-        }
+            Some(Ok(len))
+        });
+        outcome.unwrap_or(Err(Error::TimedOut("a message")))
     }
 
     /// Waits until the connection has ended.
     pub fn await_end(&self, timeout: Option<Duration>) -> Result<(), Error> {
-        let attempt = |connection: &mut Connection| match connection.obstacle()? {
+        let outcome = self.wait(timeout, |connection| match connection.session.obstacle()? {
             Error::Ended(_) => Some(Ok(())),
             closed => Some(Err(closed)),
-        };
-        let outcome = self.shifts.wait(Deadline::after(timeout), attempt);
+        });
         outcome.unwrap_or(Err(Error::TimedOut("the connection to end")))
     }
 
@@ -175,135 +172,112 @@ impl Endpoint {
         permission: Permission,
     ) -> Result<Window, Error> {
         check_lendable(bytes, permission)?;
-        let window = self.see_through(self.timeout, |it| it.try_lend(bytes, permission))?;
-        let is_usable =
-            self.see_through(self.timeout, |connection| match connection.is_pending(window) {
-                true => connection.fault().and(connection.obstacle()).map(Err),
-                false => Some(Ok(())),
-            });
+        // An adapter binds one window at a time.
+        let window = self.wait_for_peer(
+            self.timeout,
+            |Connection { link, session, has_changed, .. }| {
+                let is_free = session
+                    .obstacle()
+                    .map(Err)
+                    .or((!link.channel().is_binding()).then_some(Ok(())))?;
+                *has_changed = true;
+                Some(is_free.and_then(|()| session.windows.lend(bytes, permission, link)))
+            },
+        )?;
+        let is_usable = self.wait_for_peer(self.timeout, |Connection { link, session, .. }| {
+            session
+                .ending
+                .and(session.obstacle())
+                .map(Err)
+                .or((!link.channel().is_binding()).then_some(Ok(())))
+        });
         is_usable.map(|()| window).inspect_err(|_| _ = self.revoke(window))
     }
 
     /// Takes a window back. No byte of it is touched afterwards.
     pub fn revoke(&self, window: Window) -> Result<(), Error> {
-        // The loan ends under the lock, or a close that races with this could return before it.
-        self.shifts.with(|connection| connection.revoke(window).map(drop))
+        self.lock().session.windows.revoke(window)
     }
 
     /// Reads or writes the peer's `window` from byte `at` on, and returns when that is done.
     pub fn transfer(&self, local: Local, window: Window, at: u32) -> Result<(), Error> {
-        let (size, length) = (local.bytes().len(), window.length);
-        match at.checked_add(size as u32) {
+        let (size, length, is_read) =
+            (local.bytes().len(), window.length, matches!(local, Local::Get(_)));
+        match u32::try_from(size).ok().and_then(|size| at.checked_add(size)) {
             None => return Err(Error::BeyondAnyWindow),
             Some(end) if end > length => return Err(Error::PastTheEnd { size, at, length }),
             Some(_) => {}
         }
         // An adapter shows no progress until a whole transfer is done.
-        let patience = self.timeout + Duration::from_secs(size as u64 >> 20);
-        let mut ticket = None;
-        self.see_through(patience, |connection| match (ticket, connection.obstacle()) {
-            (Some(ticket), _) => connection.take_outcome(ticket),
-            (None, Some(obstacle)) => Some(Err(obstacle)),
-            (None, None) if size == 0 => Some(Ok(())),
-            (None, None) => {
-                ticket = Some(connection.begin(local, window.place(at)));
-                None
+        let (patience, mut begun) = (self.timeout + Duration::from_secs(size as u64 >> 20), None);
+        self.wait_for_peer(patience, |connection| {
+            let session = &mut connection.session;
+            match (begun, session.obstacle()) {
+                (None, Some(obstacle)) => return Some(Err(obstacle)),
+                (None, None) if size == 0 => return Some(Ok(())),
+                (None, None) if is_read && session.reads >= session.terms.reads.into() => {
+                    return None;
+                }
+                (None, None) => {
+                    match connection.begin_transfer(Access::transfer(local, window.place(at))) {
+                        Ok(number) => begun = Some(number),
+                        Err(error) => return Some(Err(error)),
+                    }
+                }
+                (Some(_), _) => {}
             }
+            let session = &mut connection.session;
+            Some(match session.outcomes.remove(&begun?)? {
+                // Once closing has begun, a read ends without its data.
+                Ok(()) if !(is_read && session.is_closing) => Ok(()),
+                Err(Fault::Refused(refusal)) if !session.is_closing => Err(Error::Refused(refusal)),
+                _ => Err(session.obstacle().unwrap_or(error::Error::OutOfMemory.into())),
+            })
         })
     }
 
-    /// Delivers what was accepted, ends the connection and takes every window back.
-    pub fn close(&self) -> Result<(), Error> {
-        self.shifts.with(Connection::start_closing);
-        let ending = self.finish_closing();
-        let thread = self.thread.lock().take();
-        thread.into_iter().for_each(Thread::join);
-        // A peer that has gone can be sent nothing, so that is not this call's failure.
-        self.reporter.loss(ending).filter(|_| ending.fault != Fault::Died).map_or(Ok(()), Err)
-    }
-
-    /// Waits for as long as the peer keeps taking messages, and then ends the connection.
-    fn finish_closing(&self) -> Ending {
-        /// Nothing wakes us when the peer's host acknowledges.
-        const INTERVAL: Duration = Duration::from_millis(1);
-        /// Nothing depends on the farewell but the words of the peer's errors.
-        const FOR_FAREWELL: Duration = Duration::from_secs(1);
-        let mut last_chance = None;
-        let fault = loop {
-            let attempt = |connection: &mut Connection| connection.is_flushed().then_some(());
-            if self.shifts.wait(Deadline::after(Some(INTERVAL)), attempt).is_some() {
-                break Fault::Left;
-            }
-            match self.shifts.with(|it| it.stalled_for().filter(|_| it.has_undelivered())) {
-                Some(stalled_for) if stalled_for >= self.timeout => break Fault::Silent,
-                Some(_) => {}
-                None => {
-                    let patience = Some(FOR_FAREWELL.min(self.timeout));
-                    if last_chance.get_or_insert(Deadline::after(patience)).has_passed() {
-                        break Fault::Left;
-                    }
-                }
-            }
-        };
-        self.shifts.with(|connection| connection.finish_closing(fault))
-    }
-
-    /// The first half of a close at exit. Says whether the second may follow.
-    pub(super) fn start_exiting(&self) -> bool {
-        let is_interrupted = LockNote::is_for(&*self.shifts);
-        if is_interrupted {
-            let peer = self.reporter.peer;
-            log!(
-                Error,
-                "messages for {peer} may be lost: a signal handler exits from inside a call"
-            );
-        } else {
-            self.shifts.with(Connection::start_closing);
-        }
-        !is_interrupted
-    }
-
-    /// The second half, which does not join the thread: it may be waiting in the program's
-    /// callback.
-    pub(super) fn finish_exiting(&self) {
-        drop(self.thread.try_lock().and_then(|mut thread| thread.take()));
-        if let Some(loss) = self.reporter.loss(self.finish_closing()) {
-            log!(Error, "at exit: {loss}");
-        }
-    }
-
-    /// Closes one that has sent nothing, without waiting for the peer.
-    pub(super) fn abandon(self) {
-        self.shifts.with(|connection| connection.finish_closing(Fault::Left));
-    }
-
-    /// Waits for something that needs no call of the peer's. It cannot be withdrawn, so when
-    /// nothing has moved for `patience` the connection ends, and with it the link's use of memory.
-    fn see_through<T>(
+    /// Waits for something that needs no call of the peer's. It cannot be withdrawn, so when nothing
+    /// has moved for `patience` the connection ends, and with it the channel's use of memory.
+    fn wait_for_peer<T>(
         &self,
         patience: Duration,
         mut attempt: impl FnMut(&mut Connection) -> Option<Result<T, Error>>,
     ) -> Result<T, Error> {
-        const OVERDUE: Duration = Duration::from_millis(250);
-        let (began, interval) = (Instant::now(), check_interval(self.timeout).min(OVERDUE));
-        loop {
-            if let Some(outcome) = self.shifts.wait(Deadline::after(Some(interval)), &mut attempt) {
-                return outcome;
-            }
-            let stalled_for = self.shifts.with(Connection::stalled_for).unwrap_or_default();
-            if stalled_for.min(began.elapsed()) < patience {
-                self.shifts.with(Connection::nudge);
-            } else {
-                self.shifts.with(|connection| connection.end(Fault::Silent));
-                return Err(Error::TimedOut("the peer, so the connection has ended"));
-            }
-        }
+        let mut began = None;
+        let outcome = self.wait(None, |connection| {
+            attempt(connection).or_else(|| {
+                let waited = began.get_or_insert_with(Instant::now).elapsed();
+                (waited >= patience && connection.stalled_for().unwrap_or(waited) >= patience).then(
+                    || {
+                        connection.hang_up(Fault::Silent);
+                        Err(Error::TimedOut("the peer, so the connection has ended"))
+                    },
+                )
+            })
+        });
+        outcome.expect("only a time-out gives nothing")
     }
 }
 
-impl Drop for Endpoint {
-    fn drop(&mut self) {
-        // Nobody is left to hear of a failure.
-        let _ = self.close();
+impl Connection {
+    /// Gives the number under which the outcome will be.
+    fn begin_transfer(&mut self, access: Access<'_>) -> Result<u64, Error> {
+        let (session, is_read) = (&mut self.session, matches!(access, Access::Get(..)));
+        session
+            .outcomes
+            .try_reserve(session.transfers + 1)
+            .map_err(|_| error::Error::OutOfMemory)?;
+        let number = session.transfers_begun;
+        session.transfers_begun += 1;
+        session.transfers += 1;
+        session.reads += usize::from(is_read);
+        if let Err(fault) =
+            self.link.post(access.into(), Token::Transfer { number, is_read }, session)
+        {
+            rma::Handler::completed(session, Token::Transfer { number, is_read }, Err(fault));
+        }
+        self.has_changed = true;
+        self.link.flush();
+        Ok(number)
     }
 }

@@ -3,7 +3,7 @@
 use std::io;
 use std::net::SocketAddr;
 
-use super::Amount;
+use super::messages::Amount;
 use crate::error::{self, Fault, OsError, PinFailure, Refusal, SetupError};
 
 /// Why a call on an endpoint or a listener failed.

@@ -1,12 +1,11 @@
 //! Delivering what was sent when the process exits with endpoints open.
 //!
-//! Other threads keep running during `exit`, and it may be called from a signal handler.
+//! Other threads keep running during `exit`.
 
 use std::cell::Cell;
-use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, compiler_fence};
 use std::time::Duration;
 
 use super::Endpoint;
@@ -18,8 +17,6 @@ static HAS_FINISHED: AtomicBool = AtomicBool::new(false);
 
 thread_local! {
     static IS_EXITING_THREAD: Cell<bool> = const { Cell::new(false) };
-    /// The address of the object whose lock this thread may hold or be waiting for, or 0.
-    static LOCKED: Cell<usize> = const { Cell::new(0) };
 }
 
 /// Whether the process is exiting. No endpoint then takes on anything new.
@@ -32,7 +29,8 @@ pub fn has_begun() -> bool {
 pub fn run(open: impl FnOnce() -> Vec<Arc<Endpoint>>, meanwhile: impl FnOnce()) {
     IS_EXITING_THREAD.set(true);
     HAS_BEGUN.store(true, SeqCst);
-    let closing = Vec::from_iter(open().into_iter().filter(|it| it.start_exiting()));
+    let closing = open();
+    closing.iter().for_each(|endpoint| endpoint.start_closing());
     meanwhile();
     closing.iter().for_each(|endpoint| endpoint.finish_exiting());
     HAS_FINISHED.store(true, Relaxed);
@@ -54,42 +52,4 @@ pub fn hold_other_thread() {
 pub fn reset_after_fork() {
     HAS_BEGUN.store(false, Relaxed);
     HAS_FINISHED.store(false, Relaxed);
-}
-
-/// Notes, while it lives, whose lock this thread is using. A signal handler that calls `exit` must
-/// not wait for that lock.
-pub struct LockNote(usize);
-
-impl LockNote {
-    /// This thread is about to use the lock of `object`.
-    pub fn using<T>(object: &T) -> Self {
-        Self::replace(ptr::from_ref(object).addr())
-    }
-
-    /// This thread has released the lock, in order to sleep.
-    pub fn released() -> Self {
-        Self::replace(0)
-    }
-
-    /// Whether this thread was interrupted while it used the lock of `object`.
-    pub fn is_for<T>(object: &T) -> bool {
-        LOCKED.get() == ptr::from_ref(object).addr()
-    }
-
-    fn replace(address: usize) -> Self {
-        Self(Self::swap(address))
-    }
-
-    fn swap(address: usize) -> usize {
-        compiler_fence(SeqCst);
-        let before = LOCKED.replace(address);
-        compiler_fence(SeqCst);
-        before
-    }
-}
-
-impl Drop for LockNote {
-    fn drop(&mut self) {
-        Self::swap(self.0);
-    }
 }

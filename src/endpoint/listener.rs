@@ -1,38 +1,103 @@
-//! A port that clients connect to.
+//! A port that clients connect to, and the clients that its program has yet to accept.
 
+use std::collections::VecDeque;
+use std::mem;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::backlog::Backlog;
-use super::deadline::Deadline;
-use super::devices::Offer;
-use super::dial::parse;
-use super::lobby::{House, Lobby};
-use super::{Endpoint, Error, Logger, Options};
-use crate::error::{Context, OsError, SetupError};
+use super::connect::parse;
+use super::terms::Side;
+use super::{Context, Endpoint, Error, Logger, Options};
+use crate::PeerId;
+use crate::error::{Context as _, OsError, SetupError};
+use crate::rma::{self, Client};
 use crate::settings::Settings;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 use crate::sys::ports::listen_on_each;
-use crate::sys::thread::{self, Thread};
+use crate::sys::wait_queue::WaitQueue;
 use crate::sys::{interfaces, retry, stream};
+use crate::transport::SocketNeed;
+use crate::wireup::{Admission, ListenerId};
+
+/// With so many clients in the backlog, further ones wait in the kernel's queue.
+const LONGEST_BACKLOG: usize = 128;
+
+const ADMISSION: Admission = Admission {
+    most: 128,
+    grace: Duration::from_secs(1),
+    stay: Duration::from_secs(10),
+    declines: false,
+};
 
 /// A port that clients connect to. They need no call of the server's for that.
 pub struct Listener {
+    context: Arc<Context>,
+    id: ListenerId,
     port: u16,
-    house: Arc<House>,
-    /// Taken by the first close.
-    thread: Lock<Option<Thread>>,
+    backlog: Arc<Backlog>,
+}
+
+/// The clients that a listener has admitted.
+pub struct Backlog {
+    pub side: Side,
+    clients: Mutex<Clients>,
+    waiters: WaitQueue,
+}
+
+#[derive(Default)]
+struct Clients {
+    /// Those whose channels are being made, and those of which that has failed.
+    arriving: Vec<PeerId>,
+    failed: Vec<PeerId>,
+    connected: VecDeque<PeerId>,
+    /// As wire-up was last told.
+    is_full: bool,
+    is_closed: bool,
+}
+
+impl Backlog {
+    pub fn add_arriving(&self, id: PeerId) {
+        self.clients.lock().arriving.push(id);
+    }
+
+    pub fn mark_connected(&self, id: PeerId) {
+        let Clients { arriving, connected, .. } = &mut *self.clients.lock();
+        connected.extend(arriving.extract_if(.., |other| *other == id));
+        self.waiters.wake_regardless();
+    }
+
+    pub fn mark_failed(&self, id: PeerId) {
+        let Clients { arriving, failed, .. } = &mut *self.clients.lock();
+        failed.extend(arriving.extract_if(.., |other| *other == id));
+    }
+
+    pub fn take_failed(&self) -> Vec<PeerId> {
+        mem::take(&mut self.clients.lock().failed)
+    }
+
+    /// Whether it is full, if that has changed since the last call.
+    pub fn take_change_of_fullness(&self) -> Option<bool> {
+        let clients = &mut *self.clients.lock();
+        let is_full = clients.arriving.len() + clients.connected.len() >= LONGEST_BACKLOG;
+        (mem::replace(&mut clients.is_full, is_full) != is_full).then_some(is_full)
+    }
 }
 
 impl Listener {
     /// Listens on each address of `host`, or on all that the settings allow. Port 0 is any that
     /// they allow.
-    pub fn open(host: Option<&str>, port: u16, options: Options) -> Result<Self, Error> {
-        let settings = options.settings()?;
-        let offer = Offer::new(&settings)?;
+    pub fn open(
+        context: Arc<Context>,
+        host: Option<&str>,
+        port: u16,
+        options: Options,
+    ) -> Result<Self, Error> {
+        let (settings, endpoints) = (options.settings()?, &*context.0);
         let hosts = addresses_of(host, &options, &settings)?;
-        let doors = match port {
+        let transports =
+            endpoints.select(&options, &settings, hosts.iter().any(|it| !it.ip().is_loopback()))?;
+        let sockets = match port {
             0 => {
                 let (ports, root) = (&settings.tcp_ports, settings.root.as_ref());
                 ports.listen(&hosts, root.map(|it| it.port)).map_err(|error| ports.explain(error))
@@ -40,13 +105,22 @@ impl Listener {
             _ => listen_on_each(&hosts, port, stream::Listener::bind)
                 .map_err(|error| OsError::from(error).to_string()),
         };
-        let place = host.unwrap_or("every address");
-        let doors = doors.cannot(format_args!("listen on {place} port {port}"))?;
-        let port = doors[0].address()?.port();
-        let house = Arc::new(House { options, settings, offer, backlog: Backlog::new()? });
-        let served = house.clone();
-        let thread = thread::spawn(c"photon-listener", move || Lobby::serve(&served, doors))?;
-        Ok(Self { port, house, thread: Lock::new(Some(thread)) })
+        let sockets = sockets
+            .cannot(format_args!("listen on {} port {port}", host.unwrap_or("every address")))?;
+        let port = sockets[0].address()?.port();
+
+        let needs_unix = transports.iter().any(|it| it.socket_need() == SocketNeed::Local);
+        let unix_id =
+            needs_unix.then(|| endpoints.unix_id(ADMISSION)).transpose()?.unwrap_or_default();
+        let side = Side::new(options, &settings, transports, unix_id);
+        let admission = Admission { stay: ADMISSION.stay.min(settings.timeout), ..ADMISSION };
+        let backlog =
+            Arc::new(Backlog { side, clients: Mutex::default(), waiters: WaitQueue::default() });
+        let id = rma::with_wireup(endpoints, |wireup, _| {
+            let id = wireup.listen(sockets, backlog.side.credentials(), admission);
+            id.inspect(|&id| drop(endpoints.listeners.lock().insert(id, backlog.clone())))
+        })?;
+        Ok(Self { context, id, port, backlog })
     }
 
     /// The port that it has.
@@ -56,19 +130,34 @@ impl Listener {
 
     /// Where its messages go.
     pub fn logger(&self) -> &Logger {
-        &self.house.options.logger
+        &self.backlog.side.options.logger
     }
 
     /// The client that has been connected for longest and not yet been taken.
     pub fn accept(&self, timeout: Option<Duration>) -> Result<Endpoint, Error> {
-        self.house.backlog.take(Deadline::after(timeout))
+        let endpoints = &*self.context.0;
+        let taken = rma::poll_until(endpoints, &self.backlog.waiters, timeout, |_| {
+            let clients = &mut *self.backlog.clients.lock();
+            let oldest = clients.connected.pop_front();
+            if oldest.is_some() && clients.is_full {
+                endpoints.worker().wakeup().interrupt();
+            }
+            oldest.map(Ok).or(clients.is_closed.then_some(Err(Error::Closed("listener"))))
+        });
+        Ok(Endpoint::new(self.context.clone(), taken.ok_or(Error::TimedOut("a client"))??))
     }
 
     /// Gives the port up, and closes the connections that have not been taken.
     pub fn close(&self) {
-        self.house.backlog.close().into_iter().for_each(Endpoint::abandon);
-        let thread = self.thread.lock().take();
-        thread.into_iter().for_each(Thread::join);
+        let endpoints = &*self.context.0;
+        rma::with_wireup(endpoints, |wireup, _| wireup.stop_listening(self.id));
+        endpoints.listeners.lock().remove(&self.id);
+        let closed = Clients { is_closed: true, ..Clients::default() };
+        let Clients { arriving, failed, connected, .. } =
+            mem::replace(&mut *self.backlog.clients.lock(), closed);
+        self.backlog.waiters.wake_regardless();
+        arriving.into_iter().chain(failed).chain(connected).for_each(|id| endpoints.release(id));
+        endpoints.log.deliver_for(self.logger());
     }
 }
 
@@ -87,8 +176,8 @@ fn addresses_of(
     if let Some(typed) = host {
         let host = parse(typed)?;
         // A container's name may appear only some time after it has started.
-        let deadline = Deadline::after(Some(settings.timeout));
-        let resolved = retry::until(deadline.0, |_| true, || host.resolve(0));
+        let deadline = Instant::now() + settings.timeout;
+        let resolved = retry::until(deadline, |_| true, || host.resolve(0));
         let resolved = resolved.cannot(format_args!("find the host {typed:?}"))?;
         // An alias of loopback may be all that keeps others from a listener that has no secret.
         let is_meant_for_others = host.is_public_name_of_loopback(&resolved)

@@ -4,35 +4,40 @@
 //! bytes, and is credited once it has been received. It is accepted only within both, so nothing
 //! that was accepted ever waits for the peer's program.
 
-use zerocopy::IntoBytes;
-use zerocopy::little_endian::U64;
+use std::collections::VecDeque;
+use std::fmt;
 
-use super::inbox::Inbox;
-use super::outbox::{Amount, Outbox};
+use super::terms::Terms;
 use crate::error::Fault;
-use crate::sys::bytes::{Destination, Source};
-use crate::transport::Record;
-
-/// The next part of a message, whose whole length is the word.
-const PART: u8 = 1;
-/// So many messages, by the word, have been received. The body has the bytes charged for them.
-const CREDIT: u8 = 2;
-/// The sender has closed, and nothing follows.
-const FAREWELL: u8 = 3;
+use crate::rma::{Body, CreditReturn, Credits, Payload};
+use crate::sys::bytes::Destination;
+use crate::sys::heap;
 
 /// The memory that it takes to keep a message, besides its bytes.
 const OVERHEAD: u64 = 128;
 
-/// What two ends have agreed on.
-#[derive(Clone, Copy, Debug)]
-pub struct Terms {
-    pub send_depth: u32,
-    /// What may wait here to be received. The last message may exceed the bytes.
-    pub our_limit: Amount,
-    /// The same at the peer.
-    pub their_limit: Amount,
-    pub largest_message: u32,
-    pub reads: u8,
+/// So many messages, with so many bytes in all.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Amount {
+    pub messages: u64,
+    pub bytes: u64,
+}
+
+impl FromIterator<usize> for Amount {
+    fn from_iter<T: IntoIterator<Item = usize>>(lengths: T) -> Self {
+        let add = |Self { messages, bytes }, len| Self {
+            messages: messages + 1,
+            bytes: bytes + len as u64,
+        };
+        lengths.into_iter().fold(Self::default(), add)
+    }
+}
+
+impl fmt::Display for Amount {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let plural = if self.messages == 1 { "" } else { "s" };
+        write!(out, "{} message{plural} ({} bytes)", self.messages, self.bytes)
+    }
 }
 
 /// Why a message cannot be accepted yet.
@@ -60,242 +65,203 @@ impl Blocked {
     }
 }
 
-impl Amount {
-    fn charge(&mut self, len: usize) {
-        self.messages += 1;
-        self.bytes += len as u64 + OVERHEAD;
+/// What one end may still send.
+#[derive(Default)]
+struct Allowance {
+    messages: Credits,
+    bytes: Credits,
+}
+
+impl Allowance {
+    fn new(limit: Amount) -> Self {
+        Self { messages: Credits::new(limit.messages), bytes: Credits::new(limit.bytes) }
     }
 
-    fn without(self, part: Self) -> Option<Self> {
-        let messages = self.messages.checked_sub(part.messages)?;
-        Some(Self { messages, bytes: self.bytes.checked_sub(part.bytes)? })
-    }
-
-    /// Whether another message may be charged.
-    fn check_below(self, limit: Self) -> Result<(), Blocked> {
-        if self.bytes >= limit.bytes {
-            Err(Blocked::UnreceivedBytes)
-        } else if self.messages >= limit.messages {
-            Err(Blocked::ReceiveDepth)
-        } else {
-            Ok(())
+    fn check(&self) -> Result<(), Blocked> {
+        match (self.messages.available(), self.bytes.available()) {
+            (_, 0) => Err(Blocked::UnreceivedBytes),
+            (0, _) => Err(Blocked::ReceiveDepth),
+            _ => Ok(()),
         }
     }
+
+    fn spend(&mut self, len: usize) {
+        self.messages.spend(1);
+        self.bytes.spend(len as u64 + OVERHEAD);
+    }
+
+    fn grant(&mut self, credit: Amount) {
+        self.messages.grant(credit.messages);
+        self.bytes.grant(credit.bytes);
+    }
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Farewell {
-    NotYet,
-    Due,
-    Sent,
+/// Whether a message of `len` bytes may take memory, with so many `others` in the same queue. One
+/// short message at a time may come from the heap's reserve, so that a program that has run out of
+/// memory can still say so.
+fn may_allocate(len: usize, others: usize) -> bool {
+    !heap::is_short() || (len <= 16 << 10 && others == 0)
 }
 
-pub struct Messages {
-    terms: Terms,
-    inbox: Inbox,
-    /// The length of the message that is arriving, and how much of it is to come.
-    arriving: Option<(u32, usize)>,
-    /// How many have arrived whole and not been received, including those that wait for memory.
-    unreceived: usize,
-    /// What the peer has been charged, and the part of that for which it is owed a credit.
-    held: Amount,
-    owed: Amount,
-    pub outbox: Outbox,
-    /// What we have been charged.
-    charged: Amount,
-    farewell: Farewell,
+/// The messages whose sends have returned, until they are known to be at the peer's host.
+#[derive(Default)]
+pub struct Outgoing {
+    allowance: Allowance,
+    depth: usize,
+    /// The length of each, oldest first.
+    lengths: VecDeque<usize>,
+    /// For those that the channel has taken, how many frames had gone by then.
+    ends: VecDeque<u64>,
+    /// How many more the channel has taken since [`mark_ends`](Self::mark_ends).
+    unmarked: usize,
+    /// How many frames have been delivered, as long as that has concerned a message.
+    pub delivered: u64,
 }
 
-impl Messages {
-    pub fn new(terms: Terms) -> Self {
+impl Outgoing {
+    pub fn new(terms: &Terms) -> Self {
         Self {
-            terms,
-            inbox: Inbox::new(),
-            arriving: None,
-            unreceived: 0,
-            held: Amount::default(),
-            owed: Amount::default(),
-            outbox: Outbox::default(),
-            charged: Amount::default(),
-            farewell: Farewell::NotYet,
+            allowance: Allowance::new(terms.their_limit),
+            depth: terms.send_depth as usize,
+            ..Self::default()
         }
     }
 
-    /// Takes a copy of `bytes`.
-    pub fn try_send(&mut self, bytes: Source<'_>) -> Result<(), Blocked> {
-        self.charged.check_below(self.terms.their_limit)?;
-        if self.outbox.queued() >= self.terms.send_depth as usize {
+    pub fn is_empty(&self) -> bool {
+        self.lengths.is_empty()
+    }
+
+    /// Makes sure that a message of `len` bytes can be [added](Self::add).
+    pub fn reserve(&mut self, len: usize) -> Result<(), Blocked> {
+        self.allowance.check()?;
+        let queued = self.lengths.len() - self.ends.len() - self.unmarked;
+        if queued >= self.depth {
             return Err(Blocked::SendDepth);
         }
-        self.outbox.push(bytes).ok_or(Blocked::Memory)?;
-        self.charged.charge(bytes.len());
+        let has_room = may_allocate(len, queued)
+            && self.lengths.try_reserve(1).and(self.ends.try_reserve(queued + 1)).is_ok();
+        if has_room { Ok(()) } else { Err(Blocked::Memory) }
+    }
+
+    pub fn add(&mut self, len: usize) {
+        self.allowance.spend(len);
+        self.lengths.push_back(len);
+    }
+
+    /// The channel has taken all of the next message.
+    pub fn note_sent(&mut self) {
+        self.unmarked += 1;
+    }
+
+    pub fn has_unmarked(&self) -> bool {
+        self.unmarked > 0
+    }
+
+    /// The messages that the channel has taken are all within so many `frames`.
+    pub fn mark_ends(&mut self, frames: u64) {
+        self.ends.extend(std::iter::repeat_n(frames, std::mem::take(&mut self.unmarked)));
+    }
+
+    /// The peer's host has so many `frames`.
+    pub fn note_delivered(&mut self, frames: u64) {
+        if self.lengths.len() > self.ends.len()
+            || self.ends.back().is_some_and(|&last| self.delivered < last)
+        {
+            self.delivered = frames;
+        }
+        self.forget(self.ends.partition_point(|&end| end <= frames));
+    }
+
+    /// The peer's program has received some.
+    pub fn grant(&mut self, credit: Amount, limit: Amount) {
+        self.allowance.grant(credit);
+        let unreceived = limit.messages.saturating_sub(self.allowance.messages.available());
+        self.forget(self.lengths.len().saturating_sub(unreceived as usize).min(self.ends.len()));
+    }
+
+    fn forget(&mut self, count: usize) {
+        self.ends.drain(..count);
+        self.lengths.drain(..count);
+    }
+
+    /// What may not have arrived.
+    pub fn undelivered(&self) -> Amount {
+        self.lengths.iter().copied().collect()
+    }
+}
+
+/// The messages that have arrived, and that the program has yet to receive.
+#[derive(Default)]
+pub struct Incoming {
+    /// The peer's, as we have counted it.
+    allowance: Allowance,
+    largest: u32,
+    queue: VecDeque<Payload>,
+    owed_messages: CreditReturn,
+    owed_bytes: CreditReturn,
+}
+
+impl Incoming {
+    pub fn new(&Terms { our_limit, largest_message, .. }: &Terms) -> Self {
+        Self {
+            allowance: Allowance::new(our_limit),
+            largest: largest_message,
+            queue: VecDeque::new(),
+            owed_messages: CreditReturn::new(our_limit.messages, 0),
+            owed_bytes: CreditReturn::new(our_limit.bytes, 0),
+        }
+    }
+
+    /// Fails unless the peer may send a message of `len` bytes, and it can be kept.
+    pub fn check(&mut self, len: u64) -> Result<(), Fault> {
+        if len > self.largest.into() {
+            return Err(Fault::Protocol("a message is too long"));
+        }
+        self.allowance.check().map_err(|_| Fault::Protocol("it sends without a credit"))?;
+        let has_room =
+            may_allocate(len as usize, self.queue.len()) && self.queue.try_reserve(1).is_ok();
+        if has_room { Ok(()) } else { Err(Fault::Exhausted) }
+    }
+
+    /// Takes a message, and keeps it if it `is_wanted`.
+    pub fn add(&mut self, body: Body<'_>, is_wanted: bool) -> Result<(), Fault> {
+        let len = body.bytes().len();
+        if let Body::InFrame(_) = body {
+            self.check(len as u64)?;
+        }
+        self.queue.extend(is_wanted.then(|| body.into_payload()).transpose()?);
+        self.allowance.spend(len);
         Ok(())
     }
 
     /// The length of the oldest message, if there is one. If it fits, it is moved `into` there.
-    pub fn try_receive(&mut self, into: Destination<'_>) -> Option<usize> {
-        let len = self.inbox.take(into)?;
+    pub fn take(&mut self, into: Destination<'_>) -> Option<usize> {
+        let oldest = self.queue.front()?;
+        let len = oldest.len();
         if len <= into.len() {
-            self.unreceived -= 1;
-            self.owed.charge(len);
+            into.part(0, len).copy_from(oldest[..].into());
+            self.queue.pop_front();
+            self.owed_messages.add(1);
+            self.owed_bytes.add(len as u64 + OVERHEAD);
         }
         Some(len)
     }
 
-    pub fn has_unreceived(&self) -> bool {
-        self.unreceived > 0
-    }
-
-    /// Whether some of what has arrived is waiting for memory. No more can be taken meanwhile.
-    pub fn is_short_of_memory(&self) -> bool {
-        self.inbox.is_overflowing()
-    }
-
-    /// Tries again to find that memory, and says whether it found any.
-    pub fn retry_memory(&mut self) -> bool {
-        self.is_short_of_memory() && self.inbox.store_overflow()
-    }
-
-    /// Has a farewell follow the messages so far. Nobody will receive the peer's, so they are
-    /// dropped.
-    pub fn close(&mut self) {
-        (self.farewell, self.inbox, self.unreceived) = (Farewell::Due, Inbox::default(), 0);
-    }
-
-    pub fn has_sent_farewell(&self) -> bool {
-        self.farewell == Farewell::Sent
-    }
-
     /// Credits go back in batches, unless the peer may be waiting for one.
-    fn is_credit_due(&self) -> bool {
-        let limit = self.terms.our_limit;
-        let batch = Amount { messages: limit.messages / 2, bytes: limit.bytes / 2 };
-        self.owed.messages > 0
-            && self.held.check_below(limit).and(self.owed.check_below(batch)).is_err()
+    pub fn is_credit_due(&self) -> bool {
+        let is_awaited = self.owed_messages.is_owed() && self.allowance.check().is_err();
+        is_awaited || self.owed_messages.is_due() || self.owed_bytes.is_due()
     }
 
-    /// Offers the next record, if there is one, and says whether it was taken. If `submit` takes
-    /// it, it gives the link's position after it.
-    pub fn send_next(&mut self, submit: impl FnOnce(Record<'_>) -> Option<u64>) -> Option<bool> {
-        if self.is_credit_due() {
-            let (word, bytes) = (self.owed.messages, U64::new(self.owed.bytes));
-            let taken = submit(Record { kind: CREDIT, word, body: bytes.as_bytes().into() });
-            if taken.is_some() {
-                self.held = self.held.without(self.owed).expect("all that is owed was charged");
-                self.owed = Amount::default();
-            }
-            Some(taken.is_some())
-        } else if self.outbox.queued() == 0 && self.farewell == Farewell::Due {
-            let taken = submit(Record { kind: FAREWELL, word: 0, body: Source::EMPTY }).is_some();
-            self.farewell = if taken { Farewell::Sent } else { Farewell::Due };
-            Some(taken)
-        } else {
-            self.outbox.send_next(|len, body| submit(Record { kind: PART, word: len as u64, body }))
-        }
+    /// Gives what the peer is to be credited with now.
+    pub fn take_credit(&mut self) -> Amount {
+        let credit = Amount { messages: self.owed_messages.take(), bytes: self.owed_bytes.take() };
+        self.allowance.grant(credit);
+        credit
     }
 
-    /// Acts on the peer's next record. An error ends the connection.
-    pub fn receive(&mut self, record: &Record<'_>) -> Result<(), Fault> {
-        let nonsense = Fault::Protocol("a record makes no sense");
-        match record.kind {
-            PART => self.receive_part(record.word, record.body),
-            CREDIT if record.body.len() == size_of::<U64>() => {
-                let mut bytes = U64::ZERO;
-                Destination::from(bytes.as_mut_bytes()).copy_from(record.body);
-                let credit = Amount { messages: record.word, bytes: bytes.get() };
-                self.charged = self.charged.without(credit).ok_or(nonsense)?;
-                self.outbox.received_all_but(self.charged.messages as usize);
-                Ok(())
-            }
-            FAREWELL => Err(Fault::Left),
-            _ => Err(nonsense),
-        }
-    }
-
-    fn receive_part(&mut self, whole: u64, part: Source<'_>) -> Result<(), Fault> {
-        let (expected, left) = match self.arriving.take() {
-            Some(begun) => begun,
-            None if whole > self.terms.largest_message.into() => {
-                return Err(Fault::Protocol("a message is too long"));
-            }
-            None => {
-                let has_credit = self.held.check_below(self.terms.our_limit);
-                has_credit.map_err(|_| Fault::Protocol("it sends without a credit"))?;
-                self.held.charge(whole as usize);
-                (whole as u32, whole as usize)
-            }
-        };
-        let left = left.checked_sub(part.len()).filter(|_| whole == u64::from(expected));
-        let left = left.ok_or(Fault::Protocol("the parts of a message do not add up"))?;
-        self.arriving = (left > 0).then_some((expected, left));
-        if self.farewell == Farewell::NotYet {
-            self.inbox.add(expected, part)?;
-            self.unreceived += usize::from(left == 0);
-        }
-        Ok(())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    const LIMIT: Amount = Amount { messages: 3, bytes: 1000 };
-    const TERMS: Terms = Terms {
-        send_depth: 2,
-        our_limit: LIMIT,
-        their_limit: LIMIT,
-        largest_message: 900,
-        reads: 1,
-    };
-
-    fn complaint(records: &[(u8, u64, usize)]) -> &'static str {
-        let mut messages = Messages::new(TERMS);
-        let take = |&(kind, word, len): &(u8, u64, usize)| {
-            messages.receive(&Record { kind, word, body: vec![0; len][..].into() })
-        };
-        match records.iter().try_for_each(take) {
-            Err(Fault::Protocol(text)) => text,
-            other => panic!("{other:?}"),
-        }
-    }
-
-    fn deliver(from: &mut Messages, to: &mut Messages) {
-        while from.send_next(|record| to.receive(&record).map(|()| 0).ok()) == Some(true) {}
-    }
-
-    #[test]
-    fn a_peer_that_ignores_the_terms_is_found_out() {
-        assert!(complaint(&[(PART, 1, 1); 4]).contains("without a credit"));
-        assert!(complaint(&[(PART, 900, 900), (PART, 1, 1)]).contains("without a credit"));
-        assert!(complaint(&[(PART, 901, 1)]).contains("too long"));
-        assert!(complaint(&[(PART, 10, 6), (PART, 10, 5)]).contains("add up"));
-        assert!(complaint(&[(PART, 10, 6), (PART, 100, 4)]).contains("add up"));
-        assert!(complaint(&[(CREDIT, 1, 8)]).contains("no sense"));
-        assert!(complaint(&[(CREDIT, 0, 0)]).contains("no sense"));
-    }
-
-    #[test]
-    fn no_more_wait_for_the_link_than_the_send_depth() {
-        let mut messages = Messages::new(TERMS);
-        let mut send = || messages.try_send(Source::EMPTY);
-        assert_eq!([send(), send(), send()], [Ok(()), Ok(()), Err(Blocked::SendDepth)]);
-        assert_eq!(messages.send_next(|_| None), Some(false));
-        assert_eq!(messages.try_send(Source::EMPTY), Err(Blocked::SendDepth));
-        assert_eq!(messages.send_next(|_| Some(1)), Some(true));
-        assert_eq!(messages.try_send(Source::EMPTY), Ok(()));
-    }
-
-    #[test]
-    fn a_sender_at_the_limit_on_bytes_gets_the_smallest_credit_at_once() {
-        let limit = Amount { messages: 100, ..LIMIT };
-        let terms = Terms { our_limit: limit, their_limit: limit, ..TERMS };
-        let (mut sender, mut receiver) = (Messages::new(terms), Messages::new(terms));
-        sender.try_send(Source::EMPTY).and(sender.try_send([0; 800][..].into())).unwrap();
-        deliver(&mut sender, &mut receiver);
-        assert_eq!(sender.try_send(Source::EMPTY), Err(Blocked::UnreceivedBytes));
-        assert_eq!(receiver.try_receive((&mut [0; 0][..]).into()), Some(0));
-        deliver(&mut receiver, &mut sender);
-        assert_eq!(sender.try_send([0; 900][..].into()), Ok(()));
+    /// Drops the messages, which nobody will receive.
+    pub fn clear(&mut self) {
+        self.queue = VecDeque::new();
     }
 }

@@ -1,20 +1,24 @@
-//! Windows: their names, and the checks on them where no adapter makes those.
+//! Windows: their names, and which of them a peer may use.
+
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 use zerocopy::{BigEndian, FromBytes, IntoBytes, LittleEndian, U32, U64};
 
 use super::Error;
-use crate::error::Refusal;
-use crate::memory::{Extent, Key, Lender, Permission, Remote, accessible};
-use crate::sys::bytes::{Destination, Source};
-use crate::sys::protection;
+use super::session::Token;
+use crate::error::{self, Refusal};
+use crate::memory::{Extent, Key, MemoryWindow, Permission, Region, Remote, Right, accessible};
+use crate::rma::Link;
+use crate::sys::bytes::Destination;
+use crate::sys::{protection, random};
 
 /// Names a range that one endpoint has lent to its peer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Window {
     /// Where it starts, as its owner counts.
     pub offset: u64,
-    /// Admits to it.
+    /// The key that the peer must show to use it.
     pub token: u32,
     /// How many bytes it has.
     pub length: u32,
@@ -58,6 +62,11 @@ impl Window {
         Self { offset: offset.get(), token: token.get(), length: length.get() }
     }
 
+    /// No two tokens have the same.
+    fn fingerprint(self) -> u64 {
+        self.place(0).key.fingerprint()
+    }
+
     /// The place that a link knows byte `at` by.
     pub(super) fn place(self, at: u32) -> Remote {
         let key = Key::NONE.with_adapter_key(self.token.into());
@@ -81,46 +90,70 @@ pub fn check_lendable(bytes: Destination<'_>, permission: Permission) -> Result<
     is_lendable.then_some(()).ok_or(Error::Protected)
 }
 
-/// The ranges that one peer may use, by token. Each starts at offset 0.
-#[derive(Default)]
-pub struct Windows(pub FxHashMap<u32, (Destination<'static>, Permission)>);
-
-impl Windows {
-    fn open(
-        &self,
-        at: Remote,
-        len: u64,
-        has_right: fn(Permission) -> bool,
-    ) -> Result<Destination<'_>, Refusal> {
-        let token = u32::try_from(at.key.adapter_key()).ok();
-        let &(bytes, permission) =
-            token.and_then(|token| self.0.get(&token)).ok_or(Refusal::StaleKey)?;
-        if !has_right(permission) {
-            Err(Refusal::Protected)
-        } else if at.address.checked_add(len).is_none_or(|end| end > bytes.len() as u64) {
-            Err(Refusal::OutOfRange)
-        } else {
-            Ok(bytes.part(at.address as usize, len as usize))
-        }
-    }
+struct Lent {
+    window: Window,
+    bytes: Destination<'static>,
+    permission: Permission,
+    /// If the adapter checks the peer's accesses. Dropping it revokes the adapter's key.
+    _bound: Option<MemoryWindow>,
 }
 
-impl Lender for Windows {
-    fn read<T>(
-        &self,
-        at: Remote,
-        len: u64,
-        act: impl FnOnce(Source<'_>) -> T,
-    ) -> Result<T, Refusal> {
-        self.open(at, len, |it| it.read).map(Destination::as_source).map(act)
+/// The windows that one peer may use, by the fingerprints of their keys.
+#[derive(Default)]
+pub struct Windows(FxHashMap<u64, Lent>);
+
+impl Windows {
+    /// Lends `bytes` through the adapter of `link`, if that can confine a key to the one peer, and
+    /// otherwise under a token that is checked here.
+    pub fn lend(
+        &mut self,
+        bytes: Destination<'static>,
+        permission: Permission,
+        link: &mut Link<Token>,
+    ) -> Result<Window, Error> {
+        self.0.try_reserve(1).map_err(|_| error::Error::OutOfMemory)?;
+        let (start, length) = (bytes.as_source().address() as u64, bytes.len() as u32);
+        let extent = Extent::new(start, length.into())?;
+        let bound =
+            (length > 0).then(|| link.bind_window(extent, permission)).flatten().transpose()?;
+        let window = loop {
+            let window = match &bound {
+                Some(bound) => break Window { offset: start, token: bound.key, length },
+                // A server that mixes up its clients' windows must not hit one by chance.
+                None => Window { offset: 0, token: u32::from_ne_bytes(random::bytes()?), length },
+            };
+            if !self.0.contains_key(&window.fingerprint()) {
+                break window;
+            }
+        };
+        self.0.insert(window.fingerprint(), Lent { window, bytes, permission, _bound: bound });
+        Ok(window)
     }
 
-    fn write<T>(
+    /// Takes a window back. No byte of it is touched afterwards.
+    pub fn revoke(&mut self, window: Window) -> Result<(), Error> {
+        match self.0.entry(window.fingerprint()) {
+            Entry::Occupied(lent) if lent.get().window == window => Ok(drop(lent.remove())),
+            _ => Err(Error::NoSuch("window of this endpoint")),
+        }
+    }
+
+    /// See [`Handler::open`](crate::rma::Handler::open).
+    pub fn open(
         &self,
-        at: Remote,
+        fingerprint: u64,
+        address: u64,
         len: u64,
-        act: impl FnOnce(Destination<'_>) -> T,
-    ) -> Result<T, Refusal> {
-        self.open(at, len, |it| it.write).map(act)
+        right: Right,
+    ) -> Result<Region, Refusal> {
+        let Lent { window, bytes, permission, .. } =
+            self.0.get(&fingerprint).ok_or(Refusal::StaleKey)?;
+        let region = Region::window(window.offset, *bytes);
+        match right {
+            Right::Read if !permission.read => Err(Refusal::Protected),
+            Right::Write if !permission.write => Err(Refusal::Protected),
+            _ if !region.contains(address, len) => Err(Refusal::OutOfRange),
+            _ => Ok(region),
+        }
     }
 }

@@ -29,6 +29,9 @@ pub enum Fault {
     /// The peer sent something that no healthy rank would.
     #[error("it broke the protocol: {0}")]
     Protocol(&'static str),
+    /// The greeting showed that the other end is not the one that we want.
+    #[error(transparent)]
+    Greeting(#[from] GreetingFailure),
     /// We could not set the connection up.
     #[error("cannot connect: {0}")]
     Connect(OsError),
@@ -96,6 +99,23 @@ impl Fault {
     }
 }
 
+impl Fault {
+    /// What an error of an established TCP connection says of the peer.
+    pub fn of_stream(error: io::Error) -> Self {
+        use io::ErrorKind::{
+            ConnectionRefused, HostUnreachable, NetworkDown, NetworkUnreachable, PermissionDenied,
+            TimedOut,
+        };
+        match error.kind() {
+            TimedOut | HostUnreachable | NetworkUnreachable | NetworkDown => Self::Silent,
+            // Once its time is up, the kernel gives the last error that the network reported.
+            ConnectionRefused | PermissionDenied => Self::Silent,
+            _ if error.raw_os_error() == Some(libc::EFAULT) => Refusal::Protected.into(),
+            _ => error.into(),
+        }
+    }
+}
+
 impl From<io::Error> for Fault {
     /// A closed socket means that the peer has gone; any other error is our own.
     fn from(error: io::Error) -> Self {
@@ -105,6 +125,26 @@ impl From<io::Error> for Fault {
             _ => Self::Connect(error.into()),
         }
     }
+}
+
+/// Why two ends did not accept each other.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[expect(missing_docs, reason = "each message is the documentation")]
+pub enum GreetingFailure {
+    #[error("it does not speak Photon's protocol")]
+    NotPhoton,
+    #[error(
+        "it speaks version {}.{} of the protocol, and this library {}.{}: use one release of the \
+         library at both ends",
+        .theirs[0], .theirs[1], .ours[0], .ours[1]
+    )]
+    Version { theirs: [u16; 2], ours: [u16; 2] },
+    #[error("it asks for a secret, and the options have none")]
+    WantsSecret,
+    #[error("it has no secret, so it cannot prove ours")]
+    HasNoSecret,
+    #[error("its secret is not ours")]
+    WrongSecret,
 }
 
 /// Why an access to memory was not allowed.

@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use zerocopy::FromZeros;
 
-use super::Extent;
+use super::{Extent, Right};
 use crate::error::Refusal;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::pages::LazyPages;
@@ -29,12 +29,6 @@ const BLOCK: u64 = 64 * GROUP;
 const REGION: u64 = 256 * BLOCK;
 /// Pages from here on, which a program gets only by asking for them, are never remembered.
 const LIMIT: u64 = 1 << 48;
-
-#[derive(Clone, Copy, PartialEq)]
-enum Right {
-    Read,
-    Write,
-}
 
 #[derive(FromZeros)]
 struct Table {
@@ -73,18 +67,6 @@ pub fn check_read(bytes: Source<'_>) -> Result<(), Refusal> {
 #[inline(always)]
 pub fn check_write(bytes: Destination<'_>) -> Result<(), Refusal> {
     check(bytes.as_source(), Right::Write)
-}
-
-/// Whether `bytes` are within one page, which is known to be readable. It makes no call.
-#[inline(always)]
-pub fn is_known_readable(bytes: Source<'_>) -> bool {
-    is_on_known_page(bytes, Right::Read)
-}
-
-/// Whether every page of `bytes` is known to be readable. It makes no system call.
-#[inline(never)]
-pub fn are_all_known_readable(bytes: Source<'_>) -> bool {
-    unknown_groups(bytes, Right::Read).is_some_and(|mut groups| groups.next().is_none())
 }
 
 /// Makes the next access to each page of `extent` ask again, since it may have been mapped anew.

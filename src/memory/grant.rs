@@ -8,6 +8,8 @@ use zerocopy::FromZeros;
 use super::Extent;
 use crate::error::Refusal;
 
+const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
+
 /// Names one registration. Programs pass it between ranks as 16 opaque bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Key {
@@ -27,7 +29,7 @@ impl Key {
     pub const SLOTS: u32 = 1 << Self::SLOT_BITS;
 
     /// Stands for the adapter's key of a range that is not pinned.
-    const UNPINNED: u64 = u64::MAX;
+    pub const UNPINNED: u64 = u64::MAX;
 
     /// The id's top two bits differ, so it is never 0 or all ones.
     pub(super) fn new(slot: u32, serial: u64) -> Self {
@@ -46,11 +48,18 @@ impl Key {
     }
 
     fn mask(self) -> u64 {
-        let product = u128::from(self.id) * 0x9e37_79b9_7f4a_7c15;
+        let product = u128::from(self.id) * u128::from(GOLDEN_RATIO);
         product as u64 ^ (product >> u64::BITS) as u64
     }
 
-    /// The slot that a key's `id` names.
+    /// Both halves folded into the one word that frames carry and grants hold. It keeps the id's
+    /// slot, changes if either half does, and is 0 for [`NONE`](Self::NONE).
+    #[inline(always)]
+    pub fn fingerprint(self) -> u64 {
+        self.id ^ (self.token.wrapping_mul(GOLDEN_RATIO) & u64::MAX << Self::SLOT_BITS)
+    }
+
+    /// The slot that a key's id or fingerprint names.
     #[inline]
     pub fn slot_of(id: u64) -> u32 {
         id as u32 % Self::SLOTS
@@ -69,15 +78,20 @@ pub struct Remote {
 impl Remote {
     /// The end of a transfer that has no data.
     pub const NOWHERE: Self = Self { address: 0, key: Key::NONE };
+
+    /// The place so many bytes further on.
+    #[inline(always)]
+    pub fn offset(self, bytes: usize) -> Self {
+        Self { address: self.address.wrapping_add(bytes as u64), ..self }
+    }
 }
 
 /// What one slot currently allows. It has one writer and any number of readers, in any process.
 #[derive(FromZeros)]
-#[repr(C)]
+#[repr(C, align(32))]
 pub struct Grant {
-    /// The key's id, or 0 while the slot allows nothing.
-    id: AtomicU64,
-    token: AtomicU64,
+    /// The key's fingerprint, or 0 while the slot allows nothing.
+    key: AtomicU64,
     start: AtomicU64,
     end: AtomicU64,
 }
@@ -85,51 +99,32 @@ pub struct Grant {
 impl Grant {
     /// Allows access to `extent` under `key`. The slot must allow nothing so far.
     pub fn issue(&self, key: Key, extent: Extent) {
-        // With the fence in `check`: whoever sees a new field also sees the old id gone.
+        // With the fence in `check`: whoever sees a new bound also sees the old key gone.
         fence(Release);
-        self.token.store(key.token, Relaxed);
         self.start.store(extent.start, Relaxed);
         self.end.store(extent.end, Relaxed);
-        self.id.store(key.id, Release);
+        self.key.store(key.fingerprint(), Release);
     }
 
     /// Allows nothing. An access that is announced after this will fail its check.
     pub fn revoke(&self) {
-        self.id.store(0, SeqCst);
+        self.key.store(0, SeqCst);
     }
 
-    /// Checks an access of `len` bytes at `address`, and returns the key's other half and all that
-    /// the key allows.
-    #[inline]
-    pub fn check(&self, id: u64, address: u64, len: u64) -> Result<(u64, Extent), Refusal> {
-        // Acquires the fields that `issue` released, and follows the access's announcement.
-        let before = self.id.load(SeqCst);
-        let token = self.token.load(Relaxed);
+    /// Checks an access of `len` bytes at `address` under the key with this `fingerprint`, and
+    /// returns all that the key allows.
+    #[inline(always)]
+    pub fn check(&self, fingerprint: u64, address: u64, len: u64) -> Result<Extent, Refusal> {
+        // Acquires the bounds that `issue` released, and follows the access's announcement.
+        let before = self.key.load(SeqCst);
         let (start, end) = (self.start.load(Relaxed), self.end.load(Relaxed));
         fence(Acquire);
-        if id == 0 || before != id || self.id.load(Relaxed) != id {
+        if fingerprint == 0 || before != fingerprint || self.key.load(Relaxed) != fingerprint {
             Err(Refusal::StaleKey)
         } else if address < start || address > end || len > end - address {
             Err(Refusal::OutOfRange)
         } else {
-            Ok((token, Extent { start, end }))
+            Ok(Extent { start, end })
         }
-    }
-
-    /// [`admits`](Self::admits) for an access that the owner will check again. It is cheaper, and
-    /// may be wrong while the slot changes, or for a range that wraps.
-    #[inline(always)]
-    pub fn seems_to_admit(&self, remote: &Remote, len: u64) -> bool {
-        self.id.load(Relaxed) == remote.key.id
-            && self.token.load(Relaxed) == remote.key.token
-            && self.start.load(Relaxed) <= remote.address
-            && remote.address.wrapping_add(len) <= self.end.load(Relaxed)
-    }
-
-    /// Checks an access of `len` bytes against both halves of its key.
-    #[inline]
-    pub fn admits(&self, remote: Remote, len: u64) -> Result<(), Refusal> {
-        let (token, _) = self.check(remote.key.id, remote.address, len)?;
-        if token == remote.key.token { Ok(()) } else { Err(Refusal::StaleKey) }
     }
 }

@@ -14,7 +14,7 @@ use std::{iter, ops};
 use super::Key;
 use super::tree::{Forest, NONE, Node, Preference, Search};
 use crate::error::Error;
-use crate::rank_set::ones;
+use crate::peer_set::ones;
 use crate::sys::pages::{PageVec, Pages};
 
 /// A range of addresses.

@@ -3,15 +3,15 @@
 pub mod accessible;
 mod grant;
 mod index;
-mod lender;
 mod pin;
 mod pool;
+mod region;
 mod registry;
 mod tree;
 
 pub use grant::{Grant, Key, Remote};
 pub use index::Extent;
-pub use lender::Lender;
-pub use pin::{Loan, Permission, Pin, Pinner, Rights};
+pub use pin::{MemoryWindow, Permission, Pin, Pinner, Rights};
 pub use pool::{CLASSES as POOL_CLASSES, Pool};
-pub use registry::{Access, Exposure, KeyRecord, Registry};
+pub use region::{Region, Right};
+pub use registry::{Exposure, KeyRecord, Registry};

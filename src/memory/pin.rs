@@ -36,7 +36,7 @@ pub struct Permission {
 }
 
 /// One peer's use of a range through an adapter. Once it is dropped, no byte is touched again.
-pub struct Loan {
+pub struct MemoryWindow {
     /// Names the range in the peer's work.
     pub key: u32,
     /// The adapter has yet to report that the key works.

@@ -5,18 +5,18 @@
 
 use std::iter;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU32, AtomicU64};
 use std::time::Instant;
 
 use zerocopy::FromZeros;
 
 use super::index::{Added, Index, Maker, Removed};
-use super::{Extent, Grant, Key, Pin, Pinner, Remote, accessible, pin};
+use super::region::User;
+use super::{Extent, Grant, Key, Pin, Pinner, Region, accessible, pin};
 use crate::error::{Error, OsError, PinFailure, Refusal};
 use crate::log;
 use crate::log::{STUCK, Stuck};
-use crate::sys::bytes::{Destination, Source};
 use crate::sys::lock::{Lock, wait_until};
 use crate::sys::pages::{PageVec, Pages, StableArray};
 
@@ -101,14 +101,6 @@ impl Slot {
 pub struct Registry {
     book: Lock<Book>,
     slots: StableArray<Slot>,
-}
-
-/// Part of a registration, which cannot be released while this exists.
-pub struct Access<'a> {
-    slot: &'a Slot,
-    whole: Extent,
-    address: usize,
-    len: usize,
 }
 
 impl Registry {
@@ -230,12 +222,12 @@ impl Registry {
         Ok(&self.slot(number).record)
     }
 
-    /// Whether the key `id` names a live registration around `extent`. It takes no lock.
+    /// Whether the key with this `fingerprint` names a live registration around `extent`. It takes
+    /// no lock.
     #[inline]
-    pub fn covers(&self, id: u64, extent: Extent) -> bool {
-        self.slots
-            .get(Key::slot_of(id))
-            .is_some_and(|slot| slot.grant.check(id, extent.start, extent.size()).is_ok())
+    pub fn covers(&self, fingerprint: u64, extent: Extent) -> bool {
+        let slot = self.slots.get(Key::slot_of(fingerprint));
+        slot.is_some_and(|slot| slot.grant.check(fingerprint, extent.start, extent.size()).is_ok())
     }
 
     /// The pin of a registration around `extent`, for a transfer of this rank's that may `write`.
@@ -245,30 +237,22 @@ impl Registry {
         (pin.rights.write || !write).then(|| pin.clone())
     }
 
-    /// [`access`](Self::access) for an initiator that has not checked the key's other half.
-    pub fn open(&self, remote: Remote, len: u64) -> Result<Access<'_>, Refusal> {
-        if remote.key != Key::NONE {
-            let slot = self.slots.get(Key::slot_of(remote.key.id)).ok_or(Refusal::StaleKey)?;
-            slot.grant.admits(remote, len)?;
-        }
-        self.access(remote.key.id, remote.address, len)
-    }
-
-    /// Opens `len` bytes at `address` for a peer, under the key `id`, or by address if that is 0.
+    /// Opens the registration that allows a peer `len` bytes at `address`: the one whose key has
+    /// this `fingerprint`, or any if that is 0.
     #[inline(always)]
-    pub fn access(&self, id: u64, address: u64, len: u64) -> Result<Access<'_>, Refusal> {
-        let id = if id == 0 { self.id_by_address(address, len)? } else { id };
-        let slot = self.slots.get(Key::slot_of(id)).ok_or(Refusal::StaleKey)?;
+    pub fn open(
+        &'static self,
+        fingerprint: u64,
+        address: u64,
+        len: u64,
+    ) -> Result<Region, Refusal> {
+        let fingerprint = if fingerprint == 0 { self.find(address, len)? } else { fingerprint };
+        let slot = self.slots.get(Key::slot_of(fingerprint)).ok_or(Refusal::StaleKey)?;
         // Either `unregister` sees this user, or the check sees the grant revoked.
-        slot.users.fetch_add(1, SeqCst);
-        let mut access = Access {
-            slot,
-            whole: Extent { start: 0, end: 0 },
-            address: address as usize,
-            len: len as usize,
-        };
-        (_, access.whole) = slot.grant.check(id, address, len)?;
-        Ok(access)
+        let user = User::enter(&slot.users);
+        let extent = slot.grant.check(fingerprint, address, len)?;
+        // SAFETY: the range is registered, and stays so while it has a user.
+        Ok(unsafe { Region::registered(extent, user) })
     }
 
     /// Pins every registration, now and until the job ends. It comes before
@@ -285,7 +269,7 @@ impl Registry {
             let mut pin = Some(Arc::new(pin::for_peers(&*pinner, extent)?));
             let (slot, mut book) = (self.slot(number), self.book.lock());
             // An allocator's hook may have released it meanwhile.
-            if slot.grant.check(key.id, extent.start, 0).is_ok() {
+            if slot.grant.check(key.fingerprint(), extent.start, 0).is_ok() {
                 let no_room = PinFailure { len: extent.size(), cause: OsError(libc::ENOSPC) };
                 let key = Self::keep_pin(&mut book, key, &mut pin).ok_or(no_room)?;
                 slot.grant.revoke();
@@ -338,6 +322,17 @@ impl Registry {
         old.exposure.is_none_or(|exposure| exposure.drain(None, deadline)) && are_all_out
     }
 
+    /// Refuses peers any further access to the registrations that overlap `extent`, without
+    /// waiting for the accesses under way. It is for a process that is exiting.
+    pub fn revoke_overlapping(&self, extent: Extent) {
+        let book = self.book.lock();
+        for (number, registered) in book.index.owners() {
+            if registered.start < extent.end && extent.start < registered.end {
+                Self::revoke(self.slot(number), book.exposure.as_deref());
+            }
+        }
+    }
+
     /// Leaves the child of a `fork` with no job, and so with none of a job's registrations.
     ///
     /// The lock is not held across the fork: a thread in an allocator's hook may want it while the
@@ -374,9 +369,9 @@ impl Registry {
     }
 
     #[cold]
-    fn id_by_address(&self, address: u64, len: u64) -> Result<u64, Refusal> {
+    fn find(&self, address: u64, len: u64) -> Result<u64, Refusal> {
         let record = Extent::new(address, len).and_then(|extent| self.lookup(extent));
-        record.map(|record| record.key().id).map_err(|_| Refusal::OutOfRange)
+        record.map(|record| record.key().fingerprint()).map_err(|_| Refusal::OutOfRange)
     }
 }
 
@@ -394,55 +389,6 @@ fn wait_for_transfers(have_ended: impl Fn() -> bool) {
 
 fn unregistered(extent: Extent) -> Error {
     Error::Unregistered { address: extent.start, len: extent.size() }
-}
-
-impl Access<'_> {
-    /// Moves to another part of the same registration, if it has such a part.
-    #[inline(always)]
-    pub fn move_to(&mut self, address: u64, len: usize) -> bool {
-        let within = Extent::new(address, len as u64).is_ok_and(|part| self.whole.contains(part));
-        if within {
-            (self.address, self.len) = (address as usize, len);
-        }
-        within
-    }
-
-    /// The first `len` of its bytes. A fragment of a long transfer checks only its own pages.
-    #[inline(always)]
-    pub fn first(mut self, len: usize) -> Self {
-        assert!(len <= self.len);
-        self.len = len;
-        self
-    }
-
-    /// The bytes, if their pages can be read.
-    #[inline(always)]
-    pub fn source(&self) -> Result<Source<'_>, Refusal> {
-        let bytes = self.unchecked().as_source();
-        accessible::check_read(bytes).map(|()| bytes)
-    }
-
-    /// The bytes, if their pages can be written.
-    #[inline(always)]
-    pub fn destination(&self) -> Result<Destination<'_>, Refusal> {
-        let bytes = self.unchecked();
-        accessible::check_write(bytes).map(|()| bytes)
-    }
-
-    /// The bytes, whatever their pages allow. Only the kernel may copy them without a check.
-    #[inline(always)]
-    pub fn unchecked(&self) -> Destination<'_> {
-        // SAFETY: the range is registered, and stays so while `self` counts as a user.
-        unsafe { Destination::new(self.address, self.len) }
-    }
-}
-
-impl Drop for Access<'_> {
-    #[inline]
-    fn drop(&mut self) {
-        // Releases the copy to whoever waits for the users.
-        self.slot.users.fetch_sub(1, Release);
-    }
 }
 
 #[cfg(test)]

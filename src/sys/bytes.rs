@@ -2,9 +2,12 @@
 //!
 //! Rust references to such memory would be unsound, so it is only ever copied through these.
 
+use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 use std::marker::PhantomData;
 use std::ptr;
+
+use zerocopy::{FromBytes, IntoBytes};
 
 use super::sync::{prefetch_for_writing, store_in_order};
 
@@ -20,8 +23,14 @@ pub struct Source<'a> {
 }
 
 /// Bytes that may be written for the lifetime `'a`.
+///
+/// Like a `&[Cell<u8>]`, it can be copied but stays on its thread, so its copies cannot race.
 #[derive(Clone, Copy, Debug)]
-pub struct Destination<'a>(Source<'a>);
+pub struct Destination<'a>(Source<'a>, PhantomData<&'a Cell<u8>>);
+
+// SAFETY: one that is queued for another thread comes from `Destination::new`, whose caller has
+// given the bytes up to the library.
+unsafe impl Send for Destination<'static> {}
 
 impl<'a> Source<'a> {
     /// No bytes.
@@ -67,11 +76,29 @@ impl<'a> Source<'a> {
         (self.part(0, at), self.part(at, self.len - at))
     }
 
+    /// A copy of the bytes as a `T`, if there are exactly as many as that takes.
+    #[inline]
+    pub fn read<T: FromBytes + IntoBytes>(self) -> Option<T> {
+        (self.len == size_of::<T>()).then(|| {
+            let mut value = T::new_zeroed();
+            Destination::from(value.as_mut_bytes()).copy_from(self);
+            value
+        })
+    }
+
     /// A private copy.
     pub fn to_vec(self) -> Vec<u8> {
         let mut copy = Vec::with_capacity(self.len);
         self.append_to(&mut copy);
         copy
+    }
+
+    /// A private copy, unless there is no memory for it.
+    pub fn try_to_vec(self) -> Option<Vec<u8>> {
+        let mut copy = Vec::new();
+        copy.try_reserve_exact(self.len).ok()?;
+        self.append_to(&mut copy);
+        Some(copy)
     }
 
     /// Adds a copy to the end of `bytes`.
@@ -95,7 +122,7 @@ impl<'a> Destination<'a> {
     /// from it is used.
     #[inline]
     pub unsafe fn new(address: usize, len: usize) -> Self {
-        Self(Source { address, len, valid: PhantomData })
+        Self(Source { address, len, valid: PhantomData }, PhantomData)
     }
 
     /// The same bytes, for reading.
@@ -119,7 +146,7 @@ impl<'a> Destination<'a> {
     /// The `len` bytes from `offset` on. Panics if they are not all within these.
     #[inline]
     pub fn part(self, offset: usize, len: usize) -> Self {
-        Self(self.0.part(offset, len))
+        Self(self.0.part(offset, len), PhantomData)
     }
 
     /// Fills these bytes from as many others, which may overlap them.
@@ -241,7 +268,7 @@ impl<'a> From<&'a mut [u8]> for Destination<'a> {
     #[inline]
     fn from(bytes: &'a mut [u8]) -> Self {
         let address = bytes.as_mut_ptr().expose_provenance();
-        Self(Source { address, len: bytes.len(), valid: PhantomData })
+        Self(Source { address, len: bytes.len(), valid: PhantomData }, PhantomData)
     }
 }
 

@@ -26,9 +26,9 @@ type Call = unsafe extern "C" fn(
 
 /// A page at a random address, by which others can tell this process from one that has taken over
 /// its number.
-pub struct Landmark(Mapping);
+pub struct IdentityPage(Mapping);
 
-impl Landmark {
+impl IdentityPage {
     /// A new one.
     pub fn new() -> io::Result<Self> {
         // Programs, heaps, libraries and sanitizers keep to the ends of the address space.
@@ -44,14 +44,14 @@ impl Landmark {
     }
 }
 
-/// Another process. Each copy begins with a byte at its [`Landmark`], in the same system call. So
+/// Another process. Each copy begins with a byte at its [`IdentityPage`], in the same system call. So
 /// one that meets a stranger, or a new program, fails before it has changed anything.
 #[derive(Clone, Copy)]
 pub struct Process {
     /// Its number.
     pub id: Pid,
-    /// The address of its landmark.
-    pub landmark: u64,
+    /// The address of its identity_page.
+    pub identity_page: u64,
 }
 
 impl Process {
@@ -78,8 +78,8 @@ impl Process {
     }
 
     /// Makes the least copy that there is, which changes nothing.
-    pub fn copy_trifle(self) -> Result<(), Errno> {
-        self.read(Destination::from(&mut [0][..]), self.landmark)
+    pub fn copy_one_byte(self) -> Result<(), Errno> {
+        self.read(Destination::from(&mut [0][..]), self.identity_page)
     }
 
     /// The last `tail` bytes are a remote range of their own.
@@ -105,7 +105,7 @@ impl Process {
             let split = end.saturating_sub(tail).max(done);
             let here = [vector(byte, 1), part(local.address(), done, end)];
             let there = [
-                vector(self.landmark as usize, 1),
+                vector(self.identity_page as usize, 1),
                 part(remote, done, split),
                 part(remote, split, end),
             ];
@@ -130,8 +130,8 @@ impl Process {
 
 /// Whether the system keeps us out of the memory of the process `id`.
 pub fn is_refused(id: Pid) -> bool {
-    // Permission is checked first, so a missing landmark means that it was given.
-    let outcome = Process { id, landmark: 0 }.read(Destination::from(&mut [][..]), 0);
+    // Permission is checked first, so a missing identity_page means that it was given.
+    let outcome = Process { id, identity_page: 0 }.read(Destination::from(&mut [][..]), 0);
     !matches!(outcome, Ok(()) | Err(Errno::SRCH))
 }
 
@@ -143,8 +143,8 @@ mod tests {
 
     #[test]
     fn landing_copies_every_length_whole() {
-        let landmark = Landmark::new().unwrap();
-        let process = Process { id: getpid(), landmark: landmark.address() };
+        let identity_page = IdentityPage::new().unwrap();
+        let process = Process { id: getpid(), identity_page: identity_page.address() };
         let data = Vec::from_iter(1..=20_u8);
         for len in 0..=data.len() {
             let mut memory = [0_u8; 21];
@@ -156,12 +156,12 @@ mod tests {
 
     #[test]
     fn a_process_without_the_landmark_is_neither_written_nor_read() {
-        let (landmark, mut memory) = (Landmark::new().unwrap(), [0_u8; 4]);
-        let process = Process { id: getpid(), landmark: landmark.address() };
+        let (identity_page, mut memory) = (IdentityPage::new().unwrap(), [0_u8; 4]);
+        let process = Process { id: getpid(), identity_page: identity_page.address() };
         let address = memory.as_mut_ptr().expose_provenance() as u64;
         assert_eq!(process.write(b"ours"[..].into(), address), Ok(()));
         assert_eq!(process.write(b"ours"[..].into(), 8), Err(Errno::FAULT));
-        drop(landmark);
+        drop(identity_page);
         let mut copy = [0; 4];
         assert_eq!(process.write(b"lost"[..].into(), address), Err(Errno::SRCH));
         assert_eq!(process.read((&mut copy[..]).into(), address), Err(Errno::SRCH));

@@ -13,13 +13,13 @@ use std::sync::atomic::{AtomicBool, AtomicPtr, compiler_fence, fence};
 use rustix::thread::{MembarrierCommand, membarrier};
 
 use super::lock::wait_until;
-use super::seat::Seat;
 use super::sync::{GRACE, rarely};
 use super::thread::sleep;
+use super::thread_slot::ThreadSlot;
 
 /// Whether this thread holds a [`Pass`], as it may in a signal handler or an allocator's hook.
 pub fn is_inside() -> bool {
-    Seat::own_if_taken().is_some_and(|seat| seat.passes.load(Relaxed) > 0)
+    ThreadSlot::own_if_taken().is_some_and(|seat| seat.passes.load(Relaxed) > 0)
 }
 
 /// Acts as a full fence on every thread of the process.
@@ -45,11 +45,11 @@ pub struct Pass<'a, T> {
     gate: PhantomData<&'a T>,
 }
 
-struct Presence(&'static Seat);
+struct Presence(&'static ThreadSlot);
 
 impl Presence {
     #[inline(always)]
-    fn announce(seat: &'static Seat) -> Self {
+    fn announce(seat: &'static ThreadSlot) -> Self {
         seat.passes.store(seat.passes.load(Relaxed) + 1, Relaxed);
         // `fence_all_threads` makes a real fence of this when it matters.
         compiler_fence(SeqCst);
@@ -96,17 +96,17 @@ impl<T> Gate<T> {
     #[inline(always)]
     pub fn enter(&self) -> Option<Pass<'_, T>> {
         // Callers that keep trying a closed gate must not always look present to `close`.
-        if self.is_open() { self.pass(Seat::own()) } else { None }
+        if self.is_open() { self.pass(ThreadSlot::own()) } else { None }
     }
 
     /// [`enter`](Self::enter) for a short path, which makes no call. It may fail for any reason.
     #[inline(always)]
     pub fn try_enter(&self) -> Option<Pass<'_, T>> {
-        Seat::own_if_hashed().map_or_else(|| rarely(None), |seat| self.pass(seat))
+        ThreadSlot::own_if_hashed().map_or_else(|| rarely(None), |seat| self.pass(seat))
     }
 
     #[inline(always)]
-    fn pass(&self, seat: &'static Seat) -> Option<Pass<'_, T>> {
+    fn pass(&self, seat: &'static ThreadSlot) -> Option<Pass<'_, T>> {
         let presence = Presence::announce(seat);
         // Acquires the value that `open` released.
         let Some(value) = NonNull::new(self.value.load(Acquire)) else { return rarely(None) };
@@ -119,7 +119,7 @@ impl<T> Gate<T> {
         // SAFETY: the gate's reference keeps the value alive.
         evict(unsafe { value.as_ref() });
         fence_all_threads();
-        for seat in Seat::all() {
+        for seat in ThreadSlot::all() {
             // Acquires what the thread did before its `Presence` was dropped.
             wait_until(|| seat.passes.load(Acquire) == 0);
         }
@@ -144,7 +144,7 @@ impl<T> Gate<T> {
     /// Forgets the value and the other threads, in the child of a `fork`.
     pub fn abandon(&self) {
         self.value.store(ptr::null_mut(), Relaxed);
-        Seat::vacate_others();
+        ThreadSlot::vacate_others();
     }
 }
 

@@ -1,17 +1,46 @@
-//! The lock of the fast paths.
+//! Locks that never allocate, so that an allocator's hook may take them.
 //!
-//! Releasing it is a plain store. A mutex that can park its waiters needs a read-modify-write
-//! there, which would wait for the cache miss of the ring store just before it. This lock also
-//! never allocates, so an allocator's hook may take it, and it keeps no table of waiters that a
-//! `fork` could leave stale.
+//! [`Mutex`] is the standard library's. [`Lock`] is for the state of a peer, which every message
+//! locks: releasing it is a plain store. The standard mutex needs an atomic exchange there, which
+//! waits for the cache miss of the store to the peer's ring just before it.
 
 use std::cell::Cell;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU8, AtomicU32};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
+use std::sync::atomic::{AtomicU8, AtomicU32};
+use std::sync::{MutexGuard, PoisonError, TryLockError};
 use std::time::Duration;
 use std::{hint, thread};
 
+use rustix::thread::futex::{self, Flags, Timespec};
+
+use super::sync::{GRACE, light_fence};
 use super::thread::sleep;
+
+/// The standard library's mutex, without poisoning: the C boundary has turned any panic into an
+/// error already, and later calls should still work.
+#[derive(Default)]
+pub struct Mutex<T>(std::sync::Mutex<T>);
+
+impl<T> Mutex<T> {
+    /// An unlocked mutex.
+    pub const fn new(value: T) -> Self {
+        Self(std::sync::Mutex::new(value))
+    }
+
+    /// Waits for the mutex.
+    pub fn lock(&self) -> MutexGuard<'_, T> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Takes the mutex unless some thread has it.
+    pub fn try_lock(&self) -> Option<MutexGuard<'_, T>> {
+        match self.0.try_lock() {
+            Ok(guard) => Some(guard),
+            Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+            Err(TryLockError::WouldBlock) => None,
+        }
+    }
+}
 
 /// A value that one thread at a time may use.
 pub type Lock<T> = lock_api::Mutex<RawLock, T>;
@@ -19,9 +48,13 @@ pub type Lock<T> = lock_api::Mutex<RawLock, T>;
 /// Access to the value in a [`Lock`].
 pub type Guard<'a, T> = lock_api::MutexGuard<'a, RawLock, T>;
 
+/// A [`Lock`] that its holder may take again.
+pub type ReentrantLock<T> = lock_api::ReentrantMutex<RawLock, parking_lot::RawThreadId, T>;
+
 /// The state of a [`Lock`].
 pub struct RawLock {
-    held: AtomicBool,
+    /// 1 or 0. Waiters sleep on it.
+    held: AtomicU32,
     /// `try_lock` gives way to these, or a polling thread could starve a posting one.
     waiters: AtomicU32,
     /// Roughly how often `lock` has found waiters.
@@ -45,26 +78,38 @@ impl RawLock {
 
     #[cold]
     fn lock_contended(&self) {
-        self.waiters.fetch_add(1, Relaxed);
-        wait_until(|| !self.held.load(Relaxed) && !self.held.swap(true, Acquire));
+        const SPINS: u32 = 256;
+        self.waiters.fetch_add(1, SeqCst);
+        let mut tries = 0_u32;
+        while self.held.load(Relaxed) != 0 || self.held.swap(1, Acquire) != 0 {
+            if tries < SPINS {
+                hint::spin_loop();
+            } else {
+                // An `unlock` that races with our arrival may miss us, so the first sleep is short.
+                let limit = Timespec::try_from(GRACE).ok().filter(|_| tries == SPINS);
+                let _ = futex::wait(&self.held, Flags::PRIVATE, 1, limit.as_ref());
+            }
+            tries = tries.saturating_add(1);
+        }
         self.waiters.fetch_sub(1, Relaxed);
+    }
+
+    #[cold]
+    fn wake_waiter(&self) {
+        let _ = futex::wake(&self.held, Flags::PRIVATE, 1);
     }
 
     /// Unlocks in the child of a `fork`, where the waiters do not exist.
     pub fn reset_after_fork(&self) {
         self.waiters.store(0, Relaxed);
-        self.held.store(false, Release);
+        self.held.store(0, Release);
     }
 }
 
-// SAFETY: only a swap that finds `held` false takes the lock, and it acquires what `unlock`
-// released.
+// SAFETY: only a swap that finds `held` 0 takes the lock, and it acquires what `unlock` released.
 unsafe impl lock_api::RawMutex for RawLock {
-    const INIT: Self = Self {
-        held: AtomicBool::new(false),
-        waiters: AtomicU32::new(0),
-        overtakings: AtomicU8::new(0),
-    };
+    const INIT: Self =
+        Self { held: AtomicU32::new(0), waiters: AtomicU32::new(0), overtakings: AtomicU8::new(0) };
 
     type GuardMarker = lock_api::GuardSend;
 
@@ -73,58 +118,63 @@ unsafe impl lock_api::RawMutex for RawLock {
         if self.waiters.load(Relaxed) != 0 {
             self.give_way();
         }
-        if self.held.swap(true, Acquire) {
+        if self.held.swap(1, Acquire) != 0 {
             self.lock_contended();
         }
     }
 
     #[inline]
     fn try_lock(&self) -> bool {
-        self.waiters.load(Relaxed) == 0 && !self.held.swap(true, Acquire)
+        self.waiters.load(Relaxed) == 0 && self.held.swap(1, Acquire) == 0
     }
 
     #[inline]
     unsafe fn unlock(&self) {
-        self.held.store(false, Release);
-    }
-}
-
-// SAFETY: both leave the lock as `unlock` and `lock` do.
-unsafe impl lock_api::RawMutexFair for RawLock {
-    unsafe fn unlock_fair(&self) {
-        self.held.store(false, Release);
-        wait_until(|| self.waiters.load(Relaxed) == 0 || self.held.load(Relaxed));
-    }
-
-    unsafe fn bump(&self) {
-        if self.waiters.load(Relaxed) > 0 {
-            // SAFETY: the caller holds the lock.
-            unsafe { self.unlock_fair() };
-            lock_api::RawMutex::lock(self);
+        self.held.store(0, Release);
+        light_fence();
+        if self.waiters.load(Relaxed) != 0 {
+            self.wake_waiter();
         }
     }
+
+    fn is_locked(&self) -> bool {
+        self.held.load(Relaxed) != 0
+    }
 }
 
-/// `try_lock` for a caller that will keep trying. It yields now and then, for the holder's sake.
+/// Unlocks `lock` in the child of a `fork`, and gives it a new `value` without dropping the old.
+///
+/// # Safety
+/// The process must have one thread, which does not hold the lock.
+pub unsafe fn replace_after_fork<T>(lock: &Lock<T>, value: T) {
+    // SAFETY: whoever held the lock is gone, and what it left half done is never read.
+    unsafe {
+        lock.raw().reset_after_fork();
+        lock.data_ptr().write(value);
+    }
+}
+
+/// `try_lock` for a caller that will keep trying.
 #[inline(always)]
 pub fn poll_lock<T>(lock: &Lock<T>) -> Option<Guard<'_, T>> {
-    // Inlined, its thread-local would be looked up ahead of the caller's loop.
-    #[cold]
-    #[inline(never)]
-    fn miss() {
-        thread_local! {
-            static MISSES: Cell<u8> = const { Cell::new(0) };
-        }
-        MISSES.set((MISSES.get() + 1) % MEETINGS_PER_YIELD);
-        if MISSES.get() == 0 {
-            thread::yield_now();
-        }
-    }
     let guard = lock.try_lock();
     if guard.is_none() {
-        miss();
+        note_missed_lock();
     }
     guard
+}
+
+/// A caller that polls has found a lock held. This yields now and then, for the holder's sake.
+#[cold]
+#[inline(never)]
+pub fn note_missed_lock() {
+    thread_local! {
+        static MISSES: Cell<u8> = const { Cell::new(0) };
+    }
+    MISSES.set((MISSES.get() + 1) % MEETINGS_PER_YIELD);
+    if MISSES.get() == 0 {
+        thread::yield_now();
+    }
 }
 
 /// Waits for something that another thread is about to do: spins, then yields, then naps.

@@ -6,8 +6,8 @@ use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 
 use rustix::fs::{
-    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fstat, ftruncate,
-    memfd_create,
+    FallocateFlags, MemfdFlags, SealFlags, fallocate, fcntl_add_seals, fcntl_get_seals, fstat,
+    fstatfs, ftruncate, memfd_create,
 };
 use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, munmap};
 use rustix::process::{Resource, getrlimit};
@@ -49,10 +49,15 @@ impl MemoryFile {
     }
 }
 
-/// Another process's file.
-impl From<Fd> for MemoryFile {
-    fn from(file: Fd) -> Self {
-        Self(file)
+/// Another process's file. That process need not be trusted, so this refuses a file that could
+/// shrink or run out of huge pages: either would make an access to its mapping raise `SIGBUS`.
+impl TryFrom<Fd> for MemoryFile {
+    type Error = io::Error;
+
+    fn try_from(file: Fd) -> io::Result<Self> {
+        let is_safe = fcntl_get_seals(&file)?.contains(SealFlags::SHRINK)
+            && fstatfs(&file)?.f_type == libc::TMPFS_MAGIC;
+        if is_safe { Ok(Self(file)) } else { Err(io::Error::from_raw_os_error(libc::EPROTO)) }
     }
 }
 
@@ -109,6 +114,25 @@ impl Mapping {
         // SAFETY: the advice applies to this mapping alone.
         let _ = unsafe { madvise(start, len, Advice::LinuxDontFork) };
         Self { address: start.expose_provenance(), len }
+    }
+
+    /// Makes the same addresses show the start of `file`. Other threads may be reading them.
+    ///
+    /// # Safety
+    /// The file's bytes must be valid for whoever reads the mapping.
+    pub unsafe fn replace(&self, file: &MemoryFile) -> io::Result<()> {
+        if file.size()? < self.len as u64 {
+            return Err(io::Error::from_raw_os_error(libc::EPROTO));
+        }
+        let start = ptr::with_exposed_provenance_mut(self.address);
+        // SAFETY: each call changes this mapping alone. Failed advice costs only memory.
+        unsafe {
+            mmap(start, self.len, Self::ACCESS, MapFlags::SHARED | MapFlags::FIXED, file, 0)
+                .inspect_err(|_| self.blank_out())?;
+            let _ = madvise(start, self.len, Advice::LinuxDontFork);
+            let _ = madvise(start, self.len, Advice::LinuxDontDump);
+        }
+        Ok(())
     }
 
     /// Lets go of the pages, for one that other threads may still read. They read zeroes.

@@ -65,11 +65,11 @@ impl AsFd for Poller {
     }
 }
 
-/// A descriptor that is readable from when it is rung until it is silenced.
+/// An eventfd, which is readable from when it is rung until it is cleared.
 #[derive(Debug)]
-pub struct Bell(Fd);
+pub struct Doorbell(Fd);
 
-impl Bell {
+impl Doorbell {
     /// A silent bell.
     pub fn new() -> io::Result<Self> {
         Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
@@ -83,20 +83,20 @@ impl Bell {
     }
 
     /// Undoes every ring so far.
-    pub fn silence(&self) {
+    pub fn clear(&self) {
         // It fails only if the bell is silent already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
 /// Another process's bell.
-impl From<Fd> for Bell {
+impl From<Fd> for Doorbell {
     fn from(fd: Fd) -> Self {
         Self(fd)
     }
 }
 
-impl AsFd for Bell {
+impl AsFd for Doorbell {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }

@@ -30,6 +30,12 @@ impl<T: Shareable> Shared<T> {
         Ok(Self(Mapping::of_file(file, 0, size_of::<T>())?.undumped(), PhantomData))
     }
 
+    /// Shows the `T` in another `file` at the same address.
+    pub fn replace(&self, file: &MemoryFile) -> io::Result<()> {
+        // SAFETY: any bytes make a valid `T`.
+        unsafe { self.0.replace(file) }
+    }
+
     /// See [`Mapping::blank_out`].
     ///
     /// # Safety

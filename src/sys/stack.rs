@@ -47,6 +47,14 @@ pub fn on_large_stack<T>(call: impl FnOnce() -> T) -> T {
     STACKS.iter().find_map(Lock::try_lock).as_deref_mut().unwrap_or(&mut Stack::new()).run(call)
 }
 
+/// The addresses that the frames near the caller's may take up: its callers', and its callees'.
+#[inline(always)]
+pub fn nearby_frames() -> std::ops::Range<u64> {
+    let marker = 0_u8;
+    let here = std::hint::black_box(&raw const marker).addr() as u64;
+    here.saturating_sub(64 << 10)..here + (8 << 10)
+}
+
 #[cfg(test)]
 mod tests {
     use std::hint::black_box;

@@ -1,6 +1,6 @@
 //! Connections that carry a stream of bytes: TCP, or a Unix socket where a host has no network.
 //!
-//! No call is a cancellation point, none but [`Stream::connect`] blocks, and the child of a `fork`
+//! No call is a cancellation point or blocks, and the child of a `fork`
 //! keeps none of the sockets.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -18,10 +18,10 @@ use rustix::net::{
 
 use super::bytes::{Destination, Source};
 use super::checkers::valgrind;
-use super::fd::{Fd, OPEN, StandardReserved};
+use super::fd::Fd;
 use super::interfaces::is_link_local;
 use super::resolve::canonical;
-use super::tcp::{FLAGS, is_lost_connection, socket, wait_for, wait_for_any};
+use super::tcp::{FLAGS, is_lost_connection, socket, wait_for_any};
 
 /// The most ranges that one call sends.
 pub const MOST_PARTS: usize = 32;
@@ -110,10 +110,22 @@ impl Listener {
         Ok(net::getsockname(&self.0)?.try_into()?)
     }
 
-    /// The next connection, or `WouldBlock`.
-    pub fn accept(&self) -> io::Result<Stream> {
-        let lost_is_none = |error| if is_lost_connection(error) { Errno::AGAIN } else { error };
-        Fd::open(|| net::accept_with(&self.0, FLAGS).map_err(lost_is_none)).map(Stream::new)
+    /// Refuses further callers, even if the child of a `fork` still holds the socket.
+    pub fn stop(&self) {
+        let _ = net::shutdown(self, Shutdown::Both);
+    }
+
+    /// The next connection with its caller's address, which a Unix socket lacks, or `WouldBlock`.
+    pub fn accept(&self) -> io::Result<(Stream, Option<SocketAddr>)> {
+        let mut caller = None;
+        let socket = Fd::open(|| match net::acceptfrom_with(&self.0, FLAGS) {
+            Ok((socket, address)) => {
+                caller = address.and_then(|address| address.try_into().ok());
+                Ok(socket)
+            }
+            Err(error) => Err(if is_lost_connection(error) { Errno::AGAIN } else { error }),
+        })?;
+        Ok((Stream::new(socket), caller.map(canonical)))
     }
 }
 
@@ -127,21 +139,11 @@ impl Stream {
         Self(socket)
     }
 
-    /// Two ends that need no network.
-    pub fn unix_pair() -> io::Result<[Self; 2]> {
-        let _reserved = StandardReserved::enter();
-        let mut open = OPEN.lock();
-        let (one, other) = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None)?;
-        let ends = (open.adopt(one), open.adopt(other));
-        // Dropping a descriptor takes the lock.
-        drop(open);
-        Ok([Self(ends.0?), Self(ends.1?)])
-    }
-
-    /// [`unix_pair`](Self::unix_pair), which must succeed.
+    /// Two connected Unix sockets.
     #[cfg(any(test, fuzzing))]
     pub fn pair() -> [Self; 2] {
-        Self::unix_pair().unwrap()
+        let ends = net::socketpair(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None).unwrap();
+        <[_; 2]>::from(ends).map(|end| Self(Fd::open(|| Ok(end)).unwrap()))
     }
 
     /// Connects to the abstract Unix socket `name`.
@@ -171,18 +173,6 @@ impl Stream {
             Ok(()) | Err(Errno::INPROGRESS | Errno::INTR) => Ok(stream),
             Err(error) => Err(error.into()),
         }
-    }
-
-    /// [`dial`](Self::dial), and waits until `deadline` for the outcome.
-    pub fn connect(
-        source: Option<IpAddr>,
-        target: SocketAddr,
-        traffic: Traffic,
-        deadline: Instant,
-    ) -> io::Result<Self> {
-        let stream = Self::dial(source, target, traffic)?;
-        wait_for(&stream, PollFlags::OUT, deadline)?;
-        stream.check_connected().map(|()| stream)
     }
 
     /// The outcome of [`dial`](Self::dial). A firewall's rejection is `EACCES` where it can be told
@@ -270,8 +260,12 @@ impl Stream {
     /// Whether the other host has been asked again and again, and not answered for `timeout`.
     pub fn is_silent(&self, timeout: Duration) -> bool {
         let (info, _) = self.info();
-        (info.tcpi_probes > 1 || info.tcpi_retransmits > 1)
-            && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout
+        (info.tcpi_probes > 1 || info.tcpi_retransmits > 1) && self.silent_for() > timeout
+    }
+
+    /// How long ago the other host last acknowledged anything.
+    pub fn silent_for(&self) -> Duration {
+        Duration::from_millis(self.info().0.tcpi_last_ack_recv.into())
     }
 
     /// If the network is losing what we send, how many bytes it has delivered so far. A peer that
@@ -414,13 +408,6 @@ fn message(vectors: &mut [libc::iovec]) -> libc::msghdr {
 
 fn count(result: c_long) -> io::Result<usize> {
     result.try_into().map_err(|_| io::Error::last_os_error())
-}
-
-/// A stream that another process has passed to us.
-impl From<Fd> for Stream {
-    fn from(socket: Fd) -> Self {
-        Self(socket)
-    }
 }
 
 impl From<Stream> for Fd {

@@ -1,101 +1,132 @@
-//! The transports that one rank has opened.
+//! All that a worker polls besides its channels: the transports' shared queues, and the poll set.
 
-use std::sync::Arc;
+use std::io;
 use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::{Arc, OnceLock};
 
 use super::shm::Shm;
-use super::tcp::Tcp;
-use super::{Attention, HalfLink, Introduction, Transport};
-use crate::Rank;
-use crate::error::{Fault, OsError};
+use super::{Attention, PollSet, SocketNeed, Transport};
+use crate::PeerId;
 use crate::settings::TransportKind;
-use crate::sys::heap;
+use crate::sys::poller::Poller;
 
-/// A rank's transports, best first.
-#[derive(Default)]
+/// A worker has at most one shared queue of each kind of transport.
 pub struct Transports {
-    all: Vec<Arc<dyn Transport>>,
+    by_kind: [OnceLock<Arc<dyn Transport>>; TransportKind::ALL.len()],
     /// Known by name, because every probe polls it.
-    shm: Option<Arc<Shm>>,
-    /// Known by name, because its connections come to the control sockets' port.
-    tcp: Option<Arc<Tcp>>,
-    others: Vec<Arc<dyn Transport>>,
-    /// Some other transport has had a link, and so is worth polling.
-    others_used: AtomicBool,
+    shm: OnceLock<Arc<Shm>>,
+    poll_set: OnceLock<Arc<PollSet>>,
+    /// A channel has been made that only a system call or a device can say anything about.
+    has_slow_channels: AtomicBool,
 }
 
 impl Transports {
-    /// Adds shared memory as the next best.
-    pub fn add_shm(&mut self, shm: Arc<Shm>) {
-        self.shm = Some(shm.clone());
-        self.all.push(shm);
+    /// The progress thread's poller reports their alarms by the tokens below this.
+    pub const TOKENS: u64 = TransportKind::ALL.len() as u64 + 1;
+
+    /// An empty set.
+    pub fn new() -> Self {
+        let (by_kind, shm, poll_set, has_slow_channels) = Default::default();
+        Self { by_kind, shm, poll_set, has_slow_channels }
     }
 
-    /// Adds TCP as the next best.
-    pub fn add_tcp(&mut self, tcp: Arc<Tcp>) {
-        self.tcp = Some(tcp.clone());
-        self.add(tcp);
-    }
-
-    /// TCP, if it is among them.
-    pub fn tcp(&self) -> Option<&Tcp> {
-        self.tcp.as_deref()
-    }
-
-    /// Adds any other transport as the next best.
-    pub fn add(&mut self, transport: Arc<dyn Transport>) {
-        self.others.push(transport.clone());
-        self.all.push(transport);
-    }
-
-    /// Shared memory, if it is among them.
-    pub fn shm(&self) -> Option<&Arc<Shm>> {
-        self.shm.as_ref()
-    }
-
-    /// Each of them, best first.
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<dyn Transport>> {
-        self.all.iter()
-    }
-
-    /// Makes our half of a link by the transport of that `kind`.
-    pub fn prepare(
-        &self,
-        kind: TransportKind,
-        with: Introduction,
-    ) -> Result<Box<dyn HalfLink>, Fault> {
-        let transport = self.iter().find(|each| each.kind() == kind).ok_or(Fault::NoPath)?;
-        if heap::is_short() {
-            return Err(Fault::Connect(OsError(libc::ENOMEM)));
+    /// Starts polling `transport`, unless there is one of its kind already.
+    pub fn add(&self, transport: &Arc<dyn Transport>, poller: &Poller) -> io::Result<()> {
+        let index = transport.kind() as usize;
+        if let Some(alarm) = transport.alarm().filter(|_| self.by_kind[index].get().is_none()) {
+            poller.add(alarm, index as u64)?;
+            let _ = self.by_kind[index].set(transport.clone());
+            let any: Arc<dyn std::any::Any + Send + Sync> = transport.clone();
+            let _ = any.downcast().map(|shm| self.shm.set(shm));
         }
-        self.others_used.fetch_or(kind != TransportKind::Shm, SeqCst);
-        transport.clone().prepare(with)
+        Ok(())
+    }
+
+    /// Gets ready for a channel of `transport`, in a worker of so many `peers`. One thread at a
+    /// time calls this.
+    pub fn prepare_for(
+        &self,
+        transport: &dyn Transport,
+        peers: u32,
+        poller: &Poller,
+    ) -> io::Result<Option<Arc<PollSet>>> {
+        if transport.socket_need() == SocketNeed::Local {
+            return Ok(None);
+        }
+        if transport.alarm().is_none() {
+            self.open_poll_set(peers, poller)?;
+        }
+        self.has_slow_channels.store(true, SeqCst);
+        Ok(self.poll_set.get().cloned())
+    }
+
+    /// Makes the poll set, unless there is one. One thread at a time calls this.
+    pub fn open_poll_set(&self, peers: u32, poller: &Poller) -> io::Result<()> {
+        if self.poll_set.get().is_none() {
+            let poll_set = PollSet::new(peers)?;
+            poller.add(poll_set.alarm(), Self::TOKENS - 1)?;
+            let _ = self.poll_set.set(Arc::new(poll_set));
+        }
+        Ok(())
+    }
+
+    fn iter(&self) -> impl Iterator<Item = &Arc<dyn Transport>> {
+        self.by_kind.iter().filter_map(OnceLock::get)
     }
 
     /// Whether a poll that finds nothing makes no system call.
     pub fn are_cheap_to_poll(&self) -> bool {
-        !self.others_used.load(Relaxed)
+        !self.has_slow_channels.load(Relaxed)
     }
 
     /// See [`Transport::poll`].
     #[inline(always)]
-    pub fn poll(&self, news: &mut dyn FnMut(Rank)) {
-        if let Some(shm) = &self.shm {
-            shm.poll(news);
+    pub fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
+        if let Some(shm) = self.shm.get() {
+            shm.poll(ready);
         }
-        if self.others_used.load(Relaxed) {
-            self.poll_others(news);
+        if !self.are_cheap_to_poll() {
+            self.poll_slow_ones(ready);
         }
     }
 
     #[inline(never)]
-    fn poll_others(&self, news: &mut dyn FnMut(Rank)) {
-        self.others.iter().for_each(|each| each.poll(news));
+    fn poll_slow_ones(&self, ready: &mut dyn FnMut(PeerId)) {
+        self.iter().for_each(|each| each.poll(ready));
+        if let Some(poll_set) = self.poll_set.get() {
+            poll_set.poll(ready);
+        }
+    }
+
+    /// See [`Transport::try_catch_up`].
+    pub fn try_catch_up(&self) -> bool {
+        self.iter().all(|each| each.try_catch_up())
     }
 
     /// See [`Transport::set_attention`].
     pub fn set_attention(&self, attention: Attention) {
         self.iter().for_each(|each| each.set_attention(attention));
+        if let Some(poll_set) = self.poll_set.get() {
+            poll_set.set_armed(attention == Attention::Asleep);
+        }
+    }
+
+    /// Tells the peers that can see it at no cost that the application has begun to poll.
+    pub fn note_polling(&self) {
+        self.shm.get().iter().for_each(|shm| shm.set_polling(true));
+    }
+
+    /// Clears the alarm that the poller has reported by `token`.
+    pub fn clear_alarm(&self, token: u64) {
+        match self.by_kind.get(token as usize) {
+            Some(transport) => transport.get().iter().for_each(|it| it.clear_alarm()),
+            None => self.poll_set.get().iter().for_each(|it| it.clear_alarm()),
+        }
+    }
+
+    /// See [`Transport::halt`].
+    pub fn halt(&self) {
+        self.iter().for_each(|each| each.halt());
     }
 }

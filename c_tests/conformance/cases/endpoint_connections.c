@@ -220,17 +220,18 @@ static void check_choice(const char *servers, const char *clients, const char *e
 
 CASE(verbs_is_chosen_only_where_both_ends_have_it, EXACTLY(2), .transports = "verbs",
      .may_print = true) {
-    check_choice("", "", "verbs");
+    check_choice("", "", "shm");
+    check_choice("verbs,tcp", "", "verbs");
     check_choice("shm", "verbs,tcp", "verbs");
     check_choice("tcp", "", "tcp");
-    check_choice("", "shm,tcp", "tcp");
-    check_choice("tcp", "verbs", "rules out tcp");
+    check_choice("verbs,tcp", "shm,tcp", "tcp");
+    check_choice("tcp", "verbs", "allows at both ends");
     /* The server has a device, and finds it useless only when it tries. */
     if (my_rank == SERVER)
         setenv("PHOTON_VERBS_GID_INDEX", "200", true);
-    check_choice("", "", "tcp");
+    check_choice("verbs,tcp", "", "tcp");
     if (my_rank == CLIENT)
         setenv("PHOTON_VERBS_DEVICE", "none", true);
-    check_choice("", "", "tcp");
-    check_choice("", "verbs", "PHOTON_TRANSPORT asks for verbs");
+    check_choice("verbs,tcp", "", "tcp");
+    check_choice("", "verbs", "cannot use verbs");
 }

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
-#define SILENT_PAIR EXACTLY(2), .transports = "tcp,verbs"
+#define SILENT_PAIR EXACTLY(2)
 
 /* The default receive depth. Of 1 MiB each, they are more than the sockets or an adapter hold. */
 enum { COUNT = 16 };
@@ -95,21 +95,21 @@ static void exit_from_handler(int unused) {
 
 static pthread_t main_thread;
 
-static bool is_in_poll(pid_t thread) {
+static bool is_asleep(pid_t thread) {
     char path[64];
     snprintf(path, sizeof path, "/proc/self/task/%d/syscall", (int)thread);
-    return atoi(read_file(path)) == SYS_ppoll;
+    return atoi(read_file(path)) == SYS_futex;
 }
 
 static void interrupt_main_thread(int unused) {
     /* The wait wakes once more when the sockets have filled. */
     for (int sightings = 0; sightings < 50; sleep_ms(1))
-        sightings = is_in_poll(getpid()) ? sightings + 1 : 0;
+        sightings = is_asleep(getpid()) ? sightings + 1 : 0;
     CHECK_EQ(pthread_kill(main_thread, SIGUSR1), 0);
     resume_server_later(unused);
 }
 
-CASE(exit_from_a_signal_handler_during_a_wait_delivers, EXACTLY(2), .transports = "tcp") {
+CASE(exit_from_a_signal_handler_during_a_wait_delivers, SILENT_PAIR) {
     connect_pair(NULL);
     barrier();
     if (my_rank == SERVER) {
@@ -237,7 +237,7 @@ CASE(exit_prints_how_much_was_left_for_whom, BETWEEN_TWO) {
     check_loss_is_reported(true);
 }
 
-CASE(close_reports_what_an_earlier_time_out_has_lost, OVER_TCP) {
+CASE(close_reports_what_an_earlier_time_out_has_lost, OWNER_CHECKS) {
     port = open_listener(NULL);
     message = new_unregistered(MIB);
     endpoint = my_rank == SERVER ? accept_one() : connect_to(port, OPTIONS(.timeout_ms = 300));
@@ -303,7 +303,7 @@ static void resume_server_once_closing(int unused) {
     resume_rank(SERVER);
 }
 
-CASE(nothing_is_taken_or_written_once_a_close_has_begun, OVER_TCP) {
+CASE(nothing_is_taken_or_written_once_a_close_has_begun, OWNER_CHECKS) {
     connect_pair(OPTIONS(.receive_depth = COUNT + 1));
     share_with_children();
     buffer source = fill(new_unregistered(SMALL), pattern(SERVER, 0));

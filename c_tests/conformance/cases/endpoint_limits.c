@@ -67,7 +67,7 @@ static void check_limit(size_t size, size_t count) {
     OK(photon_endpoint_close(endpoint));
 }
 
-CASE(any_depth_holds_only_256_mib_by_default, OVER_TCP) {
+CASE(any_depth_holds_only_256_mib_by_default, OWNER_CHECKS) {
     check_limit(MIB, 256);
 }
 
@@ -79,7 +79,7 @@ CASE(receivers_setting_bounds_empty_messages_and_admits_one_that_is_longer, BETW
         check_limit(0, MIB / 128);
 }
 
-CASE(receiver_without_memory_holds_its_sender_back_and_loses_nothing, OVER_TCP) {
+CASE(receiver_without_memory_holds_its_sender_back_and_loses_nothing, OWNER_CHECKS) {
     const size_t sizes[] = {40 * MIB, 0, 100, 70 * KIB, 3, 40 * MIB, 8};
     awaited = "for memory";
     endpoint = pair_up(my_rank == SERVER ? OPTIONS(.max_message_size = 40 * MIB, REPORTING)
@@ -105,7 +105,8 @@ CASE(receiver_without_memory_holds_its_sender_back_and_loses_nothing, OVER_TCP) 
     OK(photon_endpoint_close(endpoint));
 }
 
-CASE(messages_that_wait_without_memory_outlast_their_sender, OVER_TCP) {
+CASE(messages_that_wait_without_memory_outlast_their_sender, EXACTLY(2), .transports = "shm,tcp",
+     .may_print = true) {
     enum { COUNT = 16, SIZE = 2 * KIB };
     /* Otherwise the endpoint's thread would have an arena of its own, with room to spare. */
     mallopt(M_ARENA_MAX, 1);
@@ -134,7 +135,7 @@ static void lift_memory_limit_later(int unused) {
     set_limit(RLIMIT_AS, usual_limit);
 }
 
-CASE(sender_without_memory_waits_for_it, OVER_TCP) {
+CASE(sender_without_memory_waits_for_it, OWNER_CHECKS) {
     /* No arena of malloc's has room for this in reserve. */
     endpoint = pair_up(OPTIONS(.max_message_size = 70 * MIB));
     buffer message = fill(new_unregistered(70 * MIB), pattern(my_rank, 0));
@@ -166,7 +167,7 @@ CASE(send_that_waits_for_the_depth_is_one_warning, BETWEEN_TWO) {
     barrier();
 }
 
-CASE(receive_that_waits_for_the_peers_program_is_one_note, OVER_TCP) {
+CASE(receive_that_waits_for_the_peers_program_is_one_note, OWNER_CHECKS) {
     awaited = "for the peer to send";
     endpoint = pair_up(OPTIONS(REPORTING));
     POLL_PAST_REPORT(try_receive(endpoint, 0));
@@ -197,9 +198,8 @@ CASE(messages_that_do_not_move_are_one_warning_though_no_call_is_made, BETWEEN_T
     barrier();
 }
 
-CASE(server_with_too_few_descriptors_after_its_welcome_keeps_the_client, OVER_TCP) {
+CASE(one_descriptor_is_enough_for_a_client, EXACTLY(2), .transports = "tcp") {
     uint16_t port = open_listener(NULL);
-    /* There is one for the client's socket, and none for the rest of its endpoint. */
     int lowest_free = dup(STDERR_FILENO);
     close(lowest_free);
     if (my_rank == SERVER)
@@ -207,10 +207,7 @@ CASE(server_with_too_few_descriptors_after_its_welcome_keeps_the_client, OVER_TC
     barrier();
     if (my_rank == CLIENT)
         send_bytes(endpoint = connect_to(port, NULL), NOTHING);
-    barrier();
-    if (my_rank == SERVER) {
-        TIMES_OUT(50, photon_accept(listener, 50, &endpoint));
-        set_limit(RLIMIT_NOFILE, MAX_DESCRIPTORS);
+    else
         receive_bytes(accept_one(), NOTHING);
-    }
+    barrier();
 }

@@ -216,7 +216,7 @@ static void check_pair_carries_on(void) {
     check_pattern(bytes, pattern(CLIENT, 0));
 }
 
-CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OVER_TCP) {
+CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OWNER_CHECKS) {
     enum { PAGES = 600, GUARD = 300 };
     const size_t page = getpagesize(), guard = GUARD * page;
     const size_t reaches[][2] = {
@@ -237,7 +237,7 @@ CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OVER_TCP) {
     check_pair_carries_on();
 }
 
-CASE(lending_touches_no_page, OVER_TCP) {
+CASE(lending_touches_no_page, OWNER_CHECKS) {
     endpoint = pair_up(NULL);
     const size_t size = UINT32_MAX;
     void *pages = mmap(NULL, size, PROT_READ | PROT_WRITE,
@@ -252,7 +252,7 @@ CASE(lending_touches_no_page, OVER_TCP) {
     CHECK_EQ(((char *)pages)[size - 1], my_rank == CLIENT ? '!' : 0);
 }
 
-CASE(refused_and_overtaken_accesses_fail_alone, OVER_TCP) {
+CASE(refused_and_overtaken_accesses_fail_alone, OWNER_CHECKS) {
     endpoint = pair_up(NULL);
     buffer range = new_unregistered(scaled(32 * MIB));
     size_t last = range.size - 1;
@@ -278,7 +278,7 @@ CASE(refused_and_overtaken_accesses_fail_alone, OVER_TCP) {
 }
 
 /* An adapter needs no process, so only over TCP does a stopped owner hold an access up. */
-CASE(stopped_owner_fails_an_access_after_the_timeout, OVER_TCP) {
+CASE(stopped_owner_fails_an_access_after_the_timeout, OWNER_CHECKS) {
     endpoint = pair_up(OPTIONS(.timeout_ms = 300));
     buffer bytes = fill(new_unregistered(SMALL), pattern(my_rank, 0));
     window lent = share(bytes, BOTH_RIGHTS);

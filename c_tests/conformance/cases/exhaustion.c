@@ -105,25 +105,33 @@ CASE(what_was_accepted_goes_on_when_memory_is_spent, EXACTLY(2), SHORT_OF_SOMETH
         expect_remotes(all[0], 0);
 }
 
-CASE(rank_with_no_memory_for_what_arrives_drops_that_peer, EXACTLY(3), SHORT_OF_SOMETHING) {
+CASE(rank_with_no_memory_for_ids_holds_their_sender_back, EXACTLY(3), SHORT_OF_SOMETHING) {
     /* Ids by value. Anything longer waits for room, as unreceived/ shows. */
     const int kinds[] = {0, 5};
+    enum { COUNT = 400000 };
     /* A thread's own arena would have 64 MiB put by. */
     mallopt(M_ARENA_MAX, 1);
     start_unbounded();
     if (my_rank == 1)
         allow_more_memory(2 * MIB);
     barrier();
-    while (my_rank == 0 && post_one(kinds[settings.seed % COUNT_OF(kinds)], 1) == PHOTON_OK)
-        try_probe(1, EVQ, NULL);
+    int completed = 0;
+    if (my_rank == 0) {
+        for (int i = 0; i < COUNT; i++)
+            OK(post_one(kinds[settings.seed % COUNT_OF(kinds)], 1));
+        for (double began = seconds_now(); seconds_now() - began < 0.3;)
+            completed += try_probe(1, EVQ, NULL).found;
+        CHECK(completed < COUNT);
+    }
     barrier();
     if (my_rank == 1) {
-        FAILS(photon_peer_status(0));
-        check_contains(photon_last_error(), "no memory");
+        OK(photon_peer_status(0));
         lift_limit(RLIMIT_AS);
-        notify(2, 1);
-    } else if (my_rank == 2) {
-        expect_remote(1, 1);
+        for (int i = 0; i < COUNT; i++)
+            expect_remote(2, 0);
+    } else if (my_rank == 0) {
+        while (completed++ < COUNT)
+            expect_local(1);
     }
     barrier();
     finalize();

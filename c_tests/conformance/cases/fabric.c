@@ -143,11 +143,12 @@ CASE(stalled_rank_survives_a_last_message_and_a_death, EXACTLY(2), OVER_FABRIC,
 }
 
 /* Rank 0 has a get from the victim and a put from it under way, and neither ever ends. */
-static void check_lost_peers_transfers_write_nothing(const char *model, bool spares_others) {
+CASE(stalled_transfers_write_nothing_once_failed, EXACTLY(3), OVER_FABRIC, .only_by_name = true,
+     .may_print = true) {
     enum { VICTIM = 1, BYSTANDER = 2 };
     use_library("fabric-wrapper.so");
     unsetenv("PHOTON_FABRIC_PROVIDER");
-    setenv("FABRIC_MODEL", model, true);
+    setenv("FABRIC_MODEL", "addresses", true);
     setenv("FABRIC_STALL", "yes", true);
     struct ring ring = start_ring(8 * MEDIUM);
     buffer fetched = new_registered(ring.target.size), first_target = buffer_of(0, ring.target);
@@ -171,25 +172,14 @@ static void check_lost_peers_transfers_write_nothing(const char *model, bool spa
             expect_no_event(EVQ);
         check_blank(fetched);
         check_blank(ring.target);
-        if (spares_others)
-            notify(BYSTANDER, 2);
+        notify(BYSTANDER, 2);
     }
-    if (my_rank == BYSTANDER && spares_others)
+    if (my_rank == BYSTANDER)
         expect_remote(2, 0);
     if (my_rank == VICTIM)
         await_exit_of(0);
     barrier();
     finalize();
-}
-
-#define WITH_THE_WRAPPER EXACTLY(3), OVER_FABRIC, .only_by_name = true, .may_print = true
-
-CASE(stalled_transfers_write_nothing_once_failed_if_relayed, WITH_THE_WRAPPER) {
-    check_lost_peers_transfers_write_nothing("offsets", true);
-}
-
-CASE(stalled_transfers_write_nothing_once_failed_if_direct, WITH_THE_WRAPPER) {
-    check_lost_peers_transfers_write_nothing("addresses", false);
 }
 
 /* The rest need ranks on two hosts that have no RDMA device. */

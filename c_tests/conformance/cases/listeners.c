@@ -49,25 +49,14 @@ static void check_is_dropped_within(int caller, int seconds) {
     close(caller);
 }
 
-/* A greeting from the next rank. Gives the connection if that is answered, and otherwise -1. */
-static int greet(struct sockaddr_in door, uint8_t version) {
-    uint8_t hello[2 + 29] = {29, 0, 'p', 'h', 'o', 't', 'o', 'n', version, 0, 0, (uint8_t)next_rank};
-    uint8_t challenge[2 + 57];
-    int caller = call(door, hello, sizeof hello);
-    if (recv(caller, challenge, sizeof challenge, MSG_WAITALL) == sizeof challenge)
-        return caller;
-    close(caller);
-    return -1;
-}
-
-/* Greets in each wire version until one is answered, and then offers a proof of all zeroes. */
+/* Greets as the next rank would, but with a proof of all zeroes. */
 static int call_with_a_wrong_secret(struct sockaddr_in door) {
-    int caller;
-    uint8_t version = 0;
-    while ((caller = greet(door, version)) < 0)
-        CHECK(++version != 0);
-    uint8_t offer[2 + 50] = {50, 0, 'p', 'h', 'o', 't', 'o', 'n', version, 0, 2};
-    CHECK_EQ(send(caller, offer, sizeof offer, MSG_NOSIGNAL), sizeof offer);
+    enum { PREAMBLE = 12, HELLO = 1 + 16 + 8 + 32 + 4 };
+    uint8_t greeting[PREAMBLE + 2 + HELLO] = {[PREAMBLE] = HELLO, 0, 1};
+    int caller = call(door, "", 0);
+    CHECK_EQ(recv(caller, greeting, PREAMBLE, MSG_WAITALL), PREAMBLE);
+    greeting[sizeof greeting - 4] = (uint8_t)next_rank;
+    CHECK_EQ(send(caller, greeting, sizeof greeting, MSG_NOSIGNAL), sizeof greeting);
     return caller;
 }
 

@@ -7,9 +7,10 @@
 #include <photon_endpoint.h>
 
 #define LOOPBACK "127.0.0.1"
-#define WITH_ENDPOINTS .transports = "tcp,verbs", .may_print = true
+#define WITH_ENDPOINTS .may_print = true
 #define BETWEEN_TWO EXACTLY(2), WITH_ENDPOINTS
-#define OVER_TCP EXACTLY(2), .transports = "tcp", .may_print = true
+/* Where the owner of a window checks each access, and not its adapter. */
+#define OWNER_CHECKS EXACTLY(2), .transports = "shm,fabric,tcp", .may_print = true
 
 enum { SERVER, CLIENT, FOR_EVER = -1, BOTH_RIGHTS = PHOTON_WINDOW_READ | PHOTON_WINDOW_WRITE };
 

@@ -21,7 +21,7 @@ pub struct Host {
 impl Host {
     pub fn survey() -> Self {
         let (settings, validity) = Settings::from_env();
-        Self { validity, findings: photon::runtime::survey(&settings) }
+        Self { validity, findings: photon::transport::survey(&settings) }
     }
 }
 

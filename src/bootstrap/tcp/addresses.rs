@@ -8,15 +8,7 @@ use crate::settings::HostAndPort;
 use crate::sys::interfaces::{self, Filter, Interface, is_link_local};
 use crate::sys::resolve::Host;
 use crate::sys::tcp;
-
-/// One way for a member to call the root.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Route {
-    /// The address to call from, unless that is the kernel's choice.
-    pub source: Option<IpAddr>,
-    /// The address to call.
-    pub target: SocketAddr,
-}
+use crate::wireup::{Prospect, Route};
 
 /// What `PHOTON_ROOT` means on this host.
 pub struct Resolved {
@@ -87,7 +79,7 @@ impl<'a> Allowed<'a> {
         };
         let to = |target| {
             let sources = self.sources(target).into_iter();
-            sources.map(move |source| Route { source, target })
+            sources.map(move |source| Route::Tcp { source, target, prospect: Prospect::Likely })
         };
         self.at_least_one(targets.into_iter().flat_map(to).collect(), "reach", root)
     }

@@ -3,6 +3,7 @@
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::PollFlags;
@@ -13,13 +14,13 @@ use crate::sys::tcp;
 
 /// A connection and the part of a piece that has arrived so far.
 pub struct Link {
-    stream: Stream,
+    stream: Arc<Stream>,
     partial: Vec<u8>,
 }
 
 impl Link {
     /// Wraps a stream that does not block.
-    pub fn new(stream: Stream) -> Self {
+    pub fn new(stream: Arc<Stream>) -> Self {
         let partial = Vec::new();
         Self { stream, partial }
     }

@@ -1,21 +1,20 @@
 //! The side of every rank but 0: calling the root until it answers, then following its lead.
 
+use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use zerocopy::IntoBytes;
-
-use super::addresses::{Allowed, Resolved, Route};
+use super::addresses::{Allowed, Resolved};
 use super::link::Link;
-use super::wire::{self, Header, Hello, Preamble};
+use super::wire::{self, Header};
 use super::{Job, within};
-use crate::error::{Context, OsError, PathCause, PathFailure, SetupError};
-use crate::secret::{Nonce, Proof};
-use crate::sys::stream::{Stream, Traffic};
-use crate::sys::{random, retry, tcp};
+use crate::error::{Context, Fault, GreetingFailure, SetupError};
+use crate::sys::stream::Traffic;
+use crate::sys::{retry, tcp};
+use crate::wireup::{self, Route, Target};
 
-/// How long something that has accepted a call may stay silent before the next route has its turn.
+/// How long something that has accepted a call may stay silent before every route is tried afresh.
 const TURN: Duration = Duration::from_secs(5);
 
 /// How much longer than the root a member waits. Only the root can say who is late.
@@ -120,51 +119,31 @@ fn call_by_each_route(
     // Resolved each time, because a container's name may appear only once it runs.
     let root = Resolved::new(job.root)?;
     let routes = allowed.routes(&root)?;
-    let (mut causes, mut lasting) = (Vec::new(), None);
-    for (tried, route) in routes.iter().enumerate() {
-        let stream = connect(route, &root, retry::end_of_turn(deadline, routes.len() - tried));
-        match stream.and_then(|stream| greet(job, route, Link::new(stream), deadline)) {
-            Ok(link) => return Ok(link),
-            Err(Miss::ForNow(cause)) => causes.push(cause),
-            Err(miss) => lasting = lasting.or(Some(miss)),
+    let (unix_name, credentials) = (root.unix_name(), wire::credentials(job.place, &job.secret));
+    let call = |routes| {
+        let (unix_name, credentials) = (unix_name.clone().unwrap_or_default(), credentials.clone());
+        let target =
+            Target { routes, unix_name, credentials, traffic: Traffic::Control, silence: None };
+        wireup::call(target, (TURN, deadline), |_| false)
+    };
+    // Where loopback works well enough to refuse a call, the root would be reached by it.
+    let greeted = call(routes).or_else(|failure| match unix_name {
+        Some(_) if !failure.is_refused() && failure.rejection().is_none() => {
+            call(vec![Route::Unix])
+                .map_err(|second| if second.rejection().is_some() { second } else { failure })
         }
-    }
-    Err(lasting.unwrap_or(Miss::ForNow(causes.join(". "))))
-}
-
-fn connect(route: &Route, root: &Resolved, deadline: Instant) -> Result<Stream, Miss> {
-    Stream::connect(route.source, route.target, Traffic::Control, deadline).or_else(|error| {
-        let cause = match OsError::from(&error) {
-            shortage if shortage.is_shortage() => return Err(error.into()),
-            other => PathCause::of_connecting(other),
-        };
-        // Where loopback works well enough to refuse a call, the root would be reached by it.
-        let name = root.unix_name().filter(|_| cause != PathCause::Refused);
-        let stream = name.and_then(|name| Stream::connect_unix(&name).ok());
-        stream.ok_or_else(|| Miss::ForNow(PathFailure::new(route.target, cause).to_string()))
+        _ => Err(failure),
+    });
+    let unfit = |why: &dyn Display| {
+        SetupError(format!("the process at PHOTON_ROOT={} is not rank 0: {why}", job.root))
+    };
+    greeted.map(|it| Link::new(it.socket.stream().clone())).map_err(|failure| {
+        match failure.rejection() {
+            Some(Fault::Greeting(GreetingFailure::WrongSecret)) => {
+                unfit(&"it has another PHOTON_SECRET").into()
+            }
+            Some(fault) => unfit(&fault).into(),
+            None => Miss::ForNow(failure.to_string()),
+        }
     })
-}
-
-fn greet(job: &Job<'_>, route: &Route, mut link: Link, deadline: Instant) -> Result<Link, Miss> {
-    let (target, turn_ends) = (route.target, deadline.min(Instant::now() + TURN));
-    let unfit =
-        |reason: &str| SetupError(format!("the process at PHOTON_ROOT ({target}) {reason}"));
-    let lost = |error| Miss::ForNow(format!("{target} accepted the call, but then: {error}"));
-
-    // Ours goes first, so that a root of another version can say so too.
-    link.send(Preamble::OURS.as_bytes(), turn_ends).map_err(lost)?;
-    let preamble: Preamble = link.receive(turn_ends).map_err(lost)?;
-    preamble.check().map_err(|reason| unfit(&reason))?;
-    let challenge: Nonce = link.receive(turn_ends).map_err(lost)?;
-
-    let nonce = random::bytes().cannot("get random bytes")?;
-    let hello = Hello::new(job.place, nonce, &job.secret, &challenge);
-    // From here on the root may count us in, and would take our hanging up for a death.
-    link.send(hello.as_bytes(), deadline).map_err(lost)?;
-    let proof: Proof = link.receive(deadline).map_err(lost)?;
-    if hello.is_welcomed_by(&proof, &job.secret, &challenge) {
-        Ok(link)
-    } else {
-        Err(unfit("has another PHOTON_SECRET").into())
-    }
 }

@@ -7,7 +7,7 @@
 
 mod addresses;
 mod link;
-mod lobby;
+mod listener;
 mod member;
 mod root;
 #[cfg(test)]

@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use rustix::event::{PollFd, PollFlags};
 
 use super::link::Link;
-use super::lobby::{Arrival, Lobby};
+use super::listener::{Arrival, RootListener};
 use super::wire::{self, Header};
 use super::{Job, within};
 use crate::Rank;
@@ -36,13 +36,13 @@ impl Root {
         let mut root =
             Self { size: job.place.size, timeout: job.timeout, members: BTreeMap::new() };
         let deadline = Instant::now() + job.timeout;
-        let mut lobby = Lobby::open(job, deadline)?;
+        let mut listener = RootListener::open(job, deadline)?;
         let mut waiting = Vec::new();
-        if let Err(error) = root.admit_all(&mut lobby, &mut waiting, deadline) {
-            root.turn_all_away(&error, lobby, waiting, deadline);
+        if let Err(error) = root.admit_all(&mut listener, &mut waiting, deadline) {
+            root.turn_all_away(&error, listener, waiting, deadline);
             return Err(error);
         }
-        drop(lobby);
+        drop(listener);
         let started = root.broadcast(&[]);
         started.inspect_err(|error| root.dismiss_members(error))?;
         Ok(root)
@@ -63,7 +63,7 @@ impl Root {
     /// On failure, `waiting` holds the arrivals that were not admitted.
     fn admit_all(
         &mut self,
-        lobby: &mut Lobby<'_>,
+        listener: &mut RootListener,
         waiting: &mut Vec<Arrival>,
         deadline: Instant,
     ) -> Result<(), SetupError> {
@@ -75,14 +75,16 @@ impl Root {
                     "{} did not join {}; {}",
                     name_ranks(absent, count),
                     within(self.timeout),
-                    lobby.clues()
+                    listener.clues()
                 )));
             }
             // A member has nothing to say yet, so input from one is the end of its connection.
-            if let Some(&rank) = self.wait(lobby.sockets(), lobby.next_visit(deadline))?.first() {
+            if let Some(&rank) =
+                self.wait(listener.sockets(), listener.next_visit(deadline))?.first()
+            {
                 return Err(left(rank));
             }
-            *waiting = lobby
+            *waiting = listener
                 .serve()
                 .map_err(tcp::explain)
                 .cannot(format_args!("accept a connection from each of {} ranks", self.size - 1))?;
@@ -181,7 +183,7 @@ impl Root {
     fn turn_all_away(
         mut self,
         error: &SetupError,
-        mut lobby: Lobby<'_>,
+        mut listener: RootListener,
         mut waiting: Vec<Arrival>,
         deadline: Instant,
     ) {
@@ -196,8 +198,8 @@ impl Root {
             if told + 1 >= self.size as usize || Instant::now() >= deadline {
                 return;
             }
-            let waited = self.wait(lobby.sockets(), lobby.next_visit(deadline));
-            let (Ok(_), Ok(arrivals)) = (waited, lobby.serve()) else {
+            let waited = self.wait(listener.sockets(), listener.next_visit(deadline));
+            let (Ok(_), Ok(arrivals)) = (waited, listener.serve()) else {
                 return;
             };
             waiting = arrivals;

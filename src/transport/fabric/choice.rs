@@ -4,7 +4,7 @@ use std::fs;
 
 use super::offer::Offer;
 use crate::sys::interfaces::{Filter, Interface};
-use crate::transport::rdma::LONGEST_FRAME;
+use crate::transport::adapter::USUAL_BUFFER;
 
 /// The providers that need a fabric's own adapter, and so do better than the `tcp` transport.
 const HARDWARE: [&str; 7] = ["cxi", "efa", "gni", "opx", "psm2", "usnic", "verbs"];
@@ -45,6 +45,8 @@ pub struct Wishes<'a> {
     pub allows_software: bool,
     /// Some rank is on another host.
     pub is_spread: bool,
+    /// The peers may be given keys.
+    pub are_trusted: bool,
     /// The interface that the program would like.
     pub interface: &'a str,
     /// Where sockets may be.
@@ -56,7 +58,7 @@ impl Wishes<'_> {
     /// Why `offer` cannot be used, and the remedy.
     pub fn obstacle(&self, offer: &Offer) -> Option<(&'static str, &'static str)> {
         let is_allowed = offer.address.is_none_or(|address| self.filter.allows(address, self.host));
-        if offer.longest_message < LONGEST_FRAME || offer.key_size > size_of::<u64>() {
+        if offer.longest_message < USUAL_BUFFER || offer.key_size > size_of::<u64>() {
             Some(("its messages are too short or its keys too long", "use another provider"))
         } else if offer.is_hardware() {
             None
@@ -105,6 +107,7 @@ mod tests {
         let mut wishes = Wishes {
             allows_software: true,
             is_spread: true,
+            are_trusted: true,
             interface: "",
             filter: &filter,
             host: &host,
@@ -113,7 +116,7 @@ mod tests {
         let offers = offers.iter().map(|&(provider, address)| Offer {
             provider: provider.into(),
             address: address.parse().ok(),
-            longest_message: LONGEST_FRAME,
+            longest_message: USUAL_BUFFER,
             ..Offer::default()
         });
         let best = offers

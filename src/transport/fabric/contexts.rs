@@ -7,7 +7,7 @@ use std::ptr;
 
 use super::abi::{Any, fi_context2};
 use crate::sys::mapping::Mapping;
-use crate::transport::rdma::QueueId;
+use crate::transport::adapter::QueueId;
 
 /// More than any provider's queues hold. Only those that have been used cost memory.
 const MOST: usize = 1 << 16;

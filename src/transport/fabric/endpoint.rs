@@ -16,7 +16,8 @@ use super::library::{Code, Functions, Owned, call, check};
 use crate::error::Fault;
 use crate::log;
 use crate::sys::bytes::Source;
-use crate::transport::rdma::{Action, Event, QueueId, Receive, Work};
+use crate::sys::handlers::Dispositions;
+use crate::transport::adapter::{Action, Event, QueueId, Receive, Work};
 
 /// The longest address of any provider.
 pub const LONGEST_NAME: usize = 256;
@@ -78,7 +79,11 @@ impl Endpoint {
                 Owned::new(|made| call!(domain.raw, ops, av_open(&mut wanted, made, NONE)))?;
             // Only writes need the delivery completion that was asked for, and each says so itself.
             (*(*info).tx_attr).op_flags = 0;
+            // The shm provider sets signal handlers here. They must be gone before it makes its
+            // file, which they would delete at any fault that the program itself handles.
+            let dispositions = Dispositions::save();
             let raw = Owned::new(|made| call!(domain.raw, ops, endpoint(info, made, NONE)))?;
+            drop(dispositions);
             call!(raw, fid.ops, bind(peers.fid(), 0))?;
             call!(raw, fid.ops, bind(completions.fid(), FI_SEND | FI_RECV))?;
             // efa aborts the process at an error that it has no queue to report in.

@@ -28,10 +28,10 @@ use self::alarm::{Alarm, Setting};
 use self::domain::Domain;
 use self::endpoint::{Endpoint, POLL_BATCH};
 use self::library::Code;
-use self::queue::Lane;
+use self::queue::PeerQueue;
 pub use self::setup::{is_demanded, open, survey};
 use super::Device;
-use super::rdma::{Adapter, Event, Queue, QueueId, Receive};
+use super::adapter::{Adapter, Event, Queue, QueueId, Receive};
 use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
@@ -74,7 +74,7 @@ struct State {
 /// What decides how the progress thread sleeps.
 struct Watch {
     setting: Setting,
-    lanes: usize,
+    queues: usize,
     /// The provider has had no room for something, and will not say when it has.
     was_refused: bool,
 }
@@ -137,7 +137,7 @@ impl Adapter for Fabric {
     }
 
     fn open_queue(self: Arc<Self>, id: QueueId, _: bool) -> Result<Box<dyn Queue>, Fault> {
-        Ok(Box::new(Lane::new(self, id)))
+        Ok(Box::new(PeerQueue::new(self, id)))
     }
 
     fn post_receives(&self, receives: &[Receive]) -> usize {
@@ -177,8 +177,8 @@ impl Adapter for Fabric {
                 true => needs_polling.then(|| watch.setting.back_off(endpoint.contexts.has_work())),
                 false => Some(Duration::ZERO),
             };
-            // Nothing is expected until the progress thread itself has made a lane.
-            let pause = pause.filter(|_| watch.lanes > 0);
+            // Nothing is expected until the progress thread itself has made a queue.
+            let pause = pause.filter(|_| watch.queues > 0);
             let descriptor = endpoint.wait_descriptor().filter(|_| may_sleep);
             self.alarm.arm(&mut watch.setting, descriptor, pause);
         });
@@ -188,14 +188,14 @@ impl Adapter for Fabric {
         self.alarm.as_fd()
     }
 
-    fn silence_alarm(&self, _: &mut dyn FnMut(Event)) {
+    fn clear_alarm(&self, _: &mut dyn FnMut(Event)) {
         let State { endpoint, watch, .. } = &mut *self.state.lock();
         self.alarm
             .silence(&mut watch.setting, endpoint.as_ref().and_then(Endpoint::wait_descriptor));
     }
 
     fn stop(&self) {
-        self.silence_alarm(&mut |_| ());
+        self.clear_alarm(&mut |_| ());
         let mut state = self.state.lock();
         // rxm cannot be closed with an arrival that it has yet to see.
         state.with_endpoint(|endpoint, _| (0..POLL_BATCH).take_while(|_| endpoint.reap()).count());

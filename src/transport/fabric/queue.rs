@@ -10,7 +10,7 @@ use super::offer::socket_address;
 use super::{Fabric, STOPPED, descriptors};
 use crate::error::Fault;
 use crate::sys::lock::wait_until;
-use crate::transport::rdma::{Adapter, Addressing, Capacity, Queue, QueueId, Work};
+use crate::transport::adapter::{Adapter, Capacity, Queue, QueueId, Work};
 
 /// How long the provider gets to end the direct transfers of a link that has ended. Some never do
 /// for a peer that has died, and the endpoint must then be closed.
@@ -20,7 +20,7 @@ const CLOSED_TO_CANCEL: Fault = Fault::Adapter(
     "the endpoint had to be closed, because the provider would not end a lost peer's transfers",
 );
 
-pub struct Lane {
+pub struct PeerQueue {
     fabric: Arc<Fabric>,
     id: QueueId,
     /// Whether we pin our registrations, the provider's name, a zero, and the endpoint's name.
@@ -35,16 +35,16 @@ struct Peer {
     pins: bool,
 }
 
-impl Lane {
+impl PeerQueue {
     pub fn new(fabric: Arc<Fabric>, id: QueueId) -> Self {
         let provider = fabric.domain.offer.provider.as_bytes();
         let description = [&[fabric.pins.into()], provider, &[0], &fabric.name].concat();
-        fabric.state.lock().watch.lanes += 1;
+        fabric.state.lock().watch.queues += 1;
         Self { fabric, id, description, peer: None, buffers: None }
     }
 }
 
-impl Queue for Lane {
+impl Queue for PeerQueue {
     fn describe(&self) -> &[u8] {
         &self.description
     }
@@ -68,8 +68,6 @@ impl Queue for Lane {
 
     fn connect(&mut self) -> Result<Option<Capacity>, Fault> {
         let (fabric, offer) = (&*self.fabric, &self.fabric.domain.offer);
-        let addressing =
-            if fabric.domain.counts_from_zero() { Addressing::Offset } else { Addressing::Virtual };
         Ok(self.peer.as_ref().map(|peer| Capacity {
             depth: fabric.depth,
             longest_inline: offer.longest_inject,
@@ -78,8 +76,8 @@ impl Queue for Lane {
             largest_key: fabric.domain.largest_key(),
             in_order: false,
             longest_ordered: offer.longest_ordered,
-            has_loans: false,
-            relay: (!(fabric.pins && peer.pins)).then_some(addressing),
+            has_windows: false,
+            is_direct: fabric.pins && peer.pins,
         }))
     }
 
@@ -129,7 +127,7 @@ impl Queue for Lane {
     }
 }
 
-impl Display for Lane {
+impl Display for PeerQueue {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "through {}", self.fabric.domain.offer)?;
         let theirs = self.peer.as_ref().and_then(|peer| socket_address(&peer.name));
@@ -140,7 +138,7 @@ impl Display for Lane {
 /// Work cannot be called back from an endpoint that other peers still need. So this leaves the
 /// buffers of any sends with the endpoint. The address stays too: removing one with work outstanding
 /// is undefined.
-impl Drop for Lane {
+impl Drop for PeerQueue {
     fn drop(&mut self) {
         let fabric = &*self.fabric;
         let has_work = fabric.with_endpoint(|endpoint, watch| {
@@ -150,7 +148,7 @@ impl Drop for Lane {
             endpoint.contexts.abandon(self.id)
         });
         let mut state = fabric.state.lock();
-        state.watch.lanes -= 1;
+        state.watch.queues -= 1;
         state.orphans.extend(self.buffers.take_if(|_| has_work == Some(true)));
     }
 }

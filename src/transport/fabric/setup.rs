@@ -16,15 +16,17 @@ use crate::error::{OsError, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::environment;
-use crate::sys::handlers::Dispositions;
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::lock::Lock;
 use crate::sys::stack::Stack;
 use crate::transport::Finding;
-use crate::transport::rdma::{self, DEEPEST_QUEUE, Opened, USUAL_RECEIVES};
+use crate::transport::adapter::{self, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
 
 /// It takes this many peers that have stopped to fill the provider's queue, and hold up the rest.
 const SHARES: usize = 16;
+
+/// Where all data goes in frames, these are as large as the packets of most providers.
+const LARGE_BUFFER: usize = 8 << 10;
 
 /// With a receive queue for each connection, rxm reposts to one that it has just closed, and
 /// crashes, if a message arrives as the connection ends. Not every device has a shared queue.
@@ -35,16 +37,19 @@ const USUAL_UNIVERSE: u32 = 256;
 
 const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
 
-/// Opens the best provider that is allowed, for a job of `size` that may be spread over hosts.
+/// Opens the best provider that is allowed, for `size` peers that may be spread over hosts. Its keys
+/// work for any peer, so transfers are direct only if the peers `are_trusted`.
 pub fn open(
     settings: &Settings,
     preferences: &Preferences,
     (size, is_spread): (u32, bool),
+    are_trusted: bool,
 ) -> Result<Opened, SetupError> {
     let (wished, interface) =
         (preferences.fabric.provider.read(), preferences.fabric.interface.read());
     let host = interfaces::list().unwrap_or_default();
-    let wishes = Wishes { is_spread, interface: &interface, ..wishes(settings, &host) };
+    let wishes =
+        Wishes { is_spread, are_trusted, interface: &interface, ..wishes(settings, &host) };
     let named =
         settings.fabric_provider.as_deref().or(Some(&*wished).filter(|name| !name.is_empty()));
     let may_find_one =
@@ -79,7 +84,7 @@ pub fn open(
 fn with_safe_defaults<T>(size: u32, call: impl FnOnce() -> T) -> T {
     // Otherwise efa aborts at a fork, unless both the kernel and rdma-core are recent.
     let mut defaults = vec![c"FI_EFA_FORK_SAFE=1"];
-    defaults.extend((!rdma::does_fork_copy_pinned_pages()).then_some(c"RDMAV_FORK_SAFE=1"));
+    defaults.extend((!adapter::does_fork_copy_pinned_pages()).then_some(c"RDMAV_FORK_SAFE=1"));
     if size > USUAL_UNIVERSE {
         // Otherwise rxm's completion queue can overflow.
         let entry = CString::new(format!("FI_UNIVERSE_SIZE={size}")).expect("it has no zero");
@@ -102,6 +107,7 @@ fn wishes<'a>(settings: &'a Settings, host: &'a [Interface]) -> Wishes<'a> {
     Wishes {
         allows_software,
         is_spread: false,
+        are_trusted: true,
         interface: "",
         filter: &settings.tcp_interfaces,
         host,
@@ -124,7 +130,7 @@ fn open_best(
         let opened = match wishes.obstacle(&offer) {
             Some((why, remedy)) => Err(format!("{why}; {remedy}")),
             // SAFETY: the list is still there.
-            None => unsafe { open_in_order(functions, &offer, info, size) }
+            None => unsafe { open_in_order(functions, &offer, info, size, wishes.are_trusted) }
                 .map_err(|code| functions.explain(code).into()),
         };
         match opened {
@@ -144,37 +150,45 @@ unsafe fn open_in_order(
     offer: &Offer,
     info: NonNull<fi_info>,
     size: u32,
+    are_trusted: bool,
 ) -> Result<Opened, Code> {
     let query = || Infos::query(functions, Some(&offer.provider), PIPELINING).ok();
-    let ordered = offer.enforces_keys().then(query).flatten();
+    let ordered = (are_trusted && offer.enforces_keys()).then(query).flatten();
     let is_same =
         |(other, _): &(Offer, _)| (&other.domain, other.address) == (&offer.domain, offer.address);
     let (offer, info) =
         ordered.iter().flat_map(Infos::iter).find(is_same).unwrap_or((offer.clone(), info));
-    let receives = offer.receives.clamp(1, USUAL_RECEIVES);
-    let depth = (offer.transmits / SHARES.min(size as usize)).clamp(1, DEEPEST_QUEUE);
+    let receives = offer.receives.clamp(
+        1,
+        if are_trusted && offer.enforces_keys() { USUAL_RECEIVES } else { USUAL_RECEIVES / 2 },
+    );
+    // The sockets provider has 128 entries for sending and receiving, and stops reading when our
+    // sends have taken them all. Two ranks that stream to each other would then wait for ever.
+    let transmits = if offer.provider == "sockets" { 64 } else { offer.transmits };
+    let depth = (transmits / SHARES.min(size as usize)).clamp(1, DEEPEST_QUEUE);
     // SAFETY: the caller's condition, or else the info is in the list above.
     let (domain, endpoint) = unsafe {
         let domain = Domain::open(functions, offer, info)?;
-        // The shm provider sets signal handlers here, and they should go again at once.
-        let _restored = Dispositions::save();
         let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, receives));
         let safer = (domain.offer.provider == "verbs;ofi_rxm")
             .then(|| environment::with_defaults(&[SHARED_RECEIVES], open));
         (domain.clone(), safer.and_then(Result::ok).map_or_else(open, Ok)?)
     };
-    let pins = domain.offer.enforces_keys()
+    let pins = are_trusted
+        && domain.offer.enforces_keys()
         && !domain.counts_from_zero()
         && domain.has_exact_keys(&|region| endpoint.bind(region));
+    let buffer_size =
+        if pins { USUAL_BUFFER } else { LARGE_BUFFER.min(domain.offer.longest_message) };
     let name = endpoint.name()?;
     let alarm = Alarm::new().map_err(|error| Code(OsError::from(error).0))?;
     log!(
         Info,
         "fabric uses {}, and transfers are {}",
         domain.offer,
-        if pins { "direct" } else { "relayed" }
+        if pins { "direct" } else { "sent in frames" }
     );
-    let watch = Watch { setting: Setting::new(), lanes: 0, was_refused: false };
+    let watch = Watch { setting: Setting::new(), queues: 0, was_refused: false };
     let state = Lock::new(State {
         endpoint: Some(endpoint),
         watch,
@@ -192,7 +206,7 @@ unsafe fn open_in_order(
         depth,
         pins,
     });
-    Ok(Opened { adapter, receives, pins, caveat: None })
+    Ok(Opened { adapter, receives, buffer_size, pins, caveat: None })
 }
 
 /// Each provider's domains, in libfabric's order.

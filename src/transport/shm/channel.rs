@@ -1,159 +1,406 @@
-//! The mappings and descriptors by which we reach one peer.
+//! One end of a connection over shared memory: a ring each way.
 
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU16};
+use std::time::{Duration, Instant};
 
-use rustix::io::Errno;
+use zerocopy::IntoBytes;
 
-use super::layout::{Board, Side};
-use crate::Rank;
-use crate::error::Refusal;
-use crate::memory::{Key, Remote};
+use super::inbound::Attachment;
+use super::layout::{HELP, LONGEST_FRAGMENT, Segment};
+use super::pacing::{self, Pacing};
+use super::ring::{INLINE, Reader, Writer};
+use super::store_tuner::StoreTuner;
+use super::trusted::TrustedPeer;
+use crate::error::{Fault, Refusal};
+use crate::memory::{Remote, Right};
+use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
-use crate::sys::cross_memory::Process;
-use crate::sys::lock::Lock;
-use crate::sys::mapping::MemoryFile;
-use crate::sys::poller::Bell;
 use crate::sys::shared::Shared;
-use crate::transport::{Local, Tripwire};
+use crate::transport::{Capabilities, Channel, Costs, Frame, Header, Local, Reach, TransferEnd};
 
-/// The part of a link that needs no lock.
-pub struct Channel {
-    pub(super) ours: Shared<Side>,
-    pub(super) theirs: Shared<Side>,
-    pub(super) peer: Rank,
-    pub(super) peer_board: Shared<Board>,
-    /// These two are closed when the link ends.
-    pub(super) peer_pool: Lock<Option<MemoryFile>>,
-    pub(super) peer_bell: Lock<Option<Bell>>,
-    pub(super) peer_process: Option<Process>,
-    pub(super) own_rank: Rank,
-    pub(super) job_size: u32,
-    /// The number of the next frame that we read, for the tripwire.
-    pub(super) next_frame: AtomicU16,
-    /// The link is over, so the peer's side no longer means anything.
-    pub(super) ended: AtomicBool,
+/// In a burst, the writer asks for cache lines this far ahead of their use.
+const CELLS_AHEAD: u16 = 16;
+const BYTES_AHEAD: u32 = 2 << 10;
+
+/// For less than this, the fence after streaming stores costs more than they can save.
+const SHORTEST_STREAMED: usize = (2 << 10) + 1;
+
+/// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
+const SHORTEST_FRAGMENT: usize = 4 << 10;
+
+/// What a channel has of its peer besides the rings.
+pub(super) enum Peer {
+    /// A rank of the same job, whose memory we may use.
+    Trusted(Box<TrustedPeer>),
+    /// Only a way to wake it.
+    Isolated(Box<dyn Fn() + Send>),
 }
 
-/// Why a cross-memory copy did not happen.
-#[derive(Clone, Copy)]
-pub enum Obstacle {
-    /// The access is wrong, by any route.
-    Refused(Refusal),
-    /// The system will not do such copies between these processes.
-    Denied(Errno),
+/// The channel over shared memory.
+#[repr(align(128))]
+pub struct ShmChannel {
+    ours: Shared<Segment>,
+    theirs: Attachment,
+    peer: Peer,
+
+    writer: Writer,
+    /// We have written since the peer last did.
+    in_burst: bool,
+    stall: Stall,
+    stores: StoreTuner<SHORTEST_STREAMED>,
+
+    reader: Reader,
+    /// How many more frames this poll may take.
+    frames_left: u16,
+    /// The next frame is a request for help, which has been read.
+    is_at_request: bool,
+    pacing: Pacing,
+    /// The count that was last given to `release`.
+    acknowledged: u16,
 }
 
-impl From<Refusal> for Obstacle {
-    fn from(refusal: Refusal) -> Self {
-        Self::Refused(refusal)
+impl ShmChannel {
+    pub(super) fn new(ours: Shared<Segment>, theirs: Attachment, peer: Peer) -> Self {
+        Self {
+            ours,
+            theirs,
+            peer,
+            writer: Writer::default(),
+            in_burst: false,
+            stall: Stall::default(),
+            stores: StoreTuner::default(),
+            reader: Reader::default(),
+            frames_left: 0,
+            is_at_request: false,
+            pacing: Pacing::default(),
+            acknowledged: 0,
+        }
     }
-}
 
-impl From<Errno> for Obstacle {
-    fn from(error: Errno) -> Self {
-        if error == Errno::FAULT { Refusal::Protected.into() } else { Self::Denied(error) }
+    #[inline(always)]
+    fn trusted(&self) -> Option<&TrustedPeer> {
+        if let Peer::Trusted(peer) = &self.peer { Some(peer) } else { None }
     }
-}
 
-impl Channel {
     /// Makes sure that the peer notices what was just published.
-    #[inline]
-    pub(super) fn announce(&self) {
-        if !self.theirs.flags.watch.will_notice() {
-            self.call();
+    #[inline(always)]
+    fn announce(&self) {
+        if !self.theirs.watch.will_notice() {
+            self.wake_peer();
         }
     }
 
     #[cold]
     #[inline(never)]
-    fn call(&self) {
-        self.peer_board.doorbell.call(self.job_size, self.own_rank, || self.ring_bell());
-    }
-
-    pub(super) fn ring_bell(&self) {
-        self.peer_bell.lock().iter().for_each(Bell::ring);
-    }
-
-    /// Gives back the descriptors and the memory. Those who read without a lock find no news.
-    ///
-    /// # Safety
-    /// The link must have done with it.
-    pub(super) unsafe fn end(&self) {
-        self.ended.store(true, Release);
-        self.next_frame.store(0, Relaxed);
-        drop((self.peer_pool.lock().take(), self.peer_bell.lock().take()));
-        // SAFETY: only the link writes to them.
-        unsafe {
-            self.ours.blank_out();
-            self.theirs.blank_out();
-            self.peer_board.blank_out();
+    fn wake_peer(&self) {
+        match &self.peer {
+            Peer::Trusted(peer) => peer.wake(),
+            Peer::Isolated(wake) => wake(),
         }
     }
 
-    /// Whether the peer's application is polling.
-    #[inline]
-    pub(super) fn is_attended(&self) -> bool {
-        self.peer_board.attended.load(Relaxed) != 0
+    /// Writes a frame whose body fits in its cell.
+    #[inline(always)]
+    fn write_short(&mut self, tag: u32, words: [u64; 3], body: Source<'_>) -> bool {
+        self.writer.write(
+            &self.ours.ring,
+            tag,
+            words,
+            body.len(),
+            #[inline(always)]
+            |to| to.copy_from(body),
+        )
     }
 
-    /// Copies to the peer's `address`, which the caller has a right to.
-    pub(super) fn write(&self, source: Source<'_>, address: u64) -> Result<(), Obstacle> {
-        Ok(self.peer_process.ok_or(Errno::SRCH)?.write(source, address)?)
-    }
-
-    /// Copies from the peer's `address`, which the caller has a right to.
-    pub(super) fn read(&self, destination: Destination<'_>, address: u64) -> Result<(), Obstacle> {
-        Ok(self.peer_process.ok_or(Errno::SRCH)?.read(destination, address)?)
-    }
-
-    /// Keeps the peer from releasing the registration of `key` while `act` checks and uses it.
-    #[inline]
-    pub(super) fn touch<T>(&self, key: Key, act: impl FnOnce() -> T) -> T {
-        // Either the peer's `is_touching` sees this, or the check sees the grant revoked.
-        self.ours.touching.store(key.id, SeqCst);
-        let outcome = act();
-        self.ours.touching.store(0, Release);
-        outcome
-    }
-
-    /// Copies between `local` and the peer's registered memory. If this `is_last` part of a put,
-    /// its last word lands last.
-    pub(super) fn copy_registered(
-        &self,
-        local: Local,
-        remote: Remote,
-        is_last: bool,
-    ) -> Result<(), Obstacle> {
-        self.touch(remote.key, || {
-            let grant = self.peer_board.grant(remote.key).ok_or(Refusal::StaleKey)?;
-            grant.admits(remote, local.bytes().len() as u64)?;
-            match local {
-                Local::Put(source) if is_last => {
-                    Ok(self.peer_process.ok_or(Errno::SRCH)?.land(source, remote.address)?)
+    /// Writes a frame of any length, and first takes room back if it must.
+    #[inline(never)]
+    fn write(&mut self, tag: u32, words: [u64; 3], body: Source<'_>) -> bool {
+        let len = body.len();
+        loop {
+            let (ring, stores) = (&self.ours.ring, &mut self.stores);
+            let fill = |to: Destination<'_>| match len {
+                ..SHORTEST_STREAMED => to.copy_from(body),
+                _ => stores.copy(to, body),
+            };
+            if self.writer.write(ring, tag, words, len, fill) {
+                if (INLINE + 1..SHORTEST_STREAMED).contains(&len) {
+                    self.writer.prepare_body(
+                        ring,
+                        if self.in_burst { BYTES_AHEAD } else { 0 },
+                        len,
+                    );
                 }
-                Local::Put(source) => self.write(source, remote.address),
-                Local::Get(destination) => self.read(destination, remote.address),
+                return true;
             }
-        })
+            if !self.reclaim().0 {
+                return false;
+            }
+        }
     }
 
-    /// Whether the peer's first frame is waiting. Once in a long while a later one looks like it.
-    pub(super) fn is_unheard(&self) -> bool {
-        self.next_frame.load(Relaxed) == 0 && self.theirs.ring.has(0) && !self.ended.load(Relaxed)
+    /// See [`Writer::reclaim`]. Looking costs a cache miss, so it is only done for a reason.
+    #[inline]
+    fn reclaim(&mut self) -> (bool, u16) {
+        let (has_moved, acknowledged) = self.writer.reclaim(&self.ours.ring);
+        if has_moved {
+            self.stall = Stall::default();
+        } else if self.stall.has_lasted() {
+            self.wake_progress_thread();
+        }
+        (has_moved, acknowledged)
     }
 
-    /// Whether the peer is copying to or from our memory under `key`, or under any.
-    pub(super) fn is_touching(&self, key: Option<Key>) -> bool {
-        let id = self.theirs.touching.load(SeqCst);
-        key.map_or(id != 0, |key| id == key.id) && !self.ended.load(Acquire)
+    /// Wakes the progress thread of a peer whose application has just stopped polling, sooner than
+    /// that thread would notice by itself.
+    #[cold]
+    fn wake_progress_thread(&mut self) {
+        if let Peer::Trusted(peer) = &self.peer
+            && !(self.writer.is_empty() || self.stall.has_woken_peer)
+            && peer.is_polling()
+        {
+            self.stall.has_woken_peer = true;
+            peer.ring_doorbell();
+        }
+    }
+
+    /// Lets a batch of a stream gather, and starts fetching it.
+    #[inline(never)]
+    fn await_batch(&mut self) {
+        let (ring, first) = (&self.theirs.ring, self.reader.next());
+        let (batch, awaited) = self.pacing.batch();
+        if ring.has(first) && self.pacing.wait(|| ring.has(first.wrapping_add(awaited - 1))) {
+            ring.fetch(first, batch);
+            self.frames_left = batch;
+        }
+    }
+
+    /// Moves past the request for help at which the last poll ended.
+    #[inline(never)]
+    fn pass_request(&mut self) {
+        self.is_at_request = false;
+        self.advance();
+        self.release(self.acknowledged, false);
+    }
+
+    /// Does one step of our direct copy, and one of the peer's.
+    #[inline(never)]
+    fn step_copies(&mut self) -> bool {
+        let Self { ours, theirs, writer, peer: Peer::Trusted(peer), .. } = self else {
+            return false;
+        };
+        peer.share_copy(ours, |peer, words, plan| {
+            let plan = Source::from(plan.as_bytes());
+            writer.reclaim(&ours.ring);
+            let is_sent =
+                writer.write(&ours.ring, HELP, words, plan.len(), |to| to.copy_from(plan));
+            if !theirs.watch.will_notice() {
+                peer.wake();
+            }
+            is_sent
+        });
+        let (has_copied, has_helped) = (peer.step_copy(ours), peer.step_help(theirs));
+        if has_helped {
+            self.announce();
+        }
+        has_copied || has_helped
     }
 }
 
-impl Tripwire for Channel {
+impl Channel for ShmChannel {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            overlap_len: Some(SHORTEST_FRAGMENT),
+            has_side_acknowledgements: true,
+            ..Capabilities::frames_only(TransportKind::Shm.c_name(), LONGEST_FRAGMENT)
+        }
+    }
+
     #[inline(always)]
-    fn is_tripped(&self) -> bool {
-        self.theirs.ring.has(self.next_frame.load(Relaxed))
-            || self.ours.flags.refused.load(Relaxed) != 0
+    fn send(&mut self, Header { tag, acknowledged, words }: Header, body: Source<'_>) -> bool {
+        let tag = u32::from(acknowledged) << 16 | u32::from(tag);
+        if !(body.len() <= INLINE && self.write_short(tag, words, body)
+            || self.write(tag, words, body))
+        {
+            return false;
+        }
+        if self.in_burst {
+            // Then no lock has to wait for the store. In a conversation the peer is about to read
+            // those cells, and had better keep them.
+            self.writer.prepare_cell(&self.ours.ring, CELLS_AHEAD, body.len());
+        }
+        self.in_burst = true;
+        true
+    }
+
+    #[inline(always)]
+    fn send_in_place(&mut self, header: Header, body: Source<'static>) -> bool {
+        self.send(header, body)
+    }
+
+    #[inline(always)]
+    fn flush(&mut self, _: bool) {
+        self.announce();
+    }
+
+    #[inline(always)]
+    fn progress(&mut self, _: bool) -> bool {
+        self.frames_left = pacing::BATCH;
+        if self.is_at_request {
+            self.pass_request();
+        }
+        if self.pacing.is_streaming() {
+            self.await_batch();
+        }
+        self.is_busy() && self.step_copies()
+    }
+
+    #[inline(always)]
+    fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
+        if self.frames_left == 0 {
+            return Ok(None);
+        }
+        let Some(frame) = self.reader.peek(&self.theirs.ring)? else { return Ok(None) };
+        let (tag, acknowledged, len) =
+            (frame.tag as u16, (frame.tag >> 16) as u16, frame.body.len());
+        if tag == HELP as u16 {
+            // The poll ends here, and the next one begins by helping.
+            if let Peer::Trusted(peer) = &mut self.peer {
+                peer.accept_request(frame.words, frame.body)?;
+            }
+            self.is_at_request = true;
+            return Ok(None);
+        }
+        if self.in_burst && len <= INLINE {
+            // In a conversation we are about to answer, and the cache miss of that store can pass
+            // while the application decides to.
+            self.writer.prepare_cell(&self.ours.ring, 0, len);
+        }
+        self.pacing.extend_run(len);
+        Ok(Some(Frame::whole(Header { tag, acknowledged, words: frame.words }, frame.body)))
+    }
+
+    #[inline(always)]
+    fn advance(&mut self) {
+        self.reader.advance();
+        self.frames_left -= 1;
+        if self.reader.is_at_milestone(&self.theirs.ring) {
+            self.reader.release(&self.theirs.ring, self.acknowledged);
+            self.announce();
+        }
+    }
+
+    #[inline(always)]
+    fn release(&mut self, acknowledged: u16, is_awaited: bool) {
+        self.acknowledged = acknowledged;
+        self.reader.release(&self.theirs.ring, acknowledged);
+        self.theirs.await_frame(self.reader.next());
+        if is_awaited {
+            self.announce();
+        }
+        self.pacing.set_awaited(is_awaited);
+        if std::mem::take(&mut self.in_burst) {
+            self.pacing.end_run();
+        }
+    }
+
+    #[inline]
+    fn acknowledged(&mut self) -> Option<u16> {
+        let (_, acknowledged) = self.reclaim();
+        (!self.theirs.ring.has(self.reader.next())).then_some(acknowledged)
+    }
+
+    /// In a conversation the peer is about to write the next cell, and looking at it would cost a
+    /// cache miss.
+    #[inline(always)]
+    fn expects_more(&self) -> bool {
+        !self.in_burst
+    }
+
+    fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {
+        // The writer cannot lap frames that are not released, so this ends.
+        let mut reader = self.reader.clone();
+        while let Ok(Some(frame)) = reader.peek(&self.theirs.ring) {
+            let header = Header { tag: frame.tag as u16, acknowledged: 0, words: frame.words };
+            if header.tag != HELP as u16 && !visit(Frame::whole(header, frame.body)) {
+                return;
+            }
+            reader.advance();
+        }
+    }
+
+    #[inline(always)]
+    fn is_busy(&self) -> bool {
+        self.trusted().is_some_and(TrustedPeer::is_copying)
+    }
+
+    fn set_watched(&mut self, watched: bool) {
+        self.ours.watch.set(watched);
+        if !watched && self.stall.polls > 0 {
+            self.wake_progress_thread();
+        }
+    }
+
+    #[inline(always)]
+    fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
+        self.trusted().map_or(Ok(()), |peer| peer.check(remote, len))
+    }
+
+    #[inline(always)]
+    fn reach(&self, remote: Remote) -> Reach {
+        self.trusted().map_or(Reach::Frames, |peer| peer.reach(remote))
+    }
+
+    #[inline(always)]
+    fn costs(&mut self) -> Costs {
+        if let Peer::Trusted(peer) = &mut self.peer { peer.costs() } else { Costs::default() }
+    }
+
+    fn with_mapped(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        _: Right,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        let Peer::Trusted(peer) = &mut self.peer else { return Ok(false) };
+        peer.with_mapped(&self.ours, remote, len, act)
+    }
+
+    fn post_transfer(&mut self, local: Local, remote: Remote, _: bool) -> Result<bool, Refusal> {
+        let Peer::Trusted(peer) = &mut self.peer else { return Ok(false) };
+        let has_begun = peer.begin_copy(local, remote);
+        if has_begun {
+            self.step_copies();
+        }
+        Ok(has_begun)
+    }
+
+    fn next_transfer_end(&mut self) -> Option<TransferEnd> {
+        if let Peer::Trusted(peer) = &mut self.peer { peer.take_copy_end() } else { None }
+    }
+
+    fn abandon_gets(&mut self) {
+        if let Peer::Trusted(peer) = &mut self.peer {
+            peer.abandon_get();
+        }
+    }
+}
+
+/// A run of looks at our ring in which no frame had come back.
+#[derive(Default)]
+struct Stall {
+    polls: u32,
+    since: Option<Instant>,
+    has_woken_peer: bool,
+}
+
+impl Stall {
+    const POLLS_PER_CLOCK_READING: u32 = 64;
+    const PATIENCE: Duration = Duration::from_micros(100);
+
+    #[inline]
+    fn has_lasted(&mut self) -> bool {
+        self.polls = self.polls.wrapping_add(1);
+        self.polls.is_multiple_of(Self::POLLS_PER_CLOCK_READING)
+            && self.since.get_or_insert_with(Instant::now).elapsed() > Self::PATIENCE
     }
 }

@@ -6,8 +6,8 @@ use loom::sync::atomic::{AtomicBool, AtomicU32};
 use loom::thread;
 
 use super::claims::Claims;
-use super::doorbell::{Doorbell, Watch};
 use super::ring::{INLINE, Reader, Ring, Writer};
+use super::wakeup::{ReadyPeers, Watch};
 use crate::sys::bytes::Source;
 use crate::sys::sync::{IS_WEAKENED, store_in_order};
 
@@ -24,16 +24,7 @@ fn explore(model: impl Fn() + Send + Sync + 'static) {
 
 fn write(writer: &mut Writer, ring: &Tiny, number: u8, len: usize) -> bool {
     let body = vec![number; len];
-    if len <= INLINE {
-        return writer
-            .write_inline(ring, number.into(), [number.into(); 3], body[..].into())
-            .is_some();
-    }
-    writer
-        .write(ring, number.into(), [number.into(); 3], len, |to| {
-            to.copy_from(Source::from(&body[..]))
-        })
-        .is_some()
+    writer.write(ring, number.into(), [number.into(); 3], len, |to| to.copy_from(body[..].into()))
 }
 
 /// Polls until `attempt` gives something.
@@ -56,7 +47,7 @@ fn loom_frames_arrive_whole_and_their_room_is_reused_only_after_release() {
             let mut writer = Writer::default();
             for (number, len) in (1..).zip(LENGTHS) {
                 while !write(&mut writer, &writers, number, len) {
-                    eventually(|| writer.reclaim(&writers).unwrap());
+                    eventually(|| writer.reclaim(&writers).0.then_some(()));
                 }
             }
         });
@@ -64,9 +55,9 @@ fn loom_frames_arrive_whole_and_their_room_is_reused_only_after_release() {
         for (number, len) in (1_u8..).zip(LENGTHS) {
             let frame = eventually(|| reader.peek(&ring).unwrap());
             assert_eq!((frame.tag, frame.words), (number.into(), [number.into(); 3]));
-            assert_eq!(frame.body.as_source().to_vec(), vec![number; len]);
-            reader.advance(&frame);
-            reader.release(&ring);
+            assert_eq!(frame.body.to_vec(), vec![number; len]);
+            reader.advance();
+            reader.release(&ring, 0);
         }
         writing.join().unwrap();
     });
@@ -81,29 +72,6 @@ fn loom_a_weaker_publishing_store_is_caught() {
         let writers = ring.clone();
         thread::spawn(move || write(&mut Writer::default(), &writers, 1, LONG));
         eventually(|| Reader::default().peek(&ring).unwrap());
-    });
-}
-
-#[test]
-fn loom_an_answer_in_place_comes_back_with_its_frame() {
-    explore(|| {
-        let ring = Arc::new(Tiny::default());
-        let readers = ring.clone();
-        let answering = thread::spawn(move || {
-            let mut reader = Reader::default();
-            let frame = eventually(|| reader.peek(&readers).unwrap());
-            frame.body.copy_from([9; LONG][..].into());
-            reader.retag(&readers, 7);
-            reader.advance(&frame);
-            reader.release(&readers);
-        });
-        let mut writer = Writer::default();
-        let place = writer.write(&ring, 1, [0; 3], LONG, |_| ()).unwrap();
-        let back = eventually(|| writer.reclaim(&ring).unwrap());
-        assert!(back.retagged && back.contains(place.number));
-        assert_eq!(ring.tag(place.number), 7);
-        assert_eq!(ring.body(place).as_source().to_vec(), [9; LONG]);
-        answering.join().unwrap();
     });
 }
 
@@ -144,7 +112,7 @@ fn loom_landing_without_its_fence_is_caught() {
 struct House {
     rings: [Tiny; 2],
     watches: [Watch; 2],
-    doorbell: Doorbell<1>,
+    doorbell: ReadyPeers<1>,
     bell: AtomicBool,
 }
 

@@ -1,92 +1,89 @@
-//! The transport between ranks on one host.
+//! The transport between processes on one host.
 //!
-//! Each pair in use shares two rings. Records and short transfers go through them, and are applied
-//! by the target. Long transfers are copied once, by the kernel, with both ends taking chunks.
-//! Where the system refuses that, everything goes through the rings.
+//! Each pair in use shares two rings of frames. The ranks of a job also use each other's memory:
+//! they copy through the kernel, and map each other's pools. An endpoint's peer gets the rings and
+//! nothing else.
 
 mod channel;
 mod claims;
-mod contest;
-mod crossover;
-mod direct;
-mod doorbell;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
-mod incoming;
+mod copy;
+mod inbound;
 mod layout;
-mod link;
 #[cfg(all(test, loom))]
 mod loom_models;
-mod outbox;
-mod outgoing;
 mod pacing;
+mod peer_pool;
 mod ring;
-#[cfg(test)]
-mod tests;
-mod window;
+mod store_tuner;
+mod trusted;
+mod wakeup;
 
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicU32, fence};
+use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use rustix::io::Errno;
 
-pub use self::channel::Channel;
-use self::layout::{Board, Side};
-pub use self::link::ShmLink;
-use super::{AnyLink, Attention, Device, HalfLink, Introduction, Transport};
+use self::channel::Peer;
+pub(super) use self::channel::ShmChannel;
+use self::inbound::Attachment;
+pub(super) use self::inbound::InboundSegment;
+use self::layout::{Directory, Segment};
+use self::peer_pool::PeerPool;
+use self::trusted::TrustedPeer;
+use super::{AnyChannel, Attention, Connecting, Device, Setup, Signal, SocketNeed, Transport};
 use crate::error::Fault;
 use crate::log::{STUCK, Stuck};
 use crate::memory::{Exposure, Extent, Key, Registry};
-use crate::rank_set::LocalRanks;
+use crate::peer_set::PeerSet;
 use crate::settings::TransportKind;
 use crate::sys::checkers::valgrind;
-use crate::sys::cross_memory::{self, Landmark, Process};
-use crate::sys::lock::{Lock, wait_until};
+use crate::sys::cross_memory::{self, IdentityPage, Process};
+use crate::sys::lock::wait_until;
 use crate::sys::mapping::MemoryFile;
-use crate::sys::poller::Bell;
+use crate::sys::poller::Doorbell;
 use crate::sys::shared::Shared;
 use crate::sys::unix::Descriptors;
-use crate::{Rank, log};
+use crate::{PeerId, Rank, log};
 
-/// One rank's end of the transport.
+/// The transport to the other ranks of a job.
 pub struct Shm {
     rank: Rank,
     size: u32,
     registry: &'static Registry,
-    board: Shared<Board>,
-    board_file: MemoryFile,
-    _landmark: Landmark,
+    directory: Shared<Directory>,
+    directory_file: MemoryFile,
+    _identity: IdentityPage,
     pool_file: Arc<MemoryFile>,
-    bell: Bell,
+    doorbell: Doorbell,
     sleeps: AtomicU32,
-    /// The latest to each peer.
-    channels: Box<[Lock<Option<Arc<Channel>>>]>,
-    /// The peers that have a channel.
-    joined: LocalRanks,
+    /// Through these it sees which key each peer is using.
+    signals: Box<[OnceLock<Arc<Signal>>]>,
+    /// The peers that have had a channel.
+    joined: PeerSet,
 }
 
 impl Shm {
     /// The transport for `rank` of `size`. It must be attached to `registry` before it is used.
     pub fn new(rank: Rank, size: u32, registry: &'static Registry) -> io::Result<Self> {
-        let (board, board_file) = Shared::<Board>::create(c"photon-board")?;
-        let landmark = Landmark::new()?;
-        board.landmark.store(landmark.address(), Release);
+        let (directory, directory_file) = Shared::<Directory>::create(c"photon-directory")?;
+        let identity = IdentityPage::new()?;
+        directory.identity_page.store(identity.address(), Release);
         Ok(Self {
             rank,
             size,
             registry,
-            board,
-            board_file,
-            _landmark: landmark,
+            directory,
+            directory_file,
+            _identity: identity,
             pool_file: Arc::new(MemoryFile::create(c"photon-pool")?),
-            bell: Bell::new()?,
+            doorbell: Doorbell::new()?,
             sleeps: AtomicU32::new(0),
-            channels: (0..size).map(|_| Lock::new(None)).collect(),
-            joined: LocalRanks::new(size),
+            signals: (0..size).map(|_| OnceLock::new()).collect(),
+            joined: PeerSet::new(size),
         })
     }
 
@@ -96,22 +93,33 @@ impl Shm {
     }
 
     /// Tells peers whether the application is polling.
-    pub fn set_attended(&self, attended: bool) {
+    pub(super) fn set_polling(&self, is_polling: bool) {
         // Every sender reads this line, so it is left alone unless it changes.
-        if self.board.attended.load(Relaxed) != u32::from(attended) {
-            self.board.attended.store(attended.into(), Relaxed);
+        if self.directory.is_polling.load(Relaxed) != u32::from(is_polling) {
+            self.directory.is_polling.store(is_polling.into(), Relaxed);
         }
     }
 
-    /// Whether the channel to `peer` passes `test`. An allocator's hook may ask, so this takes no
-    /// reference that could turn out to be the last.
-    fn channel_is(&self, peer: Rank, test: impl FnOnce(&Channel) -> bool) -> bool {
-        self.channels[peer as usize].lock().as_deref().is_some_and(test)
+    /// Whether `peer` is using our memory under `key`, or under any.
+    fn is_in_use_by(&self, peer: Rank, key: Option<Key>) -> bool {
+        let segment = self.signals[peer as usize].get().and_then(|signal| signal.inbound.segment());
+        let in_use = segment.map_or(0, |segment| segment.key_in_use.load(SeqCst));
+        key.map_or(in_use != 0, |key| in_use == key.fingerprint())
     }
 
-    #[cold]
-    fn take_callers(&self, news: &mut dyn FnMut(Rank)) {
-        self.board.doorbell.callers(self.size).drain(news);
+    /// Takes what a rank has passed besides its segment.
+    fn trust(
+        self: Arc<Self>,
+        setup: &Setup,
+        mut next: impl FnMut() -> io::Result<crate::sys::fd::Fd>,
+    ) -> io::Result<TrustedPeer> {
+        let directory: Shared<Directory> = Shared::map(&next()?.try_into()?)?;
+        let identity_page = directory.identity_page.load(Acquire);
+        let shared = (directory, next()?.into(), PeerPool::new(next()?.try_into()?));
+        self.signals[setup.peer as usize].get_or_init(|| setup.signal.clone());
+        self.joined.insert(setup.peer);
+        let process = setup.process.map(|id| Process { id, identity_page });
+        Ok(TrustedPeer::new(self, setup.peer, shared, process))
     }
 }
 
@@ -124,53 +132,51 @@ impl Transport for Shm {
         Device::local(self.kind().c_name())
     }
 
-    fn prepare(self: Arc<Self>, with: Introduction) -> Result<Box<dyn HalfLink>, Fault> {
-        let (side, file) = Shared::create(c"photon-ring")?;
-        let shut_out = [with.process.is_some_and(cross_memory::is_refused).into()];
-        Ok(Box::new(Half { shm: self, with, side: Some(side), file, shut_out, link: None }))
+    fn socket_need(&self) -> SocketNeed {
+        SocketNeed::Local
+    }
+
+    fn prepare(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
+        Ok(Box::new(Half::new(Some(self), setup)?))
     }
 
     #[inline(always)]
-    fn poll(&self, news: &mut dyn FnMut(Rank)) {
-        if self.board.doorbell.has_callers() {
-            self.take_callers(news);
-        }
-    }
-
-    fn has_unheard_peer(&self) -> bool {
-        self.joined.iter().any(|peer| self.channel_is(peer, Channel::is_unheard))
+    fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
+        self.directory.ready.drain(self.size, ready);
     }
 
     fn set_attention(&self, attention: Attention) {
-        self.set_attended(attention == Attention::Application);
+        self.set_polling(attention == Attention::Application);
         match attention {
-            Attention::Asleep => self.board.doorbell.arm(self.sleeps.fetch_add(2, Relaxed) | 1),
-            Attention::Application | Attention::Background => self.board.doorbell.disarm(),
+            Attention::Asleep => self.directory.ready.arm(self.sleeps.fetch_add(2, Relaxed) | 1),
+            Attention::Application | Attention::Background => self.directory.ready.disarm(),
         }
     }
 
-    fn alarm(&self) -> BorrowedFd<'_> {
-        self.bell.as_fd()
+    fn alarm(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.doorbell.as_fd())
     }
 
-    fn silence_alarm(&self) {
-        self.bell.silence();
+    fn clear_alarm(&self) {
+        self.doorbell.clear();
     }
 }
 
 impl Exposure for Shm {
     fn expose(&self, key: Key, extent: Extent, in_pool: Option<u64>) {
-        if let Some((grant, place)) = self.board.grant(key).zip(self.board.place_in_pool(key)) {
+        if let Some((grant, place)) =
+            self.directory.grant(key).zip(self.directory.place_in_pool(key))
+        {
             // Valgrind would not see what peers write through a mapping.
             let in_pool = in_pool.filter(|_| !valgrind::is_running());
-            // Releases the revocation of the slot's last grant to `Window`.
+            // Releases the revocation of the slot's last grant to `PeerPool`.
             place.store(in_pool.map_or(0, |offset| offset + 1), Release);
             grant.issue(key, extent);
         }
     }
 
     fn withdraw(&self, key: Key) {
-        if let Some(grant) = self.board.grant(key) {
+        if let Some(grant) = self.directory.grant(key) {
             grant.revoke();
         }
     }
@@ -181,9 +187,8 @@ impl Exposure for Shm {
         let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
         self.joined.iter().fold(true, |drained, peer| {
             let mut stuck = Stuck::default();
-            let is_touching = || self.channel_is(peer, |channel| channel.is_touching(key));
             wait_until(|| {
-                let is_over = !is_touching() || is_late();
+                let is_over = !self.is_in_use_by(peer, key) || is_late();
                 if !is_over && stuck.is_due() {
                     log!(
                         Info,
@@ -192,72 +197,85 @@ impl Exposure for Shm {
                 }
                 is_over
             });
-            drained && (deadline.is_none() || !is_touching())
+            drained && (deadline.is_none() || !self.is_in_use_by(peer, key))
         })
     }
 }
 
-struct Half {
-    shm: Arc<Shm>,
-    with: Introduction,
-    /// The link takes it.
-    side: Option<Shared<Side>>,
-    file: MemoryFile,
-    /// Whether the system keeps us out of the peer's memory, which the peer may be able to change.
-    shut_out: [u8; 1],
-    link: Option<AnyLink>,
+/// The transport to peers that are not trusted. They share nothing with each other.
+pub struct IsolatedShm;
+
+impl Transport for IsolatedShm {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Shm
+    }
+
+    fn device(&self) -> Device {
+        Device::local(self.kind().c_name())
+    }
+
+    fn socket_need(&self) -> SocketNeed {
+        SocketNeed::Local
+    }
+
+    fn prepare(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
+        Ok(Box::new(Half::new(None, setup)?))
+    }
 }
 
-impl HalfLink for Half {
-    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
-        (
-            &self.shut_out,
-            vec![
-                self.shm.board_file.as_fd(),
-                self.shm.bell.as_fd(),
-                self.file.as_fd(),
-                self.shm.pool_file.as_fd(),
-            ],
-        )
-    }
-
-    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> Result<(), Fault> {
-        self.link = Some(self.map(theirs, descriptors)?);
-        Ok(())
-    }
-
-    fn complete(&mut self) -> Result<Option<AnyLink>, Fault> {
-        Ok(self.link.take())
-    }
+/// Our segment, before the peer's has come.
+struct Half {
+    /// Unless the peer is not trusted.
+    job: Option<Arc<Shm>>,
+    file: MemoryFile,
+    /// Whether the system keeps us out of the peer's memory, which the peer may be able to change.
+    is_shut_out: [u8; 1],
+    /// The channel takes these.
+    parts: Option<(Shared<Segment>, Setup)>,
+    channel: Option<ShmChannel>,
 }
 
 impl Half {
-    fn map(&mut self, theirs: &[u8], descriptors: Descriptors) -> io::Result<AnyLink> {
-        let (shm, with) = (self.shm.clone(), self.with);
-        let mut descriptors = descriptors.into_iter();
-        let mut next = || descriptors.next().ok_or(Errno::PROTO);
-        let peer_board: Shared<Board> = Shared::map(&next()?.into())?;
-        let landmark = peer_board.landmark.load(Acquire);
-        let channel = Arc::new(Channel {
-            peer_board,
-            peer_bell: Some(next()?.into()).into(),
-            theirs: Shared::map(&next()?.into())?,
-            peer_pool: Some(next()?.into()).into(),
-            ours: self.side.take().ok_or(Errno::ISCONN)?,
-            peer: with.peer,
-            peer_process: with.process.map(|id| Process { id, landmark }),
-            own_rank: shm.rank,
-            job_size: shm.size,
-            next_frame: 0.into(),
-            ended: false.into(),
+    fn new(job: Option<Arc<Shm>>, setup: Setup) -> io::Result<Self> {
+        let (segment, file) = Shared::create(c"photon-ring")?;
+        let is_shut_out = job.is_some() && setup.process.is_some_and(cross_memory::is_refused);
+        Ok(Self {
+            job,
+            file,
+            is_shut_out: [is_shut_out.into()],
+            parts: Some((segment, setup)),
+            channel: None,
+        })
+    }
+}
+
+impl Connecting for Half {
+    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
+        let of_job = self.job.iter().flat_map(|shm| {
+            [shm.directory_file.as_fd(), shm.doorbell.as_fd(), shm.pool_file.as_fd()]
         });
-        if let ([1], Some(process)) = (theirs, with.process) {
-            crate::sys::yama::admit(process);
-        }
-        // The link of an earlier channel has ended. That is freed after the lock is released.
-        let earlier = shm.channels[with.peer as usize].lock().replace(channel.clone());
-        drop(earlier);
-        shm.joined.insert(with.peer);
-        Ok(AnyLink::Shm(Box::new(ShmLink::new(shm, channel))))
+        (&self.is_shut_out, [self.file.as_fd()].into_iter().chain(of_job).collect())
+    }
+
+    fn join(&mut self, theirs: &[u8], descriptors: Descriptors) -> Result<(), Fault> {
+        let (ours, setup) = self.parts.take().ok_or(Fault::Protocol("it spoke out of turn"))?;
+        let mut descriptors = descriptors.into_iter();
+        let mut next = || descriptors.next().ok_or(io::Error::from(Errno::PROTO));
+        let attachment = Attachment::new(setup.signal.clone(), &next()?.try_into()?)?;
+        let peer = match self.job.clone() {
+            Some(shm) => {
+                if let ([1], Some(process)) = (theirs, setup.process) {
+                    crate::sys::yama::admit(process);
+                }
+                Peer::Trusted(Box::new(shm.trust(&setup, next)?))
+            }
+            None => Peer::Isolated(setup.wake_peer),
+        };
+        self.channel = Some(ShmChannel::new(ours, attachment, peer));
+        Ok(())
+    }
+
+    fn complete(&mut self) -> Result<Option<AnyChannel>, Fault> {
+        Ok(self.channel.take().map(AnyChannel::shm))
     }
 }

@@ -37,10 +37,15 @@ impl Default for Pacing {
 }
 
 impl Pacing {
-    /// A put of `len` bytes has been read.
+    /// A frame of `len` bytes has been read.
     #[inline(always)]
-    pub fn extend_run(&mut self, len: usize, is_awaited: bool) {
+    pub fn extend_run(&mut self, len: usize) {
         self.run = if len > LONGEST_PACED { 0 } else { self.run.wrapping_add(1) };
+    }
+
+    /// Says whether the writer waits for the latest frames to be acknowledged.
+    #[inline(always)]
+    pub fn set_awaited(&mut self, is_awaited: bool) {
         self.batch = if is_awaited { AWAITED_BATCH } else { BATCH };
     }
 
@@ -85,7 +90,7 @@ mod tests {
         let mut pacing = Pacing::default();
         let mut waits = |frames: u32, dense: bool| {
             let waited = |_: &u32| {
-                pacing.extend_run(8, false);
+                pacing.extend_run(8);
                 pacing.is_streaming() && pacing.wait(|| dense) == dense
             };
             (0..frames).filter(waited).count()

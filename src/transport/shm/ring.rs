@@ -4,12 +4,8 @@
 //! body. A longer body goes in the *bulk* area, where both sides find it by the same arithmetic.
 //! The reader watches the next cell's header and never a shared cursor, so a frame that ends within the
 //! first line costs one cache miss.
-//!
-//! The reader answers in place: it may fill in a body, or change a tag, before it releases the
-//! frame. So an answer never needs room in another queue.
 
 use std::cell::UnsafeCell;
-use std::ops::Range;
 use std::ptr;
 
 use crate::error::Fault;
@@ -74,7 +70,7 @@ impl Cell {
 /// The shared part of a queue. Both sizes are powers of two. All zeroes is an empty queue.
 #[repr(C)]
 pub struct Ring<const CELLS: usize, const BULK: usize> {
-    /// The reader's [`Cursor`], and how many tags it has changed.
+    /// The reader's [`Cursor`], and an acknowledgement that it passes to the writer with that.
     released: Isolated<AtomicU64>,
     cells: [Cell; CELLS],
     bulk: Bytes<BULK>,
@@ -89,9 +85,9 @@ struct Cursor {
 
 /// Where a frame is in a ring.
 #[derive(Clone, Copy, Default)]
-pub struct Place {
+struct Place {
     /// The frame's number, which wraps.
-    pub number: u16,
+    number: u16,
     len: u16,
     bulk: u32,
 }
@@ -122,16 +118,11 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
 
     /// The body of the frame at `place`, for the side that owns that frame now.
     #[inline(always)]
-    pub fn body(&self, place: Place) -> Destination<'_> {
+    fn body(&self, place: Place) -> Destination<'_> {
         match usize::from(place.len) {
             len @ ..=INLINE => self.cell(place.number).body.at(0, len),
             len => self.bulk.at(place.bulk as usize % BULK, len),
         }
-    }
-
-    /// The tag of a frame that has come back to the writer.
-    pub fn tag(&self, number: u16) -> u32 {
-        self.cell(number).header.load(Relaxed) as u32
     }
 
     /// Starts fetching `count` frames that are known to be written, so that their misses overlap.
@@ -143,7 +134,7 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
 
     /// Asks for the cache lines of a cell that is about to be written, with a body of `len` bytes.
     #[inline(always)]
-    pub fn prepare_cell(&self, number: u16, len: usize) {
+    fn prepare_cell(&self, number: u16, len: usize) {
         let start = ptr::from_ref(self.cell(number)).addr();
         prefetch_for_writing(start);
         if (IN_FIRST_LINE + 1..=INLINE).contains(&len) {
@@ -174,33 +165,11 @@ fn is_header_of(number: u16, header: u64) -> bool {
 pub struct Writer {
     written: Cursor,
     reclaimed: Cursor,
-    retagged: u16,
-}
-
-/// Frames that have come back. They are intact until the next write.
-pub struct Reclaimed {
-    numbers: Range<u16>,
-    /// Whether the reader changed the tag of any.
-    pub retagged: bool,
-}
-
-impl Reclaimed {
-    /// Whether the frame `number` is among them.
-    #[inline(always)]
-    pub fn contains(&self, number: u16) -> bool {
-        let Range { start, end } = self.numbers;
-        number.wrapping_sub(start) < end.wrapping_sub(start)
-    }
-
-    /// Their numbers.
-    pub fn numbers(&self) -> impl Iterator<Item = u16> {
-        let Range { start, end } = self.numbers;
-        (0..end.wrapping_sub(start)).map(move |offset| start.wrapping_add(offset))
-    }
 }
 
 impl Writer {
-    /// Writes a frame whose body has `len` bytes, if there is room. `fill` writes those.
+    /// Writes a frame whose body has `len` bytes, and says whether there was room. `fill` writes
+    /// those bytes.
     #[inline(always)]
     pub fn write<const CELLS: usize, const BULK: usize>(
         &mut self,
@@ -209,13 +178,13 @@ impl Writer {
         words: [u64; 3],
         len: usize,
         fill: impl FnOnce(Destination<'_>),
-    ) -> Option<Place> {
+    ) -> bool {
         assert!(len <= Ring::<CELLS, BULK>::LONGEST_BODY);
         let (place, after) = Ring::<CELLS, BULK>::locate(self.written, len as u16);
         if usize::from(after.cells.wrapping_sub(self.reclaimed.cells)) > CELLS
             || (len > INLINE && after.bulk.wrapping_sub(self.reclaimed.bulk) as usize > BULK)
         {
-            return rarely(None);
+            return rarely(false);
         }
         // The cell is written last and in one go, because the reader keeps taking its line.
         fill(ring.body(place));
@@ -223,38 +192,19 @@ impl Writer {
         cell.set_words(words);
         cell.publish(header(place.number, place.len, tag));
         self.written = after;
-        Some(place)
+        true
     }
 
-    /// [`write`](Self::write) for a `body` that fits in the cell. It gives the frame's number.
-    #[inline(always)]
-    pub fn write_inline<const CELLS: usize, const BULK: usize>(
-        &mut self,
-        ring: &Ring<CELLS, BULK>,
-        tag: u32,
-        words: [u64; 3],
-        body: Source<'_>,
-    ) -> Option<u16> {
-        let number = self.written.cells;
-        if usize::from(number.wrapping_sub(self.reclaimed.cells)) >= CELLS {
-            return rarely(None);
-        }
-        self.written.cells = number.wrapping_add(1);
-        let (cell, header) = (ring.cell(number), header(number, body.len() as u16, tag));
-        cell.set_words(words);
-        cell.body.at(0, body.len()).copy_from(body);
-        cell.publish(header);
-        Some(number)
-    }
-
-    /// Asks for the cache lines of the next cell, for a body of `len` bytes.
+    /// Asks for the cache lines of the cell that is so far `ahead` of the next, for a body of `len`
+    /// bytes.
     #[inline(always)]
     pub fn prepare_cell<const CELLS: usize, const BULK: usize>(
         &self,
         ring: &Ring<CELLS, BULK>,
+        ahead: u16,
         len: usize,
     ) {
-        ring.prepare_cell(self.written.cells, len);
+        ring.prepare_cell(self.written.cells.wrapping_add(ahead), len);
     }
 
     /// Asks for the room of a body of `len` bytes that is so far `ahead` of the next.
@@ -269,30 +219,31 @@ impl Writer {
         ring.bulk.at(start, len.min(BULK - start)).prefetch();
     }
 
-    /// Takes back the frames that the reader has released since the last call, if any.
+    /// Whether every frame that was written has been taken back.
+    pub fn is_empty(&self) -> bool {
+        self.written == self.reclaimed
+    }
+
+    /// Takes back the room of the frames that the reader has released. Says whether there were any,
+    /// and gives the reader's acknowledgement.
+    ///
+    /// A reader that releases what was never written is not believed.
     #[inline(always)]
     pub fn reclaim<const CELLS: usize, const BULK: usize>(
         &mut self,
         ring: &Ring<CELLS, BULK>,
-    ) -> Result<Option<Reclaimed>, Fault> {
+    ) -> (bool, u16) {
         // Acquires what `Reader::release` released.
         let released = ring.released.load(Acquire);
-        let (now, retagged) = (
-            Cursor { cells: (released >> 48) as u16, bulk: released as u32 },
-            (released >> 32) as u16,
-        );
+        let now = Cursor { cells: (released >> 48) as u16, bulk: released as u32 };
         let (before, written) = (self.reclaimed, self.written);
-        if now == before {
-            return Ok(None);
+        let has_moved = now != before
+            && now.cells.wrapping_sub(before.cells) <= written.cells.wrapping_sub(before.cells)
+            && now.bulk.wrapping_sub(before.bulk) <= written.bulk.wrapping_sub(before.bulk);
+        if has_moved {
+            self.reclaimed = now;
         }
-        if now.cells.wrapping_sub(before.cells) > written.cells.wrapping_sub(before.cells)
-            || now.bulk.wrapping_sub(before.bulk) > written.bulk.wrapping_sub(before.bulk)
-        {
-            return Err(Fault::Protocol("it released frames that were never written"));
-        }
-        self.reclaimed = now;
-        let retagged = std::mem::replace(&mut self.retagged, retagged) != retagged;
-        Ok(Some(Reclaimed { numbers: before.cells..now.cells, retagged }))
+        (has_moved, (released >> 32) as u16)
     }
 }
 
@@ -301,7 +252,8 @@ impl Writer {
 pub struct Reader {
     read: Cursor,
     released: Cursor,
-    retagged: u16,
+    /// Where the frame ends that was peeked at last.
+    peeked: Cursor,
 }
 
 /// A frame that the reader owns.
@@ -311,9 +263,8 @@ pub struct Frame<'a> {
     pub tag: u32,
     /// As the writer gave them.
     pub words: [u64; 3],
-    /// The reader may write it too.
-    pub body: Destination<'a>,
-    after: Cursor,
+    /// A writer that is not trusted may change it at any time.
+    pub body: Source<'a>,
 }
 
 impl Reader {
@@ -326,7 +277,7 @@ impl Reader {
     /// The next frame, if it has been written.
     #[inline(always)]
     pub fn peek<'a, const CELLS: usize, const BULK: usize>(
-        &self,
+        &mut self,
         ring: &'a Ring<CELLS, BULK>,
     ) -> Result<Option<Frame<'a>>, Fault> {
         let cell = ring.cell(self.read.cells);
@@ -341,23 +292,14 @@ impl Reader {
         }
         let (place, after) = Ring::<CELLS, BULK>::locate(self.read, len);
         let words = cell.words.each_ref().map(|word| word.load(Relaxed));
-        Ok(Some(Frame { tag: header as u32, words, body: ring.body(place), after }))
-    }
-
-    /// Changes the tag of the next frame, for the writer to see when it comes back.
-    pub fn retag<const CELLS: usize, const BULK: usize>(
-        &mut self,
-        ring: &Ring<CELLS, BULK>,
-        tag: u32,
-    ) {
-        ring.cell(self.read.cells).header.store(header(self.read.cells, 0, tag), Relaxed);
-        self.retagged = self.retagged.wrapping_add(1);
+        self.peeked = after;
+        Ok(Some(Frame { tag: header as u32, words, body: ring.body(place).as_source() }))
     }
 
     /// Moves past the frame that [`peek`](Self::peek) gave.
     #[inline(always)]
-    pub fn advance(&mut self, frame: &Frame<'_>) {
-        self.read = frame.after;
+    pub fn advance(&mut self) {
+        self.read = self.peeked;
     }
 
     /// Whether reading has entered another quarter of the ring since the last release. A writer
@@ -371,12 +313,16 @@ impl Reader {
             || (self.read.bulk ^ self.released.bulk) as usize >= BULK / 4
     }
 
-    /// Gives the frames read so far back to the writer.
+    /// Gives the frames read so far back to the writer, with an acknowledgement.
     #[inline(always)]
-    pub fn release<const CELLS: usize, const BULK: usize>(&mut self, ring: &Ring<CELLS, BULK>) {
+    pub fn release<const CELLS: usize, const BULK: usize>(
+        &mut self,
+        ring: &Ring<CELLS, BULK>,
+        acknowledged: u16,
+    ) {
         let Cursor { cells, bulk } = self.read;
-        let released = u64::from(cells) << 48 | u64::from(self.retagged) << 32 | u64::from(bulk);
-        // Releases the frames, and the answers in them, to `Writer::reclaim`.
+        let released = u64::from(cells) << 48 | u64::from(acknowledged) << 32 | u64::from(bulk);
+        // Releases the frames, and what they wrote, to `Writer::reclaim`.
         ring.released.store(released, Release);
         self.released = self.read;
     }

@@ -1,248 +1,190 @@
-//! The bytes that wait for the socket: packed ones, and memory that is sent from where it lies.
+//! The frames that wait for the socket, and how far the peer's host has acknowledged them.
 
 use std::collections::VecDeque;
 use std::io;
-use std::ops::Range;
-use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::frame::Header;
-use super::pool::{EAGER, Fragment, LARGEST, Pool};
-use crate::error::Refusal;
-use crate::memory::{Lender, Remote};
+use super::{FRAME_LEN, Prefix};
 use crate::sys::bytes::Source;
 use crate::sys::stream::{MOST_PARTS, Stream};
+use crate::transport::Header;
 
-/// The most fragments that one link holds.
-const MOST_FRAGMENTS: usize = 3;
+/// The room that is always there, so that frames can leave however short memory gets.
+const LEAST_ROOM: usize = FRAME_LEN + size_of::<Prefix>();
 
-/// How many zeroes one call sends in place of data that cannot be read.
-const PADDING: usize = 32 << 10;
+/// With so many bytes copied, or twice as many in all, another system call costs little.
+const BATCH: usize = 120 << 10;
 
-enum Segment {
-    /// Part of the fragment with this serial number.
-    Packed(u64, Range<usize>),
-    /// The source of a put. Like the next two, it is followed by a packed trailer.
-    Caller(Source<'static>),
-    /// Registered memory that the peer has asked for.
-    Answer(Remote, usize),
-    /// So many zeroes, in place of the rest of either.
-    Padding(usize),
+/// The most [`Position`]s that are kept, and the most bytes between two.
+const MOST_CHECKPOINTS: usize = 512;
+const CHECKPOINT_GAP: u64 = 16 << 10;
+
+/// A body that is sent from where it lies.
+struct InPlace {
+    /// It follows so many of the copied bytes.
+    after: usize,
+    bytes: Source<'static>,
+    /// How many frames came before its own.
+    frame: u64,
 }
 
-impl Segment {
-    fn len(&self) -> usize {
-        match self {
-            Self::Packed(_, range) => range.len(),
-            Self::Caller(source) => source.len(),
-            Self::Answer(_, len) | Self::Padding(len) => *len,
-        }
-    }
-
-    fn skip(&mut self, count: usize) {
-        match self {
-            Self::Packed(_, range) => range.start += count,
-            Self::Caller(source) => *source = source.split(count).1,
-            Self::Answer(from, len) => {
-                (from.address, *len) = (from.address + count as u64, *len - count)
-            }
-            Self::Padding(len) => *len -= count,
-        }
-    }
+/// A place between two frames, counted from the start of the connection.
+#[derive(Clone, Copy, Default)]
+struct Position {
+    frames: u64,
+    bytes: u64,
 }
 
 pub struct Outbox {
-    pool: Arc<Pool>,
-    segments: VecDeque<Segment>,
-    fragments: VecDeque<Fragment>,
-    /// The serial number of the first of them.
-    first_fragment: u64,
-    /// How many bytes have ever been added, and how many the socket has taken.
-    pub added: u64,
-    pub sent: u64,
+    /// Prefixes and short bodies. The socket has taken those before `start`.
+    copied: Vec<u8>,
+    start: usize,
+    in_place: VecDeque<InPlace>,
+    end: Position,
+    /// How many bytes the socket has ever taken.
+    written: u64,
+    /// They turn the bytes that the kernel has delivered into a count of frames.
+    checkpoints: VecDeque<Position>,
+    delivered_frames: u64,
 }
 
 impl Outbox {
-    pub fn new(pool: Arc<Pool>) -> Self {
-        let (segments, fragments) = Default::default();
-        Self { pool, segments, fragments, first_fragment: 0, added: 0, sent: 0 }
+    pub fn new() -> Self {
+        Self {
+            copied: Vec::with_capacity(LEAST_ROOM),
+            start: 0,
+            in_place: VecDeque::new(),
+            end: Position::default(),
+            written: 0,
+            checkpoints: VecDeque::new(),
+            delivered_frames: 0,
+        }
     }
 
     #[inline]
     pub fn is_empty(&self) -> bool {
-        self.added == self.sent
+        self.written == self.end.bytes
     }
 
-    /// Whether there is enough for one system call.
+    /// Whether it has enough for one system call, and takes no more until that has been made.
     #[inline]
-    pub fn is_worth_sending(&self) -> bool {
-        self.fragments.len() > 1
-            || self.segments.len() >= MOST_PARTS
-            || self.added - self.sent >= 2 * LARGEST as u64
+    pub fn is_full(&self) -> bool {
+        self.copied.len() >= BATCH
+            || self.in_place.len() >= MOST_PARTS / 2
+            || self.end.bytes - self.written >= 2 * BATCH as u64
     }
 
-    /// Makes room for a frame with `len` packed bytes besides its header and trailer. Says whether
-    /// it could: the outbox may be full, or memory short.
+    /// Adds a frame whose body is `copied` and then `in_place`, unless memory is short.
     #[inline]
-    pub fn make_room(&mut self, len: usize) -> bool {
-        let len = size_of::<Header>() + len + 1;
-        self.fragments.back().is_some_and(|last| last.capacity() - last.len() >= len)
-            || self.add_fragment()
+    pub fn push(&mut self, header: Header, copied: Source<'_>, in_place: Source<'static>) -> bool {
+        let len = copied.len() + in_place.len();
+        if self.copied.try_reserve(size_of::<Prefix>() + copied.len()).is_err() {
+            return false;
+        }
+        let prefix = Prefix { len: (len as u32).into(), header: header.into() };
+        self.copied.extend_from_slice(prefix.as_bytes());
+        copied.append_to(&mut self.copied);
+        if !in_place.is_empty() {
+            let (after, frame) = (self.copied.len(), self.end.frames);
+            self.in_place.push_back(InPlace { after, bytes: in_place, frame });
+        }
+        self.count_frame(len);
+        true
     }
 
-    #[cold]
-    fn add_fragment(&mut self) -> bool {
-        let size = if self.fragments.is_empty() { EAGER } else { LARGEST };
-        self.fragments.len() < MOST_FRAGMENTS
-            && self.pool.take(size).map(|fragment| self.fragments.push_back(fragment)).is_some()
+    /// Offers the socket a long frame at once, which saves copying all that it takes. The outbox
+    /// must be empty. Says whether there was memory for whatever might be left.
+    pub fn write_through(&mut self, header: Header, body: Source<'_>, socket: &Stream) -> bool {
+        if self.copied.try_reserve_exact(size_of::<Prefix>() + body.len()).is_err() {
+            return false;
+        }
+        let prefix = Prefix { len: (body.len() as u32).into(), header: header.into() };
+        let parts = [prefix.as_bytes().into(), body];
+        // An error shows again when the rest is written.
+        let mut taken = socket.send_parts(&mut parts.into_iter()).unwrap_or(0);
+        self.written += taken as u64;
+        for part in parts {
+            let (sent, rest) = part.split(taken.min(part.len()));
+            rest.append_to(&mut self.copied);
+            taken -= sent.len();
+        }
+        self.count_frame(body.len());
+        true
     }
 
-    /// Adds a header, and copies of the two parts that follow it. Room must have been made.
     #[inline]
-    pub fn pack(&mut self, header: &Header, parts: [Source<'_>; 2]) {
-        self.append(|fragment| {
-            fragment.extend_from_slice(header.as_bytes());
-            parts.into_iter().for_each(|part| part.append_to(fragment));
-        });
-    }
-
-    #[inline]
-    fn append(&mut self, write: impl FnOnce(&mut Fragment)) {
-        let number = self.first_fragment + self.fragments.len() as u64 - 1;
-        let fragment = self.fragments.back_mut().expect("room was made");
-        let start = fragment.len();
-        write(fragment);
-        let end = fragment.len();
-        self.added += (end - start) as u64;
-        match self.segments.back_mut() {
-            Some(Segment::Packed(last, range)) if *last == number => range.end = end,
-            _ => self.segments.push_back(Segment::Packed(number, start..end)),
+    fn count_frame(&mut self, len: usize) {
+        let before = self.end.bytes;
+        self.end.frames += 1;
+        self.end.bytes += (size_of::<Prefix>() + len) as u64;
+        if before / CHECKPOINT_GAP != self.end.bytes / CHECKPOINT_GAP {
+            self.add_checkpoint();
         }
     }
 
-    /// Adds the data of the put whose header was just packed, and its trailer.
-    pub fn add_source(&mut self, source: Source<'static>) {
-        self.add_with_trailer(Segment::Caller(source));
-    }
-
-    /// The same for the answer to a get.
-    pub fn add_answer(&mut self, from: Remote, len: usize) {
-        self.add_with_trailer(Segment::Answer(from, len));
-    }
-
-    fn add_with_trailer(&mut self, data: Segment) {
-        if data.len() > 0 {
-            self.added += data.len() as u64;
-            self.segments.push_back(data);
-        }
-        self.append(|fragment| fragment.push(0));
-    }
-
-    /// Offers the socket as much as one call can, and says whether it took all of that.
-    pub fn send(&mut self, socket: &Stream, memory: &impl Lender) -> io::Result<bool> {
-        let is_fault = |error: &io::Error| error.raw_os_error() == Some(libc::EFAULT);
-        let mut count = self.count_for_one_call();
-        let (taken, offered) = loop {
-            match self.offer(count, socket, memory) {
-                Ok(Err(error)) if !is_fault(&error) => return Err(error),
-                Ok(Ok(counts)) => break counts,
-                // Only a call with one segment shows which cannot be read.
-                _ if count > 1 => count = 1,
-                Ok(Err(_)) => self.spoil_first(Refusal::Protected)?,
-                Err(refusal) => self.spoil_first(refusal)?,
+    fn add_checkpoint(&mut self) {
+        if self.checkpoints.back().is_none_or(|last| last.frames < self.end.frames) {
+            if self.checkpoints.len() == MOST_CHECKPOINTS {
+                self.checkpoints.pop_front();
             }
-        };
-        self.consume(taken);
-        Ok(taken == offered)
-    }
-
-    /// A call holds one registration open, and so ends before a second answer. Padding goes alone.
-    fn count_for_one_call(&self) -> usize {
-        let mut answers = 0;
-        let fits = |segment: &&Segment| {
-            answers += usize::from(matches!(segment, Segment::Answer(..)));
-            answers < 2 && !matches!(segment, Segment::Padding(_))
-        };
-        self.segments.iter().take(MOST_PARTS).take_while(fits).count().max(1)
-    }
-
-    /// Offers the first `count` segments, and gives how many bytes were taken and how many offered.
-    fn offer(
-        &self,
-        count: usize,
-        socket: &Stream,
-        memory: &impl Lender,
-    ) -> Result<io::Result<(usize, usize)>, Refusal> {
-        static ZEROES: [u8; PADDING] = [0; PADDING];
-        let segments = || self.segments.iter().take(count);
-        let send_with = |answer: Source<'_>| {
-            let bytes = |segment: &Segment| match segment {
-                Segment::Packed(number, range) => Source::from(
-                    &self.fragments[(number - self.first_fragment) as usize][range.clone()],
-                ),
-                Segment::Caller(source) => *source,
-                Segment::Answer(..) => answer,
-                Segment::Padding(len) => Source::from(&ZEROES[..PADDING.min(*len)]),
-            };
-            let mut offered = 0;
-            let mut parts = segments().map(bytes).inspect(|part| offered += part.len());
-            socket.send_parts(&mut parts).map(|taken| (taken, offered))
-        };
-        match segments().find(|segment| matches!(segment, Segment::Answer(..))) {
-            Some(&Segment::Answer(from, len)) => memory.read(from, len as u64, send_with),
-            _ => Ok(send_with(Source::EMPTY)),
+            self.checkpoints.push_back(self.end);
         }
     }
 
-    /// Replaces the first segment with padding, and has its trailer say why.
-    #[cold]
-    fn spoil_first(&mut self, refusal: Refusal) -> io::Result<()> {
-        let (
-            Some(data @ (Segment::Caller(_) | Segment::Answer(..))),
-            Some(Segment::Packed(number, trailer)),
-        ) = (self.segments.front(), self.segments.get(1))
-        else {
-            return Err(io::Error::from_raw_os_error(libc::EFAULT));
-        };
-        self.fragments[(number - self.first_fragment) as usize][trailer.start] = refusal as u8;
-        self.segments[0] = Segment::Padding(data.len());
+    /// Offers the socket everything, in one call.
+    pub fn write(&mut self, socket: &Stream) -> io::Result<()> {
+        self.add_checkpoint();
+        let mut from = self.start;
+        let mut copied_until =
+            |end| Source::from(&self.copied[std::mem::replace(&mut from, end)..end]);
+        let bodies = self.in_place.iter().map(|body| (body.after, body.bytes));
+        let parts = bodies.chain([(self.copied.len(), Source::EMPTY)]);
+        let parts = parts.flat_map(|(after, body)| [copied_until(after), body]);
+        let taken = socket.send_parts(&mut parts.filter(|part| !part.is_empty()))?;
+        self.consume(taken);
         Ok(())
     }
 
     fn consume(&mut self, mut count: usize) {
-        self.sent += count as u64;
-        while let Some(first) = self.segments.front_mut().filter(|_| count > 0) {
-            let part = count.min(first.len());
-            first.skip(part);
-            count -= part;
-            if first.len() == 0 {
-                self.segments.pop_front();
+        self.written += count as u64;
+        while let Some(body) = self.in_place.front_mut().filter(|it| count > it.after - self.start)
+        {
+            count -= body.after - self.start;
+            self.start = body.after;
+            let (sent, rest) = body.bytes.split(count.min(body.bytes.len()));
+            (body.bytes, count) = (rest, count - sent.len());
+            if rest.is_empty() {
+                self.in_place.pop_front();
             }
         }
-        let in_use = self.segments.iter().find_map(|segment| match segment {
-            Segment::Packed(number, _) => Some(*number),
-            _ => None,
-        });
-        while self.fragments.len() > 1 && in_use.is_none_or(|number| number > self.first_fragment) {
-            self.pool.give_back(self.fragments.pop_front().expect("there are several"));
-            self.first_fragment += 1;
-        }
-        if in_use.is_none() {
-            self.fragments.iter_mut().for_each(Vec::clear);
-        }
-    }
-
-    /// Gives the last fragment back, if nothing is in it.
-    pub fn rest(&mut self) {
+        self.start += count;
         if self.is_empty() {
-            self.fragments.drain(..).for_each(|fragment| self.pool.give_back(fragment));
+            self.copied.clear();
+            self.start = 0;
         }
     }
-}
 
-impl Drop for Outbox {
-    fn drop(&mut self) {
-        self.fragments.drain(..).for_each(|fragment| self.pool.give_back(fragment));
+    /// See [`Channel::frames_in_use`](crate::transport::Channel::frames_in_use).
+    pub fn frames_in_use(&self) -> u64 {
+        self.in_place.front().map_or(0, |oldest| self.end.frames - oldest.frame)
+    }
+
+    /// How many of the latest frames the peer's host may not have acknowledged. Closing a socket
+    /// that has unread input discards those.
+    pub fn undelivered(&mut self, socket: &Stream) -> u64 {
+        self.add_checkpoint();
+        let delivered = self.written.saturating_sub(socket.unacknowledged().unwrap_or(u64::MAX));
+        while let Some(passed) = self.checkpoints.pop_front_if(|it| it.bytes <= delivered) {
+            self.delivered_frames = passed.frames;
+        }
+        self.end.frames - self.delivered_frames
+    }
+
+    /// Gives back the memory of a past burst.
+    pub fn trim(&mut self) {
+        if self.is_empty() {
+            self.copied.shrink_to(LEAST_ROOM);
+        }
     }
 }

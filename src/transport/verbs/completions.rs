@@ -18,7 +18,7 @@ use crate::error::{Fault, OsError};
 use crate::log;
 use crate::sys::cancellation;
 use crate::sys::poller::Poller;
-use crate::transport::rdma::{Event, QueueId, UNANSWERED};
+use crate::transport::adapter::{Event, QueueId, UNANSWERED};
 
 const POLL_BATCH: usize = 16;
 
@@ -124,7 +124,7 @@ impl Completions {
             let queue = QueueId((completion.wr_id >> u8::BITS) as u32);
             match completion.status {
                 ibv_wc_status::IBV_WC_SUCCESS if completion.wr_id as u8 == BIND_SLOT => {
-                    Event::Lent(queue)
+                    Event::Bound(queue)
                 }
                 ibv_wc_status::IBV_WC_SUCCESS => Event::Done(queue, completion.wr_id as u8),
                 ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Event::Failed(queue, UNANSWERED),
@@ -159,7 +159,7 @@ impl Completions {
     }
 
     /// Takes the channel's events, and reports the device's.
-    pub fn silence_alarm(&self, report: &mut dyn FnMut(Event)) {
+    pub fn clear_alarm(&self, report: &mut dyn FnMut(Event)) {
         let _uncancelled = cancellation::Disabled::enter();
         let (verbs, context) = (self.domain.context.verbs, self.domain.context.as_ptr());
         let (mut queue, mut unused, mut event) =

@@ -14,10 +14,10 @@ use super::manager::Call;
 use super::queue_pair::{Path, QueuePair, Terms};
 use super::window;
 use crate::error::{Fault, OsError, PinFailure};
-use crate::memory::{Extent, Loan, Permission};
+use crate::memory::{Extent, MemoryWindow, Permission};
 use crate::secret::Nonce;
 use crate::sys::{cancellation, interfaces, random};
-use crate::transport::rdma::{Capacity, Queue, QueueId, Work};
+use crate::transport::adapter::{Capacity, Queue, QueueId, Work};
 
 /// A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -148,8 +148,8 @@ impl Queue for Connection {
             largest_key: if self.adapter.lends { u32::MAX.into() } else { LARGEST_KEY },
             in_order: true,
             longest_ordered: 0,
-            has_loans: self.adapter.lends,
-            relay: None,
+            has_windows: self.adapter.lends,
+            is_direct: true,
         }))
     }
 
@@ -163,7 +163,11 @@ impl Queue for Connection {
         Ok(())
     }
 
-    fn lend(&mut self, extent: Extent, permission: Permission) -> Result<Loan, PinFailure> {
+    fn bind_window(
+        &mut self,
+        extent: Extent,
+        permission: Permission,
+    ) -> Result<MemoryWindow, PinFailure> {
         let _uncancelled = cancellation::Disabled::enter();
         assert!(self.adapter.lends);
         window::lend(

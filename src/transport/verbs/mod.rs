@@ -10,6 +10,7 @@ mod manager;
 mod queue_pair;
 mod setup;
 mod silent_failures;
+mod solo;
 mod survey;
 mod window;
 
@@ -28,10 +29,11 @@ use self::completions::Completions;
 use self::connection::Connection;
 use self::domain::Domain;
 use self::library::{Blank, Manager, Owned};
-pub use self::setup::{has_usable_port, open, open_solo};
+pub use self::setup::open;
+pub use self::solo::SoloVerbs;
 pub use self::survey::survey;
 use super::Device;
-use super::rdma::{Adapter, Event, Queue, QueueId, RECEIVE_BATCH, Receive};
+use super::adapter::{Adapter, Event, Queue, QueueId, RECEIVE_BATCH, Receive};
 use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
@@ -119,7 +121,7 @@ impl Adapter for VerbsAdapter {
         self.completions.alarm()
     }
 
-    fn silence_alarm(&self, report: &mut dyn FnMut(Event)) {
-        self.completions.silence_alarm(report);
+    fn clear_alarm(&self, report: &mut dyn FnMut(Event)) {
+        self.completions.clear_alarm(report);
     }
 }

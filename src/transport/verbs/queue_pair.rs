@@ -15,7 +15,7 @@ use super::domain::device_address;
 use super::library::{Blank, Owned, check};
 use crate::error::OsError;
 use crate::sys::cancellation;
-use crate::transport::rdma::{Action, QueueId, Work};
+use crate::transport::adapter::{Action, QueueId, Work};
 
 /// The room asked for inline data, until the device agrees. The first holds the usual packed put.
 const INLINE_SIZES: [u32; 4] = [188, 124, 60, 0];

@@ -19,8 +19,8 @@ use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
 use crate::sys::lock::Lock;
-use crate::transport::rdma::{
-    self, DEEPEST_QUEUE, LONGEST_FRAME, Opened, SOLO_RECEIVES, USUAL_RECEIVES,
+use crate::transport::adapter::{
+    self, DEEPEST_QUEUE, Opened, SOLO_RECEIVES, USUAL_BUFFER, USUAL_RECEIVES,
 };
 
 /// About what a device pins for each entry of a queue.
@@ -89,7 +89,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
     let demanded = settings.verbs_device.as_deref();
     let mut ports = choice::rank_ports(&ports, demanded, &plan.devices).map_err(SetupError)?;
     // A port that cannot hold a frame is no use, and none is known to exist.
-    ports.retain(|port| port.longest_message as usize >= LONGEST_FRAME);
+    ports.retain(|port| port.longest_message as usize >= USUAL_BUFFER);
     let best =
         *ports.first().ok_or_else(|| SetupError::new("the port's largest message is too short"))?;
 
@@ -144,12 +144,18 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
             Some(failure) => SetupError::new(failure),
             None => SetupError(format!("cannot make the queues of {port}: {cause}")),
         })?;
-    Ok(Opened { adapter: Arc::new(adapter), receives, pins: !lends, caveat })
+    Ok(Opened {
+        adapter: Arc::new(adapter),
+        receives,
+        buffer_size: USUAL_BUFFER,
+        pins: !lends,
+        caveat,
+    })
 }
 
 /// Has libibverbs keep pinned pages from the child of a `fork`, if the kernel does not copy them.
 fn prepare_for_fork(verbs: &Verbs) {
-    if !rdma::does_fork_copy_pinned_pages()
+    if !adapter::does_fork_copy_pinned_pages()
         // SAFETY: it has no conditions.
         && let Err(error) = check(unsafe { (verbs.ibv_fork_init)() })
     {

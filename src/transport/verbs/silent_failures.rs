@@ -16,7 +16,7 @@ use super::library::{Blank, Verbs};
 use crate::error::Fault;
 use crate::sys::lock::Lock;
 use crate::sys::timer::Timer;
-use crate::transport::rdma::{Event, QueueId};
+use crate::transport::adapter::{Event, QueueId};
 
 /// The driver notices the release only when it next gets to the read.
 const CHECKS: u8 = 4;

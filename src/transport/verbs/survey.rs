@@ -1,16 +1,13 @@
 //! The host's ports, as `photon-info` shows them.
 
-use std::time::Duration;
-
 use super::choice::{self, Port};
 use super::device;
 use super::library::Verbs;
 use super::setup;
 use crate::error::SetupError;
-use crate::memory::Registry;
 use crate::settings::{Preferences, Settings, TransportKind};
 use crate::transport::Finding;
-use crate::transport::rdma::{Opened, Rdma};
+use crate::transport::adapter::{AdapterTransport, Opened};
 
 /// Each port, and whether a rank could open it.
 pub fn survey(settings: &Settings) -> Vec<Finding> {
@@ -49,6 +46,5 @@ fn examine(port: &Port, settings: &Settings) -> Finding {
 }
 
 fn pin_buffers(opened: Opened) -> Result<(), SetupError> {
-    static UNUSED: Registry = Registry::empty();
-    Rdma::new(opened, (1, &UNUSED), Duration::ZERO).map(drop).map_err(SetupError::new)
+    AdapterTransport::new(opened, 1, None).map(drop).map_err(SetupError::new)
 }

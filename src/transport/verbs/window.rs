@@ -11,8 +11,9 @@ use rdma_sys::{
 use super::domain::{Domain, Region, when};
 use super::library::{Blank, Owned};
 use super::queue_pair::QueuePair;
+use super::silent_failures::CheckOnRelease;
 use crate::error::PinFailure;
-use crate::memory::{Extent, Loan, Permission};
+use crate::memory::{Extent, MemoryWindow, Permission};
 
 /// Lends through a window if one can be had, and otherwise through a region of its own. The region
 /// is the same range either way, so its bounds hold where a device ignores the window's.
@@ -23,16 +24,21 @@ pub fn lend(
     queue: &mut QueuePair,
     (extent, permission): (Extent, Permission),
     serial: &mut u8,
-) -> Result<Loan, PinFailure> {
+) -> Result<MemoryWindow, PinFailure> {
     let local = when(permission.write, Access::IBV_ACCESS_LOCAL_WRITE);
     let remote = when(permission.read, Access::IBV_ACCESS_REMOTE_READ)
         | when(permission.write, Access::IBV_ACCESS_REMOTE_WRITE);
+    let check = domain.silent_failures.clone().map(CheckOnRelease);
     // Linux lets a region take windows only if its pages are writable.
     let bindable = || domain.register(extent, local | Access::IBV_ACCESS_MW_BIND.0).ok();
     let Some((window, region)) = allocate(domain).and_then(|window| Some((window, bindable()?)))
     else {
         let region = domain.register(extent, local | remote)?;
-        return Ok(Loan { key: region.remote_key, is_pending: false, hold: Box::new(region) });
+        return Ok(MemoryWindow {
+            key: region.remote_key,
+            is_pending: false,
+            hold: Box::new((region, check)),
+        });
     };
     // SAFETY: the window is live.
     let key = vary(unsafe { (*window.as_ptr()).rkey }, serial);
@@ -49,8 +55,8 @@ pub fn lend(
     unsafe { queue.post_bind(request) }
         .map_err(|cause| PinFailure { len: extent.size(), cause })?;
     // A region cannot be released while a window is bound to it.
-    let in_order_of_release: (Owned<ibv_mw>, Region) = (window, region);
-    Ok(Loan { key, is_pending: true, hold: Box::new(in_order_of_release) })
+    let in_order_of_release: (Owned<ibv_mw>, Region, _) = (window, region, check);
+    Ok(MemoryWindow { key, is_pending: true, hold: Box::new(in_order_of_release) })
 }
 
 /// The low byte of a window's key is ours to choose, but for the one that it came with. Devices soon

@@ -95,7 +95,11 @@ fn share(number: RawFd) -> Result<Fd, SetupError> {
 pub fn dial(server: &str, deadline: Instant) -> io::Result<Fd> {
     let mut failure = ErrorKind::AddrNotAvailable.into();
     for address in server.to_socket_addrs()? {
-        match Stream::connect(None, address, Traffic::Control, deadline) {
+        let connected = Stream::dial(None, address, Traffic::Control).and_then(|stream| {
+            tcp::wait_for(&stream, rustix::event::PollFlags::OUT, deadline)?;
+            stream.check_connected().map(|()| stream)
+        });
+        match connected {
             Ok(stream) => return Ok(stream.into()),
             Err(error) => failure = error,
         }

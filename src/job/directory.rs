@@ -1,0 +1,103 @@
+//! How to reach each rank, and how to know it when it calls.
+
+use std::ffi::CStr;
+use std::io;
+use std::time::Duration;
+
+use crate::secret::Secret;
+use crate::sys::stream::{Listener, Traffic};
+use crate::transport::Selection;
+use crate::wireup::{
+    Address, Admission, Credentials, Greeted, Network, Notice, Plan, Role, Target, Wireup,
+};
+use crate::{Rank, log};
+
+/// A rank that is dropped for being slow calls again, so strangers need little room.
+const ADMISSION: Admission =
+    Admission { most: 128, grace: Duration::ZERO, stay: Duration::from_secs(3), declines: true };
+
+/// What start-up has found out about the job.
+pub struct Directory {
+    pub rank: Rank,
+    pub secret: Secret,
+    /// By rank.
+    pub addresses: Box<[Address]>,
+    pub network: Network,
+    pub transports: Selection,
+    pub timeout: Duration,
+}
+
+impl Directory {
+    /// They name the rank that listens, so another rank that answers at its address fails the
+    /// greeting.
+    fn credentials(&self, listener: Rank) -> Credentials {
+        let purpose: [&[u8]; 2] = [b"rank", &listener.to_le_bytes()];
+        Credentials::new(Some(&self.secret), &purpose, &self.rank.to_le_bytes())
+    }
+
+    fn plan(&self, peer: Rank) -> Plan {
+        let address = &self.addresses[peer as usize];
+        Plan {
+            transports: self
+                .transports
+                .iter()
+                .filter(|it| address.has(it.kind()))
+                .cloned()
+                .collect(),
+            timeout: self.timeout,
+            trial: self.timeout,
+            unix_name: address.unix_name(),
+            role: Role::Rank { has_priority: self.rank < peer },
+        }
+    }
+
+    pub fn listen(&self, sockets: Vec<Listener>, wireup: &mut Wireup) -> io::Result<()> {
+        wireup.listen(sockets, self.credentials(self.rank), ADMISSION).map(drop)
+    }
+
+    pub fn dial(&self, peer: Rank, wireup: &mut Wireup) {
+        let address = &self.addresses[peer as usize];
+        let target = Target {
+            routes: self.network.routes(address),
+            unix_name: address.unix_name(),
+            credentials: self.credentials(peer),
+            traffic: Traffic::Control,
+            silence: Some(self.timeout),
+        };
+        wireup.connect(peer, (target, address.is_near), self.plan(peer));
+    }
+
+    pub fn admit(&self, caller: &Greeted) -> Option<(Rank, Plan)> {
+        let peer = Rank::from_le_bytes(caller.introduction[..].try_into().ok()?);
+        (peer != self.rank && (peer as usize) < self.addresses.len())
+            .then(|| (peer, self.plan(peer)))
+    }
+
+    /// Why `peer` is reached by that `transport`. It `is_local` if its Unix socket has answered.
+    pub fn reason_for(&self, peer: Rank, transport: &CStr, is_local: bool) -> &'static CStr {
+        log!(Debug, "reaching rank {peer} by {}", transport.to_string_lossy());
+        let address = &self.addresses[peer as usize];
+        self.transports.reason_for(transport, |kind| address.has(kind), is_local || address.is_near)
+    }
+}
+
+pub fn log_notice(notice: Notice) {
+    match notice {
+        Notice::TurnedAway { why, .. } => log!(Debug, "dropped a connection: {why}"),
+        Notice::Shortage { cause, .. } => log!(Info, "other ranks must wait to connect: {cause}"),
+        Notice::Unanswered { peer, address } => log!(
+            Warn,
+            "{address} has accepted a connection for rank {peer}, and has not answered within \
+             PHOTON_TIMEOUT: that rank is stopped, or another program has the port"
+        ),
+        Notice::Unreachable { peer, account } => {
+            log!(Warn, "no address of rank {peer} leads to it{account}");
+        }
+        Notice::TransportFailed { peer, kind, path: Some(path), why } => {
+            log!(Warn, "{kind} cannot reach rank {peer} {path}: {why}");
+        }
+        Notice::TransportFailed { peer, kind, path: None, why } => {
+            log!(Info, "{kind} does not reach rank {peer}: {why}");
+        }
+    }
+}

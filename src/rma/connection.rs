@@ -1,0 +1,345 @@
+//! All that a worker keeps for one peer: its link, its client's session, and how it is connected.
+
+use std::ffi::CStr;
+use std::mem;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::wakeup::{Request, Wakeup};
+use super::{Handler, Link, Operation, Status};
+use crate::PeerId;
+use crate::error::{Error, Fault};
+use crate::sys::heap;
+use crate::transport::{AnyChannel, Signal};
+
+/// What a client keeps for one peer.
+pub trait Session: Handler + Send + Sized + 'static {
+    /// Whether [`push_due`](Self::push_due) may have something to do.
+    fn has_due(&self) -> bool;
+
+    /// Gives `link` the operations that its reports have made due, such as the return of credits. A
+    /// handler cannot post those itself.
+    fn push_due(&mut self, link: &mut Link<Self::Token>);
+
+    /// The connection has ended with `fault`, or could not be made. It must
+    /// [disconnect](Link::disconnect) the link. Says whether the peer is lost for good.
+    fn disconnect(&mut self, link: &mut Link<Self::Token>, fault: Fault) -> bool;
+
+    /// The peer has said goodbye. Says whether the connection is to end now, or with its socket.
+    fn ends_at_goodbye(&self) -> bool;
+
+    /// What other threads can see of it without the lock: its own status, and how many operations
+    /// its program has yet to be told the end of. The worker keeps polling a peer with any status
+    /// but [`Status::UNCONFIRMED`].
+    fn summary(&self) -> (Status, u32);
+
+    /// Turns [`Link::advances`] into a number that changes whenever its operations move.
+    fn advances(&self, of_link: u64) -> u64;
+
+    /// Gives back the memory of a past burst, but for room for `keep` of each thing.
+    fn trim(&mut self, keep: usize);
+}
+
+#[derive(Clone, Copy)]
+enum State {
+    Unopened,
+    Opening,
+    Open,
+    /// The peer has gone, and the last of its frames are waiting for memory.
+    Ending(Fault),
+    /// Unless the peer [is lost](Connection::is_lost), it can be reopened.
+    Ended(Fault),
+}
+
+/// How lively a peer has been, and so which of the worker's sets it is in.
+#[derive(Default)]
+pub(super) struct Activity {
+    /// The link has been polled since the last round of housekeeping.
+    pub is_polled: bool,
+    /// The number of whole rounds since anything happened, or since the channel was unwatched.
+    pub idle_rounds: u32,
+    pub unwatched_changes: u64,
+    /// Implies the three below.
+    pub is_watched: bool,
+    pub is_active: bool,
+    pub has_live: bool,
+    pub is_unconfirmed: bool,
+}
+
+/// Since when the operations to a peer have stood still.
+struct Stall {
+    advances: u64,
+    since: Instant,
+    is_reported: bool,
+}
+
+/// One peer's state, which is used under its lock.
+pub struct Connection<S: Session> {
+    /// The peer.
+    pub peer: PeerId,
+    /// The protocol.
+    pub link: Link<S::Token>,
+    /// The client's part.
+    pub session: S,
+    /// Something has happened under the lock as it is held now, which a waiting thread may want.
+    pub has_changed: bool,
+    state: State,
+    is_lost: bool,
+    /// A thread has panicked while it held the lock, so nothing here can be relied on.
+    pub(super) is_poisoned: bool,
+    pub(super) activity: Activity,
+    stall: Option<Stall>,
+    signal: Arc<Signal>,
+    wakeup: Arc<Wakeup>,
+}
+
+impl<S: Session> Connection<S> {
+    #[inline(always)]
+    pub(super) fn new(peer: PeerId, session: S, signal: Arc<Signal>, wakeup: Arc<Wakeup>) -> Self {
+        let (link, has_changed, is_lost, is_poisoned, activity, stall) = Default::default();
+        Self {
+            peer,
+            link,
+            session,
+            has_changed,
+            state: State::Unopened,
+            is_lost,
+            is_poisoned,
+            activity,
+            stall,
+            signal,
+            wakeup,
+        }
+    }
+
+    /// Makes it serve a new peer, whose connection is being made.
+    pub fn reuse(&mut self, session: S) {
+        debug_assert!(!self.link.is_connected());
+        (self.link, self.session, self.state) = (Link::default(), session, State::Opening);
+        (self.is_lost, self.is_poisoned, self.stall) = Default::default();
+    }
+
+    /// The error of an operation that has failed with `fault`.
+    pub fn error(&self, fault: impl Into<Fault>) -> Error {
+        match fault.into() {
+            Fault::Exhausted => Error::OutOfMemory,
+            fault => Error::Peer { peer: self.peer, fault },
+        }
+    }
+
+    /// Why the connection has ended, unless it has been reopened since.
+    #[inline(always)]
+    pub fn failure(&self) -> Option<Fault> {
+        if let State::Ended(fault) = self.state { Some(fault) } else { None }
+    }
+
+    /// Whether it has ended, and no other will follow it.
+    pub fn is_lost(&self) -> bool {
+        self.is_lost
+    }
+
+    /// Fails if the peer is gone for good. Any other failure of its connection is forgotten, so that
+    /// the next use connects afresh.
+    #[inline(always)]
+    pub fn reopen(&mut self) -> Result<(), Error> {
+        match self.failure() {
+            Some(fault) if self.is_lost => return Err(Error::Peer { peer: self.peer, fault }),
+            Some(_) => self.state = State::Unopened,
+            None => {}
+        }
+        Ok(())
+    }
+
+    /// Asks for a channel if there is none, and gives the name of its transport if there is.
+    pub fn open(&mut self) -> Result<Option<&'static CStr>, Error> {
+        match self.state {
+            State::Unopened if heap::is_short() => return Err(Error::OutOfMemory),
+            State::Unopened => {
+                self.state = State::Opening;
+                self.wakeup.request(Request::Connect(self.peer));
+            }
+            State::Ended(fault) => return Err(Error::Peer { peer: self.peer, fault }),
+            State::Opening | State::Open | State::Ending(_) => {}
+        }
+        Ok(self.link.transport())
+    }
+
+    /// See [`Link::post`]. It connects if need be.
+    #[inline(always)]
+    pub fn post(&mut self, operation: Operation<'_>, token: S::Token) -> Result<(), Error> {
+        if !matches!(self.state, State::Open) {
+            self.open()?;
+        }
+        self.has_changed = true;
+        self.link.post(operation, token, &mut self.session).map_err(|fault| self.error(fault))?;
+        if self.link.has_backlog() | self.session.has_due() {
+            self.drive();
+        }
+        Ok(())
+    }
+
+    /// A program that only posts must still take in the acknowledgements that make room.
+    #[inline(never)]
+    fn drive(&mut self) {
+        if self.link.has_backlog() {
+            self.poll();
+        } else {
+            self.send_due();
+        }
+    }
+
+    /// Starts what a change to the session has made due, and what has been pushed to the link.
+    #[inline(never)]
+    pub fn send_due(&mut self) {
+        self.has_changed = true;
+        while self.failure().is_none() {
+            self.session.push_due(&mut self.link);
+            if !(self.link.send_queued(&mut self.session, true) && self.session.has_due()) {
+                break;
+            }
+        }
+    }
+
+    /// Polls the link, and says whether anything moved.
+    #[inline(never)]
+    pub fn poll(&mut self) -> bool {
+        self.poll_until(|_| false)
+    }
+
+    /// [`poll`](Self::poll) that may stop once the session has `enough`.
+    #[inline(always)]
+    pub fn poll_until(&mut self, enough: impl Fn(&S) -> bool) -> bool {
+        self.activity.is_polled = true;
+        let polled = match self.is_poisoned {
+            false => self.link.poll(self.signal.take(), &mut self.session, enough),
+            true => Err(Fault::Internal),
+        };
+        let is_usual = matches!(self.state, State::Open)
+            && !(self.session.has_due() | self.link.is_starved() | self.link.has_peer_left());
+        let has_moved = match polled {
+            Ok(has_moved) if is_usual => has_moved,
+            _ => self.follow_poll(polled),
+        };
+        self.has_changed |= has_moved;
+        has_moved
+    }
+
+    #[inline(never)]
+    fn follow_poll(&mut self, polled: Result<bool, Fault>) -> bool {
+        if let State::Ending(fault) = self.state
+            && !self.link.is_starved()
+        {
+            self.detach(fault);
+            return true;
+        }
+        let is_over = self.link.has_peer_left() && self.session.ends_at_goodbye();
+        match polled {
+            Ok(has_moved) if !is_over => {
+                if self.link.is_starved() {
+                    self.wakeup.note_starved();
+                }
+                let (had_changed, before) = (self.has_changed, self.link.frames_sent());
+                self.send_due();
+                self.has_changed = had_changed;
+                has_moved || self.link.frames_sent() > before
+            }
+            _ => {
+                // The peer may be waiting for the acknowledgement of its goodbye.
+                if polled.is_ok() {
+                    let _ = self.link.poll(false, &mut self.session, |_| false);
+                }
+                self.hang_up(polled.err().unwrap_or(Fault::Left));
+                true
+            }
+        }
+    }
+
+    /// Starts using `channel`, unless the peer is lost or has one already. Says whether it does.
+    pub fn attach(&mut self, channel: AnyChannel) -> bool {
+        if self.reopen().is_err() {
+            self.wakeup.request(Request::HangUp(self.peer, 0));
+        }
+        let is_wanted = !self.is_lost && !self.link.is_connected();
+        if is_wanted {
+            self.state = State::Open;
+            self.link.connect(channel);
+            // The peer may have used its end already.
+            self.signal.raise();
+            self.send_due();
+        }
+        is_wanted
+    }
+
+    /// Takes in what the peer had sent, and ends the connection.
+    pub fn detach(&mut self, fault: Fault) {
+        let mut polled = Ok(self.link.is_connected() && !self.is_poisoned);
+        while polled == Ok(true) {
+            polled = self.link.poll(true, &mut self.session, |_| false);
+        }
+        if self.link.is_starved()
+            && (fault.is_final() || self.session.ends_at_goodbye())
+            && fault != Fault::Internal
+        {
+            return (self.state, self.has_changed) = (State::Ending(fault), true);
+        }
+        self.end(match polled {
+            // If the adapter has failed, that is why the peer hung up.
+            Err(failure @ Fault::Adapter(_)) => failure,
+            _ => fault,
+        });
+    }
+
+    /// Ends the connection, and has the peer told so.
+    pub fn hang_up(&mut self, fault: Fault) {
+        self.wakeup.request(Request::HangUp(self.peer, self.link.frames_applied()));
+        self.end(fault);
+    }
+
+    #[cold]
+    fn end(&mut self, fault: Fault) {
+        let is_poisoned = mem::take(&mut self.is_poisoned);
+        if self.is_lost || (self.failure().is_some() && !fault.is_final()) {
+            return;
+        }
+        let fault = match fault {
+            _ if is_poisoned => Fault::Internal,
+            // What is still in the channel is lost, whatever the peer has said.
+            _ if self.link.is_starved() => Fault::Exhausted,
+            // The channel fails in one way or another when the peer goes.
+            _ if self.link.has_peer_left() && fault != Fault::Internal => Fault::Left,
+            _ => fault,
+        };
+        (self.state, self.has_changed, self.activity.is_watched) =
+            (State::Ended(fault), true, false);
+        self.is_lost = self.session.disconnect(&mut self.link, fault);
+    }
+
+    /// For how long its operations have been seen not to move, if it has any.
+    pub fn stalled_for(&mut self) -> Option<Duration> {
+        let advances = self.session.advances(self.link.advances());
+        let earlier = self.stall.take().filter(|stall| stall.advances == advances);
+        self.stall =
+            (self.link.status() | self.session.summary().0).contains(Status::UNFINISHED).then(
+                || earlier.unwrap_or(Stall { advances, since: Instant::now(), is_reported: false }),
+            );
+        self.stall.as_ref().map(|stall| stall.since.elapsed())
+    }
+
+    /// Says whether they have not moved for `timeout`, and says so only once.
+    pub fn has_just_stalled(&mut self, timeout: Duration) -> bool {
+        self.stalled_for().is_some_and(|time| time >= timeout)
+            && self.stall.as_mut().is_some_and(|stall| !mem::replace(&mut stall.is_reported, true))
+    }
+
+    /// See [`Link::is_drained`].
+    pub fn drain(&mut self) -> bool {
+        // What it sends to find out must be polled for.
+        self.has_changed = true;
+        self.link.is_drained()
+    }
+
+    /// Has [`stalled_for`](Self::stalled_for) count from now on.
+    pub fn restart_stall_clock(&mut self) {
+        self.stall = None;
+    }
+}

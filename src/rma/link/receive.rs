@@ -1,0 +1,369 @@
+//! The target's side: applying or refusing the peer's frames, in order.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+
+use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE};
+use super::pending::MOST_UNANSWERED;
+use super::reply::Reply;
+use super::{Handler, Link};
+use crate::error::{Fault, Refusal};
+use crate::memory::{Region, Right};
+use crate::rma::{AtomicOp, Token};
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::{Frame, Header, LAST_WORD};
+
+/// The bytes of a message that is kept. A few need no allocation.
+pub type Payload = SmallVec<[u8; 32]>;
+
+/// A message that has arrived.
+pub struct Received<'a> {
+    /// As it was posted.
+    pub kind: u8,
+    /// As it was posted.
+    pub word: u64,
+    /// As it was posted.
+    pub body: Body<'a>,
+}
+
+/// Where the body of a message is.
+pub enum Body<'a> {
+    /// In its one frame.
+    InFrame(Source<'a>),
+    /// In the buffer that the handler has given for it.
+    Assembled(&'a mut Vec<u8>),
+}
+
+impl Body<'_> {
+    /// The bytes.
+    #[inline(always)]
+    pub fn bytes(&self) -> Source<'_> {
+        match self {
+            Self::InFrame(bytes) => *bytes,
+            Self::Assembled(bytes) => bytes[..].into(),
+        }
+    }
+
+    /// Takes the bytes, to keep them. Nothing may fail after this, or they would be lost.
+    #[inline]
+    pub fn into_payload(self) -> Result<Payload, Fault> {
+        match self {
+            Self::InFrame(bytes) if bytes.len() <= 32 => {
+                let mut payload = Payload::from_buf_and_len([0; 32], bytes.len());
+                Destination::from(&mut payload[..]).copy_from(bytes);
+                Ok(payload)
+            }
+            Self::InFrame(bytes) => {
+                bytes.try_to_vec().map(Payload::from_vec).ok_or(Fault::Exhausted)
+            }
+            Self::Assembled(bytes) => Ok(Payload::from_vec(std::mem::take(bytes))),
+        }
+    }
+}
+
+/// What the peer's frames have left behind.
+#[derive(Default)]
+pub struct Target {
+    /// Why an earlier frame of the current operation was refused.
+    spoiled: Option<Refusal>,
+    /// The puts and atomics in the frames up to this count have been applied already.
+    applied_ahead: u64,
+    /// As much as has come of a message that takes several frames.
+    assembly: Option<Vec<u8>>,
+    pub replies: VecDeque<Reply>,
+    /// There is no memory for the next frame, so it stays in the channel.
+    pub is_starved: bool,
+    /// The peer has said goodbye.
+    pub has_left: bool,
+}
+
+/// The region of the latest put. A stream of puts uses it again, which saves opening it for each.
+#[derive(Default)]
+struct OpenRegion(Option<(u64, Region)>);
+
+impl OpenRegion {
+    /// The region that allows all the rest of a put, from `offset` within the body of a frame of it.
+    #[inline(always)]
+    fn around(
+        &mut self,
+        header: Header,
+        offset: usize,
+        body_len: usize,
+        handler: &impl Handler,
+    ) -> Result<(&Region, u64), Refusal> {
+        let [rest, address, key] = header.words;
+        let rest =
+            if Tag(header.tag).has(MORE) { rest.max(body_len as u64) } else { body_len as u64 };
+        let (address, rest) = (address.wrapping_add(offset as u64), rest - offset as u64);
+        if !self
+            .0
+            .as_ref()
+            .is_some_and(|(open, region)| *open == key && region.contains(address, rest))
+        {
+            self.0 = None;
+            self.0 = Some((key, handler.open(key, address, rest, Right::Write)?));
+        }
+        Ok((&self.0.as_ref().expect("it has just been opened").1, address))
+    }
+
+    #[inline(always)]
+    fn apply_put(&mut self, frame: &Frame<'_>, handler: &impl Handler) -> Result<(), Refusal> {
+        let Frame { header, body, offset, missing } = *frame;
+        let (region, address) =
+            self.around(header, offset, offset + body.len() + missing, handler)?;
+        region.destination(address, body.len()).map(|target| target.land(body))
+    }
+}
+
+impl<T: Token> Link<T> {
+    /// Takes the frames that have arrived, and says whether there were any. Once the handler has
+    /// `enough`, it stops if the channel expects no more.
+    #[inline(always)]
+    pub(super) fn receive<H: Handler<Token = T>>(
+        &mut self,
+        handler: &mut H,
+        enough: impl Fn(&H) -> bool,
+    ) -> Result<bool, Fault> {
+        let (mut open, mut has_taken) = (OpenRegion::default(), false);
+        let outcome = loop {
+            let frame = match self.channel.receive() {
+                Ok(Some(frame)) => frame,
+                ended => break ended.map(drop),
+            };
+            // Most frames are short puts with an id. For those, nothing is called that may allocate,
+            // so the region can stay open.
+            let (Header { tag, acknowledged, words }, target) = (frame.header, &self.target);
+            let is_done = (tag & !AWAITED) as u8 == (Tag::new(Kind::Put, 0).0 | WITH_MESSAGE) as u8
+                && frame.missing == 0
+                && target.spoiled.is_none()
+                && self.sequence.applied >= target.applied_ahead
+                && handler.has_room_for_word(Tag(tag).code())
+                && open.apply_put(&frame, handler).is_ok();
+            if is_done {
+                handler.received_word(words[0]);
+                self.has_delivered = true;
+                self.pass(Tag(tag), acknowledged);
+                has_taken = true;
+            } else {
+                open.0 = None;
+                match self.take_frame(handler) {
+                    Ok(has_moved) => has_taken |= has_moved,
+                    Err(fault) => break Err(fault),
+                }
+            }
+            if enough(handler) && !self.channel.expects_more() {
+                break Ok(());
+            }
+        };
+        drop(open);
+        if has_taken {
+            self.sent_at_last_arrival = self.sequence.sent;
+            self.release();
+        }
+        self.target.is_starved = matches!(outcome, Err(Fault::Exhausted));
+        if self.target.is_starved { Ok(has_taken) } else { outcome.map(|()| has_taken) }
+    }
+
+    /// Moves past a frame that has been applied or refused.
+    #[inline(always)]
+    fn pass(&mut self, tag: Tag, acknowledged: u16) {
+        self.channel.advance();
+        self.sequence.acknowledge(acknowledged);
+        self.sequence.applied += 1;
+        if tag.has(AWAITED) {
+            self.sequence.wanted = self.sequence.applied;
+        }
+    }
+
+    /// Gives the channel the room of the frames back, and with it any side acknowledgement.
+    #[inline(always)]
+    pub(super) fn release(&mut self) {
+        let (count, sequence) = (self.sequence.tellable(), &mut self.sequence);
+        self.channel.release(count as u16, sequence.told < sequence.wanted);
+        if self.capabilities.has_side_acknowledgements {
+            sequence.told = count;
+        }
+    }
+
+    /// Acts on the next frame, of any kind, or on as much of it as has come. Says whether that was
+    /// anything. After [`Fault::Exhausted`] it can be called again.
+    #[inline(never)]
+    fn take_frame(&mut self, handler: &mut impl Handler<Token = T>) -> Result<bool, Fault> {
+        let Self { channel, sequence, target, pending, capabilities, .. } = self;
+        let Some(frame) = channel.receive()? else { return Ok(false) };
+        let Frame { header: header @ Header { words, .. }, body, offset, missing } = frame;
+        let (tag, number) = (Tag(header.tag), sequence.applied + 1);
+        let kind = tag.kind()?;
+        if missing > 0 && !matches!(kind, Kind::Put | Kind::Reply) {
+            return Err(Fault::Protocol("a frame is too long"));
+        }
+        let is_spoilable =
+            matches!(kind, Kind::Put | Kind::Message | Kind::Atomic) && !tag.has(FETCH);
+        if is_spoilable && (target.spoiled.is_some() || kind != Kind::Message) {
+            sequence.reserve_refusal(capabilities.window)?;
+        }
+        match kind {
+            _ if is_spoilable && target.spoiled.is_some() => {}
+            Kind::Put => {
+                if number > target.applied_ahead {
+                    target.spoiled = OpenRegion::default().apply_put(&frame, handler).err();
+                }
+                if tag.has(WITH_MESSAGE) && missing == 0 && target.spoiled.is_none() {
+                    // If the message must wait for memory, the put must not be applied again.
+                    target.applied_ahead = target.applied_ahead.max(number);
+                    handler.received(Received {
+                        kind: tag.code(),
+                        word: words[0],
+                        body: Body::InFrame(Source::EMPTY),
+                    })?;
+                }
+            }
+            Kind::Message => target.take_message(tag, words, body, handler)?,
+            Kind::Get => target.add_reply(Reply::Data {
+                rest: words[0],
+                address: words[1],
+                key: words[2],
+            })?,
+            Kind::Atomic if tag.has(FETCH) => {
+                target.add_reply(Reply::Value(apply_atomic(tag, words, body, handler)?))?
+            }
+            Kind::Atomic if number <= target.applied_ahead => {}
+            Kind::Atomic => target.spoiled = apply_atomic(tag, words, body, handler)?.err(),
+            Kind::Reply => pending.take_reply(&frame, !self.discards_outputs)?,
+            Kind::Ack => match tag.refusal() {
+                Some(_) if words[0] <= sequence.acknowledged || words[0] > sequence.sent => {
+                    return Err(Fault::Protocol("it refuses an operation that was never sent"));
+                }
+                Some(refusal) if !pending.refuse(words[0], refusal) => handler.lost(refusal),
+                _ => {}
+            },
+            Kind::Goodbye => target.has_left = true,
+        }
+        if missing > 0 {
+            let received = offset + body.len();
+            self.channel.advance();
+            let placed = self.receive_in_place(header, received, missing, handler);
+            return Ok(received + placed > offset);
+        }
+        if let Some(refusal) = target.spoiled.take_if(|_| is_spoilable && !tag.has(MORE)) {
+            sequence.refusals.push_back((number, refusal));
+            sequence.wanted = number;
+        }
+        self.has_delivered |= kind == Kind::Message || tag.has(WITH_MESSAGE);
+        self.pass(tag, header.acknowledged);
+        Ok(true)
+    }
+
+    /// Has the channel put what is `missing` of a frame straight in its place, and says how much it
+    /// did. The last word is left out: the kernel fills a buffer in no set order.
+    fn receive_in_place(
+        &mut self,
+        header: Header,
+        received: usize,
+        missing: usize,
+        handler: &impl Handler,
+    ) -> usize {
+        let len = missing - LAST_WORD;
+        match Tag(header.tag).is(Kind::Reply) {
+            true if !self.discards_outputs => {
+                self.pending.place_reply(len, |into| self.channel.receive_in_place(into))
+            }
+            false if self.target.spoiled.is_none() => {
+                let mut open = OpenRegion::default();
+                let place = open.around(header, received, received + missing, handler);
+                let placed = place.and_then(|(region, address)| {
+                    self.channel.receive_in_place(region.unchecked(address, len))
+                });
+                self.target.spoiled = placed.err();
+                placed.unwrap_or(0)
+            }
+            _ => 0,
+        }
+    }
+
+    /// Applies the puts that have arrived, up to any frame that they must not overtake, and leaves all
+    /// else to the next poll. An allocator's hook may call this, so it does not allocate.
+    pub fn apply_arrivals(&mut self, handler: &impl Handler) {
+        let Self { channel, target, sequence, .. } = self;
+        let mut number = sequence.applied;
+        channel.look_ahead(&mut |frame| {
+            number += 1;
+            let (tag, words) = (Tag(frame.header.tag), frame.header.words);
+            let is_passed = match tag.kind() {
+                _ if target.spoiled.is_some() || tag.has(FETCH) => false,
+                _ if number <= target.applied_ahead => true,
+                Ok(Kind::Put) => OpenRegion::default().apply_put(&frame, handler).is_ok(),
+                Ok(Kind::Atomic) => {
+                    matches!(apply_atomic(tag, words, frame.body, handler), Ok(Ok(_)))
+                }
+                Ok(Kind::Get) | Err(_) => false,
+                Ok(_) => true,
+            };
+            target.applied_ahead = target.applied_ahead.max(number - u64::from(!is_passed));
+            is_passed
+        });
+        self.settle();
+    }
+}
+
+impl Target {
+    fn add_reply(&mut self, reply: Reply) -> Result<(), Fault> {
+        if self.replies.len() == MOST_UNANSWERED {
+            return Err(Fault::Protocol("it never reads its answers"));
+        }
+        self.replies.push_back(reply);
+        Ok(())
+    }
+
+    fn take_message(
+        &mut self,
+        tag: Tag,
+        [word, len, _]: [u64; 3],
+        body: Source<'_>,
+        handler: &mut impl Handler,
+    ) -> Result<(), Fault> {
+        let kind = tag.code();
+        let buffer = match &mut self.assembly {
+            None if !tag.has(MORE) => {
+                return handler.received(Received { kind, word, body: Body::InFrame(body) });
+            }
+            None => self.assembly.insert(handler.allocate(kind, len)?),
+            Some(buffer) => buffer,
+        };
+        let (before, after) = (buffer.len(), buffer.len() + body.len());
+        if after > buffer.capacity()
+            || tag.has(MORE) != ((after as u64) < len)
+            || after as u64 > len
+        {
+            return Err(Fault::Protocol("the parts of a message do not add up"));
+        }
+        body.append_to(buffer);
+        if !tag.has(MORE) {
+            handler
+                .received(Received { kind, word, body: Body::Assembled(buffer) })
+                .inspect_err(|_| buffer.truncate(before))?;
+            self.assembly = None;
+        }
+        Ok(())
+    }
+}
+
+/// Gives what the last element held before.
+fn apply_atomic(
+    tag: Tag,
+    [rest, address, key]: [u64; 3],
+    operands: Source<'_>,
+    handler: &impl Handler,
+) -> Result<Result<u64, Refusal>, Fault> {
+    let op = AtomicOp::from_code(tag.code());
+    let shape = op.and_then(|op| Some((op, op.target_len(address, operands.len()).ok()?)));
+    let (op, len) = shape.ok_or(Fault::Protocol("an atomic is malformed"))?;
+    let apply = || {
+        // It reads as well as writes.
+        drop(handler.open(key, address, rest.max(len as u64), Right::Read)?);
+        let region = handler.open(key, address, len as u64, Right::Write)?;
+        Ok(op.apply(operands, region.destination(address, len)?))
+    };
+    Ok(apply())
+}

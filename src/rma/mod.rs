@@ -1,0 +1,80 @@
+//! Remote memory access, written once for every transport and every client.
+//!
+//! A [`Link`] turns operations into frames or direct transfers, keeps their order, and applies the
+//! peer's. A [`Worker`] holds the links to all peers, polls them, and runs the progress thread. What
+//! the messages mean, and what a completion is reported as, is the business of a [`Client`]: a job,
+//! or the endpoints.
+
+#![forbid(unsafe_code)]
+
+mod active_set;
+mod atomic;
+mod connection;
+mod credits;
+mod link;
+mod operation;
+mod peer;
+mod progress;
+mod queue;
+mod wait;
+mod wakeup;
+mod worker;
+
+use std::time::Duration;
+
+pub use self::atomic::AtomicOp;
+pub use self::connection::{Connection, Session};
+pub use self::credits::{CreditReturn, Credits};
+pub use self::link::{Body, Handler, Link, Payload, Received, Status};
+pub use self::operation::{Access, Data, Message, Operation};
+pub use self::peer::{Locked, Peer};
+pub use self::progress::{is_progress_thread, start_progress_thread, with_wireup};
+pub use self::queue::{Queue, Queued, Token};
+pub use self::wait::{is_between_polls, poll_until};
+pub use self::wakeup::Wakeup;
+pub use self::worker::Worker;
+use crate::PeerId;
+use crate::wireup::{Greeted, ListenerId, Notice, Plan, Wireup};
+
+/// The owner of a [`Worker`].
+pub trait Client: Send + Sync + Sized + 'static {
+    /// What it keeps for each peer.
+    type Session: Session;
+
+    /// Its worker.
+    fn worker(&self) -> &Worker<Self::Session>;
+
+    /// Has `wireup` dial a peer whose connection has been asked for.
+    fn dial(&self, _peer: PeerId, _wireup: &mut Wireup) {}
+
+    /// See [`Subscriber::admit`](crate::wireup::Subscriber::admit).
+    fn admit(&self, listener: ListenerId, caller: &Greeted) -> Option<(PeerId, Plan)>;
+
+    /// A `connection` has got its channel, to a peer that `is_local` if it came by a Unix socket.
+    fn connected(&self, connection: &mut Connection<Self::Session>, is_local: bool);
+
+    /// See [`Subscriber::notice`](crate::wireup::Subscriber::notice).
+    fn notice(&self, notice: Notice);
+
+    /// Does any work of its own that polling has made possible, and says whether there was some.
+    /// Unless it `is_thorough`, it may leave that to another thread that is at it.
+    fn advance(&self, _is_thorough: bool) -> bool {
+        false
+    }
+
+    /// Looks at whatever is waiting for a peer, and says whether anything is. The progress thread
+    /// calls this once in each [period](Self::review_period), for as long as that is so.
+    fn review(&self) -> bool;
+
+    /// See [`review`](Self::review).
+    fn review_period(&self) -> Duration;
+
+    /// Does what could not be done under a lock. The progress thread calls this before each wait.
+    fn run_deferred(&self) {}
+
+    /// Polls each link that is due, unless another thread has it. Says whether anything moved.
+    #[inline]
+    fn progress(&self) -> bool {
+        self.worker().poll_links(false) | self.advance(false)
+    }
+}

@@ -1,0 +1,145 @@
+//! One peer's lock, and what can be seen of the peer without it.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::{Acquire, Release};
+use std::thread;
+
+use super::{Connection, Session, Status, Wakeup, Worker};
+use crate::PeerId;
+use crate::sys::lock::{Guard, Lock};
+use crate::sys::wait_queue::WaitQueue;
+use crate::transport::Signal;
+
+/// One peer of a [`Worker`].
+#[repr(C, align(128))]
+pub struct Peer<S: Session> {
+    /// The two parts of [`Session::summary`], as of the last time that the lock was released.
+    summary: AtomicU64,
+    pub(super) signal: Arc<Signal>,
+    /// The threads that sleep until something happens with this peer.
+    pub waiters: WaitQueue,
+    pub(super) connection: Lock<Connection<S>>,
+}
+
+impl<S: Session> Peer<S> {
+    pub(super) fn new(peer: PeerId, session: S, wakeup: Arc<Wakeup>) -> Box<Self> {
+        let signal = Arc::<Signal>::default();
+        let connection = Lock::new(Connection::new(peer, session, signal.clone(), wakeup));
+        Box::new(Self {
+            summary: AtomicU64::new(0),
+            signal,
+            waiters: WaitQueue::default(),
+            connection,
+        })
+    }
+
+    /// The status of its link and of its session.
+    #[inline(always)]
+    pub fn status(&self) -> Status {
+        Status::from_bits_retain(self.summary.load(Acquire) as u32)
+    }
+
+    /// How many operations its program has yet to be told the end of.
+    #[inline(always)]
+    pub fn live(&self) -> u32 {
+        (self.summary.load(Acquire) >> u32::BITS) as u32
+    }
+
+    /// See [`Signal`].
+    #[inline(always)]
+    pub fn signal(&self) -> &Signal {
+        &self.signal
+    }
+
+    /// Whether polling it may achieve something.
+    #[inline(always)]
+    pub fn is_due(&self) -> bool {
+        self.status().contains(Status::BUSY) || self.signal.is_ready()
+    }
+}
+
+/// A peer's [`Connection`], locked. When it is dropped, the rest of the process learns what has changed.
+pub struct Locked<'a, S: Session> {
+    connection: Guard<'a, Connection<S>>,
+    /// Declared after the guard, so that nobody is woken only to find the lock held.
+    notifier: Notifier<'a, S>,
+}
+
+struct Notifier<'a, S: Session> {
+    worker: &'a Worker<S>,
+    peer: &'a Peer<S>,
+    /// The new status, if something has changed.
+    change: Option<Status>,
+}
+
+impl<'a, S: Session> Locked<'a, S> {
+    #[inline(always)]
+    pub(super) fn new(
+        worker: &'a Worker<S>,
+        peer: &'a Peer<S>,
+        connection: Guard<'a, Connection<S>>,
+    ) -> Self {
+        Self { connection, notifier: Notifier { worker, peer, change: None } }
+    }
+}
+
+impl<S: Session> Deref for Locked<'_, S> {
+    type Target = Connection<S>;
+
+    #[inline(always)]
+    fn deref(&self) -> &Connection<S> {
+        &self.connection
+    }
+}
+
+impl<S: Session> DerefMut for Locked<'_, S> {
+    #[inline(always)]
+    fn deref_mut(&mut self) -> &mut Connection<S> {
+        &mut self.connection
+    }
+}
+
+impl<S: Session> Drop for Locked<'_, S> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let (connection, Notifier { worker, peer, change }) =
+            (&mut *self.connection, &mut self.notifier);
+        let (mut status, live) = connection.session.summary();
+        status |= connection.link.status();
+        if thread::panicking() {
+            // The next poll ends the connection.
+            (connection.is_poisoned, connection.has_changed) = (true, true);
+            status |= Status::BUSY;
+            peer.signal.raise();
+        }
+        if std::mem::take(&mut connection.has_changed) {
+            connection.activity.idle_rounds = 0;
+            if !connection.activity.is_watched {
+                worker.activate(connection);
+            }
+            *change = Some(status);
+        }
+        // Releases finished transfers to a thread that sees the count of live operations fall.
+        peer.summary.store(u64::from(live) << u32::BITS | u64::from(status.bits()), Release);
+    }
+}
+
+impl<S: Session> Drop for Notifier<'_, S> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        let Some(status) = self.change else { return };
+        let wakeup = self.worker.wakeup();
+        wakeup.wake_waiters();
+        self.peer.waiters.wake();
+        if status.intersects(Status::BUSY | Status::UNFINISHED) {
+            if status.contains(Status::BUSY) {
+                wakeup.need_polling();
+            }
+            if status.contains(Status::UNFINISHED) {
+                wakeup.need_review();
+            }
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! Pinned buffers of the library's own, one frame each.
+
+use crate::error::{OsError, PinFailure};
+use crate::memory::{Extent, Pin, Pinner, Rights};
+use crate::sys::bytes::Destination;
+use crate::sys::mapping::Mapping;
+
+pub struct Buffers {
+    /// Declared first, so that it is dropped before its memory.
+    pin: Pin,
+    memory: Mapping,
+    size: usize,
+}
+
+impl Buffers {
+    /// So many buffers of `size` bytes each.
+    pub fn new(count: usize, size: usize, pinner: &dyn Pinner) -> Result<Self, PinFailure> {
+        let (len, rights) = ((count * size) as u64, Rights { write: true, remote: false });
+        let memory = Mapping::private(len as usize);
+        let memory = memory.map_err(|_| PinFailure { len, cause: OsError(libc::ENOMEM) })?;
+        let start = memory.bytes().as_source().address() as u64;
+        Ok(Self { pin: pinner.pin(Extent { start, end: start + len }, rights)?, memory, size })
+    }
+
+    pub fn key(&self) -> u64 {
+        self.pin.local_key
+    }
+
+    pub fn get(&self, index: usize) -> Destination<'_> {
+        self.memory.bytes().part(index * self.size, self.size)
+    }
+
+    /// A buffer to give to the adapter.
+    ///
+    /// # Safety
+    /// The adapter must have done with it before this is dropped.
+    pub unsafe fn lend(&self, index: usize) -> Destination<'static> {
+        // SAFETY: the caller's condition.
+        unsafe { Destination::new(self.get(index).as_source().address(), self.size) }
+    }
+}

@@ -1,0 +1,339 @@
+//! One end of a connection through an adapter.
+
+use std::collections::BTreeMap;
+use std::mem;
+use std::sync::Arc;
+
+use super::mailbox::{Mail, Mailbox, Ticket};
+use super::send_queue::SendQueue;
+use super::transfers::Transfers;
+use super::{AdapterTransport, Event, Prefix, UNANSWERED, WINDOW};
+use crate::PeerId;
+use crate::error::{Fault, OsError, PinFailure, Refusal};
+use crate::memory::{Extent, Key, MemoryWindow, Permission, Remote};
+use crate::sys::bytes::Source;
+use crate::sys::random;
+use crate::transport::{
+    Attention, Capabilities, Channel, Frame, Header, Local, PollSet, Reach, Signal, TransferEnd,
+    Transport,
+};
+
+/// A healthy peer's frames are never further out of order: its window, and its answers to ours.
+const MOST_EARLY: u32 = 4 * WINDOW as u32;
+
+/// A channel's hold on its peer's mailbox, and the mail that it has collected.
+pub struct Inbox {
+    pub transport: Arc<AdapterTransport>,
+    mailbox: Arc<Mailbox>,
+    /// What the peer's frames must show.
+    pub ticket: Ticket,
+    mail: Mail,
+    /// How many of the oldest arrivals have been taken, and not yet given back.
+    taken: usize,
+    /// The number of the next frame.
+    next: u32,
+    /// Copies of the frames that overtook others. Keeping their buffers could leave none for those.
+    early: BTreeMap<u32, Vec<u8>>,
+}
+
+impl Inbox {
+    /// Opens the mailbox with this `index`.
+    pub fn open(
+        transport: Arc<AdapterTransport>,
+        index: PeerId,
+        signal: Arc<Signal>,
+    ) -> Result<Self, Fault> {
+        let new_mailbox = || Arc::new(Mailbox::new(transport.receive_count, signal));
+        let mailbox = transport.mailboxes[index as usize].get_or_init(new_mailbox).clone();
+        let ticket = mailbox.open(index, u32::from_ne_bytes(random::bytes()?));
+        let ticket = ticket.ok_or(Fault::Connect(OsError(libc::EISCONN)))?;
+        let mail = Mail::with_room_for(transport.receive_count);
+        Ok(Self { transport, mailbox, ticket, mail, taken: 0, next: 0, early: BTreeMap::new() })
+    }
+
+    /// The prefix and the body of the collected frame at this `position`.
+    fn arrival(&self, position: usize) -> Option<(Prefix, Source<'_>)> {
+        Prefix::split_off(self.transport.frame(*self.mail.arrivals.get(position)?))
+    }
+
+    fn peek(&mut self) -> Result<Option<Frame<'_>>, Fault> {
+        while !self.early.contains_key(&self.next)
+            && let Some((prefix, _)) = self.arrival(self.taken)
+            && prefix.number != self.next
+        {
+            let copy = self.transport.frame(self.mail.arrivals[self.taken]).to_vec();
+            let number = prefix.number.get();
+            if number.wrapping_sub(self.next) >= MOST_EARLY
+                || self.early.insert(number, copy).is_some()
+            {
+                return Err(Fault::Protocol("a frame is far out of order"));
+            }
+            self.taken += 1;
+        }
+        let early = self.early.get(&self.next).and_then(|copy| Prefix::split_off(copy[..].into()));
+        match early.or_else(|| self.arrival(self.taken)) {
+            Some((prefix, body)) => Ok(Some(Frame::whole(prefix.header.into(), body))),
+            None => self.mail.failure.map_or(Ok(None), Err),
+        }
+    }
+
+    fn advance(&mut self) {
+        self.taken += usize::from(self.early.remove(&self.next).is_none());
+        self.next = self.next.wrapping_add(1);
+    }
+
+    /// Returns the buffers of the frames that have been taken.
+    fn give_back(&mut self) {
+        if self.taken > 0 {
+            let taken = self.mail.arrivals.drain(..mem::take(&mut self.taken));
+            self.transport.give_back(taken.map(|arrival| arrival.index));
+        }
+    }
+}
+
+impl Drop for Inbox {
+    fn drop(&mut self) {
+        self.mailbox.close(&mut self.mail);
+        self.taken = self.mail.arrivals.len();
+        self.give_back();
+    }
+}
+
+/// How a channel that has its adapter to itself is polled: all the time while it is watched, and
+/// otherwise when the adapter's alarm shows in the poll set.
+pub struct Solo {
+    pub poll_set: Arc<PollSet>,
+    pub signal: Arc<Signal>,
+    pub is_watched: bool,
+}
+
+pub struct AdapterChannel {
+    /// Declared first, so that it has stopped before the pins of its work are let go.
+    pub queue: SendQueue,
+    transfers: Transfers,
+    inbox: Inbox,
+    /// What our frames must show.
+    their_ticket: Ticket,
+    frame_len: usize,
+    sent: u32,
+    is_binding: bool,
+    pub solo: Option<Solo>,
+}
+
+impl AdapterChannel {
+    /// A channel whose buffers, and whose peer's, have at least `buffer_size` bytes.
+    pub fn new(inbox: Inbox, queue: SendQueue, their_ticket: Ticket, buffer_size: usize) -> Self {
+        let (transfers, frame_len) = (Transfers::default(), buffer_size - size_of::<Prefix>());
+        Self {
+            queue,
+            transfers,
+            inbox,
+            their_ticket,
+            frame_len,
+            sent: 0,
+            is_binding: false,
+            solo: None,
+        }
+    }
+
+    /// Says whether the path is known to work. The end that `dialed` sends a frame to find out, and
+    /// the other answers it. Both frames are as long as any, so that a path whose MTU is too small
+    /// fails now, while another transport can still be chosen.
+    pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
+        self.inbox.transport.catch_up();
+        self.progress(false);
+        if self.inbox.next == 0 && self.inbox.peek()?.is_some() {
+            self.inbox.advance();
+            self.inbox.give_back();
+        }
+        let has_heard = self.inbox.next > 0;
+        if self.sent == 0 && (dialed || has_heard) {
+            self.send(Header::default(), vec![0; self.frame_len][..].into());
+            self.flush(false);
+        }
+        self.inbox.mail.failure.map_or(Ok(has_heard && (dialed || self.queue.has_reached(1))), Err)
+    }
+
+    /// Stages and posts what may go now, and says whether that was anything. A failure waits in the
+    /// mail, behind what the peer had sent.
+    fn post(&mut self) -> bool {
+        let mut has_moved = false;
+        while self.inbox.mail.failure.is_none() {
+            self.transfers.stage(&mut self.queue, &self.inbox.mailbox);
+            match self.queue.post() {
+                Ok(false) => break,
+                Ok(true) => has_moved = true,
+                Err(fault) => self.inbox.mail.fail(fault),
+            }
+        }
+        has_moved
+    }
+}
+
+impl Channel for AdapterChannel {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities {
+            window: WINDOW,
+            orders_frames_after_writes: self.queue.capacity.in_order,
+            ..Capabilities::frames_only(self.inbox.transport.kind().c_name(), self.frame_len)
+        }
+    }
+
+    fn send(&mut self, header: Header, body: Source<'_>) -> bool {
+        if !self.queue.has_room() {
+            // Work that is done once the adapter has taken it makes room, and no event says so.
+            self.post();
+        }
+        let has_room = self.queue.has_room()
+            && !self.transfers.is_staging()
+            && self.inbox.mail.failure.is_none();
+        if has_room {
+            let prefix = Prefix {
+                ticket: self.their_ticket.0.into(),
+                number: self.sent.into(),
+                header: header.into(),
+            };
+            self.queue.stage_frame(&prefix, body);
+            self.sent = self.sent.wrapping_add(1);
+        }
+        has_room
+    }
+
+    fn flush(&mut self, _: bool) {
+        self.post();
+    }
+
+    fn undelivered(&mut self) -> u64 {
+        if !self.queue.capacity.in_order {
+            return u64::MAX;
+        }
+        let count = self.queue.unretired_frames();
+        self.post();
+        count
+    }
+
+    fn progress(&mut self, is_signalled: bool) -> bool {
+        let Inbox { transport, mailbox, mail, .. } = &mut self.inbox;
+        if let Some(solo) = &self.solo {
+            if is_signalled {
+                transport.clear_alarm();
+            }
+            match solo.is_watched {
+                true => transport.catch_up(),
+                false => transport.set_attention(Attention::Asleep),
+            }
+            // All that has raised the signal is collected below.
+            solo.signal.take();
+        }
+        mailbox.collect(mail);
+        if mail.failure.is_some() {
+            // What the peer sent before the failure may still be in the adapter's queue.
+            transport.catch_up();
+            mailbox.collect(mail);
+        }
+        let (done, is_bound) = (mem::take(&mut mail.done), mem::take(&mut mail.is_bound));
+        self.is_binding &= !is_bound;
+        self.queue.retire(done);
+        self.post() || done != 0 || is_bound
+    }
+
+    fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
+        self.inbox.peek()
+    }
+
+    fn advance(&mut self) {
+        self.inbox.advance();
+    }
+
+    fn release(&mut self, _: u16, _: bool) {
+        self.inbox.give_back();
+    }
+
+    fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {
+        let inbox = &mut self.inbox;
+        inbox.mailbox.collect(&mut inbox.mail);
+        let frames = (inbox.taken..).map_while(|position| inbox.arrival(position));
+        let in_order = (0..)
+            .zip(frames)
+            .take_while(|(ahead, (prefix, _))| prefix.number == inbox.next.wrapping_add(*ahead));
+        in_order.map(|(_, (prefix, body))| Frame::whole(prefix.header.into(), body)).all(visit);
+    }
+
+    fn is_busy(&self) -> bool {
+        let Inbox { mail, taken, .. } = &self.inbox;
+        self.queue.has_staged() || mail.failure.is_some() || mail.arrivals.len() > *taken
+    }
+
+    fn set_watched(&mut self, watched: bool) {
+        if let Some(solo) = &mut self.solo {
+            solo.is_watched = watched;
+            solo.signal.hold(watched);
+            if !watched {
+                self.inbox.transport.set_attention(Attention::Asleep);
+            }
+        }
+    }
+
+    fn failed_path(&self) -> Option<String> {
+        (self.inbox.mail.failure == Some(UNANSWERED)).then(|| self.queue.path())
+    }
+
+    fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
+        // A range that is not pinned has no adapter's key, and frames can still reach it.
+        let is_pinned = self.reach(remote) == Reach::Direct;
+        if is_pinned { Transfers::check(remote, len, &self.queue) } else { Ok(()) }
+    }
+
+    fn reach(&self, remote: Remote) -> Reach {
+        let has_key = remote.key != Key::NONE && remote.key.adapter_key() != Key::UNPINNED;
+        if self.queue.capacity.is_direct && has_key { Reach::Direct } else { Reach::Frames }
+    }
+
+    fn post_transfer(
+        &mut self,
+        local: Local,
+        remote: Remote,
+        is_announced: bool,
+    ) -> Result<bool, Refusal> {
+        let Inbox { transport, mailbox, mail, .. } = &self.inbox;
+        let is_taken = mail.failure.is_none()
+            && self.transfers.accept((local, remote), is_announced, &self.queue, transport)?;
+        self.transfers.stage(&mut self.queue, mailbox);
+        Ok(is_taken)
+    }
+
+    fn next_transfer_end(&mut self) -> Option<TransferEnd> {
+        self.transfers.pop_ended(&self.queue).then_some(TransferEnd::Landed)
+    }
+
+    fn bind_window(
+        &mut self,
+        extent: Extent,
+        permission: Permission,
+    ) -> Option<Result<MemoryWindow, PinFailure>> {
+        let window =
+            self.queue.capacity.has_windows.then(|| self.queue.bind_window(extent, permission))?;
+        Some(window.inspect(|window| self.is_binding = window.is_pending))
+    }
+
+    fn is_binding(&self) -> bool {
+        self.is_binding
+    }
+}
+
+/// The channel's transfers are about to be reported as failed, and the application may then reuse
+/// their memory.
+impl Drop for AdapterChannel {
+    fn drop(&mut self) {
+        let transport = &self.inbox.transport;
+        if let Some(solo) = &self.solo {
+            solo.poll_set.remove(transport.adapter.alarm());
+            solo.signal.hold(false);
+        }
+        if self.transfers.are_running(&self.queue)
+            && let Err(fault) = self.queue.cancel(&|| transport.catch_up())
+        {
+            transport.sort(Event::Broken(fault));
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! Making a channel: connecting its queue, and then trying the path.
+
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+use std::time::Instant;
+
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::buffers::Buffers;
+use super::channel::{AdapterChannel, Inbox, Solo};
+use super::driver::Queue;
+use super::mailbox::Ticket;
+use super::send_queue::SendQueue;
+use super::{AdapterTransport, USUAL_BUFFER};
+use crate::PeerId;
+use crate::error::Fault;
+use crate::sys::fd::StandardReserved;
+use crate::sys::unix::Descriptors;
+use crate::transport::{AnyChannel, Channel, Connecting, Setup};
+
+const TIMED_OUT: Fault = Fault::Adapter(
+    "the connection timed out; a firewall may be dropping its packets, or the path's MTU is too small",
+);
+
+/// What precedes the queue's own description.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+struct Terms {
+    ticket: U64,
+    buffer_size: U16,
+}
+
+enum Stage {
+    Connecting(Box<dyn Queue>, Inbox),
+    Trying(AdapterChannel),
+}
+
+pub struct Half {
+    transport: Arc<AdapterTransport>,
+    setup: Setup,
+    is_solo: bool,
+    stage: Option<Stage>,
+    description: Vec<u8>,
+    theirs: Option<Terms>,
+    /// Only the dialer gives up, and then says what is next.
+    deadline: Option<Instant>,
+    /// Network libraries open descriptors while they connect, some on threads of their own.
+    _reserved: StandardReserved,
+}
+
+impl Half {
+    /// Our end of a channel that uses the mailbox with this `index`.
+    pub fn new(
+        transport: Arc<AdapterTransport>,
+        index: PeerId,
+        setup: Setup,
+        is_solo: bool,
+    ) -> Result<Self, Fault> {
+        let _reserved = StandardReserved::enter();
+        let inbox = Inbox::open(transport.clone(), index, setup.signal.clone())?;
+        let queue = transport.adapter.clone().open_queue(inbox.ticket.queue(), setup.dialed)?;
+        let ours = Terms {
+            ticket: inbox.ticket.0.into(),
+            buffer_size: (transport.buffer_size as u16).into(),
+        };
+        let description = [ours.as_bytes(), queue.describe()].concat();
+        let stage = Some(Stage::Connecting(queue, inbox));
+        Ok(Self {
+            transport,
+            setup,
+            is_solo,
+            stage,
+            description,
+            theirs: None,
+            deadline: None,
+            _reserved,
+        })
+    }
+
+    /// Says whether the channel works.
+    fn advance(&mut self) -> Result<bool, Fault> {
+        if let (Some(Stage::Connecting(queue, _)), Some(theirs)) = (&mut self.stage, self.theirs) {
+            let Some(capacity) = queue.connect()? else { return Ok(false) };
+            let size = self.transport.buffer_size.min(theirs.buffer_size.get().into());
+            let buffers = Buffers::new(capacity.depth, size, &*self.transport.adapter)?;
+            let Some(Stage::Connecting(queue, inbox)) = self.stage.take() else { unreachable!() };
+            let queue = SendQueue::new(queue, buffers, capacity);
+            self.stage = Some(Stage::Trying(AdapterChannel::new(
+                inbox,
+                queue,
+                Ticket(theirs.ticket.get()),
+                size,
+            )));
+        }
+        let Some(Stage::Trying(channel)) = &mut self.stage else { return Ok(false) };
+        let works = channel.try_path(self.setup.dialed)?;
+        // A peer whose adapter has our frame is only slow.
+        self.deadline.take_if(|_| channel.undelivered() == 0);
+        Ok(works)
+    }
+}
+
+impl Connecting for Half {
+    fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
+        (&self.description, Vec::new())
+    }
+
+    fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
+        let parsed = Terms::read_from_prefix(theirs).ok();
+        let parsed =
+            parsed.filter(|(terms, _)| usize::from(terms.buffer_size.get()) >= USUAL_BUFFER);
+        let (Some((terms, theirs)), Some(Stage::Connecting(queue, _))) = (parsed, &mut self.stage)
+        else {
+            return Err(Fault::Protocol("its end of the channel is malformed"));
+        };
+        self.theirs = Some(terms);
+        self.deadline = self.setup.dialed.then(|| Instant::now() + self.setup.trial);
+        queue.join(theirs)
+    }
+
+    fn complete(&mut self) -> Result<Option<AnyChannel>, Fault> {
+        let (now, works) = (Instant::now(), self.advance()?);
+        if !works && self.deadline.is_some_and(|deadline| now > deadline) {
+            return Err(TIMED_OUT);
+        }
+        let Some(Stage::Trying(mut channel)) = self.stage.take_if(|_| works) else {
+            return Ok(None);
+        };
+        channel.queue.mark_proven();
+        if let Some(poll_set) = self.setup.poll_set.take().filter(|_| self.is_solo) {
+            poll_set.add(self.transport.adapter.alarm(), self.setup.peer)?;
+            channel.solo =
+                Some(Solo { poll_set, signal: self.setup.signal.clone(), is_watched: false });
+        }
+        Ok(Some(AnyChannel::new(channel)))
+    }
+
+    fn path(&self) -> Option<String> {
+        self.stage.as_ref().map(|stage| match stage {
+            Stage::Connecting(queue, _) => queue.to_string(),
+            Stage::Trying(channel) => channel.queue.path(),
+        })
+    }
+}

@@ -1,0 +1,208 @@
+//! What a network library must do to carry channels.
+
+use std::any::Any;
+use std::fmt::Display;
+use std::os::fd::BorrowedFd;
+use std::sync::Arc;
+
+use crate::error::{Fault, OsError, PinFailure};
+use crate::memory::{Extent, MemoryWindow, Permission, Pinner};
+use crate::settings::TransportKind;
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::Device;
+use crate::{MOST_RANKS, PeerId};
+
+/// The most work that a queue is ever given at once.
+pub const DEEPEST_QUEUE: usize = 128;
+
+/// The fault of a queue whose packets have gone unanswered.
+pub const UNANSWERED: Fault = Fault::Adapter(
+    "transport retry counter exceeded: the peer's port does not answer; check that both ports are \
+     up and on one fabric, and that every switch between them allows their MTU",
+);
+
+/// Names one queue: its peer, and how many queues that peer had before.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct QueueId(pub u32);
+
+impl QueueId {
+    pub(super) fn new(peer: PeerId, generation: u32) -> Self {
+        Self(generation.wrapping_mul(MOST_RANKS) | peer)
+    }
+
+    /// The peer that the queue leads to.
+    pub fn peer(self) -> PeerId {
+        self.0 % MOST_RANKS
+    }
+}
+
+/// A place in a peer's pinned memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Target {
+    /// In the peer's process.
+    pub address: u64,
+    /// The [`remote_key`](crate::memory::Pin::remote_key) of the peer's pin.
+    pub key: u64,
+}
+
+/// What a piece of work does with its bytes.
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    /// Delivers them into one of the peer's receive buffers.
+    Send,
+    /// Copies them to the peer.
+    Write(Target),
+    /// Fills them from the peer.
+    Read(Target),
+}
+
+/// One request to a queue. Its bytes stay valid until it is reported. If the queue is dropped
+/// first, it has been [cancelled](Queue::cancel), or else it has a [share](Queue::hold) in them, or
+/// they stay valid until the adapter has stopped.
+#[derive(Clone, Copy, Debug)]
+pub struct Work {
+    /// Below [`DEEPEST_QUEUE`], and different for all the work that a queue has at one time.
+    pub slot: u8,
+    /// What it does.
+    pub action: Action,
+    /// Never empty.
+    pub bytes: Source<'static>,
+    /// The key of the pin around the bytes, or `None` if they are to go inline.
+    pub key: Option<u64>,
+    /// Whether its success must be reported. Failure always is. Where work is not
+    /// [in order](Capacity::in_order), all is signalled but inline sends, which are done once
+    /// taken.
+    pub signalled: bool,
+}
+
+/// A buffer for the next send of any peer.
+#[derive(Clone, Copy, Debug)]
+pub struct Receive {
+    /// Comes back in [`Event::Received`].
+    pub index: u16,
+    /// It stays valid until then, or until its pin is dropped.
+    pub bytes: Destination<'static>,
+    /// The key of the pin around it.
+    pub key: u64,
+}
+
+/// What an adapter reports.
+#[derive(Clone, Copy, Debug)]
+pub enum Event {
+    /// A receive buffer has come back with this many bytes, which are none if it failed.
+    Received {
+        /// As it was posted.
+        index: u16,
+        /// At most its length.
+        len: usize,
+    },
+    /// The work in this slot of a queue has succeeded.
+    Done(QueueId, u8),
+    /// A queue's pending [`MemoryWindow`] has taken effect.
+    Bound(QueueId),
+    /// A queue has failed.
+    Failed(QueueId, Fault),
+    /// Every queue has.
+    Broken(Fault),
+}
+
+/// What one queue can take.
+#[derive(Clone, Copy, Debug)]
+pub struct Capacity {
+    /// The most work that may be posted and not known to be done. From 1 to [`DEEPEST_QUEUE`].
+    pub depth: usize,
+    /// The longest send or write that needs no pin.
+    pub longest_inline: usize,
+    /// The longest write or read.
+    pub longest_transfer: usize,
+    /// A peer's key that is larger than this is wrong.
+    pub largest_key: u64,
+    /// Whether it behaves as a reliable queue pair: work takes effect and ends in order, except
+    /// that it may overtake a read; a failure stops all that follows; and a send is done only once
+    /// it is in the peer's buffer. Otherwise, a write or read is done only once it has landed, and
+    /// nothing else is assumed.
+    pub in_order: bool,
+    /// Even so, a write or read does not overtake a write if neither is longer than this.
+    pub longest_ordered: usize,
+    /// The peer's keys are [windows](Queue::bind_window), which may allow writing but not reading.
+    pub has_windows: bool,
+    /// The peer's keys mean something to the adapters. Otherwise only frames are sent.
+    pub is_direct: bool,
+}
+
+impl Capacity {
+    /// Whether a write of `len` bytes needs no pin.
+    pub(super) fn may_write_inline(&self, len: usize) -> bool {
+        self.in_order && len <= self.longest_inline
+    }
+}
+
+/// One rank's use of a device, for all its peers.
+pub trait Adapter: Pinner {
+    /// The transport that it makes.
+    fn kind(&self) -> TransportKind;
+
+    /// The device.
+    fn device(&self) -> Device;
+
+    /// Makes a queue, of which the end that `dialed` is the active one.
+    fn open_queue(self: Arc<Self>, id: QueueId, dialed: bool) -> Result<Box<dyn Queue>, Fault>;
+
+    /// Takes the first so many of at most [`RECEIVE_BATCH`](super::RECEIVE_BATCH) buffers.
+    fn post_receives(&self, receives: &[Receive]) -> usize;
+
+    /// Reports a batch of events, and says whether there may be more. One thread at a time polls.
+    fn poll(&self, report: &mut dyn FnMut(Event)) -> bool;
+
+    /// Has the next event make the alarm readable.
+    fn arm(&self);
+
+    /// Becomes readable as [`arm`](Self::arm) says, and when the device has something to say.
+    fn alarm(&self) -> BorrowedFd<'_>;
+
+    /// Makes the alarm quiet again, and reports what the device had to say.
+    fn clear_alarm(&self, report: &mut dyn FnMut(Event));
+
+    /// Ends its use of all buffers, if dropping their pins would not. It is of no more use.
+    fn stop(&self) {}
+}
+
+/// An adapter's connection to one peer. It displays as the path that it takes.
+pub trait Queue: Send + Display {
+    /// What the peer needs to know.
+    fn describe(&self) -> &[u8];
+
+    /// Starts connecting to the queue that the peer described.
+    fn join(&mut self, theirs: &[u8]) -> Result<(), Fault>;
+
+    /// Goes on connecting, and gives the capacity once work may be posted.
+    fn connect(&mut self) -> Result<Option<Capacity>, Fault>;
+
+    /// Takes the first so many of `batch`, with one doorbell.
+    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
+
+    /// Returns only once no read or write that was posted can touch its memory again. The queue is
+    /// then of no more use. It may `poll` the adapter meanwhile.
+    ///
+    /// An error means that this took closing the adapter, so that every other queue has failed too.
+    fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault>;
+
+    /// Shares the channel's own `buffers`, for a queue whose work may outlive it.
+    fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {
+        let _ = buffers;
+    }
+
+    /// Lets the peer use `extent`, which is not empty. The adapter must have been opened for this
+    /// queue alone, and no other window may be pending.
+    fn bind_window(
+        &mut self,
+        extent: Extent,
+        permission: Permission,
+    ) -> Result<MemoryWindow, PinFailure> {
+        let _ = permission;
+        Err(PinFailure { len: extent.size(), cause: OsError(libc::EOPNOTSUPP) })
+    }
+
+    /// The path has carried a frame each way.
+    fn proven(&mut self) {}
+}

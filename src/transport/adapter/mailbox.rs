@@ -1,0 +1,142 @@
+//! Where whoever polls the adapter leaves one channel's completions.
+//!
+//! Nothing here allocates or frees under the lock, so that an allocator's hook may poll.
+
+use std::collections::VecDeque;
+use std::mem;
+use std::sync::Arc;
+
+use super::driver::{DEEPEST_QUEUE, QueueId};
+use crate::PeerId;
+use crate::error::Fault;
+use crate::memory::Pin;
+use crate::sys::lock::Mutex;
+use crate::transport::Signal;
+
+/// A receive buffer with a frame in it.
+#[derive(Clone, Copy)]
+pub struct Arrival {
+    pub index: u16,
+    pub len: u16,
+}
+
+/// A channel's completions.
+pub struct Mail {
+    /// There is room for every receive buffer.
+    pub arrivals: VecDeque<Arrival>,
+    /// A bit for each slot whose work has succeeded.
+    pub done: u128,
+    /// The latest window has taken effect.
+    pub is_bound: bool,
+    pub failure: Option<Fault>,
+}
+
+impl Mail {
+    pub fn with_room_for(buffers: usize) -> Self {
+        Self { arrivals: VecDeque::with_capacity(buffers), done: 0, is_bound: false, failure: None }
+    }
+
+    pub fn fail(&mut self, fault: Fault) {
+        self.failure.get_or_insert(fault);
+    }
+}
+
+/// Admits frames to one channel: a random half above the id of its queue.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Ticket(pub u64);
+
+impl Ticket {
+    pub fn queue(self) -> QueueId {
+        QueueId(self.0 as u32)
+    }
+}
+
+struct State {
+    /// That of the channel which has the mailbox, if one has.
+    ticket: Option<Ticket>,
+    generation: u32,
+    mail: Mail,
+    /// The pin that the work in each slot is using. Unregistering waits for these, so they are
+    /// released by whoever polls the adapter, without the channel's help.
+    pins: Box<[Option<Arc<Pin>>]>,
+}
+
+/// One peer's. It serves each of that peer's channels in turn.
+pub struct Mailbox {
+    signal: Arc<Signal>,
+    state: Mutex<State>,
+}
+
+impl Mailbox {
+    pub fn new(buffers: usize, signal: Arc<Signal>) -> Self {
+        let (mail, pins) = (Mail::with_room_for(buffers), vec![None; DEEPEST_QUEUE].into());
+        Self { signal, state: Mutex::new(State { ticket: None, generation: 0, mail, pins }) }
+    }
+
+    /// Gives the mailbox to a new channel, unless another has it.
+    pub fn open(&self, peer: PeerId, random: u32) -> Option<Ticket> {
+        let state = &mut *self.state.lock();
+        state.generation += 1;
+        let id = QueueId::new(peer, state.generation);
+        let ticket = Ticket(u64::from(random) << u32::BITS | u64::from(id.0));
+        state.ticket.is_none().then(|| *state.ticket.insert(ticket))
+    }
+
+    /// Takes it from its channel, and adds the last of the mail to `taken`. The queue must have stopped.
+    pub fn close(&self, taken: &mut Mail) {
+        for slot in 0..DEEPEST_QUEUE {
+            let _dropped_after_unlocking = self.state.lock().pins[slot].take();
+        }
+        self.state.lock().ticket = None;
+        self.collect(taken);
+    }
+
+    /// Keeps `pin` until the work in `slot`, which is signalled and not yet posted, is done.
+    pub fn keep_pin(&self, slot: u8, pin: Arc<Pin>) {
+        self.state.lock().pins[usize::from(slot)] = Some(pin);
+    }
+
+    /// Notes that the work in a `slot` is done, if the channel has that `queue`. Says whether so.
+    pub fn deliver_done(&self, queue: QueueId, slot: u8) -> bool {
+        let mut _dropped_after_unlocking = None;
+        self.update(
+            |ticket| ticket.queue() == queue,
+            |state| {
+                state.mail.done |= 1 << slot;
+                _dropped_after_unlocking = state.pins[usize::from(slot)].take();
+            },
+        )
+    }
+
+    /// Has `write` add to the mail, if there is a channel and it `is_addressee`. Says whether so.
+    pub fn deliver(
+        &self,
+        is_addressee: impl FnOnce(Ticket) -> bool,
+        write: impl FnOnce(&mut Mail),
+    ) -> bool {
+        self.update(is_addressee, |state| write(&mut state.mail))
+    }
+
+    fn update(
+        &self,
+        is_addressee: impl FnOnce(Ticket) -> bool,
+        write: impl FnOnce(&mut State),
+    ) -> bool {
+        let state = &mut *self.state.lock();
+        let is_delivered = state.ticket.is_some_and(is_addressee);
+        if is_delivered {
+            write(state);
+            self.signal.raise();
+        }
+        is_delivered
+    }
+
+    /// Adds the mail to `taken`.
+    pub fn collect(&self, taken: &mut Mail) {
+        let mail = &mut self.state.lock().mail;
+        taken.arrivals.extend(mail.arrivals.drain(..));
+        taken.done |= mem::take(&mut mail.done);
+        taken.is_bound |= mem::take(&mut mail.is_bound);
+        taken.failure = taken.failure.or(mail.failure.take());
+    }
+}

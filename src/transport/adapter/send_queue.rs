@@ -1,0 +1,189 @@
+//! The work that a queue has, which is never more than it can hold.
+
+use std::sync::Arc;
+
+use zerocopy::IntoBytes;
+
+use super::Prefix;
+use super::buffers::Buffers;
+use super::driver::{Action, Capacity, Queue, Target, Work};
+use crate::error::{Fault, PinFailure};
+use crate::memory::{Extent, MemoryWindow, Permission};
+use crate::sys::bytes::{Destination, Source};
+
+/// Where a completion speaks for the work before it, one in this many is asked for.
+const SIGNAL_EVERY: usize = 32;
+
+fn is_inline_send(work: &Work) -> bool {
+    matches!(work, Work { action: Action::Send, key: None, .. })
+}
+
+/// Work is numbered from 0. It is *staged* until [`post`](Self::post), and *retired* once it and
+/// all before it are known to be done. Each slot has a buffer for a frame.
+pub struct SendQueue {
+    /// Declared first, so that it has stopped before its buffers go.
+    queue: Box<dyn Queue>,
+    buffers: Arc<Buffers>,
+    pub capacity: Capacity,
+    staged: Vec<Work>,
+    next: u64,
+    retired: u64,
+    /// The slots that are done and not yet retired.
+    done: u128,
+    /// The slots that hold a frame and are not yet retired.
+    frames: u128,
+    unsignalled: usize,
+}
+
+impl SendQueue {
+    /// There must be a buffer for each slot.
+    pub fn new(mut queue: Box<dyn Queue>, buffers: Buffers, capacity: Capacity) -> Self {
+        let buffers = Arc::new(buffers);
+        queue.hold(buffers.clone());
+        let staged = Vec::with_capacity(capacity.depth);
+        Self {
+            queue,
+            buffers,
+            capacity,
+            staged,
+            next: 0,
+            retired: 0,
+            done: 0,
+            frames: 0,
+            unsignalled: 0,
+        }
+    }
+
+    pub fn path(&self) -> String {
+        self.queue.to_string()
+    }
+
+    pub fn mark_proven(&mut self) {
+        self.queue.proven();
+    }
+
+    pub fn bind_window(
+        &mut self,
+        extent: Extent,
+        permission: Permission,
+    ) -> Result<MemoryWindow, PinFailure> {
+        self.queue.bind_window(extent, permission)
+    }
+
+    /// As [`Queue::cancel`].
+    pub fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
+        self.queue.cancel(poll)
+    }
+
+    pub fn has_room(&self) -> bool {
+        self.next - self.retired < self.capacity.depth as u64
+    }
+
+    pub fn has_staged(&self) -> bool {
+        !self.staged.is_empty()
+    }
+
+    /// Whether all the work before a `mark` that staging gave is retired.
+    pub fn has_reached(&self, mark: u64) -> bool {
+        self.retired >= mark
+    }
+
+    /// The slot of the work that was staged last.
+    pub fn latest_slot(&self) -> u8 {
+        self.slot_of(self.next - 1)
+    }
+
+    fn slot_of(&self, number: u64) -> u8 {
+        (number % self.capacity.depth as u64) as u8
+    }
+
+    fn next_buffer(&self) -> Destination<'static> {
+        // SAFETY: the queue is dropped first, and has a share in any buffer that it uses after
+        // that.
+        unsafe { self.buffers.lend(self.slot_of(self.next).into()) }
+    }
+
+    /// Stages work, for which there must be room, and gives the mark just after it.
+    pub fn stage(&mut self, action: Action, bytes: Source<'static>, key: Option<u64>) -> u64 {
+        assert!(self.has_room());
+        self.staged.push(Work {
+            slot: self.slot_of(self.next),
+            action,
+            bytes,
+            key,
+            signalled: false,
+        });
+        self.next += 1;
+        self.unsignalled += 1;
+        // A full queue must always have a completion to come, and the first work tries the path.
+        // After a window's refusal has failed the queue, only completions tell what had arrived.
+        let period = SIGNAL_EVERY.min(self.capacity.depth / 2);
+        let signals_all = !self.capacity.in_order || self.capacity.has_windows;
+        if signals_all || self.unsignalled >= period || self.next == 1 {
+            self.signal();
+        }
+        self.next
+    }
+
+    pub fn stage_frame(&mut self, prefix: &Prefix, body: Source<'_>) {
+        let frame = self.next_buffer().part(0, size_of::<Prefix>() + body.len());
+        frame.part(0, size_of::<Prefix>()).copy_from(prefix.as_bytes().into());
+        frame.part(size_of::<Prefix>(), body.len()).copy_from(body);
+        self.stage_send(frame);
+        self.frames |= 1 << self.latest_slot();
+    }
+
+    fn stage_send(&mut self, bytes: Destination<'static>) {
+        let key = (bytes.len() > self.capacity.longest_inline).then(|| self.buffers.key());
+        self.stage(Action::Send, bytes.as_source(), key);
+    }
+
+    /// How many frames are not known to be in the peer's buffers. The queue must keep its work in
+    /// order. If no completion will say so, this stages a send that the peer ignores, whose will.
+    pub fn unretired_frames(&mut self) -> u64 {
+        if self.frames != 0 && self.unsignalled > 0 && self.has_room() {
+            self.stage_send(self.next_buffer().part(0, 1));
+            self.signal();
+        }
+        self.frames.count_ones().into()
+    }
+
+    /// Stages a read of one byte, which nobody looks at.
+    pub fn stage_probe(&mut self, target: Target) -> u64 {
+        let byte = self.next_buffer().part(0, 1).as_source();
+        self.stage(Action::Read(target), byte, Some(self.buffers.key()))
+    }
+
+    /// Asks for the completion of the work that was staged last.
+    pub fn signal(&mut self) {
+        let in_order = self.capacity.in_order;
+        if let Some(last) = self.staged.last_mut().filter(|last| in_order || !is_inline_send(last))
+        {
+            (last.signalled, self.unsignalled) = (true, 0);
+        }
+    }
+
+    /// Rings the doorbell for what is staged, and says whether the queue took any.
+    pub fn post(&mut self) -> Result<bool, Fault> {
+        let taken = if self.has_staged() { self.queue.post(&self.staged)? } else { 0 };
+        let unreported = |work: &Work| !self.capacity.in_order && !work.signalled;
+        let done =
+            self.staged.drain(..taken).filter(unreported).fold(0, |all, work| all | 1 << work.slot);
+        self.retire(done);
+        Ok(taken > 0)
+    }
+
+    /// The work in these slots is `done`.
+    pub fn retire(&mut self, done: u128) {
+        self.done |= done;
+        while self.done != 0 && self.retired < self.next {
+            let oldest = 1 << self.slot_of(self.retired);
+            if self.done & oldest == 0 && !self.capacity.in_order {
+                break;
+            }
+            self.done &= !oldest;
+            self.frames &= !oldest;
+            self.retired += 1;
+        }
+    }
+}

@@ -1,0 +1,153 @@
+//! Turning direct transfers into the adapter's writes and reads, as room and order allow.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+
+use super::AdapterTransport;
+use super::driver::{Action, Target};
+use super::mailbox::Mailbox;
+use super::send_queue::SendQueue;
+use crate::error::Refusal;
+use crate::memory::{Extent, Pin, Remote, accessible};
+use crate::transport::{LAST_WORD, Local, next_piece};
+
+/// A transfer that is not all staged.
+struct Unstaged {
+    local: Local,
+    target: Target,
+    /// None is needed for what goes inline.
+    pin: Option<Arc<Pin>>,
+    staged: usize,
+    /// It is to be cut, and must not start unless its end is within the peer's registration too.
+    needs_probe: bool,
+    /// Its last word is a write of its own, since the adapter may place one write in any order.
+    has_last_word_apart: bool,
+}
+
+/// The direct transfers of one channel. Its numbers are marks in the send queue.
+#[derive(Default)]
+pub struct Transfers {
+    /// One is staged at a time, which keeps the order.
+    unstaged: Option<Unstaged>,
+    /// Where each of the others ends.
+    ends: VecDeque<u64>,
+    last_read: u64,
+    last_write: u64,
+    /// The latest write that is too long for the adapter to keep in order.
+    last_long_write: u64,
+}
+
+impl Transfers {
+    pub fn is_staging(&self) -> bool {
+        self.unstaged.is_some()
+    }
+
+    /// Whether the adapter may still be using the application's memory.
+    pub fn are_running(&self, queue: &SendQueue) -> bool {
+        !queue.has_reached(self.last_read.max(self.last_write))
+    }
+
+    /// Forgets the oldest if it has ended, and says whether it had.
+    pub fn pop_ended(&mut self, queue: &SendQueue) -> bool {
+        self.ends.pop_front_if(|&mut end| queue.has_reached(end)).is_some()
+    }
+
+    /// Takes a transfer on, unless it would have to wait: unregistering waits for one that has its pin.
+    pub fn accept(
+        &mut self,
+        (local, remote): (Local, Remote),
+        is_announced: bool,
+        queue: &SendQueue,
+        transport: &AdapterTransport,
+    ) -> Result<bool, Refusal> {
+        if self.is_staging() || !self.may_stage(local, queue) {
+            return Ok(false);
+        }
+        let (bytes, capacity) = (local.bytes(), &queue.capacity);
+        let is_get = matches!(local, Local::Get(_));
+        let pin = match !is_get && capacity.may_write_inline(bytes.len()) {
+            true => accessible::check_read(bytes).map(|()| None)?,
+            false => Some(transport.pin_for_transfer(bytes, is_get)?),
+        };
+        // A write to a window stays whole where it can, so that a refused one changes nothing. A
+        // probe could not see to that, because the window may forbid reading.
+        let may_cut = !is_get && !capacity.has_windows;
+        self.unstaged = Some(Unstaged {
+            local,
+            target: Target { address: remote.address, key: remote.key.adapter_key() },
+            pin,
+            staged: 0,
+            needs_probe: may_cut && bytes.len() > capacity.longest_transfer,
+            has_last_word_apart: may_cut && !is_announced,
+        });
+        Ok(true)
+    }
+
+    /// Fails for an access that no adapter could allow.
+    pub fn check(remote: Remote, len: usize, queue: &SendQueue) -> Result<(), Refusal> {
+        if remote.key.adapter_key() > queue.capacity.largest_key {
+            return Err(Refusal::StaleKey);
+        }
+        Extent::new(remote.address, len as u64).map(drop).map_err(|_| Refusal::OutOfRange)
+    }
+
+    /// Whether the adapter keeps the pieces of a transfer behind earlier ones that are as short.
+    fn is_ordered(local: Local, queue: &SendQueue) -> bool {
+        local.bytes().len().min(queue.capacity.longest_transfer) <= queue.capacity.longest_ordered
+    }
+
+    /// Whether there is room for a piece of `local`, and it would overtake no earlier transfer.
+    fn may_stage(&self, local: Local, queue: &SendQueue) -> bool {
+        let write =
+            if Self::is_ordered(local, queue) { self.last_long_write } else { self.last_write };
+        queue.has_room()
+            && (matches!(local, Local::Get(_)) || queue.has_reached(self.last_read))
+            && (queue.capacity.in_order || queue.has_reached(write))
+    }
+
+    /// Stages as many pieces as may go now.
+    pub fn stage(&mut self, queue: &mut SendQueue, mailbox: &Mailbox) {
+        while let Some(mut transfer) = self.unstaged.take() {
+            if !self.may_stage(transfer.local, queue) {
+                self.unstaged = Some(transfer);
+                return;
+            }
+            self.stage_piece(&mut transfer, queue, mailbox);
+            self.unstaged = (transfer.staged < transfer.local.bytes().len()).then_some(transfer);
+        }
+    }
+
+    fn stage_piece(&mut self, transfer: &mut Unstaged, queue: &mut SendQueue, mailbox: &Mailbox) {
+        let Unstaged { local, target, staged, .. } = *transfer;
+        let (capacity, rest) = (queue.capacity, local.bytes().len() - staged);
+        let at = |offset| Target { address: target.address + offset as u64, ..target };
+        if std::mem::take(&mut transfer.needs_probe) {
+            self.last_read = queue.stage_probe(at(rest - 1));
+            return queue.signal();
+        }
+        let len = match transfer.has_last_word_apart && rest > LAST_WORD {
+            true => (rest - LAST_WORD).min(capacity.longest_transfer),
+            false => next_piece(rest, capacity.longest_transfer),
+        };
+        let (bytes, key) =
+            (local.bytes().part(staged, len), transfer.pin.as_ref().map(|it| it.local_key));
+        if let Local::Get(_) = local {
+            self.last_read = queue.stage(Action::Read(at(staged)), bytes, key);
+        } else {
+            let key = key.filter(|_| !capacity.may_write_inline(len));
+            self.last_write = queue.stage(Action::Write(at(staged)), bytes, key);
+            if !Self::is_ordered(local, queue) {
+                self.last_long_write = self.last_write;
+            }
+        }
+        transfer.staged += len;
+        // Where work ends in order, the last piece's completion speaks for the others.
+        if len == rest || !capacity.in_order {
+            queue.signal();
+            transfer.pin.iter().for_each(|pin| mailbox.keep_pin(queue.latest_slot(), pin.clone()));
+        }
+        if len == rest {
+            self.ends.push_back(self.last_read.max(self.last_write));
+        }
+    }
+}

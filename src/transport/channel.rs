@@ -1,0 +1,351 @@
+//! What a transport must implement for each peer, and what it may.
+
+use std::ffi::CStr;
+use std::time::Duration;
+
+use zerocopy::little_endian::{U16, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+use crate::error::{Fault, PinFailure, Refusal};
+use crate::memory::{Extent, MemoryWindow, Permission, Remote, Right, accessible};
+use crate::sys::bytes::{Destination, Source};
+
+/// The length of the end of a put, which must land after all the rest.
+pub const LAST_WORD: usize = size_of::<u64>();
+
+/// How many of the `rest` of a transfer's bytes go in its next piece, which holds at `most` so
+/// many. The last word is never divided between two pieces.
+#[inline(always)]
+pub fn next_piece(rest: usize, most: usize) -> usize {
+    if rest <= most { rest } else { most.min(rest - LAST_WORD) }
+}
+
+/// The fixed part of a frame. A channel carries it without reading it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Header {
+    /// Never all ones, which a channel may use to mark frames of its own.
+    pub tag: u16,
+    /// The low bits of how many frames the sender has taken from the receiver.
+    pub acknowledged: u16,
+    /// Their meaning depends on the tag.
+    pub words: [u64; 3],
+}
+
+/// A [`Header`] as it crosses a network.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct WireHeader(U16, U16, [U64; 3]);
+
+impl From<Header> for WireHeader {
+    #[inline]
+    fn from(Header { tag, acknowledged, words }: Header) -> Self {
+        Self(tag.into(), acknowledged.into(), words.map(U64::new))
+    }
+}
+
+impl From<WireHeader> for Header {
+    #[inline]
+    fn from(WireHeader(tag, acknowledged, words): WireHeader) -> Self {
+        Self { tag: tag.get(), acknowledged: acknowledged.get(), words: words.map(U64::get) }
+    }
+}
+
+/// A frame that has arrived, or a piece of one.
+///
+/// Only a body that is longer than [`Capabilities::frame_len`] may come in pieces. The last piece
+/// then has at least the last word.
+#[derive(Clone, Copy)]
+pub struct Frame<'a> {
+    /// The same in every piece.
+    pub header: Header,
+    /// The peer may be able to change these bytes at any time.
+    pub body: Source<'a>,
+    /// How many bytes of the body came before this piece.
+    pub offset: usize,
+    /// How many are still to come after it.
+    pub missing: usize,
+}
+
+impl<'a> Frame<'a> {
+    /// A frame that is in one piece.
+    #[inline(always)]
+    pub fn whole(header: Header, body: Source<'a>) -> Self {
+        Self { header, body, offset: 0, missing: 0 }
+    }
+}
+
+/// What a channel can do, and the sizes that suit it.
+#[derive(Clone, Copy, Debug)]
+pub struct Capabilities {
+    /// The name that `photon_peer_transport` gives.
+    pub name: &'static CStr,
+    /// The longest body that is sure to arrive in one piece.
+    pub frame_len: usize,
+    /// The longest body that [`Channel::send`] takes.
+    pub copied_len: usize,
+    /// The longest body that [`Channel::send_in_place`] takes.
+    pub in_place_len: usize,
+    /// The receiver can copy one frame out while the sender copies the next in, so it pays to cut
+    /// a transfer into fragments that are not shorter than this.
+    pub overlap_len: Option<usize>,
+    /// The most frames that may be unacknowledged.
+    pub window: u16,
+    /// Acknowledgements come through [`Channel::acknowledged`], and need no frames.
+    pub has_side_acknowledgements: bool,
+    /// A frame that is sent after a direct write arrives after its data, or not at all.
+    pub orders_frames_after_writes: bool,
+    /// The peer is this very worker, so that mapping is always quicker than a frame.
+    pub is_loopback: bool,
+}
+
+impl Capabilities {
+    /// The largest window that the 16 bits of [`Header::acknowledged`] allow.
+    pub const LARGEST_WINDOW: u16 = 1 << 14;
+
+    /// Those of a channel that carries frames of up to `frame_len` bytes, and does nothing else.
+    pub const fn frames_only(name: &'static CStr, frame_len: usize) -> Self {
+        Self {
+            name,
+            frame_len,
+            copied_len: frame_len,
+            in_place_len: frame_len,
+            overlap_len: None,
+            window: Self::LARGEST_WINDOW,
+            has_side_acknowledgements: false,
+            orders_frames_after_writes: false,
+            is_loopback: false,
+        }
+    }
+}
+
+/// The most direct way in which a channel reaches some memory of the peer's.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reach {
+    /// Only by frames, which the peer's processor applies.
+    Frames,
+    /// By [`Channel::post_transfer`].
+    Direct,
+    /// By [`Channel::with_mapped`].
+    Mapped,
+}
+
+/// What a direct transfer costs at present, compared with frames.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Costs {
+    /// The time that it takes before its first byte moves, beyond what a frame takes.
+    pub direct_setup: Duration,
+    /// The peer's application is polling, so it would apply a frame at once.
+    pub is_peer_polling: bool,
+}
+
+/// Our end of a transfer. The application keeps it valid until the transfer is reported.
+#[derive(Clone, Copy, Debug)]
+pub enum Local {
+    /// The source of a put.
+    Put(Source<'static>),
+    /// The destination of a get.
+    Get(Destination<'static>),
+}
+
+impl Local {
+    /// The bytes, whichever way they go.
+    #[inline(always)]
+    pub fn bytes(self) -> Source<'static> {
+        match self {
+            Self::Put(source) => source,
+            Self::Get(destination) => destination.as_source(),
+        }
+    }
+
+    /// Fails unless the processor can make this use of every page. The kernel and adapters check
+    /// for themselves.
+    #[inline(always)]
+    pub fn check_pages(self) -> Result<(), Refusal> {
+        match self {
+            Self::Put(source) => accessible::check_read(source),
+            Self::Get(destination) => accessible::check_write(destination),
+        }
+    }
+
+    /// The `len` bytes from `offset` on.
+    #[inline]
+    pub fn part(self, offset: usize, len: usize) -> Self {
+        match self {
+            Self::Put(source) => Self::Put(source.part(offset, len)),
+            Self::Get(destination) => Self::Get(destination.part(offset, len)),
+        }
+    }
+}
+
+/// How a direct transfer has ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TransferEnd {
+    /// All its bytes have landed.
+    Landed,
+    /// The access was not allowed.
+    Refused(Refusal),
+    /// So many bytes have landed, and the rest must go by frames. The channel has forgotten the
+    /// transfers that were posted after this one, none of which had begun.
+    Declined(usize),
+}
+
+/// One end of a connection. One thread at a time uses it, and no method waits for the peer.
+///
+/// The first four methods are all that a transport needs. Once a channel has been dropped, it
+/// touches none of the application's memory.
+pub trait Channel: Send {
+    /// They never change.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Takes a copy of a frame, and says whether there was room for it. It need not leave before
+    /// the next [`flush`](Self::flush).
+    fn send(&mut self, header: Header, body: Source<'_>) -> bool;
+
+    /// The next frame, again and again until [`advance`](Self::advance). An error ends the
+    /// connection, and comes only after all the frames that did arrive.
+    ///
+    /// It may give nothing although more has arrived, to let other peers have their turn. The
+    /// signal or [`is_busy`](Self::is_busy) then shows that.
+    fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault>;
+
+    /// Moves past what [`receive`](Self::receive) gave.
+    fn advance(&mut self);
+
+    // Polling
+
+    /// Begins a poll: does a bounded amount of the channel's own work, and says whether there was
+    /// any. `is_signalled` says whether the signal had been raised.
+    fn progress(&mut self, _is_signalled: bool) -> bool {
+        false
+    }
+
+    /// Whether it has unfinished work, and so wants polling whatever its signal says.
+    fn is_busy(&self) -> bool {
+        false
+    }
+
+    /// Says whether somebody keeps looking at the signal. While nobody does, as at first, an
+    /// arrival must also show in [`Transport::poll`](super::Transport::poll) or the poll set. One
+    /// that races with a change may show only in the signal, which is looked at again after
+    /// [`GRACE`](crate::sys::sync::GRACE).
+    fn set_watched(&mut self, _watched: bool) {}
+
+    /// The addresses of the two ends, if the channel has failed for a reason that lies between them.
+    fn failed_path(&self) -> Option<String> {
+        None
+    }
+
+    // Sending
+
+    /// [`send`](Self::send) for a body that stays valid until the peer has acknowledged the frame.
+    fn send_in_place(&mut self, header: Header, body: Source<'static>) -> bool {
+        self.send(header, body)
+    }
+
+    /// How many of the latest frames it has yet to finish reading in place.
+    fn frames_in_use(&self) -> u64 {
+        0
+    }
+
+    /// Starts what it has been given on its way. If it `may_batch`, it may instead hold that back
+    /// until the next poll, in the hope of more.
+    fn flush(&mut self, _may_batch: bool) {}
+
+    /// At most how many of the latest frames would be lost if this process ended now. Asking makes
+    /// the channel find out, if it can.
+    fn undelivered(&mut self) -> u64 {
+        0
+    }
+
+    // Receiving
+
+    /// Ends a batch of frames, and lets the peer reuse their room. A channel with side
+    /// acknowledgements also passes the count on, and wakes the peer if that `is_awaited`.
+    fn release(&mut self, _acknowledged: u16, _is_awaited: bool) {}
+
+    /// The count that the peer last gave to [`release`](Self::release), unless a frame that it had
+    /// sent before is still unread.
+    fn acknowledged(&mut self) -> Option<u16> {
+        None
+    }
+
+    /// Whether it is worth looking for another frame before the latest has been reported.
+    fn expects_more(&self) -> bool {
+        true
+    }
+
+    /// Receives missing bytes of the current frame straight `into` their place, and says how many.
+    fn receive_in_place(&mut self, _into: Destination<'_>) -> Result<usize, Refusal> {
+        Ok(0)
+    }
+
+    /// Shows `visit` the whole frames that have arrived, until it gives false, and takes none of
+    /// them. An allocator's hook may call this, so it must not allocate.
+    fn look_ahead(&mut self, _visit: &mut dyn FnMut(Frame<'_>) -> bool) {}
+
+    // Access to the peer's memory without its help
+
+    /// Fails if it is known already that the peer would refuse an access of `len` bytes.
+    fn check(&self, _: Remote, _len: usize) -> Result<(), Refusal> {
+        Ok(())
+    }
+
+    /// How it can reach that memory.
+    fn reach(&self, _: Remote) -> Reach {
+        Reach::Frames
+    }
+
+    /// What a direct transfer costs.
+    fn costs(&mut self) -> Costs {
+        Costs::default()
+    }
+
+    /// Has `act` use `len` bytes of mapped memory in place. Says whether it did: mapping can fail,
+    /// after which [`reach`](Self::reach) gives another way.
+    fn with_mapped(
+        &mut self,
+        _: Remote,
+        _len: usize,
+        _: Right,
+        _act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        Ok(false)
+    }
+
+    /// Starts a direct transfer, and says whether there was room for it.
+    ///
+    /// Transfers take effect and end in order. The last word of a put lands last, except that the
+    /// channel need not see to that if a frame `is_announcing` the put.
+    fn post_transfer(
+        &mut self,
+        _: Local,
+        _: Remote,
+        _is_announcing: bool,
+    ) -> Result<bool, Refusal> {
+        Ok(false)
+    }
+
+    /// Takes the end of the oldest direct transfer, if it has ended.
+    fn next_transfer_end(&mut self) -> Option<TransferEnd> {
+        None
+    }
+
+    /// Has the direct gets that are under way write as little more as possible, and still end.
+    fn abandon_gets(&mut self) {}
+
+    /// Lets this one peer reach `extent` directly, if the device can confine a key to it. The key
+    /// works once the channel is no longer [binding](Self::is_binding), and no other may be made
+    /// until then.
+    fn bind_window(
+        &mut self,
+        _: Extent,
+        _: Permission,
+    ) -> Option<Result<MemoryWindow, PinFailure>> {
+        None
+    }
+
+    /// Whether the latest window has yet to take effect.
+    fn is_binding(&self) -> bool {
+        false
+    }
+}

@@ -1,0 +1,69 @@
+//! The peer's pool, mapped here, so that access to it is a plain copy.
+
+use std::sync::atomic::Ordering::Acquire;
+
+use super::layout::Directory;
+use crate::error::Refusal;
+use crate::memory::{Key, Remote};
+use crate::sys::bytes::Destination;
+use crate::sys::mapping::{Mapping, MemoryFile};
+
+pub struct PeerPool {
+    /// Unless the system would not map it.
+    file: Option<MemoryFile>,
+    /// As much of the file as existed when it was last needed.
+    mapping: Option<Mapping>,
+}
+
+impl PeerPool {
+    pub fn new(file: MemoryFile) -> Self {
+        Self { file: Some(file), mapping: None }
+    }
+
+    /// Whether the registration of `key` seems to be in the pool.
+    #[inline(always)]
+    pub fn may_have(&self, directory: &Directory, key: Key) -> bool {
+        directory.place_in_pool(key).is_some_and(|it| it.load(Acquire) != 0) && self.file.is_some()
+    }
+
+    /// Has `act` use the `len` bytes at `remote`. Says whether it did: they may not be in the pool,
+    /// or that may not be mappable.
+    pub fn with(
+        &mut self,
+        directory: &Directory,
+        remote: Remote,
+        len: usize,
+        act: impl FnOnce(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        let Some(offset) = offset_of(directory, remote, len)? else { return Ok(false) };
+        let is_mapped = self.part(offset, len).map(act).is_some();
+        self.file.take_if(|_| !is_mapped);
+        Ok(is_mapped)
+    }
+
+    fn part(&mut self, offset: usize, len: usize) -> Option<Destination<'_>> {
+        let end = offset.checked_add(len)?;
+        if self.mapping.as_ref().is_none_or(|mapping| mapping.bytes().len() < end) {
+            let file = self.file.as_ref()?;
+            let size = usize::try_from(file.size().ok()?).ok().filter(|&size| size >= end)?;
+            self.mapping = Some(Mapping::of_file(file, 0, size).ok()?.undumped());
+        }
+        Some(self.mapping.as_ref()?.bytes().part(offset, len))
+    }
+}
+
+/// Checks an access, and gives its offset in the pool's file if it lies there.
+fn offset_of(
+    directory: &Directory,
+    Remote { address, key }: Remote,
+    len: usize,
+) -> Result<Option<usize>, Refusal> {
+    let Some((grant, place)) = directory.grant(key).zip(directory.place_in_pool(key)) else {
+        return Ok(None);
+    };
+    let check = || grant.check(key.fingerprint(), address, len as u64);
+    let start = check().map(|_| place.load(Acquire).checked_sub(1))?;
+    // The slot may have been given to another registration since the first look.
+    let whole = check()?;
+    Ok(start.map(|start| start.wrapping_add(address - whole.start) as usize))
+}

@@ -1,0 +1,238 @@
+//! What ranks of one job can do besides exchanging frames: use each other's memory.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+
+use super::Shm;
+use super::copy::{Copy, Help, Obstacle, Plan, Step};
+use super::layout::{Directory, Segment};
+use super::peer_pool::PeerPool;
+use crate::error::{Fault, Refusal};
+use crate::memory::{Key, Remote};
+use crate::sys::bytes::{Destination, Source};
+use crate::sys::cross_memory::Process;
+use crate::sys::poller::Doorbell;
+use crate::sys::shared::Shared;
+use crate::transport::{Costs, Local, Reach, TransferEnd};
+use crate::{Rank, log};
+
+pub struct TrustedPeer {
+    transport: Arc<Shm>,
+    rank: Rank,
+    directory: Shared<Directory>,
+    doorbell: Doorbell,
+    pool: PeerPool,
+    /// Unless it is hidden from us, or the system has refused a copy.
+    process: Option<Process>,
+    /// What a copy through the kernel costs before it has moved anything.
+    call_time: Option<Duration>,
+    /// Ours. Only one is under way at a time, which keeps the order.
+    copy: Option<Copy>,
+    copy_end: Option<TransferEnd>,
+    /// The number of the latest copy that was shared.
+    last_job: u16,
+    /// The peer's, which it has asked us to share.
+    help: Option<Help>,
+}
+
+impl TrustedPeer {
+    pub fn new(
+        transport: Arc<Shm>,
+        rank: Rank,
+        (directory, doorbell, pool): (Shared<Directory>, Doorbell, PeerPool),
+        process: Option<Process>,
+    ) -> Self {
+        let (call_time, copy, copy_end, last_job, help) = Default::default();
+        Self {
+            transport,
+            rank,
+            directory,
+            doorbell,
+            pool,
+            process,
+            call_time,
+            copy,
+            copy_end,
+            last_job,
+            help,
+        }
+    }
+
+    /// Tells a peer that is not watching our ring to look at it.
+    pub fn wake(&self) {
+        let Shm { rank, size, .. } = *self.transport;
+        self.directory.ready.insert(size, rank, || self.ring_doorbell());
+    }
+
+    /// Wakes the peer's progress thread.
+    pub fn ring_doorbell(&self) {
+        self.doorbell.ring();
+    }
+
+    /// Whether the peer's application is polling.
+    #[inline(always)]
+    pub fn is_polling(&self) -> bool {
+        self.directory.is_polling.load(Relaxed) != 0
+    }
+
+    #[inline(always)]
+    pub fn check(&self, Remote { address, key }: Remote, len: usize) -> Result<(), Refusal> {
+        match self.directory.grant(key).filter(|_| key != Key::NONE) {
+            Some(grant) => grant.check(key.fingerprint(), address, len as u64).map(drop),
+            None => Ok(()),
+        }
+    }
+
+    #[inline(always)]
+    pub fn reach(&self, Remote { key, .. }: Remote) -> Reach {
+        match self.directory.grant(key) {
+            Some(_) if key == Key::NONE => Reach::Frames,
+            Some(_) if self.pool.may_have(&self.directory, key) => Reach::Mapped,
+            Some(_) if self.process.is_some() => Reach::Direct,
+            _ => Reach::Frames,
+        }
+    }
+
+    #[inline(always)]
+    pub fn costs(&mut self) -> Costs {
+        let direct_setup = *self.call_time.get_or_insert_with(|| time_call(self.process));
+        Costs { direct_setup, is_peer_polling: self.is_polling() }
+    }
+
+    pub fn with_mapped(
+        &mut self,
+        ours: &Segment,
+        remote: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        holding(ours, remote.key, || self.pool.with(&self.directory, remote, len, act))
+    }
+
+    #[inline(always)]
+    pub fn is_copying(&self) -> bool {
+        self.copy.is_some() | self.help.is_some()
+    }
+
+    /// Says whether it could take the copy on.
+    pub fn begin_copy(&mut self, local: Local, remote: Remote) -> bool {
+        let is_free = self.copy.is_none() && self.copy_end.is_none();
+        if is_free {
+            self.copy = Some(Copy::new(local, remote));
+        }
+        is_free
+    }
+
+    /// Has `ask` request the peer's help with our copy, if that is worthwhile now.
+    pub fn share_copy(&mut self, ours: &Segment, ask: impl FnOnce(&Self, [u64; 3], Plan) -> bool) {
+        let (job, is_polling) = (self.last_job.wrapping_add(1), self.is_polling());
+        let Some(copy) = self.copy.as_ref().filter(|_| is_polling) else { return };
+        if let Some((words, plan)) = copy.plan(job, &ours.claims)
+            && ask(self, words, plan)
+        {
+            self.last_job = job;
+            self.copy.iter_mut().for_each(|copy| copy.share(plan));
+        }
+    }
+
+    /// Copies at most one chunk of ours, and says whether anything moved.
+    pub fn step_copy(&mut self, ours: &Segment) -> bool {
+        let Self { copy: Some(copy), directory, process, .. } = self else { return false };
+        let step = copy.step(&ours.claims, |local, remote, is_last| {
+            holding(ours, remote.key, || {
+                let grant = directory.grant(remote.key).ok_or(Refusal::StaleKey)?;
+                grant.check(
+                    remote.key.fingerprint(),
+                    remote.address,
+                    local.bytes().len() as u64,
+                )?;
+                let process = process.ok_or(Errno::SRCH)?;
+                Ok(match local {
+                    Local::Put(source) if is_last => process.land(source, remote.address),
+                    Local::Put(source) => process.write(source, remote.address),
+                    Local::Get(destination) => process.read(destination, remote.address),
+                }?)
+            })
+        });
+        self.copy_end = Some(match step {
+            Step::Waited => return false,
+            Step::Moved => return true,
+            Step::TailLeft(offset) => TransferEnd::Declined(offset),
+            Step::Ended(Ok(())) => TransferEnd::Landed,
+            Step::Ended(Err(Obstacle::Refused(refusal))) => TransferEnd::Refused(refusal),
+            Step::Ended(Err(Obstacle::Denied(error))) => {
+                self.give_up_copying(error);
+                TransferEnd::Declined(0)
+            }
+        });
+        self.copy = None;
+        true
+    }
+
+    pub fn take_copy_end(&mut self) -> Option<TransferEnd> {
+        self.copy_end.take()
+    }
+
+    pub fn abandon_get(&mut self) {
+        self.copy.iter_mut().for_each(Copy::abandon_if_get);
+    }
+
+    /// Reads the peer's request for help.
+    #[inline(never)]
+    pub fn accept_request(&mut self, words: [u64; 3], body: Source<'_>) -> Result<(), Fault> {
+        Help::parse(words, body).map(|help| self.help = Some(help))
+    }
+
+    /// Copies one chunk for the peer, and says whether there was one. The peer makes up for a failure.
+    pub fn step_help(&mut self, theirs: &Segment) -> bool {
+        // A busy application keeps its processor: the peer can finish alone.
+        let is_willing = self.transport.directory.is_polling.load(Relaxed) != 0;
+        let Some((help, process)) = self.help.take().zip(self.process).filter(|_| is_willing)
+        else {
+            return false;
+        };
+        let outcome = help.step(&theirs.claims, process, self.transport.registry);
+        match outcome {
+            Some(Ok(())) => self.help = Some(help),
+            Some(Err(Obstacle::Denied(error))) => self.give_up_copying(error),
+            Some(Err(Obstacle::Refused(_))) | None => {}
+        }
+        outcome.is_some()
+    }
+
+    #[cold]
+    fn give_up_copying(&mut self, error: Errno) {
+        if self.process.take().is_some() {
+            let rank = self.rank;
+            log!(
+                Info,
+                "process_vm_writev to rank {rank} is refused: {error}; copying through the ring"
+            );
+        }
+    }
+}
+
+/// Keeps the peer from releasing the registration of `key` while `act` checks and uses it.
+#[inline]
+fn holding<T>(ours: &Segment, key: Key, act: impl FnOnce() -> T) -> T {
+    // Either the peer's `drain` sees this, or the check sees the grant revoked.
+    ours.key_in_use.store(key.fingerprint(), SeqCst);
+    let outcome = act();
+    ours.key_in_use.store(0, Release);
+    outcome
+}
+
+/// The cost of the system call differs threefold between processors and hypervisors. This gives the
+/// least of a few tries, since a call is never quick by accident.
+#[cold]
+fn time_call(process: Option<Process>) -> Duration {
+    const TRIES: usize = 8;
+    let time = |_| {
+        let since = Instant::now();
+        process?.copy_one_byte().ok().map(|()| since.elapsed())
+    };
+    (0..TRIES).map_while(time).min().unwrap_or(Duration::from_secs(1))
+}

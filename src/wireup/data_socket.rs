@@ -1,0 +1,55 @@
+//! Noticing that the network has stopped carrying a channel over TCP.
+//!
+//! The kernel must not judge that, since a peer that is only stopped lets the window fill.
+
+use std::io;
+use std::time::{Duration, Instant};
+
+use super::negotiation::{Negotiation, Role};
+use crate::error::PathCause;
+use crate::sys::stream::Stream;
+
+/// Remembers, from one look at a data socket to the next, since when it has been stuck.
+#[derive(Default)]
+pub struct DataSocketWatch(Option<(u64, Instant)>);
+
+impl DataSocketWatch {
+    /// Takes the judging over from the kernel.
+    pub fn begin(socket: &Stream, role: Role, timeout: Duration) -> io::Result<()> {
+        socket.only_probe()?;
+        socket.resend_often(timeout);
+        match role {
+            // Its probes are what shows a silent host.
+            Role::Endpoint => Ok(()),
+            // Its probes only keep firewalls from forgetting it.
+            Role::Rank { .. } => {
+                socket.keep_alive(timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))
+            }
+        }
+    }
+
+    /// How often [`check`](Self::check) should be called.
+    pub fn period(timeout: Duration) -> Duration {
+        (timeout / 10).max(Duration::from_millis(50))
+    }
+
+    /// The likely cause, once the network has delivered nothing for the timeout.
+    pub fn check(&mut self, line: &Negotiation, now: Instant) -> Option<PathCause> {
+        let (socket, timeout) = (line.data_socket.as_ref()?, line.plan.timeout);
+        if line.plan.role == Role::Endpoint {
+            return socket.is_silent(timeout).then_some(PathCause::Silent);
+        }
+        self.0 = socket.stalled_at().map(|position| {
+            self.0.filter(|&(earlier, _)| earlier == position).unwrap_or((position, now))
+        });
+        self.0.filter(|&(_, since)| now - since >= timeout)?;
+        // The control socket is probed at least once a second if the timeout is that short.
+        let is_host_silent =
+            line.socket.stream().silent_for() >= timeout.max(Duration::from_millis(1500));
+        Some(match socket.is_losing_long_packets() {
+            _ if is_host_silent => PathCause::Silent,
+            true => PathCause::BlackHole,
+            false => PathCause::NoAnswer,
+        })
+    }
+}
