@@ -143,7 +143,7 @@ impl PeerSet {
 pub struct ReadySet(PeerSet);
 
 impl ReadySet {
-    /// An empty board for a job of `size` ranks.
+    /// An empty set for a job of `size` ranks.
     pub fn new(size: u32) -> Self {
         Self(PeerSet::new(size))
     }

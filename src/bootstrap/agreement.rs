@@ -20,17 +20,17 @@ pub fn agree<T>(
 
 fn share(exchange: &mut dyn Exchange, mine: Option<&SetupError>) -> Result<(), SetupError> {
     let failed = exchange.allgather(&[mine.is_some().into()])?;
-    let Some(culprit) = failed.iter().position(|&flag| flag != 0) else {
+    let Some(first_failed) = failed.iter().position(|&flag| flag != 0) else {
         return Ok(());
     };
     let mut text = mine.map_or(Vec::new(), |error| error.0.clone().into_bytes());
     text.resize(TEXT_BYTES, 0);
     let texts = exchange.allgather(&text)?;
-    let text = texts.chunks(TEXT_BYTES).nth(culprit).unwrap_or_default();
+    let text = texts.chunks(TEXT_BYTES).nth(first_failed).unwrap_or_default();
     // The first valid run leaves out a character that the cut has split.
     let text = text.utf8_chunks().next().map_or("", |chunk| chunk.valid());
     let text = text.trim_end_matches('\0');
-    Err(SetupError(format!("rank {culprit} failed: {text}")))
+    Err(SetupError(format!("rank {first_failed} failed: {text}")))
 }
 
 #[cfg(test)]

@@ -40,13 +40,13 @@ pub(super) fn open(
         SetupError::new("PHOTON_EXCH_EXTERNAL needs the config's nproc, which is 0")
     })?;
     let mut exchange = External { callbacks, place };
-    exchange.call_the_roll()?;
+    exchange.check_numbering()?;
     Ok(Box::new(exchange))
 }
 
 impl External {
     /// Checks that the configs number the ranks as the callback does. All reach the same verdict.
-    fn call_the_roll(&mut self) -> Result<(), SetupError> {
+    fn check_numbering(&mut self) -> Result<(), SetupError> {
         let answer = |rank: Rank, size: u32| [rank, size].map(u32::to_le_bytes).concat();
         let Place { rank, size } = self.place;
         let mine = answer(rank, size);

@@ -13,7 +13,7 @@ use crate::settings::Settings;
 use crate::sys::resolve::Host;
 use crate::sys::retry;
 use crate::sys::stream::Traffic;
-use crate::wireup::{self, CallFailure, Greeted, Prospect, Route, Target};
+use crate::wireup::{self, Authenticated, DialFailure, Likelihood, Route, Target};
 
 /// Stands for no time limit.
 const CENTURY: Duration = Duration::from_secs(100 * 365 * 24 * 60 * 60);
@@ -39,12 +39,12 @@ impl From<Error> for Miss {
     }
 }
 
-impl From<CallFailure> for Miss {
-    fn from(failure: CallFailure) -> Self {
+impl From<DialFailure> for Miss {
+    fn from(failure: DialFailure) -> Self {
         let for_good = |why: &dyn std::fmt::Display| Self::ForGood(SetupError::new(why).into());
         match failure.rejection() {
             Some(fault) => for_good(&fault),
-            None if matches!(failure, CallFailure::Unanswered(_)) => {
+            None if matches!(failure, DialFailure::Unanswered(_)) => {
                 Error::TimedOut("the other end to answer").into()
             }
             None if failure.was_hung_up_on() => for_good(&"it hung up"),
@@ -135,8 +135,12 @@ fn attempt(
     }
 }
 
-fn call(side: &Side, addresses: &[SocketAddr], deadline: Instant) -> Result<Greeted, CallFailure> {
-    let route = |&target| Route::Tcp { source: None, target, prospect: Prospect::Likely };
+fn call(
+    side: &Side,
+    addresses: &[SocketAddr],
+    deadline: Instant,
+) -> Result<Authenticated, DialFailure> {
+    let route = |&target| Route::Tcp { source: None, target, likelihood: Likelihood::Likely };
     let target = Target {
         routes: addresses.iter().map(route).collect(),
         unix_name: String::new(),
@@ -144,8 +148,8 @@ fn call(side: &Side, addresses: &[SocketAddr], deadline: Instant) -> Result<Gree
         traffic: Traffic::Bulk,
         silence: Some(side.timeout),
     };
-    wireup::call(target, (side.timeout, deadline), |address| {
-        side.options.logger.say(Level::Warn, format_args!("{}", CallFailure::Unanswered(address)));
+    wireup::dial_blocking(target, (side.timeout, deadline), |address| {
+        side.options.logger.say(Level::Warn, format_args!("{}", DialFailure::Unanswered(address)));
         true
     })
 }

@@ -20,7 +20,7 @@ use crate::settings::Settings;
 use crate::sys::lock::Mutex;
 use crate::sys::random;
 use crate::transport::{Selection, SharedAdapter};
-use crate::wireup::{self, Admission, Credentials, Greeted, ListenerId, Notice, Plan};
+use crate::wireup::{self, Admission, Authenticated, Credentials, ListenerId, Notice, Plan};
 
 /// The most endpoints that may be open at once.
 const MOST_ENDPOINTS: u32 = 1 << 16;
@@ -109,7 +109,7 @@ impl Endpoints {
     pub(super) fn add_peer(
         &self,
         side: &Side,
-        greeted: &Greeted,
+        greeted: &Authenticated,
         terms: Terms,
         backlog: Option<Arc<Backlog>>,
     ) -> Result<PeerId, SetupError> {
@@ -166,7 +166,7 @@ impl Client for Endpoints {
         &self.worker
     }
 
-    fn admit(&self, listener: ListenerId, caller: &Greeted) -> Option<(PeerId, Plan)> {
+    fn admit(&self, listener: ListenerId, caller: &Authenticated) -> Option<(PeerId, Plan)> {
         let backlog = self.backlog(listener)?;
         let met = backlog.side.meet(&caller.introduction, backlog.side.timeout);
         let admitted =
@@ -186,7 +186,7 @@ impl Client for Endpoints {
 
     fn notice(&self, notice: Notice) {
         match notice {
-            Notice::TurnedAway { listener, caller, why } => {
+            Notice::Rejected { listener, caller, why } => {
                 self.backlog(listener).into_iter().for_each(|it| self.turn_away(&it, caller, why));
             }
             Notice::Shortage { listener, cause } => {

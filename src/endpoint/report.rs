@@ -14,7 +14,7 @@ use crate::error::Fault;
 use crate::log::Level;
 use crate::rma::Wakeup;
 use crate::sys::lock::{Mutex, ReentrantLock};
-use crate::wireup::Greeted;
+use crate::wireup::Authenticated;
 
 const BAD_PATH: &str = "its host or a link is down, or the path drops packets (a firewall, or \
                         MTUs that differ)";
@@ -98,7 +98,11 @@ pub struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(side: &Side, Greeted { socket, .. }: &Greeted, queue: Arc<LogQueue>) -> Self {
+    pub fn new(
+        side: &Side,
+        Authenticated { socket, .. }: &Authenticated,
+        queue: Arc<LogQueue>,
+    ) -> Self {
         // A socket that the peer has already reset has no addresses.
         let host = socket.stream().hosts().ok().map(|(ours, _)| ours);
         let (logger, peer) = (side.options.logger.clone(), socket.peer());

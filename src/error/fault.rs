@@ -29,9 +29,9 @@ pub enum Fault {
     /// The peer sent something that no healthy rank would.
     #[error("it broke the protocol: {0}")]
     Protocol(&'static str),
-    /// The greeting showed that the other end is not the one that we want.
+    /// The handshake showed that the other end is not the one that we want.
     #[error(transparent)]
-    Greeting(#[from] GreetingFailure),
+    Handshake(#[from] HandshakeFailure),
     /// We could not set the connection up.
     #[error("cannot connect: {0}")]
     Connect(OsError),
@@ -130,7 +130,7 @@ impl From<io::Error> for Fault {
 /// Why two ends did not accept each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[expect(missing_docs, reason = "each message is the documentation")]
-pub enum GreetingFailure {
+pub enum HandshakeFailure {
     #[error("it does not speak Photon's protocol")]
     NotPhoton,
     #[error(

@@ -5,7 +5,7 @@ mod path;
 
 use std::fmt::Display;
 
-pub use self::fault::{Fault, GreetingFailure, OsError, PinFailure, Refusal};
+pub use self::fault::{Fault, HandshakeFailure, OsError, PinFailure, Refusal};
 pub use self::path::{PathCause, PathFailure};
 use crate::Rank;
 

@@ -8,7 +8,7 @@ use crate::secret::Secret;
 use crate::sys::stream::{Listener, Traffic};
 use crate::transport::Selection;
 use crate::wireup::{
-    Address, Admission, Credentials, Greeted, Network, Notice, Plan, Role, Target, Wireup,
+    Address, Admission, Authenticated, Credentials, Network, Notice, Plan, Role, Target, Wireup,
 };
 use crate::{Rank, log};
 
@@ -67,7 +67,7 @@ impl Directory {
         wireup.connect(peer, (target, address.is_near), self.plan(peer));
     }
 
-    pub fn admit(&self, caller: &Greeted) -> Option<(Rank, Plan)> {
+    pub fn admit(&self, caller: &Authenticated) -> Option<(Rank, Plan)> {
         let peer = Rank::from_le_bytes(caller.introduction[..].try_into().ok()?);
         (peer != self.rank && (peer as usize) < self.addresses.len())
             .then(|| (peer, self.plan(peer)))
@@ -83,7 +83,7 @@ impl Directory {
 
 pub fn log_notice(notice: Notice) {
     match notice {
-        Notice::TurnedAway { why, .. } => log!(Debug, "dropped a connection: {why}"),
+        Notice::Rejected { why, .. } => log!(Debug, "dropped a connection: {why}"),
         Notice::Shortage { cause, .. } => log!(Info, "other ranks must wait to connect: {cause}"),
         Notice::Unanswered { peer, address } => log!(
             Warn,

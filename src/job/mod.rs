@@ -54,7 +54,7 @@ use crate::memory::{Pool, Registry};
 use crate::rma::{self, Client, Worker};
 use crate::transport::in_memory::Loopback;
 use crate::transport::{AnyChannel, Device};
-use crate::wireup::{Greeted, ListenerId, Notice, Plan, Wireup};
+use crate::wireup::{Authenticated, ListenerId, Notice, Plan, Wireup};
 use crate::{PeerId, Rank};
 
 type Connection = rma::Connection<Session>;
@@ -178,7 +178,7 @@ impl Client for Job {
         self.directory.dial(peer, wireup);
     }
 
-    fn admit(&self, _: ListenerId, caller: &Greeted) -> Option<(PeerId, Plan)> {
+    fn admit(&self, _: ListenerId, caller: &Authenticated) -> Option<(PeerId, Plan)> {
         self.directory.admit(caller)
     }
 

@@ -59,11 +59,11 @@ struct Entry {
     node: Node,
     /// Registrations of exactly this range. An owner with none lives on for its aliases.
     holds: u64,
-    maker: Maker,
+    registrant: Registrant,
     /// The entry whose key this one uses: itself unless it is an alias, `NONE` if it is free.
     owner: u32,
     /// The neighbours in the circle of an owner and its aliases. A free entry names the next here.
-    family: [u32; 2],
+    siblings: [u32; 2],
 }
 
 struct Entries(PageVec<Entry>);
@@ -88,7 +88,7 @@ impl Forest for Entries {}
 
 /// Who has registered a range. Neither shares the other's keys, or can undo its registrations.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Maker {
+pub enum Registrant {
     Program,
     Library,
 }
@@ -116,8 +116,8 @@ pub struct Index {
     /// The root of each bucket's tree.
     buckets: PageVec<u32>,
     free: u32,
-    births: u64,
-    population: [u32; CLASSES],
+    last_serial: u64,
+    class_counts: [u32; CLASSES],
     /// One bit for each class with a population.
     classes: u64,
 }
@@ -128,8 +128,8 @@ impl Index {
             entries: Entries(PageVec::new_in(Pages)),
             buckets: PageVec::new_in(Pages),
             free: NONE,
-            births: 0,
-            population: [0; CLASSES],
+            last_serial: 0,
+            class_counts: [0; CLASSES],
             classes: 0,
         }
     }
@@ -143,7 +143,7 @@ impl Index {
     pub fn find_newest(&self, extent: Extent) -> Option<u32> {
         let newest_of = |class| self.best_in(class, extent, Preference::Newest, &|_| true);
         let newest = self.classes_for(extent).filter_map(newest_of);
-        newest.max_by_key(|&index| self.entries[index].birth).map(|index| self.entry(index).owner)
+        newest.max_by_key(|&index| self.entries[index].serial).map(|index| self.entry(index).owner)
     }
 
     /// The first slot from `from` on that has a key, with its range.
@@ -160,37 +160,43 @@ impl Index {
 
     /// Takes a hold on `extent`, unless there is no room.
     pub fn add(&mut self, extent: Extent) -> Option<Added> {
-        let around = self.innermost(extent, &|index| self.entry(index).maker == Maker::Program);
+        let around =
+            self.innermost(extent, &|index| self.entry(index).registrant == Registrant::Program);
         if let Some(same) = around.filter(|&index| self.entries[index].extent == extent) {
             self.set_holds(same, self.entry(same).holds + 1);
             return Some(Added::Shared);
         }
-        self.insert(extent, around, Maker::Program)
+        self.insert(extent, around, Registrant::Program)
     }
 
     /// [`add`](Self::add) for a range that shares no key.
-    pub fn add_apart(&mut self, extent: Extent, maker: Maker) -> Option<Added> {
-        self.insert(extent, None, maker)
+    pub fn add_apart(&mut self, extent: Extent, registrant: Registrant) -> Option<Added> {
+        self.insert(extent, None, registrant)
     }
 
-    fn insert(&mut self, extent: Extent, around: Option<u32>, maker: Maker) -> Option<Added> {
-        let index = self.vacancy()?;
-        self.births += 1;
+    fn insert(
+        &mut self,
+        extent: Extent,
+        around: Option<u32>,
+        registrant: Registrant,
+    ) -> Option<Added> {
+        let index = self.allocate_entry()?;
+        self.last_serial += 1;
         let owner = around.map_or(index, |around| self.entry(around).owner);
-        let node = Node::new(extent, self.births);
-        *self.entry_mut(index) = Entry { node, holds: 1, maker, owner, family: [index; 2] };
-        let last = self.entry(owner).family[0];
+        let node = Node::new(extent, self.last_serial);
+        *self.entry_mut(index) = Entry { node, holds: 1, registrant, owner, siblings: [index; 2] };
+        let last = self.entry(owner).siblings[0];
         self.join(last, index);
         self.join(index, owner);
         self.attach(index);
-        self.population[extent.class() as usize] += 1;
+        self.class_counts[extent.class() as usize] += 1;
         self.classes |= 1 << extent.class();
         Some(if owner == index { Added::New(index) } else { Added::Shared })
     }
 
     /// Gives back a hold on the smallest registration around `extent`, if there is one.
-    pub fn remove(&mut self, extent: Extent, maker: Maker) -> Option<Removed> {
-        let is_ours = |index| self.entry(index).maker == maker;
+    pub fn remove(&mut self, extent: Extent, registrant: Registrant) -> Option<Removed> {
+        let is_ours = |index| self.entry(index).registrant == registrant;
         let innermost = self.innermost(extent, &is_ours)?;
         let Node { extent: found, is_held, .. } = self.entries[innermost];
         let smallest_of = |class| self.best_in(class, extent, Preference::Smallest, &is_ours);
@@ -198,9 +204,9 @@ impl Index {
             .then_some(innermost)
             .or_else(|| self.classes_for(extent).find_map(smallest_of))
             // Any range under a key may give back a hold on it, so take the newest alias's.
-            .unwrap_or(self.entry(innermost).family[0]);
-        let Entry { holds, owner, family, .. } = *self.entry(index);
-        if holds > 1 || (index == owner && family[0] != owner) {
+            .unwrap_or(self.entry(innermost).siblings[0]);
+        let Entry { holds, owner, siblings, .. } = *self.entry(index);
+        if holds > 1 || (index == owner && siblings[0] != owner) {
             self.set_holds(index, holds - 1);
             return Some(Removed::StillHeld);
         }
@@ -208,8 +214,8 @@ impl Index {
         if index == owner {
             return Some(Removed::Released(owner));
         }
-        let Entry { holds, family, .. } = *self.entry(owner);
-        if holds > 0 || family[0] != owner {
+        let Entry { holds, siblings, .. } = *self.entry(owner);
+        if holds > 0 || siblings[0] != owner {
             return Some(Removed::StillHeld);
         }
         self.discard(owner);
@@ -282,35 +288,35 @@ impl Index {
     }
 
     fn join(&mut self, before: u32, after: u32) {
-        self.entry_mut(before).family[1] = after;
-        self.entry_mut(after).family[0] = before;
+        self.entry_mut(before).siblings[1] = after;
+        self.entry_mut(after).siblings[0] = before;
     }
 
     fn discard(&mut self, index: u32) {
-        let Entry { node: Node { extent, .. }, family: [before, after], .. } = *self.entry(index);
+        let Entry { node: Node { extent, .. }, siblings: [before, after], .. } = *self.entry(index);
         self.detach(index);
         self.join(before, after);
-        self.population[extent.class() as usize] -= 1;
-        if self.population[extent.class() as usize] == 0 {
+        self.class_counts[extent.class() as usize] -= 1;
+        if self.class_counts[extent.class() as usize] == 0 {
             self.classes &= !(1 << extent.class());
         }
         self.entry_mut(index).owner = NONE;
-        self.entry_mut(index).family[1] = self.free;
+        self.entry_mut(index).siblings[1] = self.free;
         self.free = index;
     }
 
-    fn vacancy(&mut self) -> Option<u32> {
+    fn allocate_entry(&mut self) -> Option<u32> {
         if self.free != NONE {
             let index = self.free;
-            self.free = self.entry(index).family[1];
+            self.free = self.entry(index).siblings[1];
             return Some(index);
         }
         let index = u32::try_from(self.entries.0.len()).ok().filter(|&index| index < Key::SLOTS)?;
         if 2 * self.entries.0.len() >= self.buckets.len() {
             self.grow()?;
         }
-        let (node, maker) = (Node::new(Extent { start: 0, end: 0 }, 0), Maker::Program);
-        self.entries.0.push(Entry { node, holds: 0, maker, owner: NONE, family: [NONE; 2] });
+        let (node, registrant) = (Node::new(Extent { start: 0, end: 0 }, 0), Registrant::Program);
+        self.entries.0.push(Entry { node, holds: 0, registrant, owner: NONE, siblings: [NONE; 2] });
         Some(index)
     }
 
@@ -341,23 +347,23 @@ mod tests {
         let mut index = Index::new();
         assert_eq!(index.add(extent(100, 200)), Some(Added::New(0)));
         assert_eq!(index.add(extent(110, 120)), Some(Added::Shared));
-        assert_eq!(index.remove(extent(100, 200), Maker::Program), Some(Removed::StillHeld));
+        assert_eq!(index.remove(extent(100, 200), Registrant::Program), Some(Removed::StillHeld));
         assert_eq!(index.find(extent(200, 200)), Some(0));
-        assert_eq!(index.remove(extent(150, 160), Maker::Program), Some(Removed::Released(0)));
+        assert_eq!(index.remove(extent(150, 160), Registrant::Program), Some(Removed::Released(0)));
         assert_eq!(index.find(extent(110, 120)), None);
-        assert_eq!(index.remove(extent(110, 120), Maker::Program), None);
+        assert_eq!(index.remove(extent(110, 120), Registrant::Program), None);
     }
 
     #[test]
     fn of_ranges_that_are_apart_the_newest_is_found_and_undone_first() {
         let mut index = Index::new();
         for (slot, range) in (0..).zip([extent(10, 20), extent(0, 900), extent(10, 20)]) {
-            assert_eq!(index.add_apart(range, Maker::Program), Some(Added::New(slot)));
+            assert_eq!(index.add_apart(range, Registrant::Program), Some(Added::New(slot)));
             assert_eq!(index.find_newest(extent(12, 14)), Some(slot));
         }
-        assert_eq!(index.remove(extent(10, 20), Maker::Program), Some(Removed::Released(2)));
+        assert_eq!(index.remove(extent(10, 20), Registrant::Program), Some(Removed::Released(2)));
         assert_eq!(index.find_newest(extent(12, 14)), Some(1));
-        assert_eq!(index.remove(extent(12, 14), Maker::Program), Some(Removed::Released(0)));
+        assert_eq!(index.remove(extent(12, 14), Registrant::Program), Some(Removed::Released(0)));
     }
 
     #[test]
@@ -402,7 +408,7 @@ mod tests {
         let steps = crate::testing::steps_of(|| {
             for range in ranges(adds_reversed) {
                 match is_pinned {
-                    true => index.add_apart(range, Maker::Program).unwrap(),
+                    true => index.add_apart(range, Registrant::Program).unwrap(),
                     false => index.add(range).unwrap(),
                 };
             }
@@ -412,7 +418,7 @@ mod tests {
             for range in ranges(removes_reversed) {
                 // An inexact range may find that another has taken its registration.
                 let removed =
-                    index.remove(if is_exact { range } else { middle(range) }, Maker::Program);
+                    index.remove(if is_exact { range } else { middle(range) }, Registrant::Program);
                 assert!(removed.is_some() || !is_exact);
             }
         });
@@ -450,9 +456,9 @@ mod tests {
                 }
                 let least = around().map(|(all, _)| all.size()).min();
                 if action > 0 {
-                    let Some(Added::New(slot)) = index.add_apart(range, Maker::Program) else { panic!() };
+                    let Some(Added::New(slot)) = index.add_apart(range, Registrant::Program) else { panic!() };
                     held.push((range, slot));
-                } else if let Some(Removed::Released(slot)) = index.remove(range, Maker::Program) {
+                } else if let Some(Removed::Released(slot)) = index.remove(range, Registrant::Program) {
                     let (all, _) = held.remove(held.iter().position(|it| it.1 == slot).unwrap());
                     prop_assert!(all.contains(range) && Some(all.size()) == least);
                 } else {
@@ -477,7 +483,7 @@ mod tests {
                     let (range, slot) = held.swap_remove(choice % held.len());
                     let last = held.iter().all(|&(_, other)| other != slot);
                     let expected = if last { Removed::Released(slot) } else { Removed::StillHeld };
-                    prop_assert_eq!(index.remove(range, Maker::Program), Some(expected));
+                    prop_assert_eq!(index.remove(range, Registrant::Program), Some(expected));
                 } else {
                     prop_assert_eq!(index.add(range).unwrap() == Added::Shared, owner.is_some());
                     held.push((range, index.find(range).unwrap()));

@@ -11,7 +11,7 @@ use std::time::Instant;
 
 use zerocopy::FromZeros;
 
-use super::index::{Added, Index, Maker, Removed};
+use super::index::{Added, Index, Registrant, Removed};
 use super::region::User;
 use super::{Extent, Grant, Key, Pin, Pinner, Region, accessible, pin};
 use crate::error::{Error, OsError, PinFailure, Refusal};
@@ -54,7 +54,7 @@ struct Slot {
     users: AtomicU32,
 }
 
-struct Book {
+struct Table {
     index: Index,
     serial: u64,
     in_job: bool,
@@ -66,7 +66,7 @@ struct Book {
 
 type Pins = PageVec<Option<Arc<Pin>>>;
 
-impl Book {
+impl Table {
     const EMPTY: Self = Self {
         index: Index::new(),
         serial: 0,
@@ -99,14 +99,14 @@ impl Slot {
 
 /// A set of registrations.
 pub struct Registry {
-    book: Lock<Book>,
+    table: Lock<Table>,
     slots: StableArray<Slot>,
 }
 
 impl Registry {
     /// A registry with nothing in it.
     pub const fn empty() -> Self {
-        Self { book: Lock::new(Book::EMPTY), slots: StableArray::empty() }
+        Self { table: Lock::new(Table::EMPTY), slots: StableArray::empty() }
     }
 
     /// Lets peers read and write `extent`.
@@ -114,7 +114,7 @@ impl Registry {
     /// # Safety
     /// While it is registered, the range must be memory that peers may use at any time.
     pub unsafe fn register(&self, extent: Extent) -> Result<(), Error> {
-        self.add(extent, Maker::Program, None).map(drop)
+        self.add(extent, Registrant::Program, None).map(drop)
     }
 
     /// Registers memory of the pool, which may lie at an offset `in_pool`'s file, and gives its key.
@@ -126,54 +126,57 @@ impl Registry {
         extent: Extent,
         in_pool: Option<u64>,
     ) -> Result<Key, Error> {
-        Ok(self.add(extent, Maker::Library, in_pool)?.expect("it shares no key"))
+        Ok(self.add(extent, Registrant::Library, in_pool)?.expect("it shares no key"))
     }
 
     /// Gives the key, if it is a new one.
     fn add(
         &self,
         extent: Extent,
-        maker: Maker,
+        registrant: Registrant,
         in_pool: Option<u64>,
     ) -> Result<Option<Key>, Error> {
         accessible::forget(extent);
         // Declared first, so that they are freed after unlocking.
         let (mut pinner, mut pin): (Option<Arc<dyn Pinner>>, _) = (None, None);
-        let mut book = self.book.lock();
+        let mut table = self.table.lock();
         let address = |pinner: &Option<Arc<dyn Pinner>>| {
             pinner.as_ref().map(|it| Arc::as_ptr(it).cast::<()>())
         };
         // A job may start or end while the lock is not held.
-        while extent.size() > 0 && address(&pinner) != address(&book.pinner) {
-            let current = book.pinner.clone();
-            drop(book);
+        while extent.size() > 0 && address(&pinner) != address(&table.pinner) {
+            let current = table.pinner.clone();
+            drop(table);
             pin =
                 current.as_deref().map(|it| pin::for_peers(it, extent)).transpose()?.map(Arc::new);
             pinner = current;
-            book = self.book.lock();
+            table = self.table.lock();
         }
-        let is_apart = pin.is_some() || maker == Maker::Library;
-        let added =
-            if is_apart { book.index.add_apart(extent, maker) } else { book.index.add(extent) };
+        let is_apart = pin.is_some() || registrant == Registrant::Library;
+        let added = if is_apart {
+            table.index.add_apart(extent, registrant)
+        } else {
+            table.index.add(extent)
+        };
         let Added::New(number) = added.ok_or(Error::RegistryFull)? else { return Ok(None) };
-        book.serial = book.serial.wrapping_add(1);
-        let key = Key::new(number, book.serial);
+        table.serial = table.serial.wrapping_add(1);
+        let key = Key::new(number, table.serial);
         let issued = self.slots.get_or_grow(number).and_then(|slot| {
-            let key = Self::keep_pin(&mut book, key, &mut pin)?;
+            let key = Self::keep_pin(&mut table, key, &mut pin)?;
             slot.issue(key, extent);
-            book.exposure.iter().for_each(|exposure| exposure.expose(key, extent, in_pool));
+            table.exposure.iter().for_each(|exposure| exposure.expose(key, extent, in_pool));
             Some(key)
         });
         issued
             .map(Some)
             .ok_or(Error::RegistryFull)
-            .inspect_err(|_| _ = book.index.remove(extent, maker))
+            .inspect_err(|_| _ = table.index.remove(extent, registrant))
     }
 
     /// Takes `pin`, if there is one, and gives `key` with the adapter's in it.
-    fn keep_pin(book: &mut Book, key: Key, pin: &mut Option<Arc<Pin>>) -> Option<Key> {
+    fn keep_pin(table: &mut Table, key: Key, pin: &mut Option<Arc<Pin>>) -> Option<Key> {
         let Some(adapter_key) = pin.as_ref().map(|pin| pin.remote_key) else { return Some(key) };
-        std::mem::swap(book.place_for_pin(Key::slot_of(key.id))?, pin);
+        std::mem::swap(table.place_for_pin(Key::slot_of(key.id))?, pin);
         Some(key.with_adapter_key(adapter_key))
     }
 
@@ -184,22 +187,22 @@ impl Registry {
     /// `may_wait` waits for those to end. An allocator's hook that was reached from the library may
     /// not, since it would keep them from ending. The last of them then unpins the range.
     pub fn unregister(&self, extent: Extent, may_wait: bool) -> Result<(), Error> {
-        self.remove(extent, Maker::Program, may_wait)
+        self.remove(extent, Registrant::Program, may_wait)
     }
 
     pub(super) fn unregister_own(&self, extent: Extent) -> Result<(), Error> {
-        self.remove(extent, Maker::Library, true)
+        self.remove(extent, Registrant::Library, true)
     }
 
-    fn remove(&self, extent: Extent, maker: Maker, may_wait: bool) -> Result<(), Error> {
-        let mut book = self.book.lock();
-        let removed = book.index.remove(extent, maker).ok_or_else(|| unregistered(extent))?;
+    fn remove(&self, extent: Extent, registrant: Registrant, may_wait: bool) -> Result<(), Error> {
+        let mut table = self.table.lock();
+        let removed = table.index.remove(extent, registrant).ok_or_else(|| unregistered(extent))?;
         if let Removed::Released(number) = removed {
-            let (slot, exposure) = (self.slot(number), book.exposure.clone());
+            let (slot, exposure) = (self.slot(number), table.exposure.clone());
             let key = Self::revoke(slot, exposure.as_deref());
-            let pin = book.pins.get_mut(number as usize).and_then(Option::take);
-            let pinned = pin.map(|pin| (pin, book.pinner.clone()));
-            drop(book);
+            let pin = table.pins.get_mut(number as usize).and_then(Option::take);
+            let pinned = pin.map(|pin| (pin, table.pinner.clone()));
+            drop(table);
             wait_for_transfers(|| slot.users.load(SeqCst) == 0);
             if let Some(exposure) = exposure {
                 exposure.drain(Some(key), None);
@@ -218,7 +221,7 @@ impl Registry {
 
     /// The key of a registration that contains `extent`.
     pub fn lookup(&self, extent: Extent) -> Result<&KeyRecord, Error> {
-        let number = self.book.lock().find(extent).ok_or_else(|| unregistered(extent))?;
+        let number = self.table.lock().find(extent).ok_or_else(|| unregistered(extent))?;
         Ok(&self.slot(number).record)
     }
 
@@ -232,8 +235,8 @@ impl Registry {
 
     /// The pin of a registration around `extent`, for a transfer of this rank's that may `write`.
     pub fn pin_around(&self, extent: Extent, write: bool) -> Option<Arc<Pin>> {
-        let book = self.book.lock();
-        let pin = book.pins.get(book.find(extent)? as usize)?.as_ref()?;
+        let table = self.table.lock();
+        let pin = table.pins.get(table.find(extent)? as usize)?.as_ref()?;
         (pin.rights.write || !write).then(|| pin.clone())
     }
 
@@ -258,20 +261,20 @@ impl Registry {
     /// Pins every registration, now and until the job ends. It comes before
     /// [`attach`](Self::attach), because it changes the keys.
     pub fn pin_with(&self, pinner: Arc<dyn Pinner>) -> Result<(), PinFailure> {
-        let _freed_after_unlocking = self.book.lock().pinner.replace(pinner.clone());
+        let _freed_after_unlocking = self.table.lock().pinner.replace(pinner.clone());
         let next_owner = |from| {
-            let book = self.book.lock();
-            let (number, extent) = book.index.next_owner(from)?;
+            let table = self.table.lock();
+            let (number, extent) = table.index.next_owner(from)?;
             Some((number, extent, self.slot(number).record.key()))
         };
         let owners = iter::successors(next_owner(0), |&(number, ..)| next_owner(number + 1));
         for (number, extent, key) in owners.filter(|(_, extent, _)| extent.size() > 0) {
             let mut pin = Some(Arc::new(pin::for_peers(&*pinner, extent)?));
-            let (slot, mut book) = (self.slot(number), self.book.lock());
+            let (slot, mut table) = (self.slot(number), self.table.lock());
             // An allocator's hook may have released it meanwhile.
             if slot.grant.check(key.fingerprint(), extent.start, 0).is_ok() {
                 let no_room = PinFailure { len: extent.size(), cause: OsError(libc::ENOSPC) };
-                let key = Self::keep_pin(&mut book, key, &mut pin).ok_or(no_room)?;
+                let key = Self::keep_pin(&mut table, key, &mut pin).ok_or(no_room)?;
                 slot.grant.revoke();
                 slot.issue(key, extent);
             }
@@ -281,36 +284,36 @@ impl Registry {
 
     /// Starts a job. Keys continue from `seed`, so that one rank's are of no use at another.
     pub fn attach(&self, seed: u64, exposure: Option<Arc<dyn Exposure>>) {
-        let mut book = self.book.lock();
-        (book.serial, book.in_job) = (seed, true);
+        let mut table = self.table.lock();
+        (table.serial, table.in_job) = (seed, true);
         if let Some(exposure) = &exposure {
-            for (number, extent) in book.index.owners() {
+            for (number, extent) in table.index.owners() {
                 exposure.expose(self.slot(number).record.key(), extent, None);
             }
         }
-        let _freed_after_unlocking = std::mem::replace(&mut book.exposure, exposure);
-        drop(book);
+        let _freed_after_unlocking = std::mem::replace(&mut table.exposure, exposure);
+        drop(table);
     }
 
     /// Parts from a job that failed to start. The registrations wait for the next.
     pub fn detach(&self) {
-        let mut book = self.book.lock();
-        let index = std::mem::replace(&mut book.index, Index::new());
-        let kept = Book { index, serial: book.serial, ..Book::EMPTY };
-        let _freed_after_unlocking = std::mem::replace(&mut *book, kept);
-        drop(book);
+        let mut table = self.table.lock();
+        let index = std::mem::replace(&mut table.index, Index::new());
+        let kept = Table { index, serial: table.serial, ..Table::EMPTY };
+        let _freed_after_unlocking = std::mem::replace(&mut *table, kept);
+        drop(table);
     }
 
     /// Ends a job, and every registration with it. Says whether the peers were out of its memory
-    /// before the `deadline`. A pin that a transfer is using lasts until its link is dropped.
+    /// before the `deadline`. A pin that a transfer is using lasts until its channel is dropped.
     pub fn clear(&self, deadline: Option<Instant>) -> bool {
-        let mut book = self.book.lock();
-        let empty = Book { serial: book.serial, ..Book::EMPTY };
-        let old = std::mem::replace(&mut *book, empty);
+        let mut table = self.table.lock();
+        let empty = Table { serial: table.serial, ..Table::EMPTY };
+        let old = std::mem::replace(&mut *table, empty);
         for (number, _) in old.index.owners() {
             Self::revoke(self.slot(number), old.exposure.as_deref());
         }
-        drop(book);
+        drop(table);
         // A copy that we make for a peer may need that peer's help.
         let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
         let mut are_all_out = true;
@@ -325,10 +328,10 @@ impl Registry {
     /// Refuses peers any further access to the registrations that overlap `extent`, without
     /// waiting for the accesses under way. It is for a process that is exiting.
     pub fn revoke_overlapping(&self, extent: Extent) {
-        let book = self.book.lock();
-        for (number, registered) in book.index.owners() {
+        let table = self.table.lock();
+        for (number, registered) in table.index.owners() {
             if registered.start < extent.end && extent.start < registered.end {
-                Self::revoke(self.slot(number), book.exposure.as_deref());
+                Self::revoke(self.slot(number), table.exposure.as_deref());
             }
         }
     }
@@ -336,18 +339,18 @@ impl Registry {
     /// Leaves the child of a `fork` with no job, and so with none of a job's registrations.
     ///
     /// The lock is not held across the fork: a thread in an allocator's hook may want it while the
-    /// forking thread waits for that allocator. So the book may be half written, and is then
+    /// forking thread waits for that allocator. So the table may be half written, and is then
     /// forgotten too.
     ///
     /// # Safety
     /// The process must have one thread.
     pub unsafe fn after_fork(&self) {
-        let torn = self.book.is_locked();
+        let torn = self.table.is_locked();
         // SAFETY: whoever held the lock does not exist in this process.
-        unsafe { self.book.raw() }.reset_after_fork();
-        let mut book = self.book.lock();
-        if torn || book.in_job || book.pinner.is_some() {
-            std::mem::forget(std::mem::replace(&mut *book, Book::EMPTY));
+        unsafe { self.table.raw() }.reset_after_fork();
+        let mut table = self.table.lock();
+        if torn || table.in_job || table.pinner.is_some() {
+            std::mem::forget(std::mem::replace(&mut *table, Table::EMPTY));
             for slot in (0..).map_while(|number| self.slots.get(number)) {
                 slot.grant.revoke();
                 slot.users.store(0, Relaxed);

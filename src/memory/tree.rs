@@ -16,7 +16,7 @@ pub const NONE: u32 = u32::MAX;
 pub struct Node {
     pub extent: Extent,
     /// Greater in a newer node, and never the same in two.
-    pub birth: u64,
+    pub serial: u64,
     /// Whether a search for the [smallest](Preference::Smallest) may give it.
     pub is_held: bool,
     height: u8,
@@ -28,7 +28,7 @@ pub struct Node {
 #[derive(Clone, Copy)]
 struct Summary {
     last_end: u64,
-    last_birth: u64,
+    last_serial: u64,
     /// Of those that are held.
     least_size: u64,
 }
@@ -48,25 +48,25 @@ impl Preference {
         match self {
             Self::Innermost => 0,
             Self::Smallest => nodes.least_size,
-            Self::Newest => !nodes.last_birth,
+            Self::Newest => !nodes.last_serial,
         }
     }
 }
 
 impl Node {
     /// One that is in no tree.
-    pub fn new(extent: Extent, birth: u64) -> Self {
-        let subtree = Summary { last_end: 0, last_birth: 0, least_size: 0 };
-        Self { extent, birth, is_held: true, height: 0, children: [NONE; 2], subtree }
+    pub fn new(extent: Extent, serial: u64) -> Self {
+        let subtree = Summary { last_end: 0, last_serial: 0, least_size: 0 };
+        Self { extent, serial, is_held: true, height: 0, children: [NONE; 2], subtree }
     }
 
     fn alone(&self) -> Summary {
         let least_size = if self.is_held { self.extent.size().min(u64::MAX - 1) } else { u64::MAX };
-        Summary { last_end: self.extent.end, last_birth: self.birth, least_size }
+        Summary { last_end: self.extent.end, last_serial: self.serial, least_size }
     }
 
     fn order(&self) -> impl Ord + use<> {
-        (self.extent.class(), self.extent.start, Reverse(self.extent.end), self.birth)
+        (self.extent.class(), self.extent.start, Reverse(self.extent.end), self.serial)
     }
 }
 
@@ -86,7 +86,7 @@ pub trait Forest: Index<u32, Output = Node> + IndexMut<u32> {
     fn attach(&mut self, root: u32, node: u32) -> u32 {
         if root == NONE {
             self[node].children = [NONE; 2];
-            return sum_up(self, node);
+            return update_summary(self, node);
         }
         let side = usize::from(self[node].order() > self[root].order());
         self[root].children[side] = self.attach(self[root].children[side], node);
@@ -114,7 +114,7 @@ pub trait Forest: Index<u32, Output = Node> + IndexMut<u32> {
 
     /// Improves the result of `search` with the nodes of one tree.
     fn search(&self, root: u32, search: &mut Search<'_>) {
-        if promise(self, root, search) >= search.best.0 {
+        if least_cost(self, root, search) >= search.best.0 {
             return;
         }
         let (node, [left, right]) = (&self[root], self[root].children);
@@ -126,7 +126,7 @@ pub trait Forest: Index<u32, Output = Node> + IndexMut<u32> {
             return self.search(right, search);
         }
         // The better the first find, the more can be skipped after it.
-        let is_left_first = promise(self, left, search) < promise(self, right, search);
+        let is_left_first = least_cost(self, left, search) < least_cost(self, right, search);
         if !is_left_first {
             self.search(right, search);
         }
@@ -142,7 +142,7 @@ pub trait Forest: Index<u32, Output = Node> + IndexMut<u32> {
 }
 
 /// No node of the subtree that ends late enough has a lower cost than this.
-fn promise(nodes: &(impl Forest + ?Sized), root: u32, search: &Search<'_>) -> u64 {
+fn least_cost(nodes: &(impl Forest + ?Sized), root: u32, search: &Search<'_>) -> u64 {
     if root == NONE || nodes[root].subtree.last_end < search.around.end {
         return u64::MAX;
     }
@@ -154,12 +154,12 @@ fn height(nodes: &(impl Forest + ?Sized), root: u32) -> u8 {
 }
 
 /// Brings a node up to date with its children, and gives it back.
-fn sum_up(nodes: &mut (impl Forest + ?Sized), root: u32) -> u32 {
+fn update_summary(nodes: &mut (impl Forest + ?Sized), root: u32) -> u32 {
     let (mut all, mut height) = (nodes[root].alone(), 0);
     for child in nodes[root].children.into_iter().filter(|&child| child != NONE) {
         let child = &nodes[child];
         all.last_end = all.last_end.max(child.subtree.last_end);
-        all.last_birth = all.last_birth.max(child.subtree.last_birth);
+        all.last_serial = all.last_serial.max(child.subtree.last_serial);
         all.least_size = all.least_size.min(child.subtree.least_size);
         height = height.max(child.height);
     }
@@ -172,8 +172,8 @@ fn sum_up(nodes: &mut (impl Forest + ?Sized), root: u32) -> u32 {
 fn rotate(nodes: &mut (impl Forest + ?Sized), root: u32, side: usize) -> u32 {
     let child = nodes[root].children[side];
     nodes[root].children[side] = nodes[child].children[1 - side];
-    nodes[child].children[1 - side] = sum_up(nodes, root);
-    sum_up(nodes, child)
+    nodes[child].children[1 - side] = update_summary(nodes, root);
+    update_summary(nodes, child)
 }
 
 /// It is kept apart so that the frames of the recursive calls stay small.
@@ -181,7 +181,7 @@ fn rotate(nodes: &mut (impl Forest + ?Sized), root: u32, side: usize) -> u32 {
 fn balance(nodes: &mut (impl Forest + ?Sized), root: u32) -> u32 {
     let [left, right] = nodes[root].children.map(|child| height(nodes, child));
     if left.abs_diff(right) < 2 {
-        return sum_up(nodes, root);
+        return update_summary(nodes, root);
     }
     let side = usize::from(right > left);
     let child = nodes[root].children[side];

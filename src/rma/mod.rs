@@ -34,7 +34,7 @@ pub use self::wait::{is_between_polls, poll_until};
 pub use self::wakeup::Wakeup;
 pub use self::worker::Worker;
 use crate::PeerId;
-use crate::wireup::{Greeted, ListenerId, Notice, Plan, Wireup};
+use crate::wireup::{Authenticated, ListenerId, Notice, Plan, Wireup};
 
 /// The owner of a [`Worker`].
 pub trait Client: Send + Sync + Sized + 'static {
@@ -48,7 +48,7 @@ pub trait Client: Send + Sync + Sized + 'static {
     fn dial(&self, _peer: PeerId, _wireup: &mut Wireup) {}
 
     /// See [`Subscriber::admit`](crate::wireup::Subscriber::admit).
-    fn admit(&self, listener: ListenerId, caller: &Greeted) -> Option<(PeerId, Plan)>;
+    fn admit(&self, listener: ListenerId, caller: &Authenticated) -> Option<(PeerId, Plan)>;
 
     /// A `connection` has got its channel, to a peer that `is_local` if it came by a Unix socket.
     fn connected(&self, connection: &mut Connection<Self::Session>, is_local: bool);

@@ -17,7 +17,7 @@ use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
 use crate::sys::{heap, thread};
 use crate::transport::{AnyChannel, Attention, PollSet, Signal, Transport};
-use crate::wireup::{Greeted, ListenerId, Notice, Plan, Subscriber, Wireup};
+use crate::wireup::{Authenticated, ListenerId, Notice, Plan, Subscriber, Wireup};
 use crate::{PeerId, log};
 
 /// How long the thread looks for more of a stream before it sleeps. It never yields instead: that
@@ -85,7 +85,7 @@ fn use_wireup<C: Client, T>(client: &C, act: impl FnOnce(&mut Wireup, &dyn Subsc
 struct Subscription<'a, C>(&'a C);
 
 impl<C: Client> Subscriber for Subscription<'_, C> {
-    fn admit(&self, listener: ListenerId, caller: &Greeted) -> Option<(PeerId, Plan)> {
+    fn admit(&self, listener: ListenerId, caller: &Authenticated) -> Option<(PeerId, Plan)> {
         self.0.admit(listener, caller)
     }
 
@@ -277,7 +277,7 @@ impl<C: Client> ProgressThread<'_, C> {
             }
         })?;
         if let Some(now) = due.map(|_| Instant::now()).filter(|&now| Some(now) >= due) {
-            use_wireup(client, |wireup, subscriber| wireup.attend(now, subscriber));
+            use_wireup(client, |wireup, subscriber| wireup.handle_timers(now, subscriber));
             any = true;
         }
         Ok(any)

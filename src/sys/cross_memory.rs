@@ -33,8 +33,8 @@ impl IdentityPage {
     pub fn new() -> io::Result<Self> {
         // Programs, heaps, libraries and sanitizers keep to the ends of the address space.
         let span = Mapping::private(1)?.address().next_power_of_two() / 4;
-        let wish = span + usize::from_ne_bytes(random::bytes()?) % span;
-        Mapping::private_near(wish & PAGE_ALIGNED, 1).map(Self)
+        let hint = span + usize::from_ne_bytes(random::bytes()?) % span;
+        Mapping::private_near(hint & PAGE_ALIGNED, 1).map(Self)
     }
 
     /// Where it is. Under Valgrind it is hidden, so that every copy by a peer fails: what they wrote

@@ -59,7 +59,7 @@ pub fn has_room_for(len: usize) -> bool {
 }
 
 #[cold]
-fn draw(layout: Layout) -> *mut u8 {
+fn allocate_from_reserve(layout: Layout) -> *mut u8 {
     if layout.size() > LARGEST_SMALL || layout.align() > UNIT {
         return ptr::null_mut();
     }
@@ -91,7 +91,7 @@ unsafe impl GlobalAlloc for Heap {
         // SAFETY: the caller's conditions are the same.
         let block = unsafe { System.alloc(layout) };
         leaks::add(block);
-        if block.is_null() { draw(layout) } else { block }
+        if block.is_null() { allocate_from_reserve(layout) } else { block }
     }
 
     #[inline]
@@ -134,7 +134,7 @@ mod tests {
     #[test]
     fn the_reserve_gives_separate_blocks_until_it_is_spent_and_takes_them_back() {
         let layout = Layout::from_size_align(LARGEST_SMALL - 1, UNIT).unwrap();
-        let drawn = || Some(draw(layout)).filter(|block| !block.is_null());
+        let drawn = || Some(allocate_from_reserve(layout)).filter(|block| !block.is_null());
         for _ in 0..2 {
             let blocks = Vec::from_iter(std::iter::from_fn(drawn));
             assert_eq!(blocks.len(), UNITS * UNIT / LARGEST_SMALL);

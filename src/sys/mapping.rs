@@ -89,11 +89,11 @@ impl Mapping {
         Self::private_near(0, len)
     }
 
-    /// The same, at the address `wish` if that is free.
-    pub fn private_near(wish: usize, len: usize) -> io::Result<Self> {
-        let wish = ptr::without_provenance_mut(wish);
+    /// The same, at the address `hint` if that is free.
+    pub fn private_near(hint: usize, len: usize) -> io::Result<Self> {
+        let hint = ptr::without_provenance_mut(hint);
         // SAFETY: a new mapping at an address of the kernel's choice disturbs nothing.
-        let start = unsafe { mmap_anonymous(wish, len, Self::ACCESS, MapFlags::PRIVATE) }?;
+        let start = unsafe { mmap_anonymous(hint, len, Self::ACCESS, MapFlags::PRIVATE) }?;
         Ok(Self::adopt(start, len))
     }
 

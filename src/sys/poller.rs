@@ -1,4 +1,4 @@
-//! Sleeping until a descriptor is readable, and the bell that wakes such a sleeper.
+//! Sleeping until a descriptor is readable, and the doorbell that wakes such a sleeper.
 
 use std::io;
 use std::mem::MaybeUninit;
@@ -70,26 +70,26 @@ impl AsFd for Poller {
 pub struct Doorbell(Fd);
 
 impl Doorbell {
-    /// A silent bell.
+    /// A silent doorbell.
     pub fn new() -> io::Result<Self> {
         Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
     }
 
-    /// Makes the bell readable.
+    /// Makes the doorbell readable.
     #[cold]
     pub fn ring(&self) {
-        // It fails only if the bell is ringing already.
+        // It fails only if the doorbell is ringing already.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
     /// Undoes every ring so far.
     pub fn clear(&self) {
-        // It fails only if the bell is silent already.
+        // It fails only if the doorbell is silent already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }
 
-/// Another process's bell.
+/// Another process's doorbell.
 impl From<Fd> for Doorbell {
     fn from(fd: Fd) -> Self {
         Self(fd)

@@ -6,7 +6,7 @@ use super::thread;
 
 /// How long one attempt to connect may go unanswered before it is made afresh. The kernel's own
 /// repeats grow so far apart that they would miss the end of an outage.
-pub const CONNECT_PATIENCE: Duration = Duration::from_millis(2500);
+pub const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 
 /// The pause before the next attempt, which grows with the time already `spent`.
 pub fn pause_after(spent: Duration) -> Duration {
@@ -16,7 +16,7 @@ pub fn pause_after(spent: Duration) -> Duration {
 /// When to give up on the first of `count` addresses, so that each has a turn before `deadline`.
 pub fn end_of_turn(deadline: Instant, count: usize) -> Instant {
     let now = Instant::now();
-    now + (deadline.saturating_duration_since(now) / count.max(1) as u32).min(CONNECT_PATIENCE)
+    now + (deadline.saturating_duration_since(now) / count.max(1) as u32).min(CONNECT_TIMEOUT)
 }
 
 /// Repeats `attempt` until `deadline`, for as long as it fails in a way that `may_pass`.

@@ -173,7 +173,9 @@ impl Selection {
                 TransportKind::Shm => Ok(Arc::new(IsolatedShm)),
                 TransportKind::Tcp => Ok(tcp(None)),
                 #[cfg(feature = "verbs")]
-                Verbs => super::verbs::SoloVerbs::new(settings, reads).map(|it| Arc::new(it) as _),
+                Verbs => {
+                    super::verbs::DedicatedVerbs::new(settings, reads).map(|it| Arc::new(it) as _)
+                }
                 #[cfg(not(feature = "verbs"))]
                 Verbs => Err(SetupError::new((NO_VERBS, reads).0)),
                 Fabric if has_verbs || !(is_spread || selection.transports.is_empty()) => continue,

@@ -1,4 +1,4 @@
-//! Listening: taking callers in and greeting them.
+//! Listening: taking callers in and handshake them.
 //!
 //! Anybody can call. So nothing here waits for one caller, and those that have proved nothing are
 //! bounded in number and in time. A rank that is dropped for being slow calls again.
@@ -9,7 +9,7 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::Tokens;
-use super::greeting::{Credentials, Greeted, Greeting, Progress};
+use super::handshake::{Authenticated, Credentials, Handshake, Progress};
 use super::socket::Socket;
 use crate::error::{Fault, OsError};
 use crate::sys::poller::Doorbell;
@@ -17,10 +17,10 @@ use crate::sys::stream::Listener;
 use crate::sys::tcp;
 
 /// How long the sockets are left alone after an error, such as a lack of descriptors.
-const RESPITE: Duration = Duration::from_millis(20);
+const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
 
 /// How long a caller may keep a descriptor when there are none to spare.
-const STAY_IN_A_SHORTAGE: Duration = Duration::from_secs(1);
+const TIMEOUT_IN_A_SHORTAGE: Duration = Duration::from_secs(1);
 
 /// How an acceptor treats the callers that have yet to prove the secret.
 #[derive(Clone, Copy)]
@@ -38,10 +38,10 @@ pub struct Admission {
 /// Why a caller has been dropped.
 #[derive(Clone, Copy, Debug, thiserror::Error)]
 pub enum Rejection {
-    /// Its greeting has failed.
+    /// Its handshake has failed.
     #[error(transparent)]
     Failed(Fault),
-    /// It has not greeted in time.
+    /// It has not authenticated in time.
     #[error("the time ran out while waiting for its greeting")]
     Late,
     /// It has had to make way.
@@ -52,9 +52,9 @@ pub enum Rejection {
 /// What an acceptor has to report.
 pub enum Arrival {
     /// A caller has proved the secret.
-    Greeted(Greeted),
+    Authenticated(Authenticated),
     /// A caller has been dropped, for this reason. One on a Unix socket has no address.
-    TurnedAway(Option<SocketAddr>, Rejection),
+    Rejected(Option<SocketAddr>, Rejection),
     /// Callers cannot be accepted for now. It is reported once for each spell.
     Shortage(OsError),
 }
@@ -66,7 +66,7 @@ pub struct Acceptor {
     credentials: Credentials,
     admission: Admission,
     /// With when each came. Tokens rise, so the oldest is first.
-    callers: BTreeMap<u64, (Greeting, Instant)>,
+    callers: BTreeMap<u64, (Handshake, Instant)>,
     /// Given up for a moment when descriptors run out, in order to decline.
     spare: Option<Doorbell>,
     /// When accepting last failed, unless it has succeeded since.
@@ -130,50 +130,51 @@ impl Acceptor {
             self.update_polling(now);
             return arrival;
         }
-        let (greeting, _) = self.callers.get_mut(&token)?;
+        let (handshake, _) = self.callers.get_mut(&token)?;
         let usual = &self.credentials;
-        let arrival = match greeting.advance(|id| if id == 0 { Some(usual) } else { session(id) }) {
+        let arrival = match handshake.advance(|id| if id == 0 { Some(usual) } else { session(id) })
+        {
             Ok(Progress::Done(introduction, proved)) => {
-                Arrival::Greeted(self.remove(token).finish(introduction, &proved))
+                Arrival::Authenticated(self.remove(token).finish(introduction, &proved))
             }
             Ok(_) => return None,
-            Err(fault) => self.turn_away(token, Rejection::Failed(fault)),
+            Err(fault) => self.reject(token, Rejection::Failed(fault)),
         };
         self.update_polling(now);
         Some(arrival)
     }
 
-    /// When [`attend`](Self::attend) next has something to do.
+    /// When [`handle_timers`](Self::handle_timers) next has something to do.
     pub fn next_due(&self) -> Option<Instant> {
-        let opening = self.opening_time().filter(|_| !(self.is_polled || self.is_paused));
+        let opening = self.next_accept_time().filter(|_| !(self.is_polled || self.is_paused));
         self.expiry().into_iter().chain(opening).min()
     }
 
     /// Does what was put off until `now`. It is to be called until it gives nothing.
-    pub fn attend(&mut self, now: Instant) -> Option<Arrival> {
+    pub fn handle_timers(&mut self, now: Instant) -> Option<Arrival> {
         let oldest = self.callers.keys().next().copied().filter(|_| self.expiry() <= Some(now));
-        let arrival = oldest.map(|token| self.turn_away(token, Rejection::Late));
+        let arrival = oldest.map(|token| self.reject(token, Rejection::Late));
         self.update_polling(now);
         arrival
     }
 
     /// When the oldest caller must go.
     fn expiry(&self) -> Option<Instant> {
-        let stay = if self.shortage.is_some() { STAY_IN_A_SHORTAGE } else { Duration::MAX };
+        let stay = if self.shortage.is_some() { TIMEOUT_IN_A_SHORTAGE } else { Duration::MAX };
         self.callers.values().next().map(|&(_, since)| since + self.admission.stay.min(stay))
     }
 
     /// When another caller may come in, unless that has been so all along.
-    fn opening_time(&self) -> Option<Instant> {
+    fn next_accept_time(&self) -> Option<Instant> {
         let oldest =
             self.callers.values().next().filter(|_| self.callers.len() >= self.admission.most);
         oldest
             .map(|&(_, since)| since + self.admission.grace)
-            .max(self.shortage.map(|at| at + RESPITE))
+            .max(self.shortage.map(|at| at + ACCEPT_BACKOFF))
     }
 
     fn update_polling(&mut self, now: Instant) {
-        let wanted = !self.is_paused && self.opening_time() <= Some(now);
+        let wanted = !self.is_paused && self.next_accept_time() <= Some(now);
         if std::mem::replace(&mut self.is_polled, wanted) != wanted {
             let poller = self.tokens.poller();
             for (&token, socket) in &self.sockets {
@@ -198,7 +199,7 @@ impl Acceptor {
                 if self.admission.declines && tcp::is_descriptor_limit(&error) {
                     self.spare = None;
                     let has_declined =
-                        accept().map(|socket| Greeting::decline(&socket, cause)).is_ok();
+                        accept().map(|socket| Handshake::decline(&socket, cause)).is_ok();
                     self.spare = Doorbell::new().ok();
                     if has_declined {
                         return None;
@@ -209,26 +210,26 @@ impl Acceptor {
         };
         self.shortage = None;
         let watched =
-            self.tokens.watch(&socket).map_err(|error| Greeting::decline(&socket, error.into()));
+            self.tokens.watch(&socket).map_err(|error| Handshake::decline(&socket, error.into()));
         // A caller that is gone already needs no report.
-        self.callers.insert(watched.ok()?, (Greeting::accept(socket).ok()?, now));
+        self.callers.insert(watched.ok()?, (Handshake::accept(socket).ok()?, now));
         let oldest = self
             .callers
             .keys()
             .next()
             .copied()
             .filter(|_| self.callers.len() > self.admission.most);
-        oldest.map(|oldest| self.turn_away(oldest, Rejection::Displaced))
+        oldest.map(|oldest| self.reject(oldest, Rejection::Displaced))
     }
 
-    fn remove(&mut self, token: u64) -> Greeting {
-        let (greeting, _) = self.callers.remove(&token).expect("it is a caller");
-        self.tokens.poller().remove(&greeting.socket);
-        greeting
+    fn remove(&mut self, token: u64) -> Handshake {
+        let (handshake, _) = self.callers.remove(&token).expect("it is a caller");
+        self.tokens.poller().remove(&handshake.socket);
+        handshake
     }
 
-    fn turn_away(&mut self, token: u64, why: Rejection) -> Arrival {
-        Arrival::TurnedAway(self.remove(token).socket.peer(), why)
+    fn reject(&mut self, token: u64, why: Rejection) -> Arrival {
+        Arrival::Rejected(self.remove(token).socket.peer(), why)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Dialing: making the calls that a [`Dial`] asks for, and greeting whoever answers.
+//! Dialing: making the calls that a [`DialSchedule`] asks for, and handshake whoever answers.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -6,8 +6,8 @@ use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 use super::Tokens;
-use super::dial::{Dial, Step};
-use super::greeting::{Credentials, Greeted, Greeting, Progress};
+use super::dial_schedule::{DialSchedule, Step};
+use super::handshake::{Authenticated, Credentials, Handshake, Progress};
 use super::network::Route;
 use super::socket::Socket;
 use crate::error::{Fault, OsError};
@@ -31,7 +31,7 @@ pub struct Target {
 /// What a dialer has to report.
 pub enum Outcome {
     /// The target has proved the secret. The dialer rests until it is [resumed](Dialer::resume).
-    Greeted(Greeted),
+    Authenticated(Authenticated),
     /// Something at this address has accepted a call, and said nothing in the time allowed.
     Unanswered(SocketAddr),
     /// No route leads to the target. The dialer is of no more use.
@@ -42,8 +42,8 @@ pub enum Outcome {
 pub struct Dialer {
     tokens: Tokens,
     target: Target,
-    dial: Dial,
-    calls: BTreeMap<u64, Greeting>,
+    dial: DialSchedule,
+    calls: BTreeMap<u64, Handshake>,
     /// The call on which we have proved ourselves. The target may count on it, so it is the only one.
     committed: Option<u64>,
     is_paused: bool,
@@ -51,8 +51,12 @@ pub struct Dialer {
 }
 
 impl Dialer {
-    /// A dialer that makes its first call at its first [`attend`](Self::attend).
-    pub fn new(tokens: Tokens, target: Target, plan: impl FnOnce(Vec<Route>) -> Dial) -> Self {
+    /// A dialer that makes its first call at its first [`handle_timers`](Self::handle_timers).
+    pub fn new(
+        tokens: Tokens,
+        target: Target,
+        plan: impl FnOnce(Vec<Route>) -> DialSchedule,
+    ) -> Self {
         let (dial, next_due) = (plan(target.routes.clone()), Some(Instant::now()));
         Self {
             tokens,
@@ -66,7 +70,7 @@ impl Dialer {
     }
 
     /// What has become of each route.
-    pub fn dial(&self) -> &Dial {
+    pub fn dial(&self) -> &DialSchedule {
         &self.dial
     }
 
@@ -75,13 +79,13 @@ impl Dialer {
         self.calls.contains_key(&token)
     }
 
-    /// When [`attend`](Self::attend) next has something to do.
+    /// When [`handle_timers`](Self::handle_timers) next has something to do.
     pub fn next_due(&self) -> Option<Instant> {
         self.next_due
     }
 
     /// Makes and ends the calls that are due by `now`.
-    pub fn attend(&mut self, now: Instant) -> Option<Outcome> {
+    pub fn handle_timers(&mut self, now: Instant) -> Option<Outcome> {
         self.next_due = None;
         while !self.is_paused && self.committed.is_none() {
             match self.dial.step(now) {
@@ -103,14 +107,14 @@ impl Dialer {
 
     /// Sees to the socket that the poller has reported.
     pub fn handle(&mut self, token: u64) -> Option<Outcome> {
-        let (greeting, now) = (self.calls.get_mut(&token)?, Instant::now());
-        let progress = greeting.advance(|_| Some(&self.target.credentials)).and_then(|progress| {
+        let (handshake, now) = (self.calls.get_mut(&token)?, Instant::now());
+        let progress = handshake.advance(|_| Some(&self.target.credentials)).and_then(|progress| {
             if let Progress::Connected = progress {
-                self.tokens.poller().want_writable(&greeting.socket, token, false)?;
-                let silence = self.target.silence.filter(|_| !greeting.socket.is_unix());
+                self.tokens.poller().want_writable(&handshake.socket, token, false)?;
+                let silence = self.target.silence.filter(|_| !handshake.socket.is_unix());
                 silence
                     .iter()
-                    .try_for_each(|&it| greeting.socket.stream().watch_for_silence(it))?;
+                    .try_for_each(|&it| handshake.socket.stream().watch_for_silence(it))?;
             }
             Ok(progress)
         });
@@ -122,11 +126,11 @@ impl Dialer {
                 self.dial.confirm(token);
                 return self
                     .remove(token)
-                    .map(|it| Outcome::Greeted(it.finish(introduction, &proved)));
+                    .map(|it| Outcome::Authenticated(it.finish(introduction, &proved)));
             }
             Err(fault) => self.fail(token, fault, now),
         }
-        self.attend(now)
+        self.handle_timers(now)
     }
 
     /// Ends every call, because the target has reached us by one of its own.
@@ -135,7 +139,8 @@ impl Dialer {
         (self.is_paused, self.next_due) = (true, None);
     }
 
-    /// The socket that was greeted has come to nothing. Unless that `may_pass`, the dial is over.
+    /// The socket that was authenticated has come to nothing. Unless that `may_pass`, the dial is
+    /// over.
     pub fn note_failure(&mut self, fault: Fault, may_pass: bool) {
         match self.committed.take() {
             Some(token) if may_pass => self.dial.call_failed(token, fault, Instant::now()),
@@ -156,11 +161,11 @@ impl Dialer {
                 Socket::new(Stream::dial(source, target, self.target.traffic)?, Some(target))
             }
         };
-        let greeting = Greeting::dial(socket)?;
-        let token = self.tokens.watch(&greeting.socket)?;
+        let handshake = Handshake::dial(socket)?;
+        let token = self.tokens.watch(&handshake.socket)?;
         let watched: io::Result<()> =
-            self.tokens.poller().want_writable(&greeting.socket, token, true);
-        self.calls.insert(token, greeting);
+            self.tokens.poller().want_writable(&handshake.socket, token, true);
+        self.calls.insert(token, handshake);
         Ok(watched.map(|()| token).inspect_err(|_| self.close(token))?)
     }
 
@@ -184,13 +189,15 @@ impl Dialer {
         self.dial.suspend(token, now).into_iter().for_each(|other| self.close(other));
     }
 
-    fn remove(&mut self, token: u64) -> Option<Greeting> {
-        self.calls.remove(&token).inspect(|greeting| self.tokens.poller().remove(&greeting.socket))
+    fn remove(&mut self, token: u64) -> Option<Handshake> {
+        self.calls
+            .remove(&token)
+            .inspect(|handshake| self.tokens.poller().remove(&handshake.socket))
     }
 
     fn close(&mut self, token: u64) {
         // A child that is about to `exec` may hold the socket for a while yet.
-        self.remove(token).iter().for_each(|greeting| greeting.socket.stream().hang_up());
+        self.remove(token).iter().for_each(|handshake| handshake.socket.stream().hang_up());
     }
 }
 

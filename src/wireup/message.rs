@@ -7,7 +7,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::socket::Socket;
 use crate::WIRE_VERSION;
-use crate::error::{Fault, GreetingFailure, OsError};
+use crate::error::{Fault, HandshakeFailure, OsError};
 use crate::secret::{Nonce, Proof};
 use crate::settings::TransportKind;
 
@@ -16,7 +16,7 @@ use crate::settings::TransportKind;
 #[repr(C)]
 pub struct Preamble {
     magic: [u8; 8],
-    /// That of the greeting, and that of all that follows it.
+    /// That of the handshake, and that of all that follows it.
     versions: [U16; 2],
 }
 
@@ -25,20 +25,20 @@ impl Preamble {
         Self { magic: *b"photon\0e", versions: [U16::new(3), U16::new(WIRE_VERSION)] };
 
     /// Fails if no preamble of any release begins with these `bytes`.
-    pub fn check_start(bytes: &[u8]) -> Result<(), GreetingFailure> {
+    pub fn check_start(bytes: &[u8]) -> Result<(), HandshakeFailure> {
         let is_possible = bytes.iter().zip(b"photon\0").all(|(theirs, ours)| theirs == ours);
-        if is_possible { Ok(()) } else { Err(GreetingFailure::NotPhoton) }
+        if is_possible { Ok(()) } else { Err(HandshakeFailure::NotPhoton) }
     }
 
     /// Says why the sender of these `bytes` cannot be talked to.
-    pub fn check(bytes: &[u8]) -> Result<(), GreetingFailure> {
+    pub fn check(bytes: &[u8]) -> Result<(), HandshakeFailure> {
         match Self::read_from_bytes(bytes) {
             _ if bytes == Self::OURS.as_bytes() => Ok(()),
-            Ok(theirs) if bytes.starts_with(b"photon\0") => Err(GreetingFailure::Version {
+            Ok(theirs) if bytes.starts_with(b"photon\0") => Err(HandshakeFailure::Version {
                 theirs: theirs.versions.map(U16::get),
                 ours: Self::OURS.versions.map(U16::get),
             }),
-            _ => Err(GreetingFailure::NotPhoton),
+            _ => Err(HandshakeFailure::NotPhoton),
         }
     }
 }

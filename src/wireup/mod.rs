@@ -1,7 +1,7 @@
 //! Making connections, and noticing their end.
 //!
 //! Every socket that the library opens goes through the same steps. An [`Acceptor`] or a dialer
-//! makes it, and a greeting proves a secret over it. The start-up exchange stops there. For a rank
+//! makes it, and a handshake proves a secret over it. The start-up exchange stops there. For a rank
 //! or an endpoint, [`Wireup`] goes on to negotiate a channel, and keeps the socket: its closing
 //! tells of the peer's end. A process that closes it for any other reason says so first.
 //!
@@ -9,16 +9,16 @@
 
 mod acceptor;
 mod address;
-mod call;
-mod data_socket;
-mod dial;
+mod blocking_dial;
+mod dial_schedule;
 mod dialer;
-mod greeting;
-mod lines;
+mod handshake;
+mod manager;
 mod message;
 mod negotiation;
 mod network;
 mod socket;
+mod stall_detector;
 mod timers;
 
 use std::io;
@@ -30,12 +30,12 @@ use std::sync::atomic::Ordering::Relaxed;
 
 pub use self::acceptor::{Acceptor, Admission, Arrival, Rejection};
 pub use self::address::{Address, Callers, PortChoice, RankSockets, bind_unix_socket, unix_name};
-pub use self::call::{CallFailure, call};
+pub use self::blocking_dial::{DialFailure, dial_blocking};
 pub use self::dialer::Target;
-pub use self::greeting::{Credentials, Greeted};
-pub use self::lines::{ListenerId, Wireup};
+pub use self::handshake::{Authenticated, Credentials};
+pub use self::manager::{ListenerId, Wireup};
 pub use self::negotiation::{Plan, Role};
-pub use self::network::{Network, Prospect, Route};
+pub use self::network::{Likelihood, Network, Route};
 use crate::PeerId;
 use crate::error::{Fault, OsError};
 use crate::settings::TransportKind;
@@ -45,7 +45,7 @@ use crate::transport::{AnyChannel, PollSet, Signal, Transport};
 /// Hears what becomes of the connections. Its methods run while the [`Wireup`] is locked.
 pub trait Subscriber {
     /// Says which peer a caller is, and how to connect it, unless it is to be turned away.
-    fn admit(&self, listener: ListenerId, caller: &Greeted) -> Option<(PeerId, Plan)>;
+    fn admit(&self, listener: ListenerId, caller: &Authenticated) -> Option<(PeerId, Plan)>;
 
     /// Gives what a channel of `transport` to `peer` is polled by.
     fn prepare(
@@ -75,7 +75,7 @@ pub trait Subscriber {
 #[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Notice {
     /// A caller has been dropped. One on a Unix socket has no address.
-    TurnedAway { listener: ListenerId, caller: Option<SocketAddr>, why: Rejection },
+    Rejected { listener: ListenerId, caller: Option<SocketAddr>, why: Rejection },
     /// Callers must wait.
     Shortage { listener: ListenerId, cause: OsError },
     /// Something at `address` has accepted a call, and said nothing for the timeout.

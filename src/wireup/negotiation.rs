@@ -1,4 +1,4 @@
-//! How the two ends of a greeted socket agree on a transport, and make a channel by it.
+//! How the two ends of an authenticated socket agree on a transport, and make a channel by it.
 //!
 //! The dialer offers its transports one by one, best first, until both ends have made a channel by
 //! one and it has been seen to work. The socket then stays open as the *control socket*, unless the
@@ -11,7 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use super::greeting::{Greeted, Session};
+use super::handshake::{Authenticated, Session};
 use super::message::Message;
 use super::socket::Socket;
 use super::{Notice, Subscriber};
@@ -54,7 +54,7 @@ pub enum Role {
 /// Our end of the channel that is being made.
 struct Attempt {
     kind: TransportKind,
-    half: Box<dyn Connecting>,
+    connecting: Box<dyn Connecting>,
 }
 
 /// What we did last. The first three are the dialer's.
@@ -99,7 +99,7 @@ pub struct Offer {
     descriptors: Descriptors,
 }
 
-/// One control socket, from its greeting to its end.
+/// One control socket, from its handshake to its end.
 pub struct Negotiation {
     pub peer: PeerId,
     pub plan: Plan,
@@ -133,7 +133,7 @@ impl Negotiation {
     pub fn new(
         peer: PeerId,
         plan: Plan,
-        Greeted { mut socket, session, .. }: Greeted,
+        Authenticated { mut socket, session, .. }: Authenticated,
         dialed: bool,
     ) -> Self {
         socket.take_descriptors(true);
@@ -183,7 +183,7 @@ impl Negotiation {
     }
 
     /// Sends a message whose loss does no harm.
-    pub fn tell(&self, message: &Message<'_>) {
+    pub fn send_or_ignore(&self, message: &Message<'_>) {
         if !self.has_given_socket_away() {
             let _ = self.send(message);
         }
@@ -193,10 +193,14 @@ impl Negotiation {
         self.socket.send_raw(&message.encode(), &[])
     }
 
-    /// Sends the message that describes `half`. The kernel limits the descriptors that one user has
-    /// in flight, so it may have to wait for other processes to read theirs.
-    fn send_description(&mut self, message: Vec<u8>, half: &dyn Connecting) -> Result<(), Fault> {
-        match self.socket.send_raw(&message, &half.describe().1) {
+    /// Sends the message that describes `connecting`. The kernel limits the descriptors that one
+    /// user has in flight, so it may have to wait for other processes to read theirs.
+    fn send_description(
+        &mut self,
+        message: Vec<u8>,
+        connecting: &dyn Connecting,
+    ) -> Result<(), Fault> {
+        match self.socket.send_raw(&message, &connecting.describe().1) {
             Err(Fault::Connect(OsError(libc::ETOOMANYREFS))) => self.unsent = Some(message),
             sent => sent?,
         }
@@ -247,7 +251,7 @@ impl Negotiation {
             })),
             (Stage::Offered(mut attempt), Message::Answer { serial, description }) => {
                 self.their_serial = Some(serial);
-                match attempt.half.join(description, descriptors) {
+                match attempt.connecting.join(description, descriptors) {
                     Ok(()) => self.try_path(attempt, subscriber),
                     Err(fault) => self.give_up_on(attempt, fault, subscriber),
                 }
@@ -277,7 +281,7 @@ impl Negotiation {
         if let (Some(message), Stage::Offered(attempt) | Stage::Answered { attempt, .. }) =
             (self.unsent.take(), &stage)
         {
-            self.send_description(message, &*attempt.half)?;
+            self.send_description(message, &*attempt.connecting)?;
         }
         match stage {
             Stage::Trying(attempt) => self.try_path(attempt, subscriber),
@@ -321,10 +325,10 @@ impl Negotiation {
             }
             match self.prepare(&transport, subscriber) {
                 Ok(attempt) => {
-                    let (description, _) = attempt.half.describe();
+                    let (description, _) = attempt.connecting.describe();
                     let offer =
                         Message::Offer { kind: attempt.kind, serial: next_serial(), description };
-                    self.send_description(offer.encode(), &*attempt.half)?;
+                    self.send_description(offer.encode(), &*attempt.connecting)?;
                     self.stage = Stage::Offered(attempt);
                     return Ok(Progress::Continuing);
                 }
@@ -363,7 +367,7 @@ impl Negotiation {
             // If the socket is full, the peer has doorbells enough to read.
             wake_peer: Box::new(move || _ = control.send(&doorbell)),
         };
-        Ok(Attempt { kind: transport.kind(), half: transport.clone().prepare(setup)? })
+        Ok(Attempt { kind: transport.kind(), connecting: transport.clone().prepare(setup)? })
     }
 
     fn report(
@@ -386,7 +390,7 @@ impl Negotiation {
         why: Fault,
         subscriber: &dyn Subscriber,
     ) -> Result<Progress, Fault> {
-        self.report(attempt.kind, attempt.half.path(), why, subscriber);
+        self.report(attempt.kind, attempt.connecting.path(), why, subscriber);
         drop(attempt);
         self.tried += 1;
         self.offer_next(None, subscriber)
@@ -397,7 +401,7 @@ impl Negotiation {
         mut attempt: Attempt,
         subscriber: &dyn Subscriber,
     ) -> Result<Progress, Fault> {
-        match attempt.half.complete() {
+        match attempt.connecting.complete() {
             Ok(Some(channel)) => self.send(&Message::Ready).map(|()| self.finish(channel)),
             Ok(None) => {
                 self.stage = Stage::Trying(attempt);
@@ -417,12 +421,12 @@ impl Negotiation {
                 Ok(attempt) => attempt,
                 Err(fault) => return self.pass(kind, None, fault, subscriber),
             };
-        if let Err(fault) = attempt.half.join(&description, descriptors) {
-            return self.pass(kind, attempt.half.path(), fault, subscriber);
+        if let Err(fault) = attempt.connecting.join(&description, descriptors) {
+            return self.pass(kind, attempt.connecting.path(), fault, subscriber);
         }
         let answer =
-            Message::Answer { serial: next_serial(), description: attempt.half.describe().0 };
-        self.send_description(answer.encode(), &*attempt.half)?;
+            Message::Answer { serial: next_serial(), description: attempt.connecting.describe().0 };
+        self.send_description(answer.encode(), &*attempt.connecting)?;
         self.await_path(attempt, None, false, subscriber)
     }
 
@@ -433,7 +437,7 @@ impl Negotiation {
         is_ready: bool,
         subscriber: &dyn Subscriber,
     ) -> Result<Progress, Fault> {
-        match channel.map_or_else(|| attempt.half.complete(), |channel| Ok(Some(channel))) {
+        match channel.map_or_else(|| attempt.connecting.complete(), |channel| Ok(Some(channel))) {
             Ok(Some(channel)) if is_ready => Ok(self.finish(channel)),
             Ok(channel) => {
                 let progress =
@@ -442,7 +446,7 @@ impl Negotiation {
                 Ok(progress)
             }
             Err(fault) if is_ready => Err(fault),
-            Err(fault) => self.pass(attempt.kind, attempt.half.path(), fault, subscriber),
+            Err(fault) => self.pass(attempt.kind, attempt.connecting.path(), fault, subscriber),
         }
     }
 

@@ -30,12 +30,12 @@ pub enum Route {
     /// Its Unix socket, which answers only on its own host.
     Unix,
     /// One of its IP addresses.
-    Tcp { source: Option<IpAddr>, target: SocketAddr, prospect: Prospect },
+    Tcp { source: Option<IpAddr>, target: SocketAddr, likelihood: Likelihood },
 }
 
 /// How likely an address is to lead to the peer that offers it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Prospect {
+pub enum Likelihood {
     /// It is in a subnet of ours, or else the first that the peer offers.
     Likely,
     /// It may belong to some bridge of the peer's that cannot be reached from here.
@@ -152,12 +152,12 @@ impl Network {
                 true => Some(neighbour.or_else(|| self.allowed.iter().find(can_reach))?.net.addr()),
                 false => None,
             };
-            let prospect = match () {
-                () if is_own(&target) && !peer.is_near => Prospect::Own,
-                () if position == 0 || neighbour.is_some() => Prospect::Likely,
-                () => Prospect::Possible,
+            let likelihood = match () {
+                () if is_own(&target) && !peer.is_near => Likelihood::Own,
+                () if position == 0 || neighbour.is_some() => Likelihood::Likely,
+                () => Likelihood::Possible,
             };
-            Some(Route::Tcp { source, target, prospect })
+            Some(Route::Tcp { source, target, likelihood })
         };
         targets.into_iter().enumerate().filter_map(route).collect()
     }

@@ -30,10 +30,10 @@ pub(super) trait Client: Send {
     ) -> Result<Vec<u8>, SetupError>;
 
     /// Tells the launcher that the end of this process is no accident.
-    fn say_farewell(&mut self);
+    fn finalize(&mut self);
 
     /// Whether it must end with each start-up after all, or `MPI_Init` would fail.
-    fn is_in_the_way(&self) -> bool {
+    fn blocks_mpi_init(&self) -> bool {
         false
     }
 }
@@ -111,7 +111,7 @@ impl Exchange for Store {
 
 impl Drop for Store {
     fn drop(&mut self) {
-        session::make_way();
+        session::end_if_blocking_mpi();
     }
 }
 

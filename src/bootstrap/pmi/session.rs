@@ -48,10 +48,11 @@ pub fn allgather(mine: &[u8], timeout: Duration) -> Result<Vec<u8>, SetupError> 
 }
 
 /// Ends the session early if MPI needs that. The next [`join`] then begins another.
-pub fn make_way() {
-    let is_in_the_way = |client: &mut Connected| client.as_ref().is_ok_and(|c| c.is_in_the_way());
-    if let Some(Ok(mut client)) = SESSION.lock().take_if(is_in_the_way) {
-        client.say_farewell();
+pub fn end_if_blocking_mpi() {
+    let blocks_mpi_init =
+        |client: &mut Connected| client.as_ref().is_ok_and(|c| c.blocks_mpi_init());
+    if let Some(Ok(mut client)) = SESSION.lock().take_if(blocks_mpi_init) {
+        client.finalize();
     }
 }
 
@@ -63,7 +64,7 @@ pub fn leave_launcher() {
         && let Some(mut session) = SESSION.try_lock()
         && let Some(Ok(mut client)) = session.take()
     {
-        client.say_farewell();
+        client.finalize();
     }
 }
 

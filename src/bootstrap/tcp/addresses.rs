@@ -8,7 +8,7 @@ use crate::settings::HostAndPort;
 use crate::sys::interfaces::{self, Filter, Interface, is_link_local};
 use crate::sys::resolve::Host;
 use crate::sys::tcp;
-use crate::wireup::{Prospect, Route};
+use crate::wireup::{Likelihood, Route};
 
 /// What `PHOTON_ROOT` means on this host.
 pub struct Resolved {
@@ -79,7 +79,7 @@ impl<'a> Allowed<'a> {
         };
         let to = |target| {
             let sources = self.sources(target).into_iter();
-            sources.map(move |source| Route::Tcp { source, target, prospect: Prospect::Likely })
+            sources.map(move |source| Route::Tcp { source, target, likelihood: Likelihood::Likely })
         };
         self.at_least_one(targets.into_iter().flat_map(to).collect(), "reach", root)
     }

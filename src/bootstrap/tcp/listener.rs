@@ -9,10 +9,10 @@ use std::time::{Duration, Instant};
 use rustix::process::{Resource, getrlimit};
 
 use super::addresses::{self, Allowed, Resolved};
-use super::link::Link;
+use super::connection::Connection;
 use super::{Job, wire};
 use crate::bootstrap::Place;
-use crate::error::{Context, Fault, GreetingFailure, OsError, SetupError};
+use crate::error::{Context, Fault, HandshakeFailure, OsError, SetupError};
 use crate::log;
 use crate::sys::poller::Poller;
 use crate::sys::ports::{is_not_own_address, listen_on_each};
@@ -20,15 +20,15 @@ use crate::sys::stream::Listener;
 use crate::sys::{retry, tcp};
 use crate::wireup::{self, Acceptor, Admission, Rejection, Tokens};
 
-/// How many callers may be greeted at once, beyond the number of ranks.
-const SPARE_PLACES: usize = 64;
+/// How many callers may be authenticated at once, beyond the number of ranks.
+const SPARE_HANDSHAKES: usize = 64;
 
 /// A caller who has proved the secret.
 pub struct Arrival {
     /// The place that it claims.
     pub place: Place,
     /// Its connection.
-    pub link: Link,
+    pub connection: Connection,
 }
 
 /// Turns connections into [`Arrival`]s.
@@ -52,7 +52,7 @@ impl RootListener {
         let root = root.map_err(tcp::explain).cannot(&attempt)?;
         let allowed = Allowed::new(job.interfaces)?;
         let addresses = allowed.listening_addresses(&root)?;
-        let most = job.place.size as usize + SPARE_PLACES;
+        let most = job.place.size as usize + SPARE_HANDSHAKES;
         let admission =
             Admission { most, grace: Duration::ZERO, stay: job.timeout, declines: false };
         let open = || {
@@ -76,7 +76,7 @@ impl RootListener {
     }
 
     /// When [`Self::serve`] is due even without input, but no later than `deadline`.
-    pub fn next_visit(&self, deadline: Instant) -> Instant {
+    pub fn next_due(&self, deadline: Instant) -> Instant {
         self.acceptor.next_due().map_or(deadline, |due| due.min(deadline))
     }
 
@@ -85,17 +85,18 @@ impl RootListener {
         let (acceptor, mut events) = (&mut self.acceptor, Vec::new());
         self.poller
             .wait(Some(Duration::ZERO), |token| events.extend(acceptor.handle(token, |_| None)))?;
-        events.extend(std::iter::from_fn(|| acceptor.attend(Instant::now())));
+        events.extend(std::iter::from_fn(|| acceptor.handle_timers(Instant::now())));
         let mut arrivals = Vec::new();
         for event in events {
             match event {
-                wireup::Arrival::Greeted(greeted) => {
-                    let link = Link::new(greeted.socket.stream().clone());
+                wireup::Arrival::Authenticated(authenticated) => {
+                    let connection = Connection::new(authenticated.socket.stream().clone());
                     arrivals.extend(
-                        wire::place_in(&greeted.introduction).map(|place| Arrival { place, link }),
+                        wire::place_in(&authenticated.introduction)
+                            .map(|place| Arrival { place, connection }),
                     );
                 }
-                wireup::Arrival::TurnedAway(caller, why) => self.note_refusal(caller, &why),
+                wireup::Arrival::Rejected(caller, why) => self.note_refusal(caller, &why),
                 wireup::Arrival::Shortage(cause) => {
                     let error = io::Error::from_raw_os_error(cause.0);
                     // A limit that leaves no descriptor for each member is no passing shortage.
@@ -113,10 +114,10 @@ impl RootListener {
 
     fn note_refusal(&mut self, caller: Option<SocketAddr>, why: &Rejection) {
         let why = match why {
-            Rejection::Failed(Fault::Greeting(GreetingFailure::WrongSecret)) => {
+            Rejection::Failed(Fault::Handshake(HandshakeFailure::WrongSecret)) => {
                 "it has another PHOTON_SECRET".into()
             }
-            Rejection::Failed(fault @ Fault::Greeting(_)) => fault.to_string(),
+            Rejection::Failed(fault @ Fault::Handshake(_)) => fault.to_string(),
             _ => return,
         };
         let refusal = format!(
@@ -128,17 +129,17 @@ impl RootListener {
     }
 
     /// What may explain why a rank never arrived.
-    pub fn clues(&self) -> String {
+    pub fn diagnosis(&self) -> String {
         let own = self.acceptor.addresses();
         let own = if own.is_empty() { "a Unix socket".into() } else { addresses::list(&own) };
-        let mut clues = format!("rank 0 listened on {own}{}", self.remark);
+        let mut diagnosis = format!("rank 0 listened on {own}{}", self.remark);
         if let Some(cause) = &self.shortage {
-            clues += &format!(", but could not accept a connection: {cause}");
+            diagnosis += &format!(", but could not accept a connection: {cause}");
         }
         if let Some(refusal) = &self.last_refusal {
-            clues += &format!(", and turned away {refusal}");
+            diagnosis += &format!(", and turned away {refusal}");
         }
-        clues
+        diagnosis
     }
 }
 

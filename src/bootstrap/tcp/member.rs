@@ -6,52 +6,55 @@ use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
 use super::addresses::{Allowed, Resolved};
-use super::link::Link;
+use super::connection::Connection;
 use super::wire::{self, Header};
 use super::{Job, within};
-use crate::error::{Context, Fault, GreetingFailure, SetupError};
+use crate::error::{Context, Fault, HandshakeFailure, SetupError};
 use crate::sys::stream::Traffic;
 use crate::sys::{retry, tcp};
 use crate::wireup::{self, Route, Target};
 
 /// How long something that has accepted a call may stay silent before every route is tried afresh.
-const TURN: Duration = Duration::from_secs(5);
+const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// How much longer than the root a member waits. Only the root can say who is late.
 const GRACE: Duration = Duration::from_secs(2);
 
 /// One point of the star.
 pub struct Member {
-    link: Link,
+    connection: Connection,
     size: u32,
     timeout: Duration,
 }
 
 /// Why a call to the root came to nothing.
-enum Miss {
+enum JoinFailure {
     /// The root may not be there yet, or the cause may pass.
-    ForNow(String),
+    Transient(String),
     /// Calling again would not help.
-    ForGood(SetupError),
+    Permanent(SetupError),
 }
 
-impl From<io::Error> for Miss {
+impl From<io::Error> for JoinFailure {
     fn from(error: io::Error) -> Self {
-        Self::ForNow(tcp::explain(error))
+        Self::Transient(tcp::explain(error))
     }
 }
 
-impl From<SetupError> for Miss {
+impl From<SetupError> for JoinFailure {
     fn from(error: SetupError) -> Self {
-        Self::ForGood(error)
+        Self::Permanent(error)
     }
 }
 
 impl Member {
     /// Joins the root, and waits until every other rank has.
     pub fn join(job: &Job<'_>) -> Result<Self, SetupError> {
-        let mut member =
-            Self { link: call_until_answered(job)?, size: job.place.size, timeout: job.timeout };
+        let mut member = Self {
+            connection: call_until_answered(job)?,
+            size: job.place.size,
+            timeout: job.timeout,
+        };
         member.receive(0, member.deadline())?;
         Ok(member)
     }
@@ -60,13 +63,13 @@ impl Member {
     pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
         let deadline = self.deadline();
         // If the root has hung up, reading tells more: it may have said why.
-        let _ = self.link.send(&wire::data_frame(mine), deadline);
+        let _ = self.connection.send(&wire::data_frame(mine), deadline);
         self.receive(mine.len().saturating_mul(self.size as usize), deadline)
     }
 
     /// The address from which we have reached the root.
     pub fn local_address(&self) -> Option<IpAddr> {
-        self.link.local_address()
+        self.connection.local_address()
     }
 
     fn deadline(&self) -> Instant {
@@ -84,11 +87,11 @@ impl Member {
             }
             _ => SetupError(format!("rank 0 left during start-up: {error}")),
         };
-        let header: Header = self.link.receive(deadline).map_err(lost)?;
+        let header: Header = self.connection.receive(deadline).map_err(lost)?;
         if header == Header::data(length) {
-            self.link.receive_bytes(length, deadline).map_err(lost)
+            self.connection.receive_bytes(length, deadline).map_err(lost)
         } else if let Some(length) = header.failure_length() {
-            let text = self.link.receive_bytes(length, deadline).map_err(lost)?;
+            let text = self.connection.receive_bytes(length, deadline).map_err(lost)?;
             let text = String::from_utf8_lossy(&text);
             Err(SetupError(format!("rank 0 reports: {text}")))
         } else {
@@ -97,14 +100,14 @@ impl Member {
     }
 }
 
-fn call_until_answered(job: &Job<'_>) -> Result<Link, SetupError> {
+fn call_until_answered(job: &Job<'_>) -> Result<Connection, SetupError> {
     let allowed = Allowed::new(job.interfaces)?;
     let deadline = Instant::now() + job.timeout;
-    let may_pass = |miss: &Miss| matches!(miss, Miss::ForNow(_));
+    let may_pass = |failure: &JoinFailure| matches!(failure, JoinFailure::Transient(_));
     match retry::until(deadline, may_pass, || call_by_each_route(job, &allowed, deadline)) {
-        Ok(link) => Ok(link),
-        Err(Miss::ForGood(error)) => Err(error),
-        Err(Miss::ForNow(cause)) => {
+        Ok(connection) => Ok(connection),
+        Err(JoinFailure::Permanent(error)) => Err(error),
+        Err(JoinFailure::Transient(cause)) => {
             let (root, within) = (job.root, within(job.timeout));
             Err(cause).cannot(format_args!("reach rank 0 at PHOTON_ROOT={root} {within}"))
         }
@@ -115,7 +118,7 @@ fn call_by_each_route(
     job: &Job<'_>,
     allowed: &Allowed<'_>,
     deadline: Instant,
-) -> Result<Link, Miss> {
+) -> Result<Connection, JoinFailure> {
     // Resolved each time, because a container's name may appear only once it runs.
     let root = Resolved::new(job.root)?;
     let routes = allowed.routes(&root)?;
@@ -124,10 +127,10 @@ fn call_by_each_route(
         let (unix_name, credentials) = (unix_name.clone().unwrap_or_default(), credentials.clone());
         let target =
             Target { routes, unix_name, credentials, traffic: Traffic::Control, silence: None };
-        wireup::call(target, (TURN, deadline), |_| false)
+        wireup::dial_blocking(target, (ANSWER_TIMEOUT, deadline), |_| false)
     };
     // Where loopback works well enough to refuse a call, the root would be reached by it.
-    let greeted = call(routes).or_else(|failure| match unix_name {
+    let authenticated = call(routes).or_else(|failure| match unix_name {
         Some(_) if !failure.is_refused() && failure.rejection().is_none() => {
             call(vec![Route::Unix])
                 .map_err(|second| if second.rejection().is_some() { second } else { failure })
@@ -137,13 +140,13 @@ fn call_by_each_route(
     let unfit = |why: &dyn Display| {
         SetupError(format!("the process at PHOTON_ROOT={} is not rank 0: {why}", job.root))
     };
-    greeted.map(|it| Link::new(it.socket.stream().clone())).map_err(|failure| {
+    authenticated.map(|it| Connection::new(it.socket.stream().clone())).map_err(|failure| {
         match failure.rejection() {
-            Some(Fault::Greeting(GreetingFailure::WrongSecret)) => {
+            Some(Fault::Handshake(HandshakeFailure::WrongSecret)) => {
                 unfit(&"it has another PHOTON_SECRET").into()
             }
             Some(fault) => unfit(&fault).into(),
-            None => Miss::ForNow(failure.to_string()),
+            None => JoinFailure::Transient(failure.to_string()),
         }
     })
 }

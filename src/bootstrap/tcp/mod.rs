@@ -6,7 +6,7 @@
 //! root answers each round either with everyone's bytes or with the reason why the job has failed.
 
 mod addresses;
-mod link;
+mod connection;
 mod listener;
 mod member;
 mod root;
@@ -39,7 +39,7 @@ enum Role {
     Member(member::Member),
 }
 
-struct Star {
+struct TcpExchange {
     place: Place,
     secret: Vec<u8>,
     /// The first failure is final, since it may have left a message half sent.
@@ -74,7 +74,7 @@ pub(super) fn open(
             _ => Role::Member(member::Member::join(&job)?),
         }
     };
-    Ok(Box::new(Star { place, secret: secret.unwrap_or_default().to_vec(), role: Ok(role) }))
+    Ok(Box::new(TcpExchange { place, secret: secret.unwrap_or_default().to_vec(), role: Ok(role) }))
 }
 
 /// The config's word, else the environment's, else a job of one rank.
@@ -98,7 +98,7 @@ fn find_place(claimed: Option<Place>, settings: &Settings) -> Result<Place, Setu
     }
 }
 
-impl Exchange for Star {
+impl Exchange for TcpExchange {
     fn rank(&self) -> Rank {
         self.place.rank
     }

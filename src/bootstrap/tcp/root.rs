@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use rustix::event::{PollFd, PollFlags};
 
-use super::link::Link;
+use super::connection::Connection;
 use super::listener::{Arrival, RootListener};
 use super::wire::{self, Header};
 use super::{Job, within};
@@ -18,7 +18,7 @@ use crate::error::{Context, SetupError};
 use crate::sys::tcp;
 
 /// How long a failed root stays to tell latecomers why, which spares them the whole time-out.
-const LAST_CALL: Duration = Duration::from_secs(2);
+const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
 
 /// How many ranks a message names before it only counts.
 const MOST_NAMED: usize = 8;
@@ -27,7 +27,7 @@ const MOST_NAMED: usize = 8;
 pub struct Root {
     size: u32,
     timeout: Duration,
-    members: BTreeMap<Rank, Link>,
+    members: BTreeMap<Rank, Connection>,
 }
 
 impl Root {
@@ -39,25 +39,25 @@ impl Root {
         let mut listener = RootListener::open(job, deadline)?;
         let mut waiting = Vec::new();
         if let Err(error) = root.admit_all(&mut listener, &mut waiting, deadline) {
-            root.turn_all_away(&error, listener, waiting, deadline);
+            root.report_failure_to_all(&error, listener, waiting, deadline);
             return Err(error);
         }
         drop(listener);
         let started = root.broadcast(&[]);
-        started.inspect_err(|error| root.dismiss_members(error))?;
+        started.inspect_err(|error| root.send_failure_to_members(error))?;
         Ok(root)
     }
 
     /// The address at which a member on another host has reached us.
     pub fn local_address(&self) -> Option<IpAddr> {
-        self.members.values().find_map(Link::local_address)
+        self.members.values().find_map(Connection::local_address)
     }
 
     /// Collects a block from each member, and sends all the blocks to all.
     pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
         let all = self.gather(mine);
         let all = all.and_then(|all| self.broadcast(&all).map(|()| all));
-        all.inspect_err(|error| self.dismiss_members(error))
+        all.inspect_err(|error| self.send_failure_to_members(error))
     }
 
     /// On failure, `waiting` holds the arrivals that were not admitted.
@@ -75,12 +75,11 @@ impl Root {
                     "{} did not join {}; {}",
                     name_ranks(absent, count),
                     within(self.timeout),
-                    listener.clues()
+                    listener.diagnosis()
                 )));
             }
             // A member has nothing to say yet, so input from one is the end of its connection.
-            if let Some(&rank) =
-                self.wait(listener.sockets(), listener.next_visit(deadline))?.first()
+            if let Some(&rank) = self.wait(listener.sockets(), listener.next_due(deadline))?.first()
             {
                 return Err(left(rank));
             }
@@ -89,14 +88,14 @@ impl Root {
                 .map_err(tcp::explain)
                 .cannot(format_args!("accept a connection from each of {} ranks", self.size - 1))?;
             while let Some(next) = waiting.last() {
-                self.check_vacancy(next.place)?;
-                self.members.extend(waiting.pop().map(|next| (next.place.rank, next.link)));
+                self.check_rank_is_free(next.place)?;
+                self.members.extend(waiting.pop().map(|next| (next.place.rank, next.connection)));
             }
         }
         Ok(())
     }
 
-    fn check_vacancy(&self, Place { rank, size }: Place) -> Result<(), SetupError> {
+    fn check_rank_is_free(&self, Place { rank, size }: Place) -> Result<(), SetupError> {
         if size != self.size || rank >= size {
             Err(SetupError(format!(
                 "rank {rank} expects a job of {size} ranks, and rank 0 one of {}",
@@ -123,10 +122,13 @@ impl Root {
             }
             for rank in ready {
                 // After its block, as before the start, a member's only input is its leaving.
-                let link = self.members.get_mut(&rank).filter(|_| !blocks.contains_key(&rank));
-                let link = link.ok_or_else(|| left(rank))?;
+                let connection =
+                    self.members.get_mut(&rank).filter(|_| !blocks.contains_key(&rank));
+                let connection = connection.ok_or_else(|| left(rank))?;
                 if !past_header.contains(&rank) {
-                    let Some(header) = link.try_receive::<Header>().map_err(|_| left(rank))? else {
+                    let Some(header) =
+                        connection.try_receive::<Header>().map_err(|_| left(rank))?
+                    else {
                         continue;
                     };
                     if header != Header::data(mine.len()) {
@@ -134,7 +136,7 @@ impl Root {
                     }
                     past_header.insert(rank);
                 }
-                let block = link.try_receive_bytes(mine.len()).map_err(|_| left(rank))?;
+                let block = connection.try_receive_bytes(mine.len()).map_err(|_| left(rank))?;
                 blocks.extend(block.map(|block| (rank, block)));
             }
         }
@@ -144,7 +146,9 @@ impl Root {
     fn broadcast(&mut self, body: &[u8]) -> Result<(), SetupError> {
         let deadline = Instant::now() + self.timeout;
         let frame = wire::data_frame(body);
-        let send = |(&rank, link): (&Rank, &Link)| Some((rank, link.send(&frame, deadline).err()?));
+        let send = |(&rank, connection): (&Rank, &Connection)| {
+            Some((rank, connection.send(&frame, deadline).err()?))
+        };
         let Some((rank, error)) = self.members.iter().find_map(send) else {
             return Ok(());
         };
@@ -173,32 +177,32 @@ impl Root {
         Ok(ready.map(|(&rank, _)| rank).collect())
     }
 
-    fn dismiss_members(&mut self, error: &SetupError) {
-        for link in std::mem::take(&mut self.members).into_values() {
-            let _ = dismiss(link, error);
+    fn send_failure_to_members(&mut self, error: &SetupError) {
+        for connection in std::mem::take(&mut self.members).into_values() {
+            let _ = send_failure(connection, error);
         }
     }
 
     /// Tells the members why the job has failed, and also the ranks that come soon after.
-    fn turn_all_away(
+    fn report_failure_to_all(
         mut self,
         error: &SetupError,
         mut listener: RootListener,
         mut waiting: Vec<Arrival>,
         deadline: Instant,
     ) {
-        let deadline = deadline.min(Instant::now() + LAST_CALL);
+        let deadline = deadline.min(Instant::now() + LINGER_AFTER_FAILURE);
         let mut told = self.members.len();
-        self.dismiss_members(error);
+        self.send_failure_to_members(error);
         loop {
             for arrival in waiting {
-                let _ = dismiss(arrival.link, error);
+                let _ = send_failure(arrival.connection, error);
                 told += 1;
             }
             if told + 1 >= self.size as usize || Instant::now() >= deadline {
                 return;
             }
-            let waited = self.wait(listener.sockets(), listener.next_visit(deadline));
+            let waited = self.wait(listener.sockets(), listener.next_due(deadline));
             let (Ok(_), Ok(arrivals)) = (waited, listener.serve()) else {
                 return;
             };
@@ -208,8 +212,8 @@ impl Root {
 }
 
 /// Tells a rank why the job has failed, if that takes no waiting, and hangs up.
-fn dismiss(link: Link, error: &SetupError) -> io::Result<()> {
-    link.send(&wire::failure_frame(&error.0), Instant::now())
+fn send_failure(connection: Connection, error: &SetupError) -> io::Result<()> {
+    connection.send(&wire::failure_frame(&error.0), Instant::now())
 }
 
 fn left(rank: Rank) -> SetupError {

@@ -1,4 +1,4 @@
-//! The bytes that the root and a member exchange once they have greeted each other.
+//! The bytes that the root and a member exchange once they have authenticated each other.
 //!
 //! ```text
 //! root                          member
@@ -19,7 +19,7 @@ use crate::wireup::Credentials;
 /// The longest text that a failure frame may carry.
 pub const LONGEST_FAILURE: usize = 1024;
 
-/// What the rank with this `place` proves and says in its greeting.
+/// What the rank with this `place` proves and says in its handshake.
 pub fn credentials(place: Place, secret: &Secret) -> Credentials {
     Credentials::new(
         Some(secret),
@@ -28,7 +28,7 @@ pub fn credentials(place: Place, secret: &Secret) -> Credentials {
     )
 }
 
-/// The place that a greeting's `introduction` claims.
+/// The place that a handshake's `introduction` claims.
 pub fn place_in(introduction: &[u8]) -> Option<Place> {
     let [rank, size] = <[U32; 2]>::read_from_bytes(introduction).ok()?.map(U32::get);
     Some(Place { rank, size })

@@ -55,7 +55,7 @@ struct Class {
 }
 
 /// What changes only under the lock.
-struct Ledger {
+struct State {
     store: Store,
     /// By address.
     separate: BTreeMap<u64, (Part, Key)>,
@@ -66,7 +66,7 @@ struct Ledger {
 pub struct Pool {
     registry: &'static Registry,
     classes: [Class; CLASSES.len()],
-    ledger: Lock<Ledger>,
+    state: Lock<State>,
 }
 
 impl Class {
@@ -96,12 +96,12 @@ impl Pool {
             memory: OnceLock::new(),
             slabs: (0..chunk * count / SLAB).map(|_| OnceLock::new()).collect(),
         };
-        let ledger = Ledger {
+        let state = State {
             store: Store::new(file),
             separate: BTreeMap::new(),
             separate_counts: SeparateCounts::default(),
         };
-        Self { registry, classes: CLASSES.map(class), ledger: Lock::new(ledger) }
+        Self { registry, classes: CLASSES.map(class), state: Lock::new(state) }
     }
 
     /// The place of `size` registered bytes.
@@ -114,7 +114,7 @@ impl Pool {
     #[cold]
     fn grow(&self, class: Option<&Class>, size: u64) -> Result<Remote, Error> {
         let no_memory = |_| Error::NoPoolMemory { size };
-        let ledger = &mut *self.ledger.lock();
+        let state = &mut *self.state.lock();
         while let Some(class) = class {
             if let Some(at) = class.take() {
                 return Ok(at);
@@ -125,7 +125,7 @@ impl Pool {
             let memory = match class.memory.get() {
                 Some(memory) => memory,
                 None => {
-                    let memory = ledger.store.take(class.slabs.len() * SLAB).map_err(no_memory)?;
+                    let memory = state.store.take(class.slabs.len() * SLAB).map_err(no_memory)?;
                     class.memory.get_or_init(|| memory)
                 }
             };
@@ -135,13 +135,13 @@ impl Pool {
             (number * chunks..(number + 1) * chunks).rev().for_each(|index| class.free.add(index));
         }
         let len = size.max(1) as usize;
-        let part = ledger.store.take(len).map_err(no_memory)?;
+        let part = state.store.take(len).map_err(no_memory)?;
         let at = match self.register(&part, 0, len) {
             Ok(at) => at,
-            Err(error) => return (ledger.store.give_back(part), Err(error)).1,
+            Err(error) => return (state.store.give_back(part), Err(error)).1,
         };
-        ledger.separate.insert(at.address, (part, at.key));
-        let counts = &mut ledger.separate_counts;
+        state.separate.insert(at.address, (part, at.key));
+        let counts = &mut state.separate_counts;
         counts.in_use += 1;
         counts.bytes += len as u64;
         counts.allocations += 1;
@@ -173,17 +173,17 @@ impl Pool {
 
     #[cold]
     fn free_separate(&self, Remote { address, key }: Remote) -> Result<(), Error> {
-        let mut ledger = self.ledger.lock();
-        let is_ours = ledger.separate.get(&address).is_some_and(|&(_, ours)| ours == key);
+        let mut state = self.state.lock();
+        let is_ours = state.separate.get(&address).is_some_and(|&(_, ours)| ours == key);
         let (part, _) = is_ours
-            .then(|| ledger.separate.remove(&address))
+            .then(|| state.separate.remove(&address))
             .flatten()
             .ok_or(Error::NotFromPool { address })?;
-        ledger.separate_counts.in_use -= 1;
-        ledger.separate_counts.bytes -= part.len as u64;
-        drop(ledger);
+        state.separate_counts.in_use -= 1;
+        state.separate_counts.bytes -= part.len as u64;
+        drop(state);
         self.registry.unregister_own(Extent::new(address, part.len as u64)?)?;
-        self.ledger.lock().store.give_back(part);
+        self.state.lock().store.give_back(part);
         Ok(())
     }
 
@@ -195,6 +195,6 @@ impl Pool {
             in_use: class.free.in_use() as u64,
             allocations: class.free.ever_taken(),
         };
-        (self.classes.each_ref().map(count), self.ledger.lock().separate_counts)
+        (self.classes.each_ref().map(count), self.state.lock().separate_counts)
     }
 }

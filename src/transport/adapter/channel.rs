@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 
-use super::mailbox::{Mail, Mailbox, Ticket};
+use super::completion_queue::{ChannelKey, CompletionQueue, Completions};
 use super::send_queue::SendQueue;
 use super::transfers::Transfers;
 use super::{AdapterTransport, Event, Prefix, UNANSWERED, WINDOW};
@@ -21,13 +21,13 @@ use crate::transport::{
 /// A healthy peer's frames are never further out of order: its window, and its answers to ours.
 const MOST_EARLY: u32 = 4 * WINDOW as u32;
 
-/// A channel's hold on its peer's mailbox, and the mail that it has collected.
-pub struct Inbox {
+/// A channel's hold on its peer's completion queue, and the completions that it has collected.
+pub struct ReceiveQueue {
     pub transport: Arc<AdapterTransport>,
-    mailbox: Arc<Mailbox>,
+    completion_queue: Arc<CompletionQueue>,
     /// What the peer's frames must show.
-    pub ticket: Ticket,
-    mail: Mail,
+    pub channel_key: ChannelKey,
+    completions: Completions,
     /// How many of the oldest arrivals have been taken, and not yet given back.
     taken: usize,
     /// The number of the next frame.
@@ -36,24 +36,33 @@ pub struct Inbox {
     early: BTreeMap<u32, Vec<u8>>,
 }
 
-impl Inbox {
-    /// Opens the mailbox with this `index`.
+impl ReceiveQueue {
+    /// Opens the completion queue with this `index`.
     pub fn open(
         transport: Arc<AdapterTransport>,
         index: PeerId,
         signal: Arc<Signal>,
     ) -> Result<Self, Fault> {
-        let new_mailbox = || Arc::new(Mailbox::new(transport.receive_count, signal));
-        let mailbox = transport.mailboxes[index as usize].get_or_init(new_mailbox).clone();
-        let ticket = mailbox.open(index, u32::from_ne_bytes(random::bytes()?));
-        let ticket = ticket.ok_or(Fault::Connect(OsError(libc::EISCONN)))?;
-        let mail = Mail::with_room_for(transport.receive_count);
-        Ok(Self { transport, mailbox, ticket, mail, taken: 0, next: 0, early: BTreeMap::new() })
+        let new_queue = || Arc::new(CompletionQueue::new(transport.receive_count, signal));
+        let completion_queue =
+            transport.completion_queues[index as usize].get_or_init(new_queue).clone();
+        let channel_key = completion_queue.open(index, u32::from_ne_bytes(random::bytes()?));
+        let channel_key = channel_key.ok_or(Fault::Connect(OsError(libc::EISCONN)))?;
+        let completions = Completions::with_room_for(transport.receive_count);
+        Ok(Self {
+            transport,
+            completion_queue,
+            channel_key,
+            completions,
+            taken: 0,
+            next: 0,
+            early: BTreeMap::new(),
+        })
     }
 
     /// The prefix and the body of the collected frame at this `position`.
     fn arrival(&self, position: usize) -> Option<(Prefix, Source<'_>)> {
-        Prefix::split_off(self.transport.frame(*self.mail.arrivals.get(position)?))
+        Prefix::split_off(self.transport.frame(*self.completions.arrivals.get(position)?))
     }
 
     fn peek(&mut self) -> Result<Option<Frame<'_>>, Fault> {
@@ -61,7 +70,7 @@ impl Inbox {
             && let Some((prefix, _)) = self.arrival(self.taken)
             && prefix.number != self.next
         {
-            let copy = self.transport.frame(self.mail.arrivals[self.taken]).to_vec();
+            let copy = self.transport.frame(self.completions.arrivals[self.taken]).to_vec();
             let number = prefix.number.get();
             if number.wrapping_sub(self.next) >= MOST_EARLY
                 || self.early.insert(number, copy).is_some()
@@ -73,7 +82,7 @@ impl Inbox {
         let early = self.early.get(&self.next).and_then(|copy| Prefix::split_off(copy[..].into()));
         match early.or_else(|| self.arrival(self.taken)) {
             Some((prefix, body)) => Ok(Some(Frame::whole(prefix.header.into(), body))),
-            None => self.mail.failure.map_or(Ok(None), Err),
+            None => self.completions.failure.map_or(Ok(None), Err),
         }
     }
 
@@ -83,25 +92,25 @@ impl Inbox {
     }
 
     /// Returns the buffers of the frames that have been taken.
-    fn give_back(&mut self) {
+    fn repost(&mut self) {
         if self.taken > 0 {
-            let taken = self.mail.arrivals.drain(..mem::take(&mut self.taken));
-            self.transport.give_back(taken.map(|arrival| arrival.index));
+            let taken = self.completions.arrivals.drain(..mem::take(&mut self.taken));
+            self.transport.repost(taken.map(|arrival| arrival.index));
         }
     }
 }
 
-impl Drop for Inbox {
+impl Drop for ReceiveQueue {
     fn drop(&mut self) {
-        self.mailbox.close(&mut self.mail);
-        self.taken = self.mail.arrivals.len();
-        self.give_back();
+        self.completion_queue.close(&mut self.completions);
+        self.taken = self.completions.arrivals.len();
+        self.repost();
     }
 }
 
 /// How a channel that has its adapter to itself is polled: all the time while it is watched, and
 /// otherwise when the adapter's alarm shows in the poll set.
-pub struct Solo {
+pub struct Dedicated {
     pub poll_set: Arc<PollSet>,
     pub signal: Arc<Signal>,
     pub is_watched: bool,
@@ -111,28 +120,33 @@ pub struct AdapterChannel {
     /// Declared first, so that it has stopped before the pins of its work are let go.
     pub queue: SendQueue,
     transfers: Transfers,
-    inbox: Inbox,
+    receiver: ReceiveQueue,
     /// What our frames must show.
-    their_ticket: Ticket,
+    their_key: ChannelKey,
     frame_len: usize,
     sent: u32,
     is_binding: bool,
-    pub solo: Option<Solo>,
+    pub dedicated: Option<Dedicated>,
 }
 
 impl AdapterChannel {
     /// A channel whose buffers, and whose peer's, have at least `buffer_size` bytes.
-    pub fn new(inbox: Inbox, queue: SendQueue, their_ticket: Ticket, buffer_size: usize) -> Self {
+    pub fn new(
+        receiver: ReceiveQueue,
+        queue: SendQueue,
+        their_key: ChannelKey,
+        buffer_size: usize,
+    ) -> Self {
         let (transfers, frame_len) = (Transfers::default(), buffer_size - size_of::<Prefix>());
         Self {
             queue,
             transfers,
-            inbox,
-            their_ticket,
+            receiver,
+            their_key,
             frame_len,
             sent: 0,
             is_binding: false,
-            solo: None,
+            dedicated: None,
         }
     }
 
@@ -140,30 +154,33 @@ impl AdapterChannel {
     /// the other answers it. Both frames are as long as any, so that a path whose MTU is too small
     /// fails now, while another transport can still be chosen.
     pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
-        self.inbox.transport.catch_up();
+        self.receiver.transport.drain_completions();
         self.progress(false);
-        if self.inbox.next == 0 && self.inbox.peek()?.is_some() {
-            self.inbox.advance();
-            self.inbox.give_back();
+        if self.receiver.next == 0 && self.receiver.peek()?.is_some() {
+            self.receiver.advance();
+            self.receiver.repost();
         }
-        let has_heard = self.inbox.next > 0;
+        let has_heard = self.receiver.next > 0;
         if self.sent == 0 && (dialed || has_heard) {
             self.send(Header::default(), vec![0; self.frame_len][..].into());
             self.flush(false);
         }
-        self.inbox.mail.failure.map_or(Ok(has_heard && (dialed || self.queue.has_reached(1))), Err)
+        self.receiver
+            .completions
+            .failure
+            .map_or(Ok(has_heard && (dialed || self.queue.has_reached(1))), Err)
     }
 
     /// Stages and posts what may go now, and says whether that was anything. A failure waits in the
-    /// mail, behind what the peer had sent.
+    /// completions, behind what the peer had sent.
     fn post(&mut self) -> bool {
         let mut has_moved = false;
-        while self.inbox.mail.failure.is_none() {
-            self.transfers.stage(&mut self.queue, &self.inbox.mailbox);
+        while self.receiver.completions.failure.is_none() {
+            self.transfers.stage(&mut self.queue, &self.receiver.completion_queue);
             match self.queue.post() {
                 Ok(false) => break,
                 Ok(true) => has_moved = true,
-                Err(fault) => self.inbox.mail.fail(fault),
+                Err(fault) => self.receiver.completions.fail(fault),
             }
         }
         has_moved
@@ -175,7 +192,7 @@ impl Channel for AdapterChannel {
         Capabilities {
             window: WINDOW,
             orders_frames_after_writes: self.queue.capacity.in_order,
-            ..Capabilities::frames_only(self.inbox.transport.kind().c_name(), self.frame_len)
+            ..Capabilities::frames_only(self.receiver.transport.kind().c_name(), self.frame_len)
         }
     }
 
@@ -186,10 +203,10 @@ impl Channel for AdapterChannel {
         }
         let has_room = self.queue.has_room()
             && !self.transfers.is_staging()
-            && self.inbox.mail.failure.is_none();
+            && self.receiver.completions.failure.is_none();
         if has_room {
             let prefix = Prefix {
-                ticket: self.their_ticket.0.into(),
+                channel_key: self.their_key.0.into(),
                 number: self.sent.into(),
                 header: header.into(),
             };
@@ -213,69 +230,72 @@ impl Channel for AdapterChannel {
     }
 
     fn progress(&mut self, is_signalled: bool) -> bool {
-        let Inbox { transport, mailbox, mail, .. } = &mut self.inbox;
-        if let Some(solo) = &self.solo {
+        let ReceiveQueue { transport, completion_queue, completions, .. } = &mut self.receiver;
+        if let Some(dedicated) = &self.dedicated {
             if is_signalled {
                 transport.clear_alarm();
             }
-            match solo.is_watched {
-                true => transport.catch_up(),
+            match dedicated.is_watched {
+                true => transport.drain_completions(),
                 false => transport.set_attention(Attention::Asleep),
             }
             // All that has raised the signal is collected below.
-            solo.signal.take();
+            dedicated.signal.take();
         }
-        mailbox.collect(mail);
-        if mail.failure.is_some() {
+        completion_queue.collect(completions);
+        if completions.failure.is_some() {
             // What the peer sent before the failure may still be in the adapter's queue.
-            transport.catch_up();
-            mailbox.collect(mail);
+            transport.drain_completions();
+            completion_queue.collect(completions);
         }
-        let (done, is_bound) = (mem::take(&mut mail.done), mem::take(&mut mail.is_bound));
+        let (done, is_bound) =
+            (mem::take(&mut completions.done), mem::take(&mut completions.is_bound));
         self.is_binding &= !is_bound;
         self.queue.retire(done);
         self.post() || done != 0 || is_bound
     }
 
     fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        self.inbox.peek()
+        self.receiver.peek()
     }
 
     fn advance(&mut self) {
-        self.inbox.advance();
+        self.receiver.advance();
     }
 
     fn release(&mut self, _: u16, _: bool) {
-        self.inbox.give_back();
+        self.receiver.repost();
     }
 
     fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {
-        let inbox = &mut self.inbox;
-        inbox.mailbox.collect(&mut inbox.mail);
-        let frames = (inbox.taken..).map_while(|position| inbox.arrival(position));
+        let receiver = &mut self.receiver;
+        receiver.completion_queue.collect(&mut receiver.completions);
+        let frames = (receiver.taken..).map_while(|position| receiver.arrival(position));
         let in_order = (0..)
             .zip(frames)
-            .take_while(|(ahead, (prefix, _))| prefix.number == inbox.next.wrapping_add(*ahead));
+            .take_while(|(ahead, (prefix, _))| prefix.number == receiver.next.wrapping_add(*ahead));
         in_order.map(|(_, (prefix, body))| Frame::whole(prefix.header.into(), body)).all(visit);
     }
 
     fn is_busy(&self) -> bool {
-        let Inbox { mail, taken, .. } = &self.inbox;
-        self.queue.has_staged() || mail.failure.is_some() || mail.arrivals.len() > *taken
+        let ReceiveQueue { completions, taken, .. } = &self.receiver;
+        self.queue.has_staged()
+            || completions.failure.is_some()
+            || completions.arrivals.len() > *taken
     }
 
     fn set_watched(&mut self, watched: bool) {
-        if let Some(solo) = &mut self.solo {
-            solo.is_watched = watched;
-            solo.signal.hold(watched);
+        if let Some(dedicated) = &mut self.dedicated {
+            dedicated.is_watched = watched;
+            dedicated.signal.hold(watched);
             if !watched {
-                self.inbox.transport.set_attention(Attention::Asleep);
+                self.receiver.transport.set_attention(Attention::Asleep);
             }
         }
     }
 
     fn failed_path(&self) -> Option<String> {
-        (self.inbox.mail.failure == Some(UNANSWERED)).then(|| self.queue.path())
+        (self.receiver.completions.failure == Some(UNANSWERED)).then(|| self.queue.path())
     }
 
     fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
@@ -295,10 +315,10 @@ impl Channel for AdapterChannel {
         remote: Remote,
         is_announced: bool,
     ) -> Result<bool, Refusal> {
-        let Inbox { transport, mailbox, mail, .. } = &self.inbox;
-        let is_taken = mail.failure.is_none()
+        let ReceiveQueue { transport, completion_queue, completions, .. } = &self.receiver;
+        let is_taken = completions.failure.is_none()
             && self.transfers.accept((local, remote), is_announced, &self.queue, transport)?;
-        self.transfers.stage(&mut self.queue, mailbox);
+        self.transfers.stage(&mut self.queue, completion_queue);
         Ok(is_taken)
     }
 
@@ -325,15 +345,15 @@ impl Channel for AdapterChannel {
 /// their memory.
 impl Drop for AdapterChannel {
     fn drop(&mut self) {
-        let transport = &self.inbox.transport;
-        if let Some(solo) = &self.solo {
-            solo.poll_set.remove(transport.adapter.alarm());
-            solo.signal.hold(false);
+        let transport = &self.receiver.transport;
+        if let Some(dedicated) = &self.dedicated {
+            dedicated.poll_set.remove(transport.adapter.alarm());
+            dedicated.signal.hold(false);
         }
         if self.transfers.are_running(&self.queue)
-            && let Err(fault) = self.queue.cancel(&|| transport.catch_up())
+            && let Err(fault) = self.queue.cancel(&|| transport.drain_completions())
         {
-            transport.sort(Event::Broken(fault));
+            transport.dispatch(Event::Broken(fault));
         }
     }
 }

@@ -8,9 +8,9 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::buffers::Buffers;
-use super::channel::{AdapterChannel, Inbox, Solo};
+use super::channel::{AdapterChannel, Dedicated, ReceiveQueue};
+use super::completion_queue::ChannelKey;
 use super::driver::Queue;
-use super::mailbox::Ticket;
 use super::send_queue::SendQueue;
 use super::{AdapterTransport, USUAL_BUFFER};
 use crate::PeerId;
@@ -26,50 +26,51 @@ const TIMED_OUT: Fault = Fault::Adapter(
 /// What precedes the queue's own description.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Terms {
-    ticket: U64,
+struct Parameters {
+    channel_key: U64,
     buffer_size: U16,
 }
 
 enum Stage {
-    Connecting(Box<dyn Queue>, Inbox),
+    Connecting(Box<dyn Queue>, ReceiveQueue),
     Trying(AdapterChannel),
 }
 
-pub struct Half {
+pub struct ConnectingChannel {
     transport: Arc<AdapterTransport>,
     setup: Setup,
-    is_solo: bool,
+    is_dedicated: bool,
     stage: Option<Stage>,
     description: Vec<u8>,
-    theirs: Option<Terms>,
+    theirs: Option<Parameters>,
     /// Only the dialer gives up, and then says what is next.
     deadline: Option<Instant>,
     /// Network libraries open descriptors while they connect, some on threads of their own.
     _reserved: StandardReserved,
 }
 
-impl Half {
-    /// Our end of a channel that uses the mailbox with this `index`.
+impl ConnectingChannel {
+    /// Our end of a channel that uses the completion queue with this `index`.
     pub fn new(
         transport: Arc<AdapterTransport>,
         index: PeerId,
         setup: Setup,
-        is_solo: bool,
+        is_dedicated: bool,
     ) -> Result<Self, Fault> {
         let _reserved = StandardReserved::enter();
-        let inbox = Inbox::open(transport.clone(), index, setup.signal.clone())?;
-        let queue = transport.adapter.clone().open_queue(inbox.ticket.queue(), setup.dialed)?;
-        let ours = Terms {
-            ticket: inbox.ticket.0.into(),
+        let receiver = ReceiveQueue::open(transport.clone(), index, setup.signal.clone())?;
+        let queue =
+            transport.adapter.clone().open_queue(receiver.channel_key.queue(), setup.dialed)?;
+        let ours = Parameters {
+            channel_key: receiver.channel_key.0.into(),
             buffer_size: (transport.buffer_size as u16).into(),
         };
         let description = [ours.as_bytes(), queue.describe()].concat();
-        let stage = Some(Stage::Connecting(queue, inbox));
+        let stage = Some(Stage::Connecting(queue, receiver));
         Ok(Self {
             transport,
             setup,
-            is_solo,
+            is_dedicated,
             stage,
             description,
             theirs: None,
@@ -84,12 +85,14 @@ impl Half {
             let Some(capacity) = queue.connect()? else { return Ok(false) };
             let size = self.transport.buffer_size.min(theirs.buffer_size.get().into());
             let buffers = Buffers::new(capacity.depth, size, &*self.transport.adapter)?;
-            let Some(Stage::Connecting(queue, inbox)) = self.stage.take() else { unreachable!() };
+            let Some(Stage::Connecting(queue, receiver)) = self.stage.take() else {
+                unreachable!()
+            };
             let queue = SendQueue::new(queue, buffers, capacity);
             self.stage = Some(Stage::Trying(AdapterChannel::new(
-                inbox,
+                receiver,
                 queue,
-                Ticket(theirs.ticket.get()),
+                ChannelKey(theirs.channel_key.get()),
                 size,
             )));
         }
@@ -101,13 +104,13 @@ impl Half {
     }
 }
 
-impl Connecting for Half {
+impl Connecting for ConnectingChannel {
     fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
         (&self.description, Vec::new())
     }
 
     fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
-        let parsed = Terms::read_from_prefix(theirs).ok();
+        let parsed = Parameters::read_from_prefix(theirs).ok();
         let parsed =
             parsed.filter(|(terms, _)| usize::from(terms.buffer_size.get()) >= USUAL_BUFFER);
         let (Some((terms, theirs)), Some(Stage::Connecting(queue, _))) = (parsed, &mut self.stage)
@@ -128,10 +131,10 @@ impl Connecting for Half {
             return Ok(None);
         };
         channel.queue.mark_proven();
-        if let Some(poll_set) = self.setup.poll_set.take().filter(|_| self.is_solo) {
+        if let Some(poll_set) = self.setup.poll_set.take().filter(|_| self.is_dedicated) {
             poll_set.add(self.transport.adapter.alarm(), self.setup.peer)?;
-            channel.solo =
-                Some(Solo { poll_set, signal: self.setup.signal.clone(), is_watched: false });
+            channel.dedicated =
+                Some(Dedicated { poll_set, signal: self.setup.signal.clone(), is_watched: false });
         }
         Ok(Some(AnyChannel::new(channel)))
     }

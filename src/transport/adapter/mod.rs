@@ -2,13 +2,13 @@
 //!
 //! Frames are sends, into receive buffers that all peers share. Where the adapter can be trusted
 //! with keys, direct transfers are its writes and reads, straight between the callers' pinned
-//! buffers. Whoever polls the adapter sorts its completions into the channels' mailboxes.
+//! buffers. Whoever polls the adapter sorts its completions into the channels' completion queues.
 
 mod buffers;
 mod channel;
+mod completion_queue;
 mod connecting;
 mod driver;
-mod mailbox;
 mod send_queue;
 mod transfers;
 
@@ -20,12 +20,12 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::buffers::Buffers;
-use self::connecting::Half;
+use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions};
+use self::connecting::ConnectingChannel;
 pub use self::driver::{
     Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Target, UNANSWERED,
     Work,
 };
-use self::mailbox::{Arrival, Mail, Mailbox, Ticket};
 use super::{Attention, Connecting, Device, Setup, Transport, WireHeader};
 use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, Pin, Pinner, Registry, Rights};
@@ -46,7 +46,7 @@ pub const USUAL_RECEIVES: usize = 512;
 const WINDOW: u16 = 128;
 
 /// The receive buffers that one peer can fill, with some to spare.
-pub const SOLO_RECEIVES: usize = WINDOW as usize + 2 * RECEIVE_BATCH;
+pub const DEDICATED_RECEIVES: usize = WINDOW as usize + 2 * RECEIVE_BATCH;
 
 /// Receive buffers go back to the adapter so many at a time.
 pub const RECEIVE_BATCH: usize = 16;
@@ -56,7 +56,7 @@ pub const RECEIVE_BATCH: usize = 16;
 #[repr(C)]
 struct Prefix {
     /// What the receiver gave this channel while connecting. It says who is sending, and proves it.
-    ticket: U64,
+    channel_key: U64,
     /// How many frames the sender had sent before, since not every adapter keeps their order.
     number: U32,
     header: WireHeader,
@@ -105,7 +105,7 @@ pub struct AdapterTransport {
     /// The registry whose pins are this adapter's, if there is one.
     registry: Option<&'static Registry>,
     polling: Mutex<()>,
-    mailboxes: Box<[OnceLock<Arc<Mailbox>>]>,
+    completion_queues: Box<[OnceLock<Arc<CompletionQueue>>]>,
     ready: ReadySet,
 }
 
@@ -124,17 +124,17 @@ impl AdapterTransport {
             idle: Mutex::new(Vec::with_capacity(receives)),
             registry: registry.filter(|_| pins),
             polling: Mutex::default(),
-            mailboxes: (0..peers).map(|_| OnceLock::new()).collect(),
+            completion_queues: (0..peers).map(|_| OnceLock::new()).collect(),
             ready: ReadySet::new(peers),
         };
-        transport.give_back(0..receives as u16);
+        transport.repost(0..receives as u16);
         Ok(transport)
     }
 
     /// Makes our end of a channel that has the adapter to itself. Its peer can then use nothing
     /// but the windows that it is lent, and can starve nobody else of receive buffers.
-    pub fn prepare_solo(opened: Opened, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
-        Ok(Box::new(Half::new(Arc::new(Self::new(opened, 1, None)?), 0, setup, true)?))
+    pub fn prepare_dedicated(opened: Opened, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
+        Ok(Box::new(ConnectingChannel::new(Arc::new(Self::new(opened, 1, None)?), 0, setup, true)?))
     }
 
     /// A pin for our end of a transfer that may `write` to `bytes`: that of a registration, or else
@@ -154,7 +154,7 @@ impl AdapterTransport {
         self.receives.get(index.into()).as_source().part(0, len.into())
     }
 
-    fn give_back(&self, buffers: impl Iterator<Item = u16>) {
+    fn repost(&self, buffers: impl Iterator<Item = u16>) {
         let mut idle = self.idle.lock();
         idle.extend(buffers);
         // With few buffers, none can be left waiting for a batch to fill.
@@ -174,56 +174,62 @@ impl AdapterTransport {
         }
     }
 
-    /// Has `deliver` add to the mailbox of `peer`, and says whether it did.
-    fn deliver(&self, peer: PeerId, deliver: impl FnOnce(&Mailbox) -> bool) -> bool {
-        let mailbox = self.mailboxes.get(peer as usize).and_then(OnceLock::get);
-        let is_delivered = mailbox.is_some_and(|mailbox| deliver(mailbox));
+    /// Has `deliver` add to the completion queue of `peer`, and says whether it did.
+    fn deliver(&self, peer: PeerId, deliver: impl FnOnce(&CompletionQueue) -> bool) -> bool {
+        let completion_queue = self.completion_queues.get(peer as usize).and_then(OnceLock::get);
+        let is_delivered =
+            completion_queue.is_some_and(|completion_queue| deliver(completion_queue));
         if is_delivered {
             self.ready.insert(peer);
         }
         is_delivered
     }
 
-    fn sort(&self, event: Event) {
-        let to_queue = |id: QueueId, write: &dyn Fn(&mut Mail)| {
-            self.deliver(id.peer(), |it| it.deliver(|ticket| ticket.queue() == id, write));
+    fn dispatch(&self, event: Event) {
+        let to_queue = |id: QueueId, write: &dyn Fn(&mut Completions)| {
+            self.deliver(id.peer(), |it| {
+                it.deliver(|channel_key| channel_key.queue() == id, write)
+            });
         };
         match event {
             Event::Received { index, len } => {
                 let arrival = Arrival { index, len: len.min(self.buffer_size) as u16 };
                 let is_delivered =
                     Prefix::split_off(self.frame(arrival)).is_some_and(|(prefix, _)| {
-                        let shown = Ticket(prefix.ticket.get());
-                        let write = |mail: &mut Mail| mail.arrivals.push_back(arrival);
+                        let shown = ChannelKey(prefix.channel_key.get());
+                        let write =
+                            |completions: &mut Completions| completions.arrivals.push_back(arrival);
                         self.deliver(shown.queue().peer(), |it| {
-                            it.deliver(|ticket| ticket == shown, write)
+                            it.deliver(|channel_key| channel_key == shown, write)
                         })
                     });
                 if !is_delivered {
-                    self.give_back([index].into_iter());
+                    self.repost([index].into_iter());
                 }
             }
             Event::Done(id, slot) => _ = self.deliver(id.peer(), |it| it.deliver_done(id, slot)),
-            Event::Bound(id) => to_queue(id, &|mail| mail.is_bound = true),
-            Event::Failed(id, fault) => to_queue(id, &|mail| mail.fail(fault)),
+            Event::Bound(id) => to_queue(id, &|completions| completions.is_bound = true),
+            Event::Failed(id, fault) => to_queue(id, &|completions| completions.fail(fault)),
             Event::Broken(fault) => {
-                for peer in 0..self.mailboxes.len() as PeerId {
-                    self.deliver(peer, |it| it.deliver(|_| true, |mail| mail.fail(fault)));
+                for peer in 0..self.completion_queues.len() as PeerId {
+                    self.deliver(peer, |it| {
+                        it.deliver(|_| true, |completions| completions.fail(fault))
+                    });
                 }
             }
         }
     }
 
     /// Sorts all that the adapter has, and waits for any other thread that is doing so.
-    fn catch_up(&self) {
+    fn drain_completions(&self) {
         let _polling = self.polling.lock();
-        self.sort_all();
+        self.dispatch_all();
     }
 
     /// It stops after as many completions as could have been waiting at the start.
-    fn sort_all(&self) {
+    fn dispatch_all(&self) {
         let rounds = 0..self.receive_count + DEEPEST_QUEUE;
-        rounds.take_while(|_| self.adapter.poll(&mut |event| self.sort(event))).count();
+        rounds.take_while(|_| self.adapter.poll(&mut |event| self.dispatch(event))).count();
     }
 }
 
@@ -247,7 +253,7 @@ impl Transport for AdapterTransport {
     }
 
     fn prepare(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
-        Ok(Box::new(Half::new(self, setup.peer, setup, false)?))
+        Ok(Box::new(ConnectingChannel::new(self, setup.peer, setup, false)?))
     }
 
     fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
@@ -258,14 +264,14 @@ impl Transport for AdapterTransport {
     }
 
     fn try_catch_up(&self) -> bool {
-        self.polling.try_lock().map(|_polling| self.sort_all()).is_some()
+        self.polling.try_lock().map(|_polling| self.dispatch_all()).is_some()
     }
 
     fn set_attention(&self, attention: Attention) {
         if attention == Attention::Asleep {
             self.adapter.arm();
             // What came before that will raise no alarm.
-            self.catch_up();
+            self.drain_completions();
         }
     }
 
@@ -274,7 +280,7 @@ impl Transport for AdapterTransport {
     }
 
     fn clear_alarm(&self) {
-        self.adapter.clear_alarm(&mut |event| self.sort(event));
+        self.adapter.clear_alarm(&mut |event| self.dispatch(event));
     }
 
     fn halt(&self) {

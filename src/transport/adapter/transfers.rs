@@ -4,8 +4,8 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::AdapterTransport;
+use super::completion_queue::CompletionQueue;
 use super::driver::{Action, Target};
-use super::mailbox::Mailbox;
 use super::send_queue::SendQueue;
 use crate::error::Refusal;
 use crate::memory::{Extent, Pin, Remote, accessible};
@@ -106,18 +106,23 @@ impl Transfers {
     }
 
     /// Stages as many pieces as may go now.
-    pub fn stage(&mut self, queue: &mut SendQueue, mailbox: &Mailbox) {
+    pub fn stage(&mut self, queue: &mut SendQueue, completion_queue: &CompletionQueue) {
         while let Some(mut transfer) = self.unstaged.take() {
             if !self.may_stage(transfer.local, queue) {
                 self.unstaged = Some(transfer);
                 return;
             }
-            self.stage_piece(&mut transfer, queue, mailbox);
+            self.stage_piece(&mut transfer, queue, completion_queue);
             self.unstaged = (transfer.staged < transfer.local.bytes().len()).then_some(transfer);
         }
     }
 
-    fn stage_piece(&mut self, transfer: &mut Unstaged, queue: &mut SendQueue, mailbox: &Mailbox) {
+    fn stage_piece(
+        &mut self,
+        transfer: &mut Unstaged,
+        queue: &mut SendQueue,
+        completion_queue: &CompletionQueue,
+    ) {
         let Unstaged { local, target, staged, .. } = *transfer;
         let (capacity, rest) = (queue.capacity, local.bytes().len() - staged);
         let at = |offset| Target { address: target.address + offset as u64, ..target };
@@ -144,7 +149,10 @@ impl Transfers {
         // Where work ends in order, the last piece's completion speaks for the others.
         if len == rest || !capacity.in_order {
             queue.signal();
-            transfer.pin.iter().for_each(|pin| mailbox.keep_pin(queue.latest_slot(), pin.clone()));
+            transfer
+                .pin
+                .iter()
+                .for_each(|pin| completion_queue.keep_pin(queue.latest_slot(), pin.clone()));
         }
         if len == rest {
             self.ends.push_back(self.last_read.max(self.last_write));

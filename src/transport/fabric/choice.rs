@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use super::offer::Offer;
+use super::info::ProviderInfo;
 use crate::sys::interfaces::{Filter, Interface};
 use crate::transport::adapter::USUAL_BUFFER;
 
@@ -20,7 +20,7 @@ pub fn host_has_an_adapter() -> bool {
     DEVICE_CLASSES.iter().any(|class| fs::read_dir(class).is_ok_and(|mut all| all.next().is_some()))
 }
 
-impl Offer {
+impl ProviderInfo {
     fn core(&self) -> &str {
         self.provider.split(';').next().unwrap_or_default()
     }
@@ -40,7 +40,7 @@ impl Offer {
 }
 
 /// What the choice depends on.
-pub struct Wishes<'a> {
+pub struct Criteria<'a> {
     /// A provider that runs on the processor will do.
     pub allows_software: bool,
     /// Some rank is on another host.
@@ -54,9 +54,9 @@ pub struct Wishes<'a> {
     pub host: &'a [Interface],
 }
 
-impl Wishes<'_> {
+impl Criteria<'_> {
     /// Why `offer` cannot be used, and the remedy.
-    pub fn obstacle(&self, offer: &Offer) -> Option<(&'static str, &'static str)> {
+    pub fn obstacle(&self, offer: &ProviderInfo) -> Option<(&'static str, &'static str)> {
         let is_allowed = offer.address.is_none_or(|address| self.filter.allows(address, self.host));
         if offer.longest_message < USUAL_BUFFER || offer.key_size > size_of::<u64>() {
             Some(("its messages are too short or its keys too long", "use another provider"))
@@ -74,7 +74,7 @@ impl Wishes<'_> {
     }
 
     /// Sorts the better first. Equals are left in libfabric's order.
-    pub fn rank(&self, offer: &Offer) -> impl Ord + use<> {
+    pub fn rank(&self, offer: &ProviderInfo) -> impl Ord + use<> {
         // A job that is all on one host listens on loopback.
         let is_needlessly_public = !self.is_spread && !offer.is_hardware() && !offer.is_local();
         let is_named = offer.is_on(self.interface, self.host);
@@ -98,13 +98,13 @@ mod tests {
 
     fn best(
         offers: &[(&str, &str)],
-        adjust: impl FnOnce(&mut Wishes<'_>),
+        adjust: impl FnOnce(&mut Criteria<'_>),
         allowed: &[&str],
     ) -> Option<String> {
         let host = [("lo", "127.0.0.1/8"), ("eth0", "192.0.2.1/24"), ("ib0", "198.51.100.1/24")]
             .map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() });
         let filter = Filter(allowed.iter().filter_map(|text| Selector::parse(text)).collect());
-        let mut wishes = Wishes {
+        let mut criteria = Criteria {
             allows_software: true,
             is_spread: true,
             are_trusted: true,
@@ -112,16 +112,16 @@ mod tests {
             filter: &filter,
             host: &host,
         };
-        adjust(&mut wishes);
-        let offers = offers.iter().map(|&(provider, address)| Offer {
+        adjust(&mut criteria);
+        let offers = offers.iter().map(|&(provider, address)| ProviderInfo {
             provider: provider.into(),
             address: address.parse().ok(),
             longest_message: USUAL_BUFFER,
-            ..Offer::default()
+            ..ProviderInfo::default()
         });
         let best = offers
-            .filter(|offer| wishes.obstacle(offer).is_none())
-            .min_by_key(|offer| wishes.rank(offer))?;
+            .filter(|offer| criteria.obstacle(offer).is_none())
+            .min_by_key(|offer| criteria.rank(offer))?;
         Some(best.address.map_or(best.provider, |address| address.to_string()))
     }
 
@@ -143,7 +143,7 @@ mod tests {
 
     #[test]
     fn a_job_on_one_host_keeps_to_loopback() {
-        let on_one_host = |it: &mut Wishes<'_>| (it.is_spread, it.interface) = (false, "ib0");
+        let on_one_host = |it: &mut Criteria<'_>| (it.is_spread, it.interface) = (false, "ib0");
         assert_eq!(best(&SOFTWARE, on_one_host, &[]).unwrap(), "127.0.0.1");
     }
 }

@@ -1,7 +1,7 @@
 //! What each operation that the provider has is for.
 //!
 //! An operation is known by the address of its context, which the provider may write in. Contexts
-//! belong to the endpoint rather than to a link, because work cannot be called back.
+//! belong to the endpoint rather than to a channel, because work cannot be called back.
 
 use std::ptr;
 

@@ -6,8 +6,8 @@ use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::abi::*;
+use super::info::ProviderInfo;
 use super::library::{Code, Functions, Owned, call, check};
-use super::offer::Offer;
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Rights};
 use crate::sys::mapping::Mapping;
@@ -24,7 +24,7 @@ pub struct Domain {
     /// Declared first, so that it is closed before its fabric.
     pub raw: Owned<fid_domain>,
     pub fabric: Owned<fid_fabric>,
-    pub offer: Offer,
+    pub offer: ProviderInfo,
     /// Where we choose the keys, they count up from a secret: anybody may reach the provider.
     next_key: AtomicU64,
 }
@@ -34,7 +34,7 @@ impl Domain {
     /// `info` must be the library's, and the one that `offer` was read from.
     pub unsafe fn open(
         functions: &Functions,
-        offer: Offer,
+        offer: ProviderInfo,
         info: NonNull<fi_info>,
     ) -> Result<Arc<Self>, Code> {
         let next_key = random::bytes().map(u64::from_ne_bytes).map_err(|_| Code(libc::EIO))?.into();

@@ -108,7 +108,7 @@ impl Endpoint {
     }
 
     /// Gives the handle of the peer with this `name`.
-    pub fn admit(&self, name: &[u8]) -> Result<u64, Fault> {
+    pub fn insert_address(&self, name: &[u8]) -> Result<u64, Fault> {
         // The provider takes no length, and some names are C strings.
         let (mut padded, mut handle) = ([0; LONGEST_NAME + 1], FI_ADDR_UNSPEC);
         padded.iter_mut().take(LONGEST_NAME).zip(name).for_each(|(to, &from)| *to = from);
@@ -196,7 +196,7 @@ impl Endpoint {
 
     /// Lets the provider make progress, and adds a batch to the events. Says whether there may be
     /// more.
-    pub fn reap(&mut self) -> bool {
+    pub fn read_completions(&mut self) -> bool {
         let mut batch = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; POLL_BATCH];
         // SAFETY: the queue is open, and the batch is as large as the call is told.
         match unsafe { call!(self.completions, ops, read(batch.as_mut_ptr().cast(), POLL_BATCH)) } {
@@ -208,7 +208,7 @@ impl Endpoint {
                 }
                 count == POLL_BATCH
             }
-            Err(Code(FI_EAVAIL)) => self.reap_failure(),
+            Err(Code(FI_EAVAIL)) => self.read_error(),
             Err(Code(FI_EAGAIN | libc::EINTR)) => false,
             Err(code) => {
                 self.events.push_back(Event::Broken(self.fault(code)));
@@ -217,7 +217,7 @@ impl Endpoint {
         }
     }
 
-    fn reap_failure(&mut self) -> bool {
+    fn read_error(&mut self) -> bool {
         // SAFETY: zeroes are valid. The second entry is room for what later versions add.
         let mut room: [fi_cq_err_entry; 2] = unsafe { mem::zeroed() };
         // SAFETY: the queue is open.

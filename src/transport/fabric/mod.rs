@@ -1,16 +1,16 @@
 //! Any network that libfabric drives: an [`Adapter`] with one reliable-datagram endpoint.
 
 mod abi;
-mod alarm;
 mod choice;
+mod close_on_exec;
 mod contexts;
-mod descriptors;
 mod domain;
 mod endpoint;
+mod info;
 mod library;
-mod offer;
 mod queue;
 mod setup;
+mod wait_object;
 
 use std::any::Any;
 use std::ffi::CString;
@@ -24,12 +24,12 @@ use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
-use self::alarm::{Alarm, Setting};
 use self::domain::Domain;
 use self::endpoint::{Endpoint, POLL_BATCH};
 use self::library::Code;
 use self::queue::PeerQueue;
 pub use self::setup::{is_demanded, open, survey};
+use self::wait_object::{WaitObject, WaitState};
 use super::Device;
 use super::adapter::{Adapter, Event, Queue, QueueId, Receive};
 use crate::error::{Fault, PinFailure};
@@ -53,7 +53,7 @@ struct Fabric {
     /// Spares an empty poll the lock of those.
     has_returned: AtomicBool,
     domain: Arc<Domain>,
-    alarm: Alarm,
+    wait_object: WaitObject,
     /// The endpoint's.
     name: Vec<u8>,
     /// How much work one peer may have with the provider.
@@ -65,15 +65,15 @@ struct Fabric {
 struct State {
     /// Until it is stopped.
     endpoint: Option<Endpoint>,
-    watch: Watch,
+    poll_state: PollState,
     stack: Stack,
-    /// The buffers of links that ended with work outstanding.
+    /// The buffers of channels that ended with work outstanding.
     orphans: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
 /// What decides how the progress thread sleeps.
-struct Watch {
-    setting: Setting,
+struct PollState {
+    wait_state: WaitState,
     queues: usize,
     /// The provider has had no room for something, and will not say when it has.
     was_refused: bool,
@@ -81,20 +81,25 @@ struct Watch {
 
 impl State {
     #[inline]
-    fn with_endpoint<T>(&mut self, call: impl FnOnce(&mut Endpoint, &mut Watch) -> T) -> Option<T> {
-        self.endpoint.as_mut().map(|endpoint| self.stack.run(|| call(endpoint, &mut self.watch)))
+    fn with_endpoint<T>(
+        &mut self,
+        call: impl FnOnce(&mut Endpoint, &mut PollState) -> T,
+    ) -> Option<T> {
+        self.endpoint
+            .as_mut()
+            .map(|endpoint| self.stack.run(|| call(endpoint, &mut self.poll_state)))
     }
 }
 
 impl Fabric {
     /// Runs `call` where it may use the provider, unless the endpoint is closed.
     #[inline]
-    fn with_endpoint<T>(&self, call: impl FnOnce(&mut Endpoint, &mut Watch) -> T) -> Option<T> {
+    fn with_endpoint<T>(&self, call: impl FnOnce(&mut Endpoint, &mut PollState) -> T) -> Option<T> {
         self.state.lock().with_endpoint(call)
     }
 
     /// Posts the receive buffers that have come back, and says whether the provider took all.
-    fn replenish(&self, endpoint: &mut Endpoint) -> bool {
+    fn post_returned_receives(&self, endpoint: &mut Endpoint) -> bool {
         if !(self.has_returned.load(Relaxed) && self.has_returned.swap(false, Acquire)) {
             return true;
         }
@@ -148,12 +153,12 @@ impl Adapter for Fabric {
 
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {
         let mut batch = ArrayVec::<_, POLL_BATCH>::new();
-        let poll = |endpoint: &mut Endpoint, watch: &mut Watch| {
-            watch.was_refused |= !self.replenish(endpoint);
-            let may_have_more = !endpoint.events.is_empty() || endpoint.reap();
+        let poll = |endpoint: &mut Endpoint, poll_state: &mut PollState| {
+            poll_state.was_refused |= !self.post_returned_receives(endpoint);
+            let may_have_more = !endpoint.events.is_empty() || endpoint.read_completions();
             let count = endpoint.events.len().min(POLL_BATCH);
             batch.extend(endpoint.events.drain(..count));
-            watch.setting.is_stirred |= count > 0;
+            poll_state.wait_state.had_activity |= count > 0;
             may_have_more && !matches!(batch.last(), Some(Event::Broken(_)))
         };
         let may_have_more = poll_lock(&self.state).and_then(|mut state| state.with_endpoint(poll));
@@ -162,43 +167,49 @@ impl Adapter for Fabric {
     }
 
     fn arm(&self) {
-        self.with_endpoint(|endpoint, watch| {
-            let is_refused = mem::take(&mut watch.was_refused) | !self.replenish(endpoint);
+        self.with_endpoint(|endpoint, poll_state| {
+            let is_refused =
+                mem::take(&mut poll_state.was_refused) | !self.post_returned_receives(endpoint);
             let may_sleep = endpoint.wait_descriptor().is_some()
                 && (0..TRIES_AT_SLEEP).any(|tries| {
                     if tries > 0 {
-                        endpoint.reap();
+                        endpoint.read_completions();
                     }
                     endpoint.may_sleep()
                 });
             // Not every provider wakes us for all that its own work needs.
             let needs_polling = !may_sleep || is_refused || endpoint.contexts.has_work();
             let pause = match endpoint.events.is_empty() {
-                true => needs_polling.then(|| watch.setting.back_off(endpoint.contexts.has_work())),
+                true => needs_polling
+                    .then(|| poll_state.wait_state.back_off(endpoint.contexts.has_work())),
                 false => Some(Duration::ZERO),
             };
             // Nothing is expected until the progress thread itself has made a queue.
-            let pause = pause.filter(|_| watch.queues > 0);
+            let pause = pause.filter(|_| poll_state.queues > 0);
             let descriptor = endpoint.wait_descriptor().filter(|_| may_sleep);
-            self.alarm.arm(&mut watch.setting, descriptor, pause);
+            self.wait_object.arm(&mut poll_state.wait_state, descriptor, pause);
         });
     }
 
     fn alarm(&self) -> BorrowedFd<'_> {
-        self.alarm.as_fd()
+        self.wait_object.as_fd()
     }
 
     fn clear_alarm(&self, _: &mut dyn FnMut(Event)) {
-        let State { endpoint, watch, .. } = &mut *self.state.lock();
-        self.alarm
-            .silence(&mut watch.setting, endpoint.as_ref().and_then(Endpoint::wait_descriptor));
+        let State { endpoint, poll_state, .. } = &mut *self.state.lock();
+        self.wait_object.disarm(
+            &mut poll_state.wait_state,
+            endpoint.as_ref().and_then(Endpoint::wait_descriptor),
+        );
     }
 
     fn stop(&self) {
         self.clear_alarm(&mut |_| ());
         let mut state = self.state.lock();
         // rxm cannot be closed with an arrival that it has yet to see.
-        state.with_endpoint(|endpoint, _| (0..POLL_BATCH).take_while(|_| endpoint.reap()).count());
+        state.with_endpoint(|endpoint, _| {
+            (0..POLL_BATCH).take_while(|_| endpoint.read_completions()).count()
+        });
         state.endpoint = None;
         state.orphans.clear();
     }

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::endpoint::LONGEST_NAME;
-use super::offer::socket_address;
-use super::{Fabric, STOPPED, descriptors};
+use super::info::socket_address;
+use super::{Fabric, STOPPED, close_on_exec};
 use crate::error::Fault;
 use crate::sys::lock::wait_until;
 use crate::transport::adapter::{Adapter, Capacity, Queue, QueueId, Work};
 
-/// How long the provider gets to end the direct transfers of a link that has ended. Some never do
-/// for a peer that has died, and the endpoint must then be closed.
+/// How long the provider gets to end the direct transfers of a channel that has ended. Some never
+/// do for a peer that has died, and the endpoint must then be closed.
 const LONGEST_DRAIN: Duration = Duration::from_secs(3);
 
 const CLOSED_TO_CANCEL: Fault = Fault::Adapter(
@@ -39,7 +39,7 @@ impl PeerQueue {
     pub fn new(fabric: Arc<Fabric>, id: QueueId) -> Self {
         let provider = fabric.domain.offer.provider.as_bytes();
         let description = [&[fabric.pins.into()], provider, &[0], &fabric.name].concat();
-        fabric.state.lock().watch.queues += 1;
+        fabric.state.lock().poll_state.queues += 1;
         Self { fabric, id, description, peer: None, buffers: None }
     }
 }
@@ -60,8 +60,10 @@ impl Queue for PeerQueue {
                 "the peer uses another provider; set PHOTON_FABRIC_PROVIDER",
             ));
         }
-        let handle =
-            self.fabric.with_endpoint(|endpoint, _| endpoint.admit(name)).ok_or(STOPPED)??;
+        let handle = self
+            .fabric
+            .with_endpoint(|endpoint, _| endpoint.insert_address(name))
+            .ok_or(STOPPED)??;
         self.peer = Some(Peer { name: name.into(), handle, pins: pins != 0 });
         Ok(())
     }
@@ -83,15 +85,15 @@ impl Queue for PeerQueue {
 
     fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
         let Some(peer) = &self.peer else { return Ok(0) };
-        let posted = self.fabric.with_endpoint(|endpoint, watch| {
+        let posted = self.fabric.with_endpoint(|endpoint, poll_state| {
             let mut taken = 0;
             while taken < batch.len() && endpoint.post(self.id, peer.handle, &batch[taken])? {
                 taken += 1;
             }
-            watch.setting.is_stirred |= taken > 0;
-            watch.was_refused |= taken < batch.len();
+            poll_state.wait_state.had_activity |= taken > 0;
+            poll_state.was_refused |= taken < batch.len();
             let needs_polling = taken < batch.len() || endpoint.contexts.has_work();
-            self.fabric.alarm.hasten(&mut watch.setting, needs_polling);
+            self.fabric.wait_object.poll_soon(&mut poll_state.wait_state, needs_polling);
             Ok(taken)
         });
         posted.ok_or(STOPPED)?
@@ -122,7 +124,7 @@ impl Queue for PeerQueue {
         let theirs = self.peer.as_ref().and_then(|peer| socket_address(&peer.name));
         let ours = self.fabric.domain.offer.address.and(socket_address(&self.fabric.name));
         if let Some((ours, theirs)) = ours.zip(theirs) {
-            descriptors::withhold_connections(ours, theirs);
+            close_on_exec::withhold_connections(ours, theirs);
         }
     }
 }
@@ -141,14 +143,14 @@ impl Display for PeerQueue {
 impl Drop for PeerQueue {
     fn drop(&mut self) {
         let fabric = &*self.fabric;
-        let has_work = fabric.with_endpoint(|endpoint, watch| {
-            // Cancelling may have sorted other links' events, which no descriptor now shows.
-            watch.setting.is_stirred = true;
-            fabric.alarm.hasten(&mut watch.setting, true);
+        let has_work = fabric.with_endpoint(|endpoint, poll_state| {
+            // Cancelling may have sorted other channels' events, which no descriptor now shows.
+            poll_state.wait_state.had_activity = true;
+            fabric.wait_object.poll_soon(&mut poll_state.wait_state, true);
             endpoint.contexts.abandon(self.id)
         });
         let mut state = fabric.state.lock();
-        state.watch.queues -= 1;
+        state.poll_state.queues -= 1;
         state.orphans.extend(self.buffers.take_if(|_| has_work == Some(true)));
     }
 }

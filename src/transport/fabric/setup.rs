@@ -5,13 +5,13 @@ use std::ptr::NonNull;
 use std::sync::Arc;
 
 use super::abi::fi_info;
-use super::alarm::{Alarm, Setting};
-use super::choice::{self, Wishes};
+use super::choice::{self, Criteria};
 use super::domain::Domain;
 use super::endpoint::Endpoint;
+use super::info::{Infos, PIPELINING, ProviderInfo};
 use super::library::{Code, Functions, LIBRARY_REMEDY, with_signals_kept};
-use super::offer::{Infos, Offer, PIPELINING};
-use super::{Fabric, State, Watch, descriptors};
+use super::wait_object::{WaitObject, WaitState};
+use super::{Fabric, PollState, State, close_on_exec};
 use crate::error::{OsError, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
@@ -45,29 +45,29 @@ pub fn open(
     (size, is_spread): (u32, bool),
     are_trusted: bool,
 ) -> Result<Opened, SetupError> {
-    let (wished, interface) =
+    let (preferred, interface) =
         (preferences.fabric.provider.read(), preferences.fabric.interface.read());
     let host = interfaces::list().unwrap_or_default();
-    let wishes =
-        Wishes { is_spread, are_trusted, interface: &interface, ..wishes(settings, &host) };
+    let criteria =
+        Criteria { is_spread, are_trusted, interface: &interface, ..criteria(settings, &host) };
     let named =
-        settings.fabric_provider.as_deref().or(Some(&*wished).filter(|name| !name.is_empty()));
+        settings.fabric_provider.as_deref().or(Some(&*preferred).filter(|name| !name.is_empty()));
     let may_find_one =
-        wishes.allows_software || named.is_some() || settings.fabric_library.is_some();
+        criteria.allows_software || named.is_some() || settings.fabric_library.is_some();
     if !may_find_one && !choice::host_has_an_adapter() {
         return Err(SetupError::new("this host has no adapter for a hardware provider"));
     }
     let open = || {
         let functions = Functions::load(settings.fabric_library.as_deref());
         let functions = Arc::new(functions.map_err(|why| format!("{why}; {LIBRARY_REMEDY}"))?);
-        let Some(name) = named else { return open_best(&functions, None, &wishes, size) };
-        match open_best(&functions, named, &Wishes { allows_software: true, ..wishes }, size) {
+        let Some(name) = named else { return open_best(&functions, None, &criteria, size) };
+        match open_best(&functions, named, &Criteria { allows_software: true, ..criteria }, size) {
             Err(why) if settings.fabric_provider.is_some() => {
                 Err(format!("PHOTON_FABRIC_PROVIDER is {name}: {why}"))
             }
             Err(why) => {
                 let failure = format!("the config's fi.provider is {name}: {why}");
-                let opened = open_best(&functions, None, &wishes, size).map_err(|_| &failure)?;
+                let opened = open_best(&functions, None, &criteria, size).map_err(|_| &failure)?;
                 Ok(Opened {
                     caveat: Some(format!("using another provider, because {failure}")),
                     ..opened
@@ -76,7 +76,7 @@ pub fn open(
             opened => opened,
         }
     };
-    with_safe_defaults(size, || descriptors::withholding_new(open)).map_err(SetupError)
+    with_safe_defaults(size, || close_on_exec::withholding_new(open)).map_err(SetupError)
 }
 
 /// Runs a `call` that may start libfabric for a job of `size`, with the settings that it needs to be
@@ -102,9 +102,9 @@ pub fn is_demanded(settings: &Settings) -> bool {
 }
 
 /// What the environment alone asks for.
-fn wishes<'a>(settings: &'a Settings, host: &'a [Interface]) -> Wishes<'a> {
+fn criteria<'a>(settings: &'a Settings, host: &'a [Interface]) -> Criteria<'a> {
     let allows_software = settings.transports.is_some() || settings.fabric_provider.is_some();
-    Wishes {
+    Criteria {
         allows_software,
         is_spread: false,
         are_trusted: true,
@@ -118,19 +118,19 @@ fn wishes<'a>(settings: &'a Settings, host: &'a [Interface]) -> Wishes<'a> {
 fn open_best(
     functions: &Arc<Functions>,
     provider: Option<&str>,
-    wishes: &Wishes<'_>,
+    criteria: &Criteria<'_>,
     size: u32,
 ) -> Result<Opened, String> {
     let infos = Infos::query(functions, provider, 0);
     let infos = infos.map_err(|code| format!("fi_getinfo fails: {}", functions.explain(code)))?;
     let mut offers = Vec::from_iter(infos.iter());
-    offers.sort_by_key(|(offer, _)| (wishes.obstacle(offer).is_some(), wishes.rank(offer)));
+    offers.sort_by_key(|(offer, _)| (criteria.obstacle(offer).is_some(), criteria.rank(offer)));
     let mut first_failure = None;
     for (offer, info) in offers {
-        let opened = match wishes.obstacle(&offer) {
+        let opened = match criteria.obstacle(&offer) {
             Some((why, remedy)) => Err(format!("{why}; {remedy}")),
             // SAFETY: the list is still there.
-            None => unsafe { open_in_order(functions, &offer, info, size, wishes.are_trusted) }
+            None => unsafe { open_in_order(functions, &offer, info, size, criteria.are_trusted) }
                 .map_err(|code| functions.explain(code).into()),
         };
         match opened {
@@ -147,15 +147,16 @@ fn open_best(
 /// `info` must be the library's, and the one that `offer` was read from.
 unsafe fn open_in_order(
     functions: &Arc<Functions>,
-    offer: &Offer,
+    offer: &ProviderInfo,
     info: NonNull<fi_info>,
     size: u32,
     are_trusted: bool,
 ) -> Result<Opened, Code> {
     let query = || Infos::query(functions, Some(&offer.provider), PIPELINING).ok();
     let ordered = (are_trusted && offer.enforces_keys()).then(query).flatten();
-    let is_same =
-        |(other, _): &(Offer, _)| (&other.domain, other.address) == (&offer.domain, offer.address);
+    let is_same = |(other, _): &(ProviderInfo, _)| {
+        (&other.domain, other.address) == (&offer.domain, offer.address)
+    };
     let (offer, info) =
         ordered.iter().flat_map(Infos::iter).find(is_same).unwrap_or((offer.clone(), info));
     let receives = offer.receives.clamp(
@@ -181,17 +182,17 @@ unsafe fn open_in_order(
     let buffer_size =
         if pins { USUAL_BUFFER } else { LARGE_BUFFER.min(domain.offer.longest_message) };
     let name = endpoint.name()?;
-    let alarm = Alarm::new().map_err(|error| Code(OsError::from(error).0))?;
+    let wait_object = WaitObject::new().map_err(|error| Code(OsError::from(error).0))?;
     log!(
         Info,
         "fabric uses {}, and transfers are {}",
         domain.offer,
         if pins { "direct" } else { "sent in frames" }
     );
-    let watch = Watch { setting: Setting::new(), queues: 0, was_refused: false };
+    let poll_state = PollState { wait_state: WaitState::new(), queues: 0, was_refused: false };
     let state = Lock::new(State {
         endpoint: Some(endpoint),
-        watch,
+        poll_state,
         stack: Stack::new(),
         orphans: Vec::new(),
     });
@@ -201,7 +202,7 @@ unsafe fn open_in_order(
         returned,
         has_returned: false.into(),
         domain,
-        alarm,
+        wait_object,
         name,
         depth,
         pins,
@@ -213,7 +214,7 @@ unsafe fn open_in_order(
 pub fn survey(settings: &Settings) -> Vec<Finding> {
     let whole = Finding::usable(TransportKind::Fabric, None);
     let host = interfaces::list().unwrap_or_default();
-    let wishes = wishes(settings, &host);
+    let criteria = criteria(settings, &host);
     let provider = settings.fabric_provider.as_deref();
     let offers = with_signals_kept(|| {
         let functions = Functions::load(settings.fabric_library.as_deref());
@@ -226,7 +227,7 @@ pub fn survey(settings: &Settings) -> Vec<Finding> {
     let mut findings = Vec::new();
     for offer in offers.iter().flatten() {
         let finding = Finding::usable(TransportKind::Fabric, Some(offer.to_string()));
-        let finding = match wishes.obstacle(offer) {
+        let finding = match criteria.obstacle(offer) {
             Some((why, remedy)) => finding.but(why, remedy),
             None => finding,
         };

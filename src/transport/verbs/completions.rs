@@ -13,7 +13,7 @@ use rdma_sys::ibv_event_type::*;
 use rdma_sys::*;
 
 use super::domain::Domain;
-use super::library::{AsyncEvent, Blank, Owned, check, last_error, words};
+use super::library::{AsyncEvent, Blank, Owned, check, last_error, text_of};
 use crate::error::{Fault, OsError};
 use crate::log;
 use crate::sys::cancellation;
@@ -23,7 +23,7 @@ use crate::transport::adapter::{Event, QueueId, UNANSWERED};
 const POLL_BATCH: usize = 16;
 
 /// The first queue for sends serves this many peers, and each later one as many as all before it.
-const FIRST_SEATS: usize = 8;
+const FIRST_QUEUE_PEERS: usize = 8;
 
 /// Stands for the binding of a window. No other work has so high a slot.
 pub const BIND_SLOT: u8 = u8::MAX;
@@ -37,7 +37,7 @@ pub fn work_id(queue: QueueId, slot: u8) -> u64 {
 /// work is reported. So none can overflow, and their number grows as the logarithm of the peers'.
 struct SendCompletions {
     raw: Owned<ibv_cq>,
-    seats: usize,
+    max_queue_pairs: usize,
     taken: AtomicUsize,
     next: OnceLock<Box<Self>>,
 }
@@ -92,20 +92,26 @@ impl Completions {
     }
 
     /// A queue with room for the sends of one more queue pair. One thread at a time may ask.
-    pub fn take_seat(&self) -> Result<*mut ibv_cq, OsError> {
-        let with_room = self.send_queues().filter(|queue| queue.taken.load(Relaxed) < queue.seats);
+    pub fn reserve_send_completions(&self) -> Result<*mut ibv_cq, OsError> {
+        let with_room =
+            self.send_queues().filter(|queue| queue.taken.load(Relaxed) < queue.max_queue_pairs);
         let emptiest = with_room.min_by_key(|queue| queue.taken.load(Relaxed));
         let queue = match emptiest.filter(|_| self.send_queues().count() >= self.spread) {
             Some(queue) => queue,
             None => {
                 let taken: usize = self.send_queues().map(|queue| queue.taken.load(Relaxed)).sum();
-                let seats = taken
-                    .max(FIRST_SEATS)
+                let max_queue_pairs = taken
+                    .max(FIRST_QUEUE_PEERS)
                     .min(self.domain.context.limits.completion_queue / self.depth);
-                let raw = new_queue(&self.domain, &self.channel, seats * self.depth)?;
+                let raw = new_queue(&self.domain, &self.channel, max_queue_pairs * self.depth)?;
                 let end = self.send_queues().last().map_or(&self.sends, |last| &last.next);
                 end.get_or_init(|| {
-                    Box::new(SendCompletions { raw, seats, taken: 0.into(), next: OnceLock::new() })
+                    Box::new(SendCompletions {
+                        raw,
+                        max_queue_pairs,
+                        taken: 0.into(),
+                        next: OnceLock::new(),
+                    })
                 })
             }
         };
@@ -142,7 +148,7 @@ impl Completions {
                  registration or protected, and that ended the connection"
             }
             // SAFETY: the function has a constant text for every code.
-            _ => unsafe { words(self.domain.context.verbs.ibv_wc_status_str, status) },
+            _ => unsafe { text_of(self.domain.context.verbs.ibv_wc_status_str, status) },
         }
     }
 
@@ -191,7 +197,7 @@ impl Completions {
         let is_among =
             |kinds: [ibv_event_type; 3]| kinds.iter().any(|&kind| kind as c_uint == event.kind);
         // SAFETY: the function has a constant text for every code.
-        let text = unsafe { words(self.domain.context.verbs.ibv_event_type_str, event.kind) };
+        let text = unsafe { text_of(self.domain.context.verbs.ibv_event_type_str, event.kind) };
         if is_among([IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR]) {
             // SAFETY: such an event names a queue pair, which lives until it is acknowledged.
             let id = unsafe { (*event.element.cast::<ibv_qp>()).qp_context }.addr();

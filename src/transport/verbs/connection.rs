@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::VerbsAdapter;
 use super::choice::{self, Endpoint, Medium};
 use super::domain::LARGEST_KEY;
-use super::manager::Call;
-use super::queue_pair::{Path, QueuePair, Terms};
+use super::queue_pair::{Path, QueuePair, ReadLimits};
+use super::rdma_cm::CmConnection;
 use super::window;
 use crate::error::{Fault, OsError, PinFailure};
 use crate::memory::{Extent, MemoryWindow, Permission};
@@ -54,7 +54,7 @@ impl Description {
 
 pub struct Connection {
     queue: QueuePair,
-    call: Option<Call>,
+    call: Option<CmConnection>,
     dialed: bool,
     adapter: Arc<VerbsAdapter>,
     window_serial: u8,
@@ -66,9 +66,9 @@ impl Connection {
     pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId, dialed: bool) -> Result<Self, OsError> {
         const PACKET_NUMBERS: u32 = 1 << 24;
         let (port, limits) = (&adapter.port, adapter.domain.context.limits);
-        let bind = |(manager, host)| Call::bind(manager, host, adapter.timeout);
+        let bind = |(manager, host)| CmConnection::bind(manager, host, adapter.timeout);
         let call = adapter.managed.map(bind).transpose()?;
-        let listening = call.as_ref().filter(|_| !dialed).map(Call::listen).transpose()?;
+        let listening = call.as_ref().filter(|_| !dialed).map(CmConnection::listen).transpose()?;
         let queue = QueuePair::new(adapter.clone(), id)?;
         let host =
             adapter.managed.map_or(Ipv6Addr::UNSPECIFIED, |(_, host)| interfaces::as_ipv6(host));
@@ -91,8 +91,8 @@ impl Connection {
         Ok(Self { queue, call, dialed, adapter, window_serial: 0, ours, theirs: None })
     }
 
-    fn terms(&self, theirs: &Description) -> Terms {
-        Terms {
+    fn read_limits(&self, theirs: &Description) -> ReadLimits {
+        ReadLimits {
             reads_out: self.ours.reads_out.min(theirs.reads_in),
             reads_in: self.ours.reads_in.min(theirs.reads_out),
         }
@@ -124,7 +124,7 @@ impl Queue for Connection {
                     their_first_packet: theirs.first_packet.get(),
                     our_first_packet: self.ours.first_packet.get(),
                 };
-                self.queue.connect_along(&path, self.terms(&theirs))
+                self.queue.connect_along(&path, self.read_limits(&theirs))
             }
         };
         joined.map_err(Fault::Connect)
@@ -132,23 +132,24 @@ impl Queue for Connection {
 
     fn connect(&mut self) -> Result<Option<Capacity>, Fault> {
         let Some(theirs) = self.theirs else { return Ok(None) };
-        let (terms, listener) = (self.terms(&theirs), if self.dialed { theirs } else { self.ours });
+        let (read_limits, listener) =
+            (self.read_limits(&theirs), if self.dialed { theirs } else { self.ours });
         if let Some(call) = &mut self.call
-            && !call.advance(&self.queue, terms, &listener.password)?
+            && !call.advance(&self.queue, read_limits, &listener.password)?
         {
             return Ok(None);
         }
         let longest_transfer =
             self.ours.longest_message.get().min(theirs.longest_message.get()) as usize;
         Ok(Some(Capacity {
-            depth: self.adapter.depth - usize::from(self.adapter.lends),
+            depth: self.adapter.depth - usize::from(self.adapter.binds_windows),
             longest_inline: self.queue.longest_inline,
             // Some devices take a length of 2 GiB for none.
             longest_transfer: longest_transfer.min(1 << 30),
-            largest_key: if self.adapter.lends { u32::MAX.into() } else { LARGEST_KEY },
+            largest_key: if self.adapter.binds_windows { u32::MAX.into() } else { LARGEST_KEY },
             in_order: true,
             longest_ordered: 0,
-            has_windows: self.adapter.lends,
+            has_windows: self.adapter.binds_windows,
             is_direct: true,
         }))
     }
@@ -169,7 +170,7 @@ impl Queue for Connection {
         permission: Permission,
     ) -> Result<MemoryWindow, PinFailure> {
         let _uncancelled = cancellation::Disabled::enter();
-        assert!(self.adapter.lends);
+        assert!(self.adapter.binds_windows);
         window::lend(
             &self.adapter.domain,
             &mut self.queue,

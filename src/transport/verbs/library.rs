@@ -184,7 +184,7 @@ pub fn check(result: c_int) -> Result<(), OsError> {
 ///
 /// # Safety
 /// `name` must give a C string that lasts for ever, for any code.
-pub unsafe fn words(
+pub unsafe fn text_of(
     name: unsafe extern "C" fn(c_uint) -> *const c_char,
     code: c_uint,
 ) -> &'static str {

@@ -3,14 +3,14 @@
 mod choice;
 mod completions;
 mod connection;
+mod dedicated;
 mod device;
 mod domain;
 mod library;
-mod manager;
 mod queue_pair;
+mod rdma_cm;
 mod setup;
 mod silent_failures;
-mod solo;
 mod survey;
 mod window;
 
@@ -27,10 +27,10 @@ use rdma_sys::{ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_sge, ibv_srq};
 use self::choice::{Gid, Port};
 use self::completions::Completions;
 use self::connection::Connection;
+pub use self::dedicated::DedicatedVerbs;
 use self::domain::Domain;
 use self::library::{Blank, Manager, Owned};
 pub use self::setup::open;
-pub use self::solo::SoloVerbs;
 pub use self::survey::survey;
 use super::Device;
 use super::adapter::{Adapter, Event, Queue, QueueId, RECEIVE_BATCH, Receive};
@@ -42,7 +42,7 @@ use crate::sys::lock::Lock;
 
 /// One port, and what its queue pairs share. Each member is dropped before those it was made from.
 struct VerbsAdapter {
-    /// The queue pairs of links that have ended.
+    /// The queue pairs of channels that have ended.
     stopped: Lock<Vec<Owned<ibv_qp>>>,
     receives: Owned<ibv_srq>,
     completions: Completions,
@@ -54,7 +54,7 @@ struct VerbsAdapter {
     /// The depth of each send queue.
     depth: usize,
     /// It serves one peer, and keeps a place in the send queue for lending memory to it.
-    lends: bool,
+    binds_windows: bool,
     timeout: Duration,
     /// How long a packet may go unacknowledged, as the library codes it.
     ack_timeout: u8,

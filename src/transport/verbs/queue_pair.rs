@@ -26,7 +26,7 @@ pub const RETRIES: u8 = 7;
 
 /// What two ends have agreed on, besides their path.
 #[derive(Clone, Copy)]
-pub struct Terms {
+pub struct ReadLimits {
     pub reads_out: u8,
     pub reads_in: u8,
 }
@@ -60,7 +60,7 @@ impl QueuePair {
     pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId) -> Result<Self, OsError> {
         let _uncancelled = cancellation::Disabled::enter();
         let verbs = adapter.domain.context.verbs;
-        let send_cq = adapter.completions.take_seat()?;
+        let send_cq = adapter.completions.reserve_send_completions()?;
         let create = |max_inline_data| {
             let mut wanted = ibv_qp_init_attr {
                 qp_context: ptr::without_provenance_mut(id.0 as usize),
@@ -102,9 +102,9 @@ impl QueuePair {
     }
 
     /// Takes the queue pair through its states along `path`.
-    pub fn connect_along(&self, path: &Path, terms: Terms) -> Result<(), OsError> {
+    pub fn connect_along(&self, path: &Path, read_limits: ReadLimits) -> Result<(), OsError> {
         let port_num = self.adapter.port.number;
-        self.connect(terms, |attributes| {
+        self.connect(read_limits, |attributes| {
             let mask = match attributes.qp_state {
                 IBV_QPS_INIT => {
                     (attributes.port_num, attributes.pkey_index) =
@@ -141,7 +141,7 @@ impl QueuePair {
     /// depend on the path, and gives their mask.
     pub fn connect(
         &self,
-        terms: Terms,
+        read_limits: ReadLimits,
         route: impl Fn(&mut ibv_qp_attr) -> Result<c_int, OsError>,
     ) -> Result<(), OsError> {
         let steps = [
@@ -163,8 +163,8 @@ impl QueuePair {
             let attributes = ibv_qp_attr {
                 qp_state,
                 qp_access_flags: access.0,
-                max_dest_rd_atomic: terms.reads_in,
-                max_rd_atomic: terms.reads_out,
+                max_dest_rd_atomic: read_limits.reads_in,
+                max_rd_atomic: read_limits.reads_out,
                 min_rnr_timer: NOT_READY_DELAY,
                 timeout: self.adapter.ack_timeout,
                 retry_cnt: RETRIES,

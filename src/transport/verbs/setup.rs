@@ -12,15 +12,15 @@ use super::completions::Completions;
 use super::device::{self, Context};
 use super::domain::Domain;
 use super::library::{Blank, Manager, Owned, Verbs, check};
-use super::manager::Call;
 use super::queue_pair::RETRIES;
+use super::rdma_cm::CmConnection;
 use crate::error::{OsError, PinFailure, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
 use crate::sys::lock::Lock;
 use crate::transport::adapter::{
-    self, DEEPEST_QUEUE, Opened, SOLO_RECEIVES, USUAL_BUFFER, USUAL_RECEIVES,
+    self, DEDICATED_RECEIVES, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES,
 };
 
 /// About what a device pins for each entry of a queue.
@@ -40,39 +40,39 @@ struct Plan {
     depth: usize,
     spread: usize,
     reads: u8,
-    lends: bool,
+    binds_windows: bool,
 }
 
 /// Opens the best port that is allowed, for a job.
 pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, SetupError> {
-    let wishes = &preferences.verbs;
-    let (host, interface) = (interfaces::list().unwrap_or_default(), wishes.interface.read());
+    let preferred = &preferences.verbs;
+    let (host, interface) = (interfaces::list().unwrap_or_default(), preferred.interface.read());
     let named = host.iter().filter(|each| each.name == interface).map(|each| each.net.addr());
     let plan = Plan {
-        devices: wishes.devices.read(),
+        devices: preferred.devices.read(),
         named: named.collect(),
-        use_manager: wishes.use_manager,
-        receives: USUAL_RECEIVES * wishes.receive_queues.clamp(1, MOST_RECEIVE_QUEUES),
+        use_manager: preferred.use_manager,
+        receives: USUAL_RECEIVES * preferred.receive_queues.clamp(1, MOST_RECEIVE_QUEUES),
         depth: DEEPEST_QUEUE,
-        spread: wishes.completion_queues.clamp(1, MOST_COMPLETION_QUEUES),
+        spread: preferred.completion_queues.clamp(1, MOST_COMPLETION_QUEUES),
         reads: u8::MAX,
-        lends: false,
+        binds_windows: false,
     };
     open_as_planned(settings, plan)
 }
 
 /// Opens a port for one peer, which may have so many `reads` under way. The port that has the
 /// address `near` is preferred.
-pub fn open_solo(settings: &Settings, near: IpAddr, reads: u8) -> Result<Opened, SetupError> {
+pub fn open_dedicated(settings: &Settings, near: IpAddr, reads: u8) -> Result<Opened, SetupError> {
     let plan = Plan {
         devices: String::new(),
         named: vec![near],
         use_manager: true,
-        receives: SOLO_RECEIVES,
+        receives: DEDICATED_RECEIVES,
         depth: 32,
         spread: 1,
         reads,
-        lends: true,
+        binds_windows: true,
     };
     open_as_planned(settings, plan)
 }
@@ -84,7 +84,7 @@ pub fn has_usable_port(settings: &Settings) -> Result<(), SetupError> {
 }
 
 fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError> {
-    let Plan { named, spread, lends, .. } = plan;
+    let Plan { named, spread, binds_windows, .. } = plan;
     let (contexts, ports) = Verbs::load().and_then(device::survey).map_err(SetupError)?;
     let demanded = settings.verbs_device.as_deref();
     let mut ports = choice::rank_ports(&ports, demanded, &plan.devices).map_err(SetupError)?;
@@ -116,8 +116,11 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
     (limits.reads_in, limits.reads_out) =
         (limits.reads_in.min(plan.reads), limits.reads_out.min(plan.reads));
     let receives = plan.receives.min(limits.shared_receive_queue).min(limits.completion_queue);
-    let depth =
-        plan.depth.min(limits.send_queue).min(limits.completion_queue).max(1 + usize::from(lends));
+    let depth = plan
+        .depth
+        .min(limits.send_queue)
+        .min(limits.completion_queue)
+        .max(1 + usize::from(binds_windows));
     let make = |context: Context| {
         let domain = Domain::new(context)?;
         let completions = Completions::new(domain.clone(), receives, depth, spread)?;
@@ -134,7 +137,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
             gid,
             managed,
             depth,
-            lends,
+            binds_windows,
             timeout: settings.timeout,
             ack_timeout: ack_timeout(settings.timeout),
         })
@@ -148,7 +151,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
         adapter: Arc::new(adapter),
         receives,
         buffer_size: USUAL_BUFFER,
-        pins: !lends,
+        pins: !binds_windows,
         caveat,
     })
 }
@@ -176,7 +179,7 @@ fn find_managed_port<'a>(
 ) -> Result<(&'a Port, &'static Manager, IpAddr), String> {
     let manager = Manager::load()?;
     let locate = |&address: &IpAddr| {
-        let name = Call::bind(manager, address, Duration::ZERO).ok()?.port_name()?;
+        let name = CmConnection::bind(manager, address, Duration::ZERO).ok()?.port_name()?;
         Some((ports.iter().position(|port| port.is_named(&name))?, address))
     };
     let best_of = |addresses: &[IpAddr]| {

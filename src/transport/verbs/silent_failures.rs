@@ -31,7 +31,7 @@ pub struct SilentFailures {
     timer: Timer,
     /// When the next check is due, and how many are left.
     schedule: Lock<Option<(Instant, u8)>>,
-    /// The address of each queue pair that a link has.
+    /// The address of each queue pair that a channel has.
     queue_pairs: Lock<Vec<(QueueId, usize)>>,
 }
 

@@ -26,7 +26,7 @@ const LONGEST_KEY: usize = 40;
 const LONGEST_VALUE: usize = 640;
 
 /// An exit is not held up for longer by a launcher that has stopped answering.
-const FOR_FAREWELL: Duration = Duration::from_secs(5);
+const FINALIZE_TIMEOUT: Duration = Duration::from_secs(5);
 
 /// A conversation in PMI-1.
 pub struct Client {
@@ -120,8 +120,8 @@ impl super::Client for Client {
         Ok(all)
     }
 
-    fn say_farewell(&mut self) {
-        self.wire.timeout = self.wire.timeout.min(FOR_FAREWELL);
+    fn finalize(&mut self) {
+        self.wire.timeout = self.wire.timeout.min(FINALIZE_TIMEOUT);
         // It fails if `MPI_Finalize` has said it for us.
         let _ = self.wire.ask("finalize", "finalize_ack");
     }

@@ -111,7 +111,7 @@ fn run_job(value_room: usize, address: fn(&Arc<Launcher>, Rank) -> Address) {
                     let all = client.allgather(&format!("round{len}"), &of(rank), PATIENT);
                     assert_eq!(all, Ok((0..3).flat_map(of).collect()));
                 }
-                client.say_farewell();
+                client.finalize();
             });
         }
     });

@@ -47,7 +47,7 @@ impl Client {
             ))
         })?);
         let before = descriptors::open();
-        let greeted = run_aside(&pmix, timeout, |pmix| {
+        let greeted = run_with_timeout(&pmix, timeout, |pmix| {
             let me = pmix.init()?;
             Ok((me, pmix.job_size(me)?))
         });
@@ -70,7 +70,7 @@ impl super::Client for Client {
     ) -> Result<Vec<u8>, SetupError> {
         let (me, size, name) = (self.me, self.place.size, name.to_owned());
         let padded = [mine, &PADDING].concat();
-        let gathered = run_aside(&self.pmix, timeout, move |pmix| {
+        let gathered = run_with_timeout(&self.pmix, timeout, move |pmix| {
             pmix.share(&name, &padded)?;
             (0..size).map(|rank| pmix.bytes(me.sibling(rank), &name)).collect()
         });
@@ -83,18 +83,18 @@ impl super::Client for Client {
         Ok(all)
     }
 
-    fn say_farewell(&mut self) {
+    fn finalize(&mut self) {
         self.pmix.finalize();
     }
 
-    fn is_in_the_way(&self) -> bool {
+    fn blocks_mpi_init(&self) -> bool {
         mpi::will_need_pmix_alone()
     }
 }
 
 /// Runs `calls` on a thread of their own, which is abandoned at the time-out: not every launcher
 /// honours one. It takes no signals, and so neither do the threads that PMIx starts from it.
-fn run_aside<T: Send + 'static>(
+fn run_with_timeout<T: Send + 'static>(
     pmix: &Arc<Pmix>,
     timeout: Duration,
     calls: impl FnOnce(&Pmix) -> Result<T, Failure> + Send + 'static,

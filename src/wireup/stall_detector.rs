@@ -11,9 +11,9 @@ use crate::sys::stream::Stream;
 
 /// Remembers, from one look at a data socket to the next, since when it has been stuck.
 #[derive(Default)]
-pub struct DataSocketWatch(Option<(u64, Instant)>);
+pub struct StallDetector(Option<(u64, Instant)>);
 
-impl DataSocketWatch {
+impl StallDetector {
     /// Takes the judging over from the kernel.
     pub fn begin(socket: &Stream, role: Role, timeout: Duration) -> io::Result<()> {
         socket.only_probe()?;
@@ -34,9 +34,9 @@ impl DataSocketWatch {
     }
 
     /// The likely cause, once the network has delivered nothing for the timeout.
-    pub fn check(&mut self, line: &Negotiation, now: Instant) -> Option<PathCause> {
-        let (socket, timeout) = (line.data_socket.as_ref()?, line.plan.timeout);
-        if line.plan.role == Role::Endpoint {
+    pub fn check(&mut self, control: &Negotiation, now: Instant) -> Option<PathCause> {
+        let (socket, timeout) = (control.data_socket.as_ref()?, control.plan.timeout);
+        if control.plan.role == Role::Endpoint {
             return socket.is_silent(timeout).then_some(PathCause::Silent);
         }
         self.0 = socket.stalled_at().map(|position| {
@@ -45,7 +45,7 @@ impl DataSocketWatch {
         self.0.filter(|&(_, since)| now - since >= timeout)?;
         // The control socket is probed at least once a second if the timeout is that short.
         let is_host_silent =
-            line.socket.stream().silent_for() >= timeout.max(Duration::from_millis(1500));
+            control.socket.stream().silent_for() >= timeout.max(Duration::from_millis(1500));
         Some(match socket.is_losing_long_packets() {
             _ if is_host_silent => PathCause::Silent,
             true => PathCause::BlackHole,

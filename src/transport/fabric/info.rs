@@ -14,7 +14,7 @@ pub const PIPELINING: u64 = FI_ORDER_RMA_WAW | FI_ORDER_RMA_RAW;
 
 /// What a provider says of one of its domains.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Offer {
+pub struct ProviderInfo {
     /// With any layer above it, as in `verbs;ofi_rxm`.
     pub provider: String,
     pub domain: String,
@@ -30,7 +30,7 @@ pub struct Offer {
     pub receives: usize,
 }
 
-impl Offer {
+impl ProviderInfo {
     pub fn needs(&self, registration: c_int) -> bool {
         self.registration & registration != 0
     }
@@ -79,7 +79,7 @@ impl Offer {
     }
 }
 
-impl fmt::Display for Offer {
+impl fmt::Display for ProviderInfo {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{} on {}", self.provider, self.domain)?;
         self.address.map_or(Ok(()), |address| write!(out, " ({address})"))
@@ -104,7 +104,7 @@ pub struct Infos<'a> {
 }
 
 impl<'a> Infos<'a> {
-    /// The endpoints that can carry links and keep this `order`, of one `provider` or of all.
+    /// The endpoints that can carry channels and keep this `order`, of one `provider` or of all.
     pub fn query(
         functions: &'a Functions,
         provider: Option<&str>,
@@ -139,12 +139,12 @@ impl<'a> Infos<'a> {
     }
 
     /// Each offer, with the info that it was read from. That lives as long as the list.
-    pub fn iter(&self) -> impl Iterator<Item = (Offer, NonNull<fi_info>)> {
+    pub fn iter(&self) -> impl Iterator<Item = (ProviderInfo, NonNull<fi_info>)> {
         // SAFETY: the list is the library's, and whole.
         let next = |info: &NonNull<fi_info>| NonNull::new(unsafe { info.as_ref() }.next);
         // SAFETY: as above.
         iter::successors(NonNull::new(self.first), next)
-            .map(|info| (unsafe { Offer::read(info.as_ref()) }, info))
+            .map(|info| (unsafe { ProviderInfo::read(info.as_ref()) }, info))
     }
 }
 

@@ -9,8 +9,8 @@ fn error(number: i32) -> Fault {
     Fault::Connect(OsError(number))
 }
 
-fn tcp(host: u8, prospect: Prospect) -> Route {
-    Route::Tcp { source: None, target: ([192, 0, 2, host], 7000).into(), prospect }
+fn tcp(host: u8, likelihood: Likelihood) -> Route {
+    Route::Tcp { source: None, target: ([192, 0, 2, host], 7000).into(), likelihood }
 }
 
 /// What the network does with a call.
@@ -28,7 +28,8 @@ fn run(
     network: impl Fn(Route, Duration) -> Answer,
 ) -> (Duration, Result<Route, Fault>) {
     let began = Instant::now();
-    let (mut dial, mut now) = (Dial::persistent(routes.into(), is_near, TIMEOUT, began), began);
+    let (mut dial, mut now) =
+        (DialSchedule::persistent(routes.into(), is_near, TIMEOUT, began), began);
     for token in 0..100_000 {
         match dial.step(now) {
             Step::Call(route) => match network(route, now - began) {
@@ -47,7 +48,7 @@ fn run(
 }
 
 fn on_another_host(answer: impl Fn(Duration) -> Answer) -> (Duration, Result<Route, Fault>) {
-    run(&[Route::Unix, tcp(1, Prospect::Likely)], false, |route, time| match route {
+    run(&[Route::Unix, tcp(1, Likelihood::Likely)], false, |route, time| match route {
         Route::Unix => Answer::Failure(error(libc::ECONNREFUSED)),
         Route::Tcp { .. } => answer(time),
     })
@@ -75,7 +76,7 @@ fn what_may_pass_is_tried_until_it_does_or_until_the_time_out() {
 #[test]
 fn only_a_refusal_on_this_host_is_a_death_and_either_is_reported_within_a_second() {
     let refusal = Answer::Failure(error(libc::ECONNREFUSED));
-    let routes = [tcp(1, Prospect::Likely), tcp(2, Prospect::Possible)];
+    let routes = [tcp(1, Likelihood::Likely), tcp(2, Likelihood::Possible)];
     let (took, outcome) =
         run(&routes, false, |route, _| if route == routes[0] { refusal } else { Answer::Silence });
     let fault = outcome.unwrap_err();
@@ -90,7 +91,7 @@ fn only_a_refusal_on_this_host_is_a_death_and_either_is_reported_within_a_second
 
 #[test]
 fn a_refusal_at_an_unlikely_address_does_not_cut_an_outage_short() {
-    let routes = [tcp(1, Prospect::Likely), tcp(2, Prospect::Possible)];
+    let routes = [tcp(1, Likelihood::Likely), tcp(2, Likelihood::Possible)];
     let network = |route, time| match () {
         () if route == routes[1] => Answer::Failure(error(libc::ECONNREFUSED)),
         () if time < 30 * SECOND => Answer::Silence,
@@ -101,16 +102,16 @@ fn a_refusal_at_an_unlikely_address_does_not_cut_an_outage_short() {
 
 #[test]
 fn the_last_of_many_addresses_has_its_turn_soon() {
-    let routes = Vec::from_iter((0..=255).map(|host| tcp(host, Prospect::Possible)));
+    let routes = Vec::from_iter((0..=255).map(|host| tcp(host, Likelihood::Possible)));
     let network = |route, _| if route == routes[255] { Answer::Peer } else { Answer::Silence };
     assert!(run(&routes, false, network).0 < 3 * SECOND);
 }
 
 #[test]
 fn a_stopped_peer_is_waited_for_and_called_again_when_it_resumes() {
-    for route in [Route::Unix, tcp(1, Prospect::Likely)] {
+    for route in [Route::Unix, tcp(1, Likelihood::Likely)] {
         let began = Instant::now();
-        let mut dial = Dial::persistent(vec![route], false, TIMEOUT, began);
+        let mut dial = DialSchedule::persistent(vec![route], false, TIMEOUT, began);
         dial.called(route, Ok(1), began);
         dial.connected(1, began);
         let late = began + 10 * TIMEOUT;

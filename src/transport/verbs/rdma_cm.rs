@@ -14,15 +14,15 @@ use rdma_sys::*;
 use rustix::net::SocketAddrAny;
 
 use super::device::name_of;
-use super::library::{Blank, Manager, Owned, check, words};
-use super::queue_pair::{QueuePair, RETRIES, Terms};
+use super::library::{Blank, Manager, Owned, check, text_of};
+use super::queue_pair::{QueuePair, RETRIES, ReadLimits};
 use crate::error::{Fault, OsError};
 use crate::secret::Nonce;
 
 type Id = Owned<rdma_cm_id>;
 
 /// One end of a connection, or a listener for one. The connection lasts as long as this does.
-pub struct Call {
+pub struct CmConnection {
     manager: &'static Manager,
     /// Declared first, so that it is dropped before its channel.
     id: Id,
@@ -30,7 +30,7 @@ pub struct Call {
     milliseconds: c_int,
 }
 
-impl Call {
+impl CmConnection {
     /// An end at a free port of `host`. Each step may take `timeout`.
     pub fn bind(
         manager: &'static Manager,
@@ -98,13 +98,13 @@ impl Call {
     pub fn advance(
         &mut self,
         queue: &QueuePair,
-        terms: Terms,
+        read_limits: ReadLimits,
         password: &Nonce,
     ) -> Result<bool, Fault> {
         let manager = self.manager;
         let mut parameters = rdma_conn_param {
-            responder_resources: terms.reads_in,
-            initiator_depth: terms.reads_out,
+            responder_resources: read_limits.reads_in,
+            initiator_depth: read_limits.reads_out,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,
             srq: 1,
@@ -117,7 +117,7 @@ impl Call {
             }
             let id = self.id.as_ptr();
             let connect_queue = || {
-                queue.connect(terms, |attributes| {
+                queue.connect(read_limits, |attributes| {
                     let mut mask = 0;
                     // SAFETY: the id is live, and both results are writable.
                     check(unsafe { (manager.rdma_init_qp_attr)(id, attributes, &mut mask) })
@@ -141,7 +141,7 @@ impl Call {
                     RDMA_CM_EVENT_CONNECT_RESPONSE => connect_queue()
                         .and_then(|()| check((manager.rdma_establish)(id)))
                         .map(|()| true),
-                    _ => return Err(Fault::Adapter(words(manager.rdma_event_str, kind))),
+                    _ => return Err(Fault::Adapter(text_of(manager.rdma_event_str, kind))),
                 }
             };
             if connected.map_err(Fault::Connect)? {

@@ -7,9 +7,9 @@ use std::fmt::Write;
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
-use super::network::{Prospect, Route};
+use super::network::{Likelihood, Route};
 use crate::error::{Fault, OsError, PathCause, PathFailure};
-use crate::sys::retry::{CONNECT_PATIENCE, pause_after};
+use crate::sys::retry::{CONNECT_TIMEOUT, pause_after};
 
 /// The head start that one route has on the next. It is less if all must start within a second.
 const LONGEST_STAGGER: Duration = Duration::from_millis(200);
@@ -22,14 +22,14 @@ const MOST_CONNECTING: usize = 32;
 /// within a second. It may come from another host, so the other routes get this long to connect.
 const AFTER_REFUSAL: Duration = Duration::from_millis(700);
 
-/// What a [`Dial`] wants next.
+/// What a [`DialSchedule`] wants next.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     /// A call by this route, and then to be told of it.
     Call(Route),
     /// Nothing until a call fails, or until this time.
     Wait(Option<Instant>),
-    /// That the call on this line be ended, unless it has just connected.
+    /// That the call on this control socket be ended, unless it has just connected.
     Expire(u64),
     /// A warning: something at this address has accepted a call, and said nothing in the time allowed.
     Unanswered(SocketAddr),
@@ -41,7 +41,7 @@ pub enum Step {
 enum State {
     /// It is to be tried from this time on.
     Due(Instant),
-    /// The call on this line began at that time.
+    /// The call on this control socket began at that time.
     Connecting(u64, Instant),
     /// A peer that has been reached may take as long as it likes.
     Connected(u64, Instant),
@@ -64,7 +64,7 @@ impl Attempt {
     }
 }
 
-pub struct Dial {
+pub struct DialSchedule {
     attempts: Vec<Attempt>,
     /// The peer is on this host, so a refusal by its Unix socket shows that it has ended.
     is_near: bool,
@@ -76,12 +76,12 @@ pub struct Dial {
     next_call: Instant,
     stagger: Duration,
     /// Why there is no use in going on.
-    verdict: Option<Fault>,
+    final_fault: Option<Fault>,
     has_renewed_deadline: bool,
     has_warned: bool,
 }
 
-impl Dial {
+impl DialSchedule {
     /// A dial that tries each route once, and gives no failure a meaning of its own.
     pub fn once(routes: Vec<Route>, timeout: Duration, now: Instant) -> Self {
         Self { is_persistent: false, ..Self::persistent(routes, false, timeout, now) }
@@ -100,26 +100,26 @@ impl Dial {
             deadline: now + timeout,
             next_call: now,
             stagger: stagger.clamp(SHORTEST_STAGGER, LONGEST_STAGGER),
-            verdict: None,
+            final_fault: None,
             has_renewed_deadline: false,
             has_warned: false,
         }
     }
 
     pub fn step(&mut self, now: Instant) -> Step {
-        if let Some(fault) = self.verdict {
+        if let Some(fault) = self.final_fault {
             return Step::GiveUp(fault);
         }
         let connecting = self.attempts.iter().filter_map(|attempt| match attempt.state {
             State::Connecting(token, since) => Some((self.expiry(since), token)),
             _ => None,
         });
-        let (is_crowded, oldest) =
+        let (is_at_limit, oldest) =
             (connecting.clone().count() >= MOST_CONNECTING, connecting.min());
         let next = self.next_route(now);
         match (oldest, next) {
             (Some((expiry, token)), _) if expiry <= now => return Step::Expire(token),
-            (Some((_, token)), Some((due, _))) if due <= now && is_crowded => {
+            (Some((_, token)), Some((due, _))) if due <= now && is_at_limit => {
                 return Step::Expire(token);
             }
             (_, Some((due, route))) if due <= now => return Step::Call(route),
@@ -142,7 +142,7 @@ impl Dial {
     }
 
     fn expiry(&self, since: Instant) -> Instant {
-        (since + CONNECT_PATIENCE).min(self.deadline.max(since + self.stagger))
+        (since + CONNECT_TIMEOUT).min(self.deadline.max(since + self.stagger))
     }
 
     /// The route that has waited longest for its turn, and when that comes.
@@ -209,11 +209,12 @@ impl Dial {
         position.expect("the route came from this dial")
     }
 
-    fn position_of_line(&self, token: u64) -> Option<usize> {
+    fn position_of_token(&self, token: u64) -> Option<usize> {
         self.attempts.iter().position(|attempt| attempt.token() == Some(token))
     }
 
-    /// The call that a step asked for is under way on the line `token`, or could not be made.
+    /// The call that a step asked for is under way on the control socket `token`, or could not be
+    /// made.
     pub fn called(&mut self, route: Route, outcome: Result<u64, Fault>, now: Instant) {
         let position = self.position_of_route(route);
         match outcome {
@@ -230,9 +231,9 @@ impl Dial {
         }
     }
 
-    /// The socket of the line `token` has connected.
+    /// The socket of the control socket `token` has connected.
     pub fn connected(&mut self, token: u64, now: Instant) {
-        if let Some(position) = self.position_of_line(token) {
+        if let Some(position) = self.position_of_token(token) {
             self.attempts[position].state = State::Connected(token, now);
         }
     }
@@ -258,22 +259,23 @@ impl Dial {
         }
     }
 
-    /// The line `token` has failed. It may not be one of ours.
+    /// The control socket `token` has failed. It may not be one of ours.
     pub fn call_failed(&mut self, token: u64, fault: Fault, now: Instant) {
-        if let Some(position) = self.position_of_line(token) {
+        if let Some(position) = self.position_of_token(token) {
             self.fail(position, fault, now);
         }
     }
 
-    /// The peer was reached on the line `token`, and if that is ours, calling again would not help.
+    /// The peer was reached on the control socket `token`, and if that is ours, calling again would
+    /// not help.
     pub fn give_up(&mut self, token: u64, fault: Fault) {
-        self.verdict = self.position_of_line(token).map(|_| fault);
+        self.final_fault = self.position_of_token(token).map(|_| fault);
     }
 
     fn fail(&mut self, position: usize, fault: Fault, now: Instant) {
         let again = now + pause_after(now - self.began);
         let Attempt { route, state, failure: earlier } = self.attempts[position];
-        let is_rejection = matches!(fault, Fault::Greeting(_) | Fault::Protocol(_));
+        let is_rejection = matches!(fault, Fault::Handshake(_) | Fault::Protocol(_));
         let fault =
             if is_rejection && !self.is_persistent { fault } else { route.interpret(fault) };
         let cause = if let Fault::Path(failure) = fault { Some(failure.cause) } else { None };
@@ -301,15 +303,15 @@ impl Dial {
                 return;
             }
             (Route::Unix, _) => {
-                self.verdict = self.is_near.then_some(fault);
+                self.final_fault = self.is_near.then_some(fault);
                 State::Spent
             }
             (Route::Tcp { .. }, _) if self.is_near => State::Spent,
             (
-                Route::Tcp { prospect, .. },
+                Route::Tcp { likelihood, .. },
                 Some(PathCause::Refused | PathCause::WrongProgram | PathCause::OwnAddress),
             ) => {
-                if prospect != Prospect::Possible {
+                if likelihood != Likelihood::Possible {
                     self.deadline = self.deadline.min(now + AFTER_REFUSAL);
                     self.stagger = SHORTEST_STAGGER;
                 }
@@ -329,7 +331,7 @@ impl Route {
     /// What the failure of a call by this route shows. Only a refusal by a Unix socket can show
     /// that the peer has ended: what hangs up or refuses elsewhere need not be the peer.
     fn interpret(self, fault: Fault) -> Fault {
-        let Self::Tcp { target, prospect, .. } = self else {
+        let Self::Tcp { target, likelihood, .. } = self else {
             return match fault {
                 Fault::Connect(OsError(libc::ECONNREFUSED)) => Fault::Absent,
                 Fault::Died => Fault::Dropped,
@@ -339,11 +341,13 @@ impl Route {
         let cause = match fault {
             Fault::Connect(error) if !error.is_shortage() => PathCause::of_connecting(error),
             Fault::Died => PathCause::Reset,
-            Fault::Protocol(_) | Fault::Greeting(_) => PathCause::WrongProgram,
+            Fault::Protocol(_) | Fault::Handshake(_) => PathCause::WrongProgram,
             other => return other,
         };
-        let cause = match (prospect, cause) {
-            (Prospect::Own, PathCause::Refused | PathCause::WrongProgram) => PathCause::OwnAddress,
+        let cause = match (likelihood, cause) {
+            (Likelihood::Own, PathCause::Refused | PathCause::WrongProgram) => {
+                PathCause::OwnAddress
+            }
             _ => cause,
         };
         PathFailure::new(target, cause).into()

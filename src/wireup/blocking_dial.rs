@@ -6,21 +6,21 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Tokens;
-use super::dial::Dial;
+use super::dial_schedule::DialSchedule;
 use super::dialer::{Dialer, Outcome, Target};
-use super::greeting::Greeted;
+use super::handshake::Authenticated;
 use crate::error::{Fault, PathCause, PathFailure};
 use crate::sys::poller::Poller;
 
 /// Why one round of calls, by every route, has come to nothing.
-pub enum CallFailure {
+pub enum DialFailure {
     /// Something at this address has accepted a call, and has not answered it.
     Unanswered(SocketAddr),
     /// Each route has failed, for these reasons.
     Failed(Vec<Fault>),
 }
 
-impl CallFailure {
+impl DialFailure {
     fn faults(&self) -> &[Fault] {
         if let Self::Failed(faults) = self { faults } else { &[] }
     }
@@ -43,7 +43,7 @@ impl CallFailure {
         self.faults()
             .iter()
             .copied()
-            .find(|fault| matches!(fault, Fault::Greeting(_) | Fault::Protocol(_)))
+            .find(|fault| matches!(fault, Fault::Handshake(_) | Fault::Protocol(_)))
     }
 
     /// Whether a listener has answered, and then hung up.
@@ -55,7 +55,7 @@ impl CallFailure {
     }
 }
 
-impl Display for CallFailure {
+impl Display for DialFailure {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         let describe = |fault: &Fault| match fault {
             Fault::Path(failure) => failure.to_string(),
@@ -76,24 +76,24 @@ impl Display for CallFailure {
 
 /// Tries each route to `target` once, until `deadline`. If something has accepted a call and said
 /// nothing for `patience`, `keeps_waiting` is told its address and decides.
-pub fn call(
+pub fn dial_blocking(
     target: Target,
     (patience, deadline): (Duration, Instant),
     mut keeps_waiting: impl FnMut(SocketAddr) -> bool,
-) -> Result<Greeted, CallFailure> {
-    let failure_of = |error: std::io::Error| CallFailure::Failed(vec![error.into()]);
+) -> Result<Authenticated, DialFailure> {
+    let failure_of = |error: std::io::Error| DialFailure::Failed(vec![error.into()]);
     let poller = Arc::new(Poller::new().map_err(failure_of)?);
-    let plan = |routes| Dial::once(routes, patience, Instant::now());
+    let plan = |routes| DialSchedule::once(routes, patience, Instant::now());
     let mut dialer = Dialer::new(Tokens::new(poller.clone(), 0), target, plan);
-    let mut outcome = dialer.attend(Instant::now());
+    let mut outcome = dialer.handle_timers(Instant::now());
     loop {
         match outcome.take() {
-            Some(Outcome::Greeted(greeted)) => return Ok(greeted),
+            Some(Outcome::Authenticated(authenticated)) => return Ok(authenticated),
             Some(Outcome::Failed(_)) => {
-                return Err(CallFailure::Failed(dialer.dial().failures().collect()));
+                return Err(DialFailure::Failed(dialer.dial().failures().collect()));
             }
             Some(Outcome::Unanswered(address)) if !keeps_waiting(address) => {
-                return Err(CallFailure::Unanswered(address));
+                return Err(DialFailure::Unanswered(address));
             }
             Some(Outcome::Unanswered(_)) | None => {}
         }
@@ -103,13 +103,15 @@ pub fn call(
             .wait(Some(wake.saturating_duration_since(Instant::now())), |token| ready.push(token))
             .map_err(failure_of)?;
         let now = Instant::now();
-        outcome =
-            ready.iter().find_map(|&token| dialer.handle(token)).or_else(|| dialer.attend(now));
+        outcome = ready
+            .iter()
+            .find_map(|&token| dialer.handle(token))
+            .or_else(|| dialer.handle_timers(now));
         if outcome.is_none() && ready.is_empty() && now >= deadline {
             return Err(dialer
                 .dial()
                 .time_out()
-                .map_or_else(CallFailure::Unanswered, CallFailure::Failed));
+                .map_or_else(DialFailure::Unanswered, DialFailure::Failed));
         }
     }
 }

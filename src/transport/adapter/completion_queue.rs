@@ -21,7 +21,7 @@ pub struct Arrival {
 }
 
 /// A channel's completions.
-pub struct Mail {
+pub struct Completions {
     /// There is room for every receive buffer.
     pub arrivals: VecDeque<Arrival>,
     /// A bit for each slot whose work has succeeded.
@@ -31,7 +31,7 @@ pub struct Mail {
     pub failure: Option<Fault>,
 }
 
-impl Mail {
+impl Completions {
     pub fn with_room_for(buffers: usize) -> Self {
         Self { arrivals: VecDeque::with_capacity(buffers), done: 0, is_bound: false, failure: None }
     }
@@ -43,51 +43,56 @@ impl Mail {
 
 /// Admits frames to one channel: a random half above the id of its queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub struct Ticket(pub u64);
+pub struct ChannelKey(pub u64);
 
-impl Ticket {
+impl ChannelKey {
     pub fn queue(self) -> QueueId {
         QueueId(self.0 as u32)
     }
 }
 
 struct State {
-    /// That of the channel which has the mailbox, if one has.
-    ticket: Option<Ticket>,
+    /// That of the channel which has the completion queue, if one has.
+    channel_key: Option<ChannelKey>,
     generation: u32,
-    mail: Mail,
+    completions: Completions,
     /// The pin that the work in each slot is using. Unregistering waits for these, so they are
     /// released by whoever polls the adapter, without the channel's help.
     pins: Box<[Option<Arc<Pin>>]>,
 }
 
 /// One peer's. It serves each of that peer's channels in turn.
-pub struct Mailbox {
+pub struct CompletionQueue {
     signal: Arc<Signal>,
     state: Mutex<State>,
 }
 
-impl Mailbox {
+impl CompletionQueue {
     pub fn new(buffers: usize, signal: Arc<Signal>) -> Self {
-        let (mail, pins) = (Mail::with_room_for(buffers), vec![None; DEEPEST_QUEUE].into());
-        Self { signal, state: Mutex::new(State { ticket: None, generation: 0, mail, pins }) }
+        let (completions, pins) =
+            (Completions::with_room_for(buffers), vec![None; DEEPEST_QUEUE].into());
+        Self {
+            signal,
+            state: Mutex::new(State { channel_key: None, generation: 0, completions, pins }),
+        }
     }
 
-    /// Gives the mailbox to a new channel, unless another has it.
-    pub fn open(&self, peer: PeerId, random: u32) -> Option<Ticket> {
+    /// Gives the completion queue to a new channel, unless another has it.
+    pub fn open(&self, peer: PeerId, random: u32) -> Option<ChannelKey> {
         let state = &mut *self.state.lock();
         state.generation += 1;
         let id = QueueId::new(peer, state.generation);
-        let ticket = Ticket(u64::from(random) << u32::BITS | u64::from(id.0));
-        state.ticket.is_none().then(|| *state.ticket.insert(ticket))
+        let channel_key = ChannelKey(u64::from(random) << u32::BITS | u64::from(id.0));
+        state.channel_key.is_none().then(|| *state.channel_key.insert(channel_key))
     }
 
-    /// Takes it from its channel, and adds the last of the mail to `taken`. The queue must have stopped.
-    pub fn close(&self, taken: &mut Mail) {
+    /// Takes it from its channel, and adds the last of the completions to `taken`. The queue must
+    /// have stopped.
+    pub fn close(&self, taken: &mut Completions) {
         for slot in 0..DEEPEST_QUEUE {
             let _dropped_after_unlocking = self.state.lock().pins[slot].take();
         }
-        self.state.lock().ticket = None;
+        self.state.lock().channel_key = None;
         self.collect(taken);
     }
 
@@ -100,30 +105,31 @@ impl Mailbox {
     pub fn deliver_done(&self, queue: QueueId, slot: u8) -> bool {
         let mut _dropped_after_unlocking = None;
         self.update(
-            |ticket| ticket.queue() == queue,
+            |channel_key| channel_key.queue() == queue,
             |state| {
-                state.mail.done |= 1 << slot;
+                state.completions.done |= 1 << slot;
                 _dropped_after_unlocking = state.pins[usize::from(slot)].take();
             },
         )
     }
 
-    /// Has `write` add to the mail, if there is a channel and it `is_addressee`. Says whether so.
+    /// Has `write` add to the completions, if there is a channel and it `is_recipient`. Says
+    /// whether so.
     pub fn deliver(
         &self,
-        is_addressee: impl FnOnce(Ticket) -> bool,
-        write: impl FnOnce(&mut Mail),
+        is_recipient: impl FnOnce(ChannelKey) -> bool,
+        write: impl FnOnce(&mut Completions),
     ) -> bool {
-        self.update(is_addressee, |state| write(&mut state.mail))
+        self.update(is_recipient, |state| write(&mut state.completions))
     }
 
     fn update(
         &self,
-        is_addressee: impl FnOnce(Ticket) -> bool,
+        is_recipient: impl FnOnce(ChannelKey) -> bool,
         write: impl FnOnce(&mut State),
     ) -> bool {
         let state = &mut *self.state.lock();
-        let is_delivered = state.ticket.is_some_and(is_addressee);
+        let is_delivered = state.channel_key.is_some_and(is_recipient);
         if is_delivered {
             write(state);
             self.signal.raise();
@@ -131,12 +137,12 @@ impl Mailbox {
         is_delivered
     }
 
-    /// Adds the mail to `taken`.
-    pub fn collect(&self, taken: &mut Mail) {
-        let mail = &mut self.state.lock().mail;
-        taken.arrivals.extend(mail.arrivals.drain(..));
-        taken.done |= mem::take(&mut mail.done);
-        taken.is_bound |= mem::take(&mut mail.is_bound);
-        taken.failure = taken.failure.or(mail.failure.take());
+    /// Adds the completions to `taken`.
+    pub fn collect(&self, taken: &mut Completions) {
+        let completions = &mut self.state.lock().completions;
+        taken.arrivals.extend(completions.arrivals.drain(..));
+        taken.done |= mem::take(&mut completions.done);
+        taken.is_bound |= mem::take(&mut completions.is_bound);
+        taken.failure = taken.failure.or(completions.failure.take());
     }
 }

@@ -13,12 +13,12 @@ use crate::sys::stream::Stream;
 use crate::sys::tcp;
 
 /// A connection and the part of a piece that has arrived so far.
-pub struct Link {
+pub struct Connection {
     stream: Arc<Stream>,
     partial: Vec<u8>,
 }
 
-impl Link {
+impl Connection {
     /// Wraps a stream that does not block.
     pub fn new(stream: Arc<Stream>) -> Self {
         let partial = Vec::new();
@@ -83,7 +83,7 @@ impl Link {
     }
 }
 
-impl AsFd for Link {
+impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }

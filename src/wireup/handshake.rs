@@ -16,7 +16,7 @@ use zerocopy::IntoBytes;
 
 use super::message::{Message, Preamble};
 use super::socket::Socket;
-use crate::error::{Fault, GreetingFailure, OsError};
+use crate::error::{Fault, HandshakeFailure, OsError};
 use crate::secret::{Nonce, Secret};
 use crate::sys::random;
 
@@ -46,8 +46,8 @@ impl Credentials {
     }
 }
 
-/// What the two ends of a greeted socket share, and nobody else knows. With it the dialer can open
-/// a *follow-up*: another socket that the listener knows to be from the same process.
+/// What the two ends of an authenticated socket share, and nobody else knows. With it the dialer
+/// can open a *follow-up*: another socket that the listener knows to be from the same process.
 #[derive(Clone)]
 pub struct Session(Credentials);
 
@@ -69,8 +69,8 @@ impl Session {
 }
 
 /// A socket whose other end has proved the secret.
-pub struct Greeted {
-    /// Nothing beyond the greeting has been read from it.
+pub struct Authenticated {
+    /// Nothing beyond the handshake has been read from it.
     pub socket: Socket,
     /// What the other end says of itself.
     pub introduction: Vec<u8>,
@@ -89,20 +89,20 @@ enum Stage {
     Welcome,
 }
 
-/// What came of reading a socket that is being greeted.
+/// What came of reading a socket that is being authenticated.
 pub enum Progress {
     Waiting,
     /// The dialer's socket has connected.
     Connected,
     /// The dialer has proved itself, so the listener may be counting on this connection.
     Committed,
-    /// The greeting is over. It gives the other end's introduction, and the credentials that it has
-    /// proved.
+    /// The handshake is over. It gives the other end's introduction, and the credentials that it
+    /// has proved.
     Done(Vec<u8>, Credentials),
 }
 
-/// A greeting that is under way.
-pub struct Greeting {
+/// A handshake that is under way.
+pub struct Handshake {
     pub socket: Socket,
     is_dialer: bool,
     stage: Stage,
@@ -110,7 +110,7 @@ pub struct Greeting {
     nonces: [Nonce; 2],
 }
 
-impl Greeting {
+impl Handshake {
     /// That of a socket which has yet to connect.
     pub fn dial(socket: Socket) -> Result<Self, Fault> {
         let nonces = [random::bytes()?, Nonce::default()];
@@ -190,7 +190,7 @@ impl Greeting {
                     credentials(session).filter(is_proved)
                 else {
                     let _ = self.send(&Message::Refused { has_secret: usual.has_secret });
-                    return Err(GreetingFailure::WrongSecret.into());
+                    return Err(HandshakeFailure::WrongSecret.into());
                 };
                 let proof = secret.prove(&[LISTENER, self.nonces.as_bytes(), introduction]);
                 self.send(&Message::Welcome { proof, introduction })?;
@@ -200,14 +200,14 @@ impl Greeting {
                 match usual.secret.verify(&[LISTENER, self.nonces.as_bytes(), introduction], &proof)
                 {
                     true => Ok(Progress::Done(introduction.to_vec(), usual.clone())),
-                    false => Err(GreetingFailure::WrongSecret.into()),
+                    false => Err(HandshakeFailure::WrongSecret.into()),
                 }
             }
             (Stage::Welcome, Message::Refused { has_secret }) => {
                 Err(Fault::from(match (usual.has_secret, has_secret) {
-                    (false, true) => GreetingFailure::WantsSecret,
-                    (true, false) => GreetingFailure::HasNoSecret,
-                    _ => GreetingFailure::WrongSecret,
+                    (false, true) => HandshakeFailure::WantsSecret,
+                    (true, false) => HandshakeFailure::HasNoSecret,
+                    _ => HandshakeFailure::WrongSecret,
                 }))
             }
             _ => Err(Fault::Protocol("it spoke out of turn")),
@@ -215,9 +215,9 @@ impl Greeting {
     }
 
     /// The outcome of [`Progress::Done`].
-    pub fn finish(self, introduction: Vec<u8>, proved: &Credentials) -> Greeted {
+    pub fn finish(self, introduction: Vec<u8>, proved: &Credentials) -> Authenticated {
         let session = Session::new(&proved.secret, &self.nonces);
         let follows = Some(proved.session).filter(|&id| id != 0);
-        Greeted { socket: self.socket, introduction, session, follows }
+        Authenticated { socket: self.socket, introduction, session, follows }
     }
 }

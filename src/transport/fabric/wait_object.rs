@@ -17,32 +17,32 @@ const QUIET_PER_PAUSE: u32 = 4;
 const QUIET_PER_PAUSE_AT_WORK: u32 = 256;
 
 /// A timer that is set for longer than this is brought forward by new work.
-const BRISK: Duration = Duration::from_millis(1);
+const LONGEST_PAUSE_AFTER_POST: Duration = Duration::from_millis(1);
 
-pub struct Alarm {
+pub struct WaitObject {
     all: Poller,
     timer: Timer,
 }
 
 /// How the alarm is set.
-pub struct Setting {
+pub struct WaitState {
     is_armed: bool,
     /// The provider's descriptor is in the set. While the application polls, it would only make
     /// noise.
     is_listening: bool,
     pause: Option<Duration>,
     /// Something has happened since the alarm was last armed.
-    pub is_stirred: bool,
+    pub had_activity: bool,
     quiet_since: Instant,
 }
 
-impl Setting {
+impl WaitState {
     pub fn new() -> Self {
         Self {
             is_armed: false,
             is_listening: false,
             pause: None,
-            is_stirred: false,
+            had_activity: false,
             quiet_since: Instant::now(),
         }
     }
@@ -50,13 +50,13 @@ impl Setting {
     /// How long to sleep before polling, for a provider that will not say when. One that
     /// `has_work` of ours may be moving it only when polled, with no event to show for it.
     pub fn back_off(&self, has_work: bool) -> Duration {
-        let quiet = if self.is_stirred { Duration::ZERO } else { self.quiet_since.elapsed() };
+        let quiet = if self.had_activity { Duration::ZERO } else { self.quiet_since.elapsed() };
         let per_pause = if has_work { QUIET_PER_PAUSE_AT_WORK } else { QUIET_PER_PAUSE };
         (quiet / per_pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
     }
 }
 
-impl Alarm {
+impl WaitObject {
     pub fn new() -> io::Result<Self> {
         let (all, timer) = (Poller::new()?, Timer::new()?);
         all.add(&timer, 0)?;
@@ -66,48 +66,49 @@ impl Alarm {
     /// Rings when `descriptor` is readable, and after `pause`.
     pub fn arm(
         &self,
-        setting: &mut Setting,
+        wait_state: &mut WaitState,
         descriptor: Option<BorrowedFd<'_>>,
         mut pause: Option<Duration>,
     ) {
-        if let Some(descriptor) = descriptor.filter(|_| !setting.is_listening) {
-            setting.is_listening = self.all.add(descriptor, 0).is_ok();
-            pause = pause.or((!setting.is_listening).then(|| setting.back_off(false)));
+        if let Some(descriptor) = descriptor.filter(|_| !wait_state.is_listening) {
+            wait_state.is_listening = self.all.add(descriptor, 0).is_ok();
+            pause = pause.or((!wait_state.is_listening).then(|| wait_state.back_off(false)));
         }
-        if mem::take(&mut setting.is_stirred) {
-            setting.quiet_since = Instant::now();
+        if mem::take(&mut wait_state.had_activity) {
+            wait_state.quiet_since = Instant::now();
         }
-        setting.is_armed = true;
-        self.set_timer(setting, pause);
+        wait_state.is_armed = true;
+        self.set_timer(wait_state, pause);
     }
 
     /// Makes sure of a poll soon, for work that came after the alarm was armed. If that is only
     /// work that was refused again, a timer that is running will do.
     #[inline]
-    pub fn hasten(&self, setting: &mut Setting, needs_polling: bool) {
-        let is_late =
-            setting.pause.map_or(needs_polling, |pause| setting.is_stirred && pause > BRISK);
-        if setting.is_armed && is_late {
-            self.set_timer(setting, Some(SHORTEST_PAUSE));
+    pub fn poll_soon(&self, wait_state: &mut WaitState, needs_polling: bool) {
+        let is_late = wait_state.pause.map_or(needs_polling, |pause| {
+            wait_state.had_activity && pause > LONGEST_PAUSE_AFTER_POST
+        });
+        if wait_state.is_armed && is_late {
+            self.set_timer(wait_state, Some(SHORTEST_PAUSE));
         }
     }
 
-    pub fn silence(&self, setting: &mut Setting, descriptor: Option<BorrowedFd<'_>>) {
-        if let Some(descriptor) = descriptor.filter(|_| mem::take(&mut setting.is_listening)) {
+    pub fn disarm(&self, wait_state: &mut WaitState, descriptor: Option<BorrowedFd<'_>>) {
+        if let Some(descriptor) = descriptor.filter(|_| mem::take(&mut wait_state.is_listening)) {
             self.all.remove(descriptor);
         }
-        setting.is_armed = false;
-        self.set_timer(setting, None);
+        wait_state.is_armed = false;
+        self.set_timer(wait_state, None);
     }
 
-    fn set_timer(&self, setting: &mut Setting, pause: Option<Duration>) {
-        if mem::replace(&mut setting.pause, pause).or(pause).is_some() {
+    fn set_timer(&self, wait_state: &mut WaitState, pause: Option<Duration>) {
+        if mem::replace(&mut wait_state.pause, pause).or(pause).is_some() {
             self.timer.set(pause);
         }
     }
 }
 
-impl AsFd for Alarm {
+impl AsFd for WaitObject {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.all.as_fd()
     }

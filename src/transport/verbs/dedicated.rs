@@ -3,7 +3,7 @@
 use std::net::Ipv4Addr;
 use std::sync::Arc;
 
-use super::setup::{has_usable_port, open_solo};
+use super::setup::{has_usable_port, open_dedicated};
 use crate::error::{Fault, SetupError};
 use crate::log;
 use crate::settings::{Settings, TransportKind};
@@ -12,12 +12,12 @@ use crate::transport::adapter::AdapterTransport;
 use crate::transport::{Connecting, Device, Setup, Transport};
 
 /// Opens an adapter for each channel.
-pub struct SoloVerbs {
+pub struct DedicatedVerbs {
     settings: Settings,
     reads: u8,
 }
 
-impl SoloVerbs {
+impl DedicatedVerbs {
     /// The transport for peers that may each have so many `reads` under way. It fails if the host
     /// has no port that the `settings` allow.
     pub fn new(settings: &Settings, reads: u8) -> Result<Self, SetupError> {
@@ -25,7 +25,7 @@ impl SoloVerbs {
     }
 }
 
-impl Transport for SoloVerbs {
+impl Transport for DedicatedVerbs {
     fn kind(&self) -> TransportKind {
         TransportKind::Verbs
     }
@@ -38,10 +38,10 @@ impl Transport for SoloVerbs {
         // The library opens descriptors of its own.
         let _reserved = StandardReserved::enter();
         let near = setup.local_address.unwrap_or(Ipv4Addr::LOCALHOST.into());
-        let opened = open_solo(&self.settings, near, self.reads).map_err(|why| {
+        let opened = open_dedicated(&self.settings, near, self.reads).map_err(|why| {
             log!(Warn, "cannot use verbs: {why}");
             Fault::Adapter("its port cannot be opened")
         });
-        AdapterTransport::prepare_solo(opened?, setup)
+        AdapterTransport::prepare_dedicated(opened?, setup)
     }
 }
