@@ -24,7 +24,7 @@ features := $(if $(with_verbs),,--no-default-features)
 
 VERSION := $(shell sed -n '1,/^version/s/^version = "\(.*\)"/\1/p' Cargo.toml)
 HEADERS := $(wildcard include/*.h)
-PROGRAMS := $(basename $(notdir $(wildcard src/bin/*)))
+PROGRAMS := $(basename $(notdir $(wildcard crates/programs/src/bin/*)))
 SHARED_LIBRARY := libphoton.so.0.0.0
 SHARED_LINKS := libphoton.so.0 libphoton.so
 STAGED := $(BUILD)/staged
@@ -45,7 +45,8 @@ MAKEFLAGS += --no-print-directory
 all: $(STAGED) $(BUILD)/lib/libphoton.a $(BUILD)/lib/pkgconfig/photon.pc ## Build everything into build/ (the default)
 
 # Make knows the sources so that `sudo make install` after `make` does not need cargo.
-$(STAGED): Cargo.toml Cargo.lock $(shell find src crates/bindgen-bridge crates/libphoton) $(BUILD)/with-verbs.$(VERBS)
+$(STAGED): Cargo.toml Cargo.lock $(shell find src crates/libphoton crates/programs/src crates/verbs-sys) \
+  crates/programs/Cargo.toml $(BUILD)/with-verbs.$(VERBS)
 	@command -v $(firstword $(CARGO)) >/dev/null || { \
 	  echo "Building needs cargo (https://rustup.rs). Under sudo, run 'make' as yourself first." >&2; \
 	  exit 1; }
@@ -105,7 +106,7 @@ uninstall: ## Remove what `make install` installed
 	@$(refresh_loader_cache)
 
 DIST_FILES := $(wildcard .ci .gitignore *.md *.toml Cargo.lock LICENSE Makefile \
-  benches c_tests crates docs examples fuzz/Cargo.* fuzz/fuzz_targets include pkgconfig proptest-regressions scripts src tests)
+  benches c_tests crates docs examples fuzz/Cargo.* fuzz/fuzz_targets include pkgconfig proptest-regressions scripts src)
 
 dist: ## Pack the sources into build/photon-VERSION.tar.gz
 	@mkdir -p $(BUILD)
@@ -147,11 +148,13 @@ test: packages-for-test ## Run each test- target below but test-rdma-whole and t
 	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
+tested_packages := --package photon --package photon-programs
+
 rust-tests: packages-for-test
-	$(cargo) test --package photon $(features) --no-run
+	$(cargo) test $(tested_packages) $(features) --no-run
 
 test-rust: packages-for-test ## The unit and property tests
-	$(cargo) test --package photon $(features)
+	$(cargo) test $(tested_packages) $(features)
 
 test-loom: packages-for-test ## The models of the lock-free code
 	RUSTFLAGS="--cfg loom" \
@@ -195,8 +198,7 @@ fuzz: ## Fuzz each decoder for FUZZ_SECONDS; needs cargo-fuzz
 lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings and shellcheck
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
-	$(cargo) clippy --locked --package photon --package libphoton --no-default-features --all-targets \
-	  -- -D warnings
+	$(cargo) clippy --locked --no-default-features --all-targets -- -D warnings
 	scripts/lint-c $(STRICT_CFLAGS)
 	scripts/lint-shell
 
@@ -209,9 +211,8 @@ DUEL_CASES ?=
 .PHONY: bench duel sweep bench-transfers bench-collectives bench-pool bench-windows bench-load \
   bench-scale bench-verbs bench-fabric
 
-bench: duel ## The duel, each bench- target below that needs no device or provider, then the hot paths
+bench: duel ## The duel, then each bench- target below that needs no device or provider
 	@$(MAKE) -j1 bench-transfers bench-collectives bench-pool bench-windows bench-load bench-scale
-	$(cargo) bench --package photon-hot-paths
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
   --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2

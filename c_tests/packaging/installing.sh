@@ -19,7 +19,8 @@ nothing_forbidden_ran() { fails compgen -G "$scratch/forbidden-*"; }
 reuse_dependencies() {
   mkdir -p "$2"
   cp -a "$compiled_dependencies" "$2/release"
-  cargo clean --manifest-path "$1/Cargo.toml" --target-dir "$2" --release -p photon -p libphoton
+  cargo clean --manifest-path "$1/Cargo.toml" --target-dir "$2" --release \
+    -p photon -p libphoton -p photon-programs
   fails compgen -G "$2/release/deps/libphoton*"
 }
 

@@ -14,7 +14,6 @@ pub mod handlers;
 pub mod heap;
 pub mod host;
 pub mod interfaces;
-pub mod launch;
 pub mod lock;
 pub mod mapping;
 pub mod pages;

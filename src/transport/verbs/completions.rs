@@ -9,8 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 use std::{iter, ptr};
 
-use rdma_sys::ibv_event_type::*;
-use rdma_sys::*;
+use verbs_sys::ibv_event_type::*;
+use verbs_sys::*;
 
 use super::domain::Domain;
 use super::library::{AsyncEvent, Blank, Owned, check, last_error, text_of};
@@ -194,8 +194,7 @@ impl Completions {
     /// # Safety
     /// The event must be the device's, and not yet acknowledged.
     unsafe fn interpret(&self, event: &AsyncEvent) -> Option<Event> {
-        let is_among =
-            |kinds: [ibv_event_type; 3]| kinds.iter().any(|&kind| kind as c_uint == event.kind);
+        let is_among = |kinds: [c_uint; 3]| kinds.contains(&event.kind);
         // SAFETY: the function has a constant text for every code.
         let text = unsafe { text_of(self.domain.context.verbs.ibv_event_type_str, event.kind) };
         if is_among([IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR]) {

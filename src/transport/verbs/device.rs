@@ -4,7 +4,7 @@ use std::ffi::{CStr, c_int};
 use std::net::Ipv6Addr;
 use std::{fs, slice};
 
-use rdma_sys::*;
+use verbs_sys::*;
 
 use super::choice::{Gid, Medium, Port, choose_partition};
 use super::library::{Blank, GidEntry, Owned, RecentVerbs, Verbs, check, last_error};

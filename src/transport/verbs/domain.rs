@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU16;
 use std::sync::atomic::Ordering::Relaxed;
 
-use rdma_sys::*;
+use verbs_sys::*;
 
 use super::device::Context;
 use super::library::Owned;

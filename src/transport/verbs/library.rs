@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use std::sync::OnceLock;
 use std::{io, mem};
 
-use rdma_sys::*;
+use verbs_sys::*;
 
 use crate::error::OsError;
 use crate::sys::cancellation;

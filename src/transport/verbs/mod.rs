@@ -22,7 +22,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
-use rdma_sys::{ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_sge, ibv_srq};
+use verbs_sys::{ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_sge, ibv_srq};
 
 use self::choice::{Gid, Port};
 use self::completions::Completions;

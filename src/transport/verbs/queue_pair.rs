@@ -4,9 +4,9 @@ use std::ffi::c_int;
 use std::ptr;
 use std::sync::Arc;
 
-use rdma_sys::ibv_qp_attr_mask as Mask;
-use rdma_sys::ibv_qp_state::*;
-use rdma_sys::*;
+use verbs_sys::ibv_qp_attr_mask as Mask;
+use verbs_sys::ibv_qp_state::*;
+use verbs_sys::*;
 
 use super::VerbsAdapter;
 use super::choice::Addressing;
@@ -241,7 +241,8 @@ fn describe(queue: QueueId, work: &Work) -> (ibv_send_wr, ibv_sge) {
     };
     if let Some(target) = target {
         let remote_addr = device_address(target.address, target.key);
-        request.wr.rdma = rdma_t { remote_addr, rkey: target.key as u32 };
+        request.wr.rdma.remote_addr = remote_addr;
+        request.wr.rdma.rkey = target.key as u32;
     }
     let key = work.key.unwrap_or(0);
     let addr = device_address(work.bytes.address() as u64, key);

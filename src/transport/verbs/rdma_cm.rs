@@ -9,9 +9,9 @@ use std::os::fd::BorrowedFd;
 use std::time::Duration;
 use std::{ptr, slice};
 
-use rdma_sys::rdma_cm_event_type::*;
-use rdma_sys::*;
 use rustix::net::SocketAddrAny;
+use verbs_sys::rdma_cm_event_type::*;
+use verbs_sys::*;
 
 use super::device::name_of;
 use super::library::{Blank, Manager, Owned, check, text_of};

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use rdma_sys::ibv_srq_init_attr;
+use verbs_sys::ibv_srq_init_attr;
 
 use super::VerbsAdapter;
 use super::choice::{self, Port};
@@ -195,7 +195,7 @@ fn find_managed_port<'a>(
 fn shared_receive_queue(
     domain: &Domain,
     entries: usize,
-) -> Result<Owned<rdma_sys::ibv_srq>, OsError> {
+) -> Result<Owned<verbs_sys::ibv_srq>, OsError> {
     let (verbs, mut wanted) = (domain.context.verbs, ibv_srq_init_attr::blank());
     (wanted.attr.max_wr, wanted.attr.max_sge) = (entries as u32, 1);
     // SAFETY: the adapter keeps the domain for as long as the queue.

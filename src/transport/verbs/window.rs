@@ -1,10 +1,9 @@
 //! Lending a range to the peer of one queue pair.
 
 use std::ffi::c_int;
-use std::ptr;
 use std::sync::Arc;
 
-use rdma_sys::{
+use verbs_sys::{
     ibv_access_flags as Access, ibv_mw, ibv_mw_bind_info, ibv_mw_type, ibv_send_wr, ibv_wr_opcode,
 };
 
@@ -49,8 +48,7 @@ pub fn lend(
         length: extent.size(),
         mw_access_flags: remote,
     };
-    request.bind_mw_tso_union.bind_mw =
-        rdma_sys::bind_mw_t { mw: window.as_ptr(), rkey: key, bind_info };
+    request.set_binding(window.as_ptr(), key, bind_info);
     // SAFETY: the window and the region are live, and in the queue pair's domain.
     unsafe { queue.post_bind(request) }
         .map_err(|cause| PinFailure { len: extent.size(), cause })?;
@@ -69,13 +67,13 @@ fn vary(key: u32, serial: &mut u8) -> u32 {
 fn allocate(domain: &Domain) -> Option<Owned<ibv_mw>> {
     unsafe extern "C" fn release(window: *mut ibv_mw) -> c_int {
         // SAFETY: it is called once, for a live window.
-        unsafe { rdma_sys::ibv_dealloc_mw(window) }
+        unsafe { verbs_sys::ibv_dealloc_mw(window) }
     }
     domain.context.limits.has_windows.then_some(())?;
     // SAFETY: the domain is live, and the caller keeps it so for as long as the window.
     unsafe {
-        let window = rdma_sys::ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
-        Owned::new(window.unwrap_or(ptr::null_mut()), release).ok()
+        let window = verbs_sys::ibv_alloc_mw(domain.as_ptr(), ibv_mw_type::IBV_MW_TYPE_2);
+        Owned::new(window, release).ok()
     }
 }
 

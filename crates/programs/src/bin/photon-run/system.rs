@@ -1,4 +1,4 @@
-//! What `photon-run` needs of the system and cannot have in safe Rust. The library uses none of it.
+//! What `photon-run` needs of the system and cannot have in safe Rust.
 
 use std::os::fd::{AsFd, BorrowedFd, FromRawFd, OwnedFd};
 use std::os::unix::process::CommandExt;

@@ -4,7 +4,7 @@
 //! group, reaches it once, through us. The main thread supervises and never writes while ranks
 //! run; a second thread relays their output, so a stalled reader cannot delay a signal.
 
-#![forbid(unsafe_code)]
+#![deny(unsafe_code)]
 
 mod arguments;
 mod family;
@@ -12,13 +12,15 @@ mod output;
 mod relay;
 mod start;
 mod supervisor;
+#[expect(unsafe_code, reason = "it blocks signals, and prepares the ranks between fork and exec")]
+mod system;
 mod wait;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
 
+use crate::system::Signals;
 use photon::error::{Context, SetupError};
-use photon::sys::launch::Signals;
 
 use arguments::{Job, Request};
 use family::Family;

@@ -6,8 +6,8 @@
 use std::collections::{HashMap, HashSet};
 use std::{fs, io};
 
+use crate::system::foreign_group;
 use photon::Rank;
-use photon::sys::launch::foreign_group;
 use rustix::process::{self, Pid, Signal, WaitId, WaitIdOptions, WaitOptions, WaitStatus};
 
 /// The processes for which the launcher answers.

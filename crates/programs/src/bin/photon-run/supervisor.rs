@@ -5,9 +5,9 @@ use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
 use std::time::{Duration, Instant};
 
+use crate::system::{Received, Signals};
 use photon::Rank;
 use photon::error::Context;
-use photon::sys::launch::{Received, Signals};
 use rustix::process::{self, Signal};
 
 use crate::Failure;

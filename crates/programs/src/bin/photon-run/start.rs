@@ -4,9 +4,9 @@ use std::io;
 use std::net::Ipv4Addr;
 use std::process::{Command, Stdio};
 
+use crate::system::{Signals, detach_and_tether};
 use photon::Rank;
 use photon::error::{Context, SetupError};
-use photon::sys::launch::{Signals, detach_and_tether};
 use photon::sys::{random, tcp};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};

@@ -9,7 +9,7 @@ use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 use std::{mem, ptr};
 
-use photon::sys::lock::Lock;
+use parking_lot::Mutex;
 use rustix::process::{self, Pid, Signal};
 use rustix::pty::{self, OpenptFlags};
 
@@ -101,13 +101,13 @@ impl Outcome {
 
 /// Everything that has come from a stream so far.
 struct Capture {
-    bytes: Arc<Lock<Vec<u8>>>,
+    bytes: Arc<Mutex<Vec<u8>>>,
     reader: JoinHandle<()>,
 }
 
 impl Capture {
     fn new(mut stream: impl Read + Send + 'static) -> Self {
-        let bytes = Arc::new(Lock::new(Vec::new()));
+        let bytes = Arc::new(Mutex::new(Vec::new()));
         let shared = Arc::clone(&bytes);
         let reader = thread::spawn(move || {
             let mut buffer = [0; 4096];
