@@ -4,8 +4,6 @@
 
 mod agreement;
 pub mod external;
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 mod inheritance;
 mod mpi;
 mod pmi;

@@ -189,9 +189,9 @@ mod tests {
         let memory = Guarded::new(len);
         for offset in [0, len / 2, len - rustix::param::page_size()] {
             let word = memory.part(offset, 8);
-            assert!(!is_known_readable(word.as_source()));
+            assert!(!is_on_known_page(word.as_source(), Right::Read));
             assert_eq!(check_write(word), Ok(()));
-            assert!(is_known_readable(word.as_source()));
+            assert!(is_on_known_page(word.as_source(), Right::Read));
             memory.protect(offset, MprotectFlags::empty());
             forget(memory.extent());
             assert_eq!(check_read(word.as_source()), Err(Refusal::Protected));

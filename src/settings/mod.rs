@@ -1,7 +1,5 @@
 //! What the user asks for through `PHOTON_*` environment variables.
 
-#[cfg(any(test, fuzzing))]
-pub(crate) mod fuzz;
 mod parse;
 mod preferences;
 mod table;

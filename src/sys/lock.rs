@@ -195,6 +195,8 @@ pub fn wait_until(mut done: impl FnMut() -> bool) {
 
 #[cfg(test)]
 mod tests {
+    use std::sync::atomic::AtomicBool;
+
     use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 
     use super::*;

@@ -126,9 +126,9 @@ mod tests {
 
             let deadline = Instant::now() + Duration::from_secs(10);
             let listener = Listener::bind_reserved(address).unwrap();
-            let caller = Stream::connect(None, address, Traffic::Bulk, deadline).unwrap();
+            let caller = Stream::dial(None, address, Traffic::Bulk).unwrap();
             wait_for(&listener, PollFlags::IN, deadline).unwrap();
-            let callee = listener.accept().unwrap();
+            let (callee, _) = listener.accept().unwrap();
             for socket in [listener.as_fd(), caller.as_fd(), callee.as_fd()] {
                 assert_eq!(fcntl_getfd(socket), Ok(FdFlags::CLOEXEC));
             }

@@ -136,6 +136,13 @@ mod tests {
         Allowed { filter, host }
     }
 
+    fn ends(route: Route) -> (Option<std::net::IpAddr>, SocketAddr) {
+        let Route::Tcp { source, target, .. } = route else {
+            panic!("the root has no Unix socket")
+        };
+        (source, target)
+    }
+
     fn root(address: &str, is_public_name: bool) -> Resolved {
         Resolved { addresses: vec![address.parse().unwrap()], is_public_name }
     }
@@ -146,7 +153,7 @@ mod tests {
         for root in [root("0.0.0.0:7", false), root("127.0.1.1:7", true)] {
             let host = imaginary_host(&filter);
             assert_eq!(list(&host.listening_addresses(&root).unwrap()), "198.51.100.7:7");
-            assert_eq!(host.routes(&root).unwrap()[0].target.to_string(), "198.51.100.7:7");
+            assert_eq!(ends(host.routes(&root).unwrap()[0]).1.to_string(), "198.51.100.7:7");
         }
     }
 
@@ -154,7 +161,7 @@ mod tests {
     fn a_member_calls_from_the_root_s_subnet_first_and_never_from_loopback() {
         let filter = filter(&["lo", "eth0", "ib0"]);
         let routes = imaginary_host(&filter).routes(&root("198.51.100.1:7", false));
-        let sources: Vec<_> = routes.unwrap().iter().map(|route| route.source).collect();
+        let sources: Vec<_> = routes.unwrap().iter().map(|&route| ends(route).0).collect();
         assert_eq!(sources, ["198.51.100.7", "192.0.2.7"].map(|ip| ip.parse().ok()));
     }
 }

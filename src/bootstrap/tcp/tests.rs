@@ -6,10 +6,8 @@ use std::os::unix::thread::JoinHandleExt;
 use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
-use zerocopy::IntoBytes;
-
-use super::wire::Preamble;
 use super::*;
+use crate::WIRE_VERSION;
 use crate::settings::Hidden;
 use crate::sys::interfaces::Selector;
 use crate::sys::tcp::Reservation;
@@ -112,9 +110,9 @@ fn check_rounds(exchange: &mut dyn Exchange, lengths: &[usize]) -> Result<(), Se
     Ok(())
 }
 
-fn next_version() -> Preamble {
-    let version = Preamble::OURS.version + 1;
-    Preamble { version, ..Preamble::OURS }
+/// What a release with this wire `version` says first.
+fn preamble(version: u16) -> Vec<u8> {
+    [b"photon\0e\x03\0", &version.to_le_bytes()[..]].concat()
 }
 
 #[test]
@@ -196,7 +194,7 @@ fn strangers_are_dropped_and_hold_up_nobody() {
     let mut silent: Vec<_> = (0..100).map(|_| rig.call()).collect();
     drop(rig.call());
     let mut unfinished = rig.call();
-    unfinished.write_all(Preamble::OURS.as_bytes()).unwrap();
+    unfinished.write_all(&preamble(WIRE_VERSION)).unwrap();
     let mut junk = rig.call();
     junk.write_all(b"GET / HTTP/1").unwrap();
     for dropped in [&mut junk, &mut silent[0]] {
@@ -217,10 +215,12 @@ fn a_wrong_secret_fails_its_owner_and_not_the_job() {
 
 #[test]
 fn a_member_believes_no_impostor() {
-    let false_proof = [Preamble::OURS.as_bytes(), &[1; 48]].concat();
+    // Each message has its length and its kind in front.
+    let (challenge, welcome) = ([&[17, 0, 0][..], &[1; 16]], [&[33, 0, 2][..], &[1; 32]]);
+    let false_proof = [preamble(WIRE_VERSION), challenge.concat(), welcome.concat()].concat();
     for (script, words) in [
         (false_proof, "has another PHOTON_SECRET"),
-        (next_version().as_bytes().to_vec(), "speaks version 2"),
+        (preamble(WIRE_VERSION + 1), "speaks version"),
         (b"220 mail is ready".to_vec(), "does not speak"),
     ] {
         let mut rig = Rig::new(2);
@@ -244,9 +244,9 @@ fn a_time_out_mentions_a_caller_of_another_version() {
     rig.settings.timeout = Duration::from_secs(1);
     let root = rig.start(0);
     let mut caller = rig.call();
-    caller.write_all(next_version().as_bytes()).unwrap();
+    caller.write_all(&preamble(WIRE_VERSION + 1)).unwrap();
     let error = root.join().unwrap().unwrap_err().0;
-    assert!(error.contains("8 and 11 more") && error.contains("speaks version 2"), "{error}");
+    assert!(error.contains("8 and 11 more") && error.contains("speaks version"), "{error}");
 }
 
 #[test]

@@ -109,36 +109,34 @@ fn loom_landing_without_its_fence_is_caught() {
 
 /// What a sleeper shares with its senders.
 #[derive(Default)]
-struct House {
+struct Sleeper {
     rings: [Tiny; 2],
     watches: [Watch; 2],
-    doorbell: ReadyPeers<1>,
-    bell: AtomicBool,
+    ready: ReadyPeers<1>,
+    doorbell: AtomicBool,
 }
 
-impl House {
+impl Sleeper {
     /// The thread says whether it took the ring to be watched, and so made no call.
-    fn send(house: &Arc<Self>, sender: usize) -> thread::JoinHandle<bool> {
-        let house = house.clone();
+    fn send(sleeper: &Arc<Self>, sender: usize) -> thread::JoinHandle<bool> {
+        let sleeper = sleeper.clone();
         thread::spawn(move || {
-            assert!(write(&mut Writer::default(), &house.rings[sender], 1, 0));
-            let seems_watched = house.watches[sender].will_notice();
+            assert!(write(&mut Writer::default(), &sleeper.rings[sender], 1, 0));
+            let seems_watched = sleeper.watches[sender].will_notice();
             if !seems_watched {
-                house.doorbell.call(2, sender as u32, || _ = house.bell.swap(true, Relaxed));
+                sleeper.ready.insert(2, sender as u32, || _ = sleeper.doorbell.swap(true, Relaxed));
             }
             seems_watched
         })
     }
 
-    /// Arms the bell and takes the last look before sleep. Gives the senders whose frames it sees.
-    fn doze(&self, number: u32, mut looked_at: Vec<usize>) -> Vec<usize> {
-        self.doorbell.arm(number);
-        if self.doorbell.has_callers() {
-            self.doorbell.callers(2).drain(|caller| {
-                assert!(self.rings[caller as usize].has(0), "a call came before its frame");
-                looked_at.push(caller as usize);
-            });
-        }
+    /// Arms the doorbell and takes the last look before sleep. Gives the senders whose frames it sees.
+    fn prepare_to_sleep(&self, number: u32, mut looked_at: Vec<usize>) -> Vec<usize> {
+        self.ready.arm(number);
+        self.ready.drain(2, &mut |peer| {
+            assert!(self.rings[peer as usize].has(0), "a peer was ready before its frame");
+            looked_at.push(peer as usize);
+        });
         looked_at.retain(|&sender| self.rings[sender].has(0));
         looked_at
     }
@@ -147,31 +145,31 @@ impl House {
 #[test]
 fn loom_a_rank_that_stops_watching_and_sleeps_misses_no_frame() {
     explore(|| {
-        let house = Arc::new(House::default());
-        house.watches[0].set(true);
-        let sending = House::send(&house, 0);
-        house.watches[0].set(false);
-        let seen = house.doze(1, vec![0]);
+        let sleeper = Arc::new(Sleeper::default());
+        sleeper.watches[0].set(true);
+        let sending = Sleeper::send(&sleeper, 0);
+        sleeper.watches[0].set(false);
+        let seen = sleeper.prepare_to_sleep(1, vec![0]);
         // A sender that saw the old flag has only a light fence, and so may be missed by the first
         // look. Its store arrives within the grace period, for which the join stands. A sender
         // that comes any later sees the new flag, and gets no help from the second look.
         let was_in_grace = sending.join().unwrap();
-        let seen_later = was_in_grace && house.rings[0].has(0);
-        assert!(seen.contains(&0) || seen_later || house.bell.load(Relaxed));
+        let seen_later = was_in_grace && sleeper.rings[0].has(0);
+        assert!(seen.contains(&0) || seen_later || sleeper.doorbell.load(Relaxed));
     });
 }
 
 #[test]
 fn loom_a_late_caller_does_not_disarm_the_next_sleep() {
     explore(|| {
-        let house = Arc::new(House::default());
-        house.doorbell.arm(1);
-        let sending = [0, 1].map(|sender| House::send(&house, sender));
+        let sleeper = Arc::new(Sleeper::default());
+        sleeper.ready.arm(1);
+        let sending = [0, 1].map(|sender| Sleeper::send(&sleeper, sender));
         // The rank wakes for some reason, and goes back to sleep.
-        house.bell.swap(false, Relaxed);
-        let seen = house.doze(3, Vec::new());
+        sleeper.doorbell.swap(false, Relaxed);
+        let seen = sleeper.prepare_to_sleep(3, Vec::new());
         sending.into_iter().for_each(|sender| assert!(!sender.join().unwrap()));
-        assert!(seen.len() == 2 || house.bell.load(Relaxed));
+        assert!(seen.len() == 2 || sleeper.doorbell.load(Relaxed));
     });
 }
 
