@@ -31,6 +31,7 @@ STAGED := $(BUILD)/staged
 
 # Cargo schedules its own jobs, and warns if it is shown a job server that it cannot reach.
 cargo := env -u MAKEFLAGS -u MFLAGS $(CARGO)
+tested_packages := --package photon --package photon-programs
 cargo_output := $(CARGO_TARGET_DIR)/$(CARGO_BUILD_TARGET:%=%/)release
 # Compiles a program in $(BUILD)/programs against the staged library.
 link_photon := -Iinclude -L$(BUILD)/lib -lphoton -Wl,-rpath,'$$ORIGIN/../lib'
@@ -137,23 +138,26 @@ demo: packages-for-demo ## Move and check data between two ranks; print latency 
 
 EXAMPLES := $(addprefix $(BUILD)/programs/,halo active_messages block_server block_client)
 
-examples: $(EXAMPLES) ## Build the examples into build/programs
+examples: $(EXAMPLES) ## Build the examples in C into build/programs
 
 $(BUILD)/programs/demo $(EXAMPLES): $(BUILD)/programs/%: examples/%.c $(wildcard examples/*.h) $(HEADERS) \
   $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) -pthread $< $(link_photon) -o $@
 
+# It is built as the Rust tests are, which spares them and it a second build of the library.
+$(BUILD)/programs/ring: examples/ring.rs $(STAGED)
+	$(cargo) build $(tested_packages) $(features) --example ring
+	install -D "$(cargo_output:%/release=%/debug)/examples/ring" $@
+
 test: packages-for-test ## Run each test- target below but test-rdma-whole and test-aarch64, then the demo
 	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
-tested_packages := --package photon --package photon-programs
-
 rust-tests: packages-for-test
 	$(cargo) test $(tested_packages) $(features) --no-run
 
-test-rust: packages-for-test ## The unit and property tests
+test-rust: packages-for-test ## The unit and property tests, and those of the programs and the Rust interface
 	$(cargo) test $(tested_packages) $(features)
 
 test-loom: packages-for-test ## The models of the lock-free code
@@ -179,7 +183,7 @@ test-launchers: packages-for-test $(STAGED) ## Programs with and without MPI, un
 test-mpi: packages-for-test $(STAGED) ## The collectives against MPI's, and late-form programs under both MPIs
 	c_tests/mpi/run.sh $(BUILD)
 
-test-examples: packages-for-test $(EXAMPLES) ## The examples, which check their own results
+test-examples: packages-for-test $(EXAMPLES) $(BUILD)/programs/ring ## The examples, which check their own results
 	c_tests/examples.sh $(BUILD)
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way

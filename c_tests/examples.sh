@@ -19,6 +19,8 @@ for transport in shm tcp; do
     check "halo, $ranks ranks over $transport" says $transport $ranks halo "equals the serial run"
     check "active messages, $ranks ranks over $transport" \
       says $transport $ranks active_messages "Every answer was right"
+    check "the ring in Rust, $ranks ranks over $transport" \
+      says $transport $ranks ring "${ranks}00 hops round a ring of $ranks"
   done
 done
 check "a file through the block server, over tcp" c_tests/block_copy.sh "$build" tcp

@@ -5,6 +5,7 @@
 //! the layers, which depend on each other in one direction only.
 
 pub mod abi;
+mod api;
 pub mod bootstrap;
 pub mod endpoint;
 pub mod error;
@@ -24,6 +25,11 @@ pub mod wireup;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod testing;
+
+pub use self::api::{
+    Endpoint, EndpointOptions, Error, ErrorKind, Event, Ids, Job, Listener, Region, RemoteRegion,
+    RemoteWindow, Result, Rights, Window,
+};
 
 /// A process's number within its job, from 0.
 pub type Rank = u32;

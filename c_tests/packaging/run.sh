@@ -8,6 +8,7 @@ source c_tests/checks.sh
 source c_tests/launch.sh
 source c_tests/packaging/installing.sh
 source c_tests/packaging/linking.sh
+source c_tests/packaging/rust_dependent.sh
 source c_tests/packaging/system_packages.sh
 
 checkout=$PWD
@@ -49,6 +50,10 @@ check "archive: DESTDIR and LIBDIR stage a system package" stages_a_system_packa
 check "archive: a prefix may have a space in it" installs_under_a_space
 check "archive: make uninstall removes its own files only" uninstalls
 check_installation archive
+
+check "rust: the ring builds in a crate that depends on this one by git URL" ring_builds_by_git_url
+check "rust: that crate sees nothing but the safe interface" dependent_sees_no_internals
+forget_repository
 
 if [[ -e $checkout/.git ]]; then
   check "the archive has every file that git has" archive_is_complete

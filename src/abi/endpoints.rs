@@ -6,8 +6,9 @@ use std::ptr;
 use super::arguments::{Out, address_of, lend, lend_mut};
 use super::boundary::Call;
 use super::endpoint_options::{read_options, read_timeout};
-use super::handles::{self, ENDPOINTS, LISTENERS, photonEndpoint, photonListener, run_logged};
+use super::handles::{ENDPOINTS, LISTENERS, photonEndpoint, photonListener, run_logged};
 use super::types::*;
+use crate::api::process;
 use crate::endpoint::{Endpoint, Error, Listener, Options};
 use crate::error;
 use crate::sys::bytes::LazyText;
@@ -30,7 +31,7 @@ unsafe fn open<H>(
         let (out, options) = (Out::required(out, "the handle's pointer"), read_options(options));
         out.iter().for_each(|out| out.set(ptr::null_mut()));
         let logger = options.as_ref().map(|it| it.logger.clone()).unwrap_or_default();
-        handles::inside_call(|| {
+        process::inside_call(|| {
             run_logged(call, &logger, || {
                 let out = out?;
                 make(LazyText::new(host).read(), options?).map(|handle| out.set(handle))
@@ -52,7 +53,7 @@ pub unsafe extern "C" fn photon_listen(
 ) -> c_int {
     let listen = |host: String, options| {
         let host = Some(&*host).filter(|host| !host.is_empty());
-        Ok(LISTENERS.add(Listener::open(handles::context()?, host, port, options)?))
+        Ok(LISTENERS.add(Listener::open(process::context()?, host, port, options)?))
     };
     // SAFETY: the caller's pointers are null or sound.
     unsafe { open(Call("photon_listen"), (host, options), out, listen) }
@@ -111,7 +112,7 @@ pub unsafe extern "C" fn photon_connect(
     let connect = |name: String, options| match host.is_null() {
         true => Err(error::Error::Null("the host").into()),
         false => Ok(ENDPOINTS.add(Endpoint::connect(
-            handles::context,
+            process::context,
             (&name, port),
             options,
             read_timeout(timeout_ms)?,

@@ -4,22 +4,20 @@
 
 #![expect(non_camel_case_types, reason = "these are the C names")]
 
-use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::c_int;
-use std::mem::ManuallyDrop;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicUsize, compiler_fence};
-use std::sync::{Arc, Weak};
-use std::{io, ptr};
+use std::ptr;
+use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::boundary::Call;
 use super::types::*;
-use crate::endpoint::{Context, Endpoint, Error, Listener, Logger, exit};
+use crate::api::process::inside_call;
+use crate::endpoint::{Endpoint, Error, Listener, Logger, exit};
 use crate::error::Fault;
 use crate::log::Level;
 use crate::sys::lock::{self, Lock};
-use crate::{log, rma};
 
 /// What a listener's handle seems to point to.
 pub enum photon_listener_t {}
@@ -33,13 +31,6 @@ pub type photonEndpoint = *mut photon_endpoint_t;
 
 pub static LISTENERS: Table<Listener> = Table::new("listener", Listener::logger);
 pub static ENDPOINTS: Table<Endpoint> = Table::new("endpoint", Endpoint::logger);
-
-static CONTEXT: Lock<Weak<Context>> = Lock::new(Weak::new());
-
-thread_local! {
-    /// How many calls on listeners and endpoints this thread is in.
-    static CALLS: Cell<u32> = const { Cell::new(0) };
-}
 
 pub struct Table<T> {
     open: Lock<BTreeMap<usize, Arc<T>>>,
@@ -95,26 +86,9 @@ impl<T> Table<T> {
     }
 }
 
-/// What the open listeners and endpoints share. It is made for the first, and ends with the last.
-pub fn context() -> io::Result<Arc<Context>> {
-    let mut shared = CONTEXT.lock();
-    let context = shared.upgrade().map_or_else(|| Context::new().map(Arc::new), Ok)?;
-    *shared = Arc::downgrade(&context);
-    Ok(context)
-}
-
-/// Delivers what the open endpoints have sent, while `meanwhile` runs.
-pub fn close_at_exit(meanwhile: impl FnOnce()) {
-    let context = || CONTEXT.try_lock().and_then(|context| context.upgrade());
-    // A signal handler that exits from inside a call may have interrupted a lock's holder.
-    if CALLS.get() > 0 && !rma::is_between_polls() {
-        if !ManuallyDrop::new(context()).as_ref().is_none_or(|context| context.settle()) {
-            log!(Error, "messages may be lost: a signal handler exits from inside a call");
-        }
-        return meanwhile();
-    }
-    exit::run(|| ENDPOINTS.with(|open| open.values().cloned().collect()), meanwhile);
-    ManuallyDrop::new(context()).iter().for_each(|context| context.halt());
+/// The endpoints that `exit` must close.
+pub fn open_endpoints() -> Vec<Arc<Endpoint>> {
+    ENDPOINTS.with(|open| open.values().cloned().collect())
 }
 
 /// Forgets the parent's objects, whose thread and descriptors are not here.
@@ -126,21 +100,7 @@ pub unsafe fn abandon_after_fork() {
     unsafe {
         lock::replace_after_fork(&LISTENERS.open, BTreeMap::new());
         lock::replace_after_fork(&ENDPOINTS.open, BTreeMap::new());
-        lock::replace_after_fork(&CONTEXT, Weak::new());
     }
-}
-
-/// Runs a call that may take the locks of endpoints.
-pub fn inside_call<T>(call: impl FnOnce() -> T) -> T {
-    let count = |step| {
-        compiler_fence(SeqCst);
-        CALLS.set(CALLS.get().wrapping_add_signed(step));
-        compiler_fence(SeqCst);
-    };
-    count(1);
-    let result = call();
-    count(-1);
-    result
 }
 
 /// Runs the body of a call whose failure goes to `logger`.

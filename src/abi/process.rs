@@ -8,18 +8,14 @@ use crate::memory::Registry;
 use crate::sys::checkers::leaks;
 use crate::sys::checkers::sanitizers::InsideLibrary;
 use crate::sys::gate::{self, Gate};
-use crate::sys::lock::Lock;
 use crate::sys::{cancellation, fd};
-use crate::{bootstrap, endpoint, rma};
+use crate::{api, bootstrap, endpoint, rma};
 
 /// Open between `photon_init` and `photon_finalize`.
 pub static JOB: Gate<Job> = Gate::closed();
 
 /// Outlives any job: programs register before init, and read key records after release.
 pub static REGISTRY: Registry = Registry::empty();
-
-/// Held throughout init and finalize.
-pub static LIFECYCLE: Lock<()> = Lock::new(());
 
 #[used]
 #[unsafe(link_section = ".init_array")]
@@ -41,7 +37,7 @@ extern "C" fn at_load() {
 extern "C" fn at_exit() {
     let _guards = (cancellation::Disabled::enter(), InsideLibrary::enter());
     let leave_job = || drop(panic::catch_unwind(super::lifecycle::leave_at_exit));
-    let _ = panic::catch_unwind(|| handles::close_at_exit(leave_job));
+    let _ = panic::catch_unwind(|| api::process::close_at_exit(handles::open_endpoints, leave_job));
     // A launcher may end the process as soon as it has left.
     if !gate::is_inside() || rma::is_between_polls() {
         let _ = panic::catch_unwind(bootstrap::leave_launcher);
@@ -65,7 +61,7 @@ unsafe extern "C" fn in_child() {
     // SAFETY: this is the only thread, and everything that owned a descriptor is forgotten.
     unsafe {
         leaks::reveal_after_fork();
-        LIFECYCLE.raw().reset_after_fork();
+        api::process::abandon_after_fork();
         fd::OPEN.raw().reset_after_fork();
         fd::OPEN.lock().close_all();
         REGISTRY.after_fork();

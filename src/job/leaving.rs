@@ -85,6 +85,11 @@ impl LeavingError {
         self.0.iter()
     }
 
+    /// Whether a peer may yet read or write memory that was registered.
+    pub fn is_memory_in_use(&self) -> bool {
+        self.0.iter().any(|cause| matches!(cause, Unfinished::Copy(_)))
+    }
+
     fn unless_empty(unfinished: Vec<Unfinished>) -> Result<(), Self> {
         if unfinished.is_empty() { Ok(()) } else { Err(Self(unfinished)) }
     }

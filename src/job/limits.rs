@@ -18,6 +18,15 @@ pub struct Limits {
 }
 
 impl Limits {
+    /// Those of a program that asks for nothing.
+    pub const USUAL: Self = Self {
+        id_len: 8,
+        eager_len: Some(1024),
+        packed_len: 128,
+        requests: 1 << 20,
+        unreceived: 256 << 20,
+        request_slots: 1024,
+    };
     /// The most that [`id_len`](Self::id_len) may be.
     pub const LONGEST_ID: u32 = 16 << 10;
     /// The most that [`packed_len`](Self::packed_len) may be.

@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use super::collective::CollectiveId;
+use super::flush::Flush;
 use super::session::Continuation;
 use super::{Awaited, Class, Event, Job, Ledger, Queues, RequestId, Share, Wanted};
 use crate::error::Error;
@@ -71,6 +72,20 @@ impl Job {
         self.wait_for(&|| Awaited::Flush(flush.borrow().awaited_peer()), |_| {
             Ok(self.has_flush_ended(&mut flush.borrow_mut())?.then_some(()))
         })
+    }
+
+    /// Waits until what was posted to `peer` has ended, well or badly, and so has given its buffers
+    /// up. It reports nothing, and cannot be interrupted.
+    pub fn wait_until_ended(&self, peer: Rank) {
+        let (mut flush, mut is_posted) = (Flush::default(), false);
+        self.poll_until(None, &|| Awaited::Flush(Some(peer)), |_| {
+            if self.worker.lock(peer).link.tokens().next().is_none() {
+                return Some(());
+            }
+            // Other threads may keep the link busy, so a flush marks the end of what counts.
+            is_posted = is_posted || self.add_to_flush(&mut flush, [peer].into_iter()).is_ok();
+            is_posted.then(|| self.flush_outcome(&mut flush)).flatten().map(drop)
+        });
     }
 
     /// Makes a `post` with completion. Unless it `has_local_id`, the program has nothing to pace

@@ -111,6 +111,12 @@ impl Pool {
         class.and_then(Class::take).map_or_else(|| self.grow(class, size), Ok)
     }
 
+    /// The place of `size` zeroed bytes with a registration of their own, so that their key dies
+    /// when they are freed.
+    pub fn allocate_separate(&self, size: u64) -> Result<Remote, Error> {
+        self.grow(None, size)
+    }
+
     #[cold]
     fn grow(&self, class: Option<&Class>, size: u64) -> Result<Remote, Error> {
         let no_memory = |_| Error::NoPoolMemory { size };

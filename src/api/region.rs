@@ -1,0 +1,214 @@
+//! Memory that the ranks of a job may read and write, and the descriptors that name it.
+
+use std::fmt;
+use std::ops::RangeBounds;
+use std::sync::Arc;
+
+use rustc_hash::FxHashSet;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::memory::{Memory, check_fit, without_unwinding};
+use super::process::ProcessLocal;
+use super::rank::RankState;
+use super::{Error, Result};
+use crate::Rank;
+use crate::memory::{Extent, Key, Remote};
+use crate::sys::bytes::Destination;
+use crate::sys::lock::Lock;
+
+/// Memory of this rank's that every rank of the job may read and write.
+///
+/// [`Job::allocate`](crate::Job::allocate) makes one that owns its memory, and
+/// [`Job::with_region`](crate::Job::with_region) one that borrows it. Peers may write at any time, so
+/// a region gives no reference to its bytes: [`read`](Self::read) and [`write`](Self::write) copy.
+///
+/// Dropping it waits for this rank's puts and gets that use it, and for the peers' accesses that
+/// have begun. Later ones are refused. It may outlive its job, and is then ordinary memory.
+pub struct Region {
+    state: ProcessLocal<RankState>,
+    memory: Memory,
+    descriptor: RemoteRegion,
+    is_borrowed: bool,
+    /// The ranks that it has been put to or got from.
+    peers: Lock<FxHashSet<Rank>>,
+}
+
+impl Region {
+    pub(super) fn allocate(state: &Arc<RankState>, len: usize) -> Result<Self> {
+        let place = state.job.pool.allocate_separate(len as u64).map_err(Error::of_job)?;
+        // SAFETY: the pool keeps the memory until `drop` frees it, or else for as long as `state`.
+        let memory = unsafe { Memory::new(place.address as usize, len) };
+        Ok(Self::new(state, memory, place.key, false))
+    }
+
+    /// # Safety
+    /// The region must be dropped before the borrow of `bytes` ends, and before the job is finalized.
+    pub(super) unsafe fn borrow(state: &Arc<RankState>, bytes: &mut [u8]) -> Result<Self> {
+        // SAFETY: the caller's condition.
+        let memory = unsafe { Memory::of(bytes) };
+        // An empty range could take the key of the registration beside it.
+        let key = if memory.len() == 0 {
+            Key::NONE
+        } else {
+            let (registry, extent) = (state.registry.0, extent_of(&memory));
+            // SAFETY: `drop` ends the registration, and until then the bytes are only copied.
+            unsafe { registry.register(extent) }.map_err(Error::of_job)?;
+            without_unwinding(|| registry.lookup(extent).expect("it was just registered").key())
+        };
+        Ok(Self::new(state, memory, key, true))
+    }
+
+    fn new(state: &Arc<RankState>, memory: Memory, key: Key, is_borrowed: bool) -> Self {
+        let place = Remote { address: memory.address() as u64, key };
+        let descriptor = RemoteRegion { rank: state.job.rank(), place, len: memory.len() as u64 };
+        let state = ProcessLocal::new(state.clone());
+        Self { state, memory, descriptor, is_borrowed, peers: Lock::default() }
+    }
+
+    /// How many bytes it has.
+    pub fn len(&self) -> usize {
+        self.memory.len()
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+
+    /// What a rank needs in order to use it. See [`Job::exchange`](crate::Job::exchange).
+    pub fn descriptor(&self) -> RemoteRegion {
+        self.descriptor
+    }
+
+    /// Fills `into` with the bytes from `offset` on.
+    ///
+    /// Bytes that are being written meanwhile come out as a mixture of old and new.
+    pub fn read(&self, offset: usize, into: &mut [u8]) -> Result<()> {
+        self.state.get().and_then(|_| self.memory.read(offset, into))
+    }
+
+    /// Copies `from` to the bytes from `offset` on.
+    pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
+        self.state.get().and_then(|_| self.memory.write(offset, from))
+    }
+
+    /// The bytes in `range`, as this end of a transfer that `state` is about to post to `peer`.
+    ///
+    /// # Safety
+    /// They must be used for nothing else, and be posted while this region is still borrowed.
+    pub(super) unsafe fn end_of_transfer(
+        &self,
+        state: &Arc<RankState>,
+        peer: Rank,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Destination<'static>> {
+        if !Arc::ptr_eq(self.state.get()?, state) {
+            return Err(Error::invalid("the region belongs to another job"));
+        }
+        self.peers.lock().insert(peer);
+        // SAFETY: `drop` waits for what has been posted to these peers.
+        unsafe { self.memory.part(range) }
+    }
+
+    fn release(&self, state: &RankState) {
+        // A link that could not be drained may still use the memory, which then goes with the job.
+        if state.has_left() && !self.is_borrowed {
+            return;
+        }
+        let job = &state.job;
+        self.peers.lock().iter().for_each(|&peer| job.wait_until_ended(peer));
+        job.apply_arrivals();
+        let released = match self.is_borrowed {
+            true if self.is_empty() => Ok(()),
+            true => state.registry.0.unregister(extent_of(&self.memory), true),
+            false => job.pool.free(self.descriptor.place, || ()),
+        };
+        released.expect("only this ends the registration");
+    }
+}
+
+fn extent_of(memory: &Memory) -> Extent {
+    let start = memory.address() as u64;
+    Extent { start, end: start + memory.len() as u64 }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // In the child of a `fork`, nothing else has the memory.
+        let _ = self.state.call(|state| {
+            without_unwinding(|| state.releasing(|| self.release(state)));
+            Ok(())
+        });
+    }
+}
+
+impl fmt::Debug for Region {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.debug_struct("Region").field("len", &self.len()).finish_non_exhaustive()
+    }
+}
+
+/// Names a [`Region`] of some rank of the job.
+///
+/// It keeps nothing alive. The owner checks every access, so a descriptor that is stale or made up
+/// reaches nothing but regions, and an access outside them is [refused](crate::ErrorKind::Refused).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct RemoteRegion {
+    rank: Rank,
+    place: Remote,
+    len: u64,
+}
+
+#[derive(FromBytes, IntoBytes)]
+#[repr(C)]
+struct Wire {
+    address: U64,
+    len: U64,
+    key: [U64; 2],
+    rank: U32,
+}
+
+impl RemoteRegion {
+    /// The length of [`to_bytes`](Self::to_bytes).
+    pub const ENCODED_LEN: usize = size_of::<Wire>();
+
+    /// The rank that has the region.
+    pub fn rank(&self) -> Rank {
+        self.rank
+    }
+
+    /// How many bytes the region has.
+    pub fn len(&self) -> u64 {
+        self.len
+    }
+
+    /// Whether it has none.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// The form in which to send it to another rank.
+    pub fn to_bytes(&self) -> [u8; Self::ENCODED_LEN] {
+        let Self { rank, place: Remote { address, key }, len } = *self;
+        let key = [key.id.into(), key.token.into()];
+        zerocopy::transmute!(Wire {
+            address: address.into(),
+            len: len.into(),
+            key,
+            rank: rank.into()
+        })
+    }
+
+    /// Undoes [`to_bytes`](Self::to_bytes).
+    pub fn from_bytes(bytes: [u8; Self::ENCODED_LEN]) -> Self {
+        let Wire { address, len, key: [id, token], rank } = zerocopy::transmute!(bytes);
+        let key = Key { id: id.get(), token: token.get() };
+        Self { rank: rank.get(), place: Remote { address: address.get(), key }, len: len.get() }
+    }
+
+    /// The place of `len` bytes at `offset`, if it has them.
+    pub(super) fn place_of(&self, offset: u64, len: usize) -> Result<Remote> {
+        check_fit(offset, len, self.len).map(|()| self.place.offset(offset as usize))
+    }
+}
