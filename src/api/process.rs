@@ -2,11 +2,11 @@
 //! `fork` do to the objects of the Rust interface. `abi::process` installs the hooks.
 
 use std::cell::Cell;
-use std::io;
 use std::mem::{self, ManuallyDrop};
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicU64, compiler_fence};
 use std::sync::{Arc, Weak};
+use std::{io, thread};
 
 use super::rank::RankState;
 use super::{Error, ErrorKind, Result};
@@ -115,15 +115,16 @@ pub fn context() -> io::Result<Arc<Context>> {
 /// Runs a call that may take locks which [`close_at_exit`] needs.
 #[inline]
 pub fn inside_call<T>(call: impl FnOnce() -> T) -> T {
-    struct Inside;
+    struct Inside(bool);
     impl Drop for Inside {
         #[inline]
         fn drop(&mut self) {
+            rma::set_began_unwinding(self.0);
             count_calls(-1);
         }
     }
     count_calls(1);
-    let _inside = Inside;
+    let _inside = Inside(rma::set_began_unwinding(thread::panicking()));
     call()
 }
 

@@ -27,7 +27,7 @@ pub use self::connection::{Connection, Session};
 pub use self::credits::{CreditReturn, Credits};
 pub use self::link::{Body, Handler, Link, Payload, Received, Status};
 pub use self::operation::{Access, Data, Message, Operation};
-pub use self::peer::{Locked, Peer};
+pub use self::peer::{Locked, Peer, set_began_unwinding};
 pub use self::progress::{is_progress_thread, start_progress_thread, with_wireup};
 pub use self::queue::{Queue, Queued, Token};
 pub use self::wait::{is_between_polls, poll_until};

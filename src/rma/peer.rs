@@ -1,5 +1,6 @@
 //! One peer's lock, and what can be seen of the peer without it.
 
+use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -101,6 +102,17 @@ impl<S: Session> DerefMut for Locked<'_, S> {
     }
 }
 
+thread_local! {
+    static BEGAN_UNWINDING: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Says whether this thread's call began during a panic, as one from a program's destructor may,
+/// and gives the earlier answer. Such a panic has interrupted no holder of a peer's lock.
+#[inline]
+pub fn set_began_unwinding(is_so: bool) -> bool {
+    BEGAN_UNWINDING.replace(is_so)
+}
+
 impl<S: Session> Drop for Locked<'_, S> {
     #[inline(always)]
     fn drop(&mut self) {
@@ -108,7 +120,7 @@ impl<S: Session> Drop for Locked<'_, S> {
             (&mut *self.connection, &mut self.notifier);
         let (mut status, live) = connection.session.summary();
         status |= connection.link.status();
-        if thread::panicking() {
+        if thread::panicking() && !BEGAN_UNWINDING.get() {
             // The next poll ends the connection.
             (connection.is_poisoned, connection.has_changed) = (true, true);
             status |= Status::BUSY;

@@ -204,8 +204,11 @@ fn stale_and_forged_descriptors_are_refused(job: Job) -> photon::Result<()> {
         }
         assert_eq!(kind(job.fetch_add(&target, 0, 1)), Some(ErrorKind::Refused));
     }
-    job.get(&source, .., &dropped, 0, Ids::local(6))?;
-    assert_eq!(job.wait().unwrap_err().operation(), Some((peer, 6)));
+    // Over shm the refusal may be known during the post.
+    match job.get(&source, .., &dropped, 0, Ids::local(6)) {
+        Ok(()) => assert_eq!(job.wait().unwrap_err().operation(), Some((peer, 6))),
+        Err(error) => assert_eq!(error.kind(), ErrorKind::Refused),
+    }
     job.barrier()?;
     assert!(borrowed == [7; 1024] && private == [7; 1024] && contents(&successor) == [0; 1024]);
     Ok(())
