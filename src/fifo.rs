@@ -33,11 +33,6 @@ impl<T: Default> Fifo<T> {
     }
 
     #[inline(always)]
-    pub fn try_push(&mut self, value: T) -> Result<(), TryReserveError> {
-        self.make_room_for(self.len() + 1).map(|()| self.push_into_room(value))
-    }
-
-    #[inline(always)]
     pub fn len(&self) -> usize {
         self.tail - self.head
     }
@@ -47,13 +42,7 @@ impl<T: Default> Fifo<T> {
         self.head == self.tail
     }
 
-    /// For a queue that stays short, or has been given room.
-    #[inline(always)]
-    pub fn push(&mut self, value: T) {
-        self.try_push(value).expect("a short queue can always grow");
-    }
-
-    /// [`push`](Self::push) for a queue that has the capacity.
+    /// Adds a value to a queue that has the capacity.
     #[inline(always)]
     pub fn push_into_room(&mut self, value: T) {
         // A vacant slot holds a default, which owns nothing.
@@ -69,33 +58,6 @@ impl<T: Default> Fifo<T> {
         let value = mem::take(self.slots.get_mut(self.head & (self.slots.len() - 1))?);
         self.head += 1;
         Some(value)
-    }
-
-    /// The first value, which [`skip`](Self::skip) then pops.
-    #[inline(always)]
-    pub fn front(&self) -> Option<&T> {
-        if self.is_empty() {
-            None
-        } else {
-            self.slots.get(self.head & self.slots.len().wrapping_sub(1))
-        }
-    }
-
-    /// Pops a first value that owns nothing, and so can stand for a default.
-    #[inline(always)]
-    pub fn skip(&mut self) {
-        self.head += 1;
-    }
-
-    /// The values, from the first on.
-    pub fn iter(&self) -> impl DoubleEndedIterator<Item = &T> {
-        (self.head..self.tail).map(|count| &self.slots[count & (self.slots.len() - 1)])
-    }
-
-    /// A number that goes up by one with each pop.
-    #[inline(always)]
-    pub fn pops(&self) -> usize {
-        self.head
     }
 
     /// Gives back the room beyond `keep` that is not in use.
@@ -135,11 +97,15 @@ mod tests {
                 match step {
                     0 => fifo.shrink_to(2),
                     1..5 => prop_assert_eq!(fifo.pop(), model.pop_front()),
-                    _ => (fifo.push(number), model.push_back(number)).0,
+                    _ => {
+                        fifo.make_room_for(fifo.len() + 1).unwrap();
+                        fifo.push_into_room(number);
+                        model.push_back(number);
+                    }
                 }
                 prop_assert_eq!(fifo.len(), model.len());
-                prop_assert!(fifo.iter().eq(&model));
             }
+            prop_assert!(std::iter::from_fn(|| fifo.pop()).eq(model));
         }
     }
 }

@@ -1,26 +1,36 @@
-//! A drop-in replacement for the Photon RDMA library.
+//! One-sided communication between processes, over shared memory, InfiniBand, RoCE, libfabric or TCP.
 //!
-//! The product is the C interface in `include/`. The Rust items are public for the project's own
-//! programs, tests and benchmarks, and may change in any release. `docs/architecture.md` explains
-//! the layers, which depend on each other in one direction only.
+//! - A [`Job`] is a set of ranks that start together. They put to and get from each other's
+//!   [`Region`]s, and learn of that by [`Event`]s.
+//! - An [`Endpoint`] connects two processes that start separately and need not trust each other. They
+//!   send messages, and lend each other [`Window`]s.
+//!
+//! `docs/rust.md` is the guide. The crate also has the entry points of the C library, which is a
+//! drop-in replacement for Photon 1.1, and `docs/architecture.md` explains the layers beneath both.
 
-pub mod abi;
+// Some code is reached only through `internals`. The workspace builds with it, and so finds what is dead.
+#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+
+mod abi;
 mod api;
-pub mod bootstrap;
-pub mod endpoint;
-pub mod error;
+mod bootstrap;
+mod endpoint;
+mod error;
 mod fifo;
-pub mod job;
-pub mod log;
-pub mod memory;
-pub mod numeric;
-pub mod peer_set;
-pub mod rma;
-pub mod secret;
-pub mod settings;
-pub mod sys;
-pub mod transport;
-pub mod wireup;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+mod job;
+mod log;
+mod memory;
+mod numeric;
+mod peer_set;
+mod rma;
+mod secret;
+mod settings;
+mod sys;
+mod transport;
+mod wireup;
 
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
@@ -30,15 +40,16 @@ pub use self::api::{
     Endpoint, EndpointOptions, Error, ErrorKind, Event, Ids, Job, Listener, Region, RemoteRegion,
     RemoteWindow, Result, Rights, Window,
 };
+use self::log::log;
 
 /// A process's number within its job, from 0.
 pub type Rank = u32;
 
 /// Names one of a worker's peers. In a job it is the rank.
-pub type PeerId = u32;
+type PeerId = u32;
 
 /// The most ranks that a job may have.
-pub const MOST_RANKS: u32 = 1 << 20;
+const MOST_RANKS: u32 = 1 << 20;
 
 /// The version of everything that ranks say to each other. All ranks of a job must have the same.
-pub const WIRE_VERSION: u16 = 8;
+const WIRE_VERSION: u16 = 8;

@@ -146,7 +146,6 @@ impl Write for Line {
 }
 
 /// Prints a line if its level is enabled: `log!(Warn, "format", ...)`.
-#[macro_export]
 macro_rules! log {
     ($level:ident, $($format:tt)+) => {
         if $crate::log::enabled($crate::log::Level::$level) {
@@ -154,6 +153,7 @@ macro_rules! log {
         }
     };
 }
+pub(crate) use log;
 
 #[cfg(test)]
 mod tests {

@@ -14,7 +14,6 @@ type LongDouble = rustc_apfloat::ieee::Quad;
 
 /// A type of element. The numbers are those of `photon_datatype`, and go on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it all")]
 pub enum Element {
     I8,
     U8,
@@ -34,7 +33,6 @@ pub enum Element {
 
 /// A way to combine two elements. The numbers are those of `photon_coll_op`, and go on the wire.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "the names say it all")]
 pub enum Operator {
     Sum = 1,
     Min = 2,

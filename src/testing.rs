@@ -22,6 +22,21 @@ pub fn seeded(cases: u32) -> Config {
     }
 }
 
+/// Fails unless the C compiler accepts `source`. `CC` and `CFLAGS` are obeyed.
+#[cfg(test)]
+pub fn assert_compiles_as_c(source: &str, include_paths: &[std::path::PathBuf]) {
+    use std::io::Write;
+    // Outside a build script, nothing tells `cc` these.
+    let target = format!("{}-unknown-linux-gnu", std::env::consts::ARCH);
+    let mut build = cc::Build::new();
+    build.target(&target).host(&target).opt_level(0).cargo_metadata(false).includes(include_paths);
+    let mut command = build.get_compiler().to_command();
+    command.args(["-fsyntax-only", "-w", "-xc", "-"]).stdin(std::process::Stdio::piped());
+    let mut compiler = command.spawn().unwrap();
+    compiler.stdin.take().unwrap().write_all(source.as_bytes()).unwrap();
+    assert!(compiler.wait().unwrap().success());
+}
+
 thread_local! {
     static STEPS: Cell<u64> = const { Cell::new(0) };
 }

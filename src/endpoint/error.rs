@@ -8,7 +8,6 @@ use crate::error::{self, Fault, OsError, PinFailure, Refusal, SetupError};
 
 /// Why a call on an endpoint or a listener failed.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message is the documentation")]
 pub enum Error {
     #[error(transparent)]
     Argument(#[from] error::Error),

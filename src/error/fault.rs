@@ -129,7 +129,6 @@ impl From<io::Error> for Fault {
 
 /// Why two ends did not accept each other.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message is the documentation")]
 pub enum HandshakeFailure {
     #[error("it does not speak Photon's protocol")]
     NotPhoton,

@@ -35,7 +35,6 @@ impl<T, E: Display> Context<T> for Result<T, E> {
 
 /// Why a call failed. It owns nothing, so failing never allocates.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message is the documentation")]
 pub enum Error {
     #[error("the library is not initialized: call photon_init first")]
     NotInitialized,

@@ -7,7 +7,6 @@ use super::OsError;
 
 /// What was seen of a TCP connection that failed, and what probably lies behind that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[expect(missing_docs, reason = "each message is the documentation")]
 pub enum PathCause {
     #[error(
         "the connection was refused; the process is not running there, or a firewall or NAT is in \

@@ -7,7 +7,6 @@ use crate::Rank;
 
 /// What a call waits or polls for.
 #[derive(Clone, Copy)]
-#[expect(missing_docs, reason = "the text of each says what it is")]
 pub enum Awaited {
     Connection(Rank),
     Request(RequestId, Option<Class>),

@@ -40,7 +40,6 @@ pub use self::collective::{Communicator, Intent, MOST_COMMUNICATORS, Pattern, Sh
 pub use self::completion::{Atomic, Ids};
 use self::directory::Directory;
 pub use self::id::{Completion, Id};
-pub use self::leaving::LeavingError;
 pub use self::limits::Limits;
 pub use self::offers::{Ledger, Wanted};
 use self::polling::Polling;

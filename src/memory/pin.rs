@@ -23,6 +23,7 @@ pub struct Pin {
     /// What it was pinned for.
     pub rights: Rights,
     /// Unpins when dropped.
+    #[expect(dead_code, reason = "it is only dropped")]
     pub region: Box<dyn Any + Send + Sync>,
 }
 
@@ -42,6 +43,7 @@ pub struct MemoryWindow {
     /// The adapter has yet to report that the key works.
     pub is_pending: bool,
     /// Revokes when dropped.
+    #[expect(dead_code, reason = "it is only dropped")]
     pub hold: Box<dyn Any + Send + Sync>,
 }
 

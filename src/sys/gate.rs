@@ -99,12 +99,6 @@ impl<T> Gate<T> {
         if self.is_open() { self.pass(ThreadSlot::own()) } else { None }
     }
 
-    /// [`enter`](Self::enter) for a short path, which makes no call. It may fail for any reason.
-    #[inline(always)]
-    pub fn try_enter(&self) -> Option<Pass<'_, T>> {
-        ThreadSlot::own_if_hashed().map_or_else(|| rarely(None), |seat| self.pass(seat))
-    }
-
     #[inline(always)]
     fn pass(&self, seat: &'static ThreadSlot) -> Option<Pass<'_, T>> {
         let presence = Presence::announce(seat);

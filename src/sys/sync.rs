@@ -1,9 +1,9 @@
 //! The atomics of the lock-free protocols, which `--cfg loom` swaps for the model checker's.
 
 #[cfg(loom)]
-pub use loom::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+pub use loom::sync::atomic::{AtomicU32, AtomicU64, fence};
 #[cfg(not(loom))]
-pub use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64, fence};
+pub use std::sync::atomic::{AtomicU32, AtomicU64, fence};
 
 use std::ops::Deref;
 pub use std::sync::atomic::Ordering;

@@ -72,7 +72,6 @@ pub trait Subscriber {
 }
 
 /// See [`Subscriber::notice`].
-#[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Notice {
     /// A caller has been dropped. One on a Unix socket has no address.
     Rejected { listener: ListenerId, caller: Option<SocketAddr>, why: Rejection },

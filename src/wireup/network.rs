@@ -25,7 +25,6 @@ pub struct Network {
 
 /// One way to call a rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "each variant describes its fields")]
 pub enum Route {
     /// Its Unix socket, which answers only on its own host.
     Unix,

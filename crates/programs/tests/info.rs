@@ -6,7 +6,7 @@ mod launcher_support;
 use std::process::Command;
 
 use launcher_support::{LAUNCHER, Outcome, job, run};
-use photon::settings::VARIABLES;
+use photon::internals::VARIABLES;
 use serde_json::{Value, json};
 
 const INFO: &str = env!("CARGO_BIN_EXE_photon-info");

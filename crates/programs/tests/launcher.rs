@@ -9,8 +9,8 @@ use std::time::Duration;
 use std::{env, thread};
 
 use launcher_support::{LAUNCHER, Running, eventually, job, run, shell, state};
-use photon::bootstrap::{self, Method};
-use photon::settings::Settings;
+use photon::internals::Settings;
+use photon::internals::bootstrap::{self, Method};
 use rustix::process::Signal;
 
 /// Keeps a script alive and quick to run its traps, with a child that only SIGKILL ends.

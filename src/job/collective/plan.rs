@@ -19,7 +19,6 @@ const SEGMENT: usize = 64 << 10;
 
 /// A collective operation. A root is a position in the communicator.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[expect(missing_docs, reason = "they are MPI's")]
 pub enum Pattern {
     Barrier,
     Broadcast { root: usize },

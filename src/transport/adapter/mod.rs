@@ -23,8 +23,7 @@ use self::buffers::Buffers;
 use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions};
 use self::connecting::ConnectingChannel;
 pub use self::driver::{
-    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, Target, UNANSWERED,
-    Work,
+    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, UNANSWERED, Work,
 };
 use super::{Attention, Connecting, Device, Setup, Transport, WireHeader};
 use crate::error::{Fault, PinFailure, Refusal};

@@ -204,8 +204,6 @@ structs! {
 mod tests {
     use std::ffi::{CStr, CString};
     use std::fmt::Write as _;
-    use std::io::Write as _;
-    use std::process::{Command, Stdio};
 
     use super::super::library::{Functions, with_signals_kept};
     use super::*;
@@ -239,11 +237,7 @@ mod tests {
         for (name, size) in ours_to_make {
             check(format!("sizeof(struct {name}) == {size}"));
         }
-        let mut compiler = Command::new("cc");
-        compiler.args(["-fsyntax-only", "-w", "-xc", "-"]).stdin(Stdio::piped());
-        let mut compiler = compiler.spawn().unwrap();
-        compiler.stdin.take().unwrap().write_all(program.as_bytes()).unwrap();
-        assert!(compiler.wait().unwrap().success());
+        crate::testing::assert_compiles_as_c(&program, &[]);
     }
 
     /// For a library that comes without headers, which `PHOTON_FABRIC_LIBRARY` may name.

@@ -188,9 +188,8 @@ impl Drop for Answer {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
+    use std::fmt::Write;
     use std::mem::offset_of;
-    use std::process::{Command, Stdio};
 
     use super::*;
 
@@ -218,14 +217,12 @@ mod tests {
             (&format!("__builtin_strcmp(PMIX_JOB_SIZE, {JOB_SIZE:?})"), 0),
             (&format!("__builtin_strcmp(PMIX_COLLECT_DATA, {COLLECT_DATA:?})"), 0),
         ];
-        let compile = "cc $(pkg-config --cflags pmix) -include stddef.h -include pmix.h \
-                       -fsyntax-only -x c -";
-        let mut compiler =
-            Command::new("sh").args(["-c", compile]).stdin(Stdio::piped()).spawn().unwrap();
+        let mut source = String::from("#include <stddef.h>\n#include <pmix.h>\n");
         for (expression, value) in facts {
-            let source = compiler.stdin.as_mut().unwrap();
             writeln!(source, "_Static_assert(({expression}) == {value}, \"\");").unwrap();
         }
-        assert!(compiler.wait().unwrap().success());
+        let pmix =
+            pkg_config::Config::new().cargo_metadata(false).env_metadata(false).probe("pmix");
+        crate::testing::assert_compiles_as_c(&source, &pmix.unwrap().include_paths);
     }
 }

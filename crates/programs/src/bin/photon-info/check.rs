@@ -7,11 +7,9 @@ use std::process::ExitCode;
 use std::time::Duration;
 
 use photon::Rank;
-use photon::bootstrap::{self, Exchange, Method, agree};
-use photon::error::{Context, SetupError};
-use photon::log::{self, Level};
-use photon::settings::Settings;
-use photon::sys::bytes::Destination;
+use photon::internals::bootstrap::{self, Exchange, Method, agree};
+use photon::internals::log::{self, Level};
+use photon::internals::{Context, Destination, Settings, SetupError};
 use serde_json::{Value, from_value, json};
 
 use crate::job::{Direction, Job, Window};

@@ -3,10 +3,9 @@
 use std::env;
 use std::fmt::{self, Display};
 
-use photon::WIRE_VERSION;
-use photon::error::SetupError;
-use photon::settings::{Settings, VARIABLES, Variable};
-use photon::transport::{Finding, Obstacle};
+use photon::internals::{
+    Finding, Obstacle, Settings, SetupError, VARIABLES, Variable, WIRE_VERSION,
+};
 use serde_json::{Value, json};
 
 use crate::{Document, VERSION};
@@ -21,7 +20,7 @@ pub struct Host {
 impl Host {
     pub fn survey() -> Self {
         let (settings, validity) = Settings::from_env();
-        Self { validity, findings: photon::transport::survey(&settings) }
+        Self { validity, findings: photon::internals::survey(&settings) }
     }
 }
 

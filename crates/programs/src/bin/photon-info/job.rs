@@ -5,9 +5,9 @@ use std::ptr;
 use std::time::Duration;
 
 use photon::Rank;
-use photon::abi::types::*;
-use photon::abi::{self, photon_get_with_completion, photon_put_with_completion};
-use photon::sys::bytes::Destination;
+use photon::internals::Destination;
+use photon::internals::abi::types::*;
+use photon::internals::abi::{self, photon_get_with_completion, photon_put_with_completion};
 
 /// Registered memory, in a form that can be sent to other ranks: its address and its key.
 pub type Window = (usize, u64, u64);

@@ -11,7 +11,7 @@ use std::fmt::Display;
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
-use photon::error::{Context, SetupError};
+use photon::internals::{Context, SetupError};
 
 use host::Host;
 

@@ -41,6 +41,6 @@ mod tests {
     #[test]
     fn a_rank_of_a_large_job_has_few_partners() {
         assert_eq!(partners(38, 40), [(0, 39), (1, 0), (2, 2), (3, 6), (4, 14)]);
-        assert_eq!(partners(0, photon::MOST_RANKS).len(), 20);
+        assert_eq!(partners(0, photon::internals::MOST_RANKS).len(), 20);
     }
 }

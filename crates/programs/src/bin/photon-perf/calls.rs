@@ -3,8 +3,8 @@
 use std::ffi::{CStr, c_int, c_void};
 use std::{mem, ptr};
 
-use photon::abi::types::*;
-use photon::abi::*;
+use photon::internals::abi::types::*;
+use photon::internals::abi::*;
 
 /// The library's own words for a failure.
 pub type Outcome<T = ()> = Result<T, String>;

@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
-use photon::abi::types::*;
+use photon::internals::abi::types::*;
 
 use crate::calls::{Outcome, Pair};
 

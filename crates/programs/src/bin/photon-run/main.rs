@@ -20,7 +20,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use crate::system::Signals;
-use photon::error::{Context, SetupError};
+use photon::internals::{Context, SetupError};
 
 use arguments::{Job, Request};
 use family::Family;

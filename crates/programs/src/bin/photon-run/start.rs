@@ -6,8 +6,7 @@ use std::process::{Command, Stdio};
 
 use crate::system::{Signals, detach_and_tether};
 use photon::Rank;
-use photon::error::{Context, SetupError};
-use photon::sys::{random, tcp};
+use photon::internals::{Context, SetupError, random_bytes, tcp};
 use rustix::io::Errno;
 use rustix::process::{Pid, Resource, Rlimit, getrlimit, setrlimit};
 
@@ -36,7 +35,7 @@ impl<'a> Starter<'a> {
     ) -> Result<Self, SetupError> {
         let users_open_files = raise_open_files(job.size, channels_per_rank)?;
         let port = tcp::Reservation::new(Ipv4Addr::LOCALHOST.into());
-        let secret = random::bytes::<32>().cannot("make the job's secret")?;
+        let secret = random_bytes::<32>().cannot("make the job's secret")?;
         Ok(Self {
             job,
             signals,

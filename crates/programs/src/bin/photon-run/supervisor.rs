@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::system::{Received, Signals};
 use photon::Rank;
-use photon::error::Context;
+use photon::internals::Context;
 use rustix::process::{self, Signal};
 
 use crate::Failure;
