@@ -51,8 +51,6 @@ pub unsafe extern "C" fn photon_atomic(
             local: unless(PHOTON_REQ_PWC_NO_LCE, local),
             remote: unless(PHOTON_REQ_PWC_NO_RCE, remote),
         };
-        job.post_paced(ids.local.is_some(), || {
-            job.atomic_with_completion(peer, Atomic { op, operands, target }, ids)
-        })
+        job.atomic_with_completion(peer, Atomic { op, operands, target }, ids)
     })
 }

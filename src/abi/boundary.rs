@@ -44,7 +44,10 @@ impl Call {
     /// [`run`](Self::run) for a call that needs the library to be initialized.
     #[inline(always)]
     pub fn in_job(self, body: impl FnOnce(&Job) -> Result<(), Error>) -> c_int {
-        self.run(|| with_job(body))
+        self.run(
+            #[inline(always)]
+            || with_job(body),
+        )
     }
 
     /// [`run`](Self::run) for a call that has a code of its own for some errors.
@@ -55,19 +58,23 @@ impl Call {
         body: impl FnOnce() -> Result<(), Error>,
     ) -> c_int {
         let _inside = InsideLibrary::enter();
-        let guarded = AssertUnwindSafe(|| match body() {
-            Ok(()) => PHOTON_OK,
-            Err(error) => self.code_for(&error, special),
-        });
-        panic::catch_unwind(guarded).unwrap_or_else(|_| self.code_for(&Error::Panicked, special))
+        let guarded = AssertUnwindSafe(
+            #[inline(always)]
+            || match body() {
+                Ok(()) => PHOTON_OK,
+                Err(error) => self.code_for(error, special),
+            },
+        );
+        panic::catch_unwind(guarded).unwrap_or_else(|_| self.code_for(Error::Panicked, special))
     }
 
     #[cold]
-    fn code_for(self, error: &Error, special: fn(&Error) -> Option<c_int>) -> c_int {
-        self.note(*error);
+    #[inline(never)]
+    fn code_for(self, error: Error, special: fn(&Error) -> Option<c_int>) -> c_int {
+        self.note(error);
         match error {
             Error::NotInitialized => PHOTON_ERROR_NOINIT,
-            _ => special(error).unwrap_or(PHOTON_ERROR),
+            _ => special(&error).unwrap_or(PHOTON_ERROR),
         }
     }
 

@@ -1,6 +1,7 @@
 //! Put and get with completion, and the probe for their ids.
 
 use std::ffi::c_int;
+use std::ptr;
 
 use super::arguments::{check_request_flags, place, read_id};
 use super::boundary::Call;
@@ -73,19 +74,52 @@ pub unsafe extern "C" fn photon_put_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
-    // SAFETY: the caller's arguments are as documented, and it keeps the local range until the
-    // operation is reported.
+    // The commonest arguments get a copy of the code in which they are constants.
+    let by_value = |id: photon_cid| photon_cid { value: id.value, size: 0 };
+    // SAFETY: the caller's arguments are as documented.
+    unsafe {
+        match flags {
+            PHOTON_REQ_NIL if local.size | remote.size == 0 => {
+                put(proc, size, lbuf, rbuf, by_value(local), by_value(remote), PHOTON_REQ_NIL)
+            }
+            _ => put_any(proc, size, lbuf, rbuf, local, remote, flags),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn put_any(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    unsafe { put(proc, size, lbuf, rbuf, local, remote, flags) }
+}
+
+#[inline(always)]
+unsafe fn put(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: photon_cid,
+    remote: photon_cid,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions. The caller keeps the local range until the operation is
+    // reported.
     Call("photon_put_with_completion").in_job(
         #[inline(always)]
-        |job| unsafe {
+        move |job| unsafe {
             let (peer, ids) = (job.rank_of(proc)?, read_ids(job, local, remote, flags)?);
             let (here, there) = read_ends(size, lbuf, rbuf)?;
             let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
-            job.post_paced(
-                ids.local.is_some(),
-                #[inline(always)]
-                || job.put_with_completion(peer, data, there, ids),
-            )
+            job.put_with_completion(peer, data, there, ids)
         },
     )
 }
@@ -110,7 +144,7 @@ pub unsafe extern "C" fn photon_get_with_completion(
         let (peer, ids) = (job.rank_of(proc)?, read_ids(job, local, remote, flags)?);
         let (here, there) = read_ends(size, lbuf, rbuf)?;
         let into = (Destination::new(here.address as usize, size as usize), here.key != Key::NONE);
-        job.post_paced(ids.local.is_some(), || job.get_with_completion(peer, into, there, ids))
+        job.get_with_completion(peer, into, there, ids)
     })
 }
 
@@ -133,11 +167,58 @@ pub unsafe extern "C" fn photon_probe_completion(
     cb: Option<unsafe extern "C" fn(id: photon_cid)>,
     flags: c_int,
 ) -> c_int {
+    // The commonest arguments get a copy of the code in which they are constants.
+    let is_plain = proc == PHOTON_ANY_SOURCE && remaining.is_null() && cb.is_none();
+    // SAFETY: the caller's pointers are null or writable, and its callback is a function.
+    unsafe {
+        match flags {
+            PHOTON_PROBE_EVQ if is_plain => probe_plainly::<PHOTON_PROBE_EVQ>(flag, request, src),
+            PHOTON_PROBE_LEDGER if is_plain => {
+                probe_plainly::<PHOTON_PROBE_LEDGER>(flag, request, src)
+            }
+            _ => probe_any(proc, flag, remaining, request, src, cb, flags),
+        }
+    }
+}
+
+#[inline(never)]
+unsafe extern "C" fn probe_plainly<const FLAGS: c_int>(
+    flag: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    probe(
+        #[inline(always)]
+        move || unsafe {
+            Probe::begin(PHOTON_ANY_SOURCE, flag, ptr::null_mut(), id, src, None, FLAGS)
+        },
+    )
+}
+
+#[inline(never)]
+unsafe extern "C" fn probe_any(
+    proc: c_int,
+    flag: *mut c_int,
+    remaining: *mut c_int,
+    id: *mut photon_cid,
+    src: *mut c_int,
+    cb: Option<unsafe extern "C" fn(id: photon_cid)>,
+    flags: c_int,
+) -> c_int {
+    // SAFETY: the entry point's conditions.
+    probe(
+        #[inline(always)]
+        move || unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) },
+    )
+}
+
+#[inline(always)]
+fn probe(begin: impl FnOnce() -> Result<Probe, Error>) -> c_int {
     Call("photon_probe_completion").run(
         #[inline(always)]
         || {
-            // SAFETY: the caller's pointers are null or writable, and its callback is a function.
-            let probe = unsafe { Probe::begin(proc, flag, remaining, request, src, cb, flags) }?;
+            let probe = begin()?;
             let Some(job) = JOB.enter() else { return Ok(()) };
             let peer = probe.peer(&job)?;
             let event = job.probe(peer, probe.queues);

@@ -236,8 +236,7 @@ impl Job {
             // SAFETY: the bytes are posted to that peer here.
             let into = unsafe { into.end_of_transfer(state, peer, range) }?;
             let (job, from) = (&state.job, from.place_of(offset, into.len())?);
-            let post = || job.get_with_completion(peer, (into, true), from, ids.convert());
-            job.post_paced(ids.local.is_some(), post).map_err(Error::of_job)
+            job.get_with_completion(peer, (into, true), from, ids.convert()).map_err(Error::of_job)
         })
     }
 
@@ -375,8 +374,7 @@ impl Job {
 
 #[inline]
 fn put(job: &job::Job, peer: Rank, data: Source<'static>, to: Remote, ids: Ids) -> Result<()> {
-    let post = || job.put_with_completion(peer, (data, true), to, ids.convert());
-    job.post_paced(ids.local.is_some(), post).map_err(Error::of_job)
+    job.put_with_completion(peer, (data, true), to, ids.convert()).map_err(Error::of_job)
 }
 
 /// `bytes`, as the place for a result.

@@ -14,7 +14,7 @@ use super::{Connection, Error, exit};
 use crate::PeerId;
 use crate::error::{Fault, PathCause, PathFailure, Refusal};
 use crate::memory::{Region, Right};
-use crate::rma::{self, Data, Handler, Link, Message, Queued, Received, Status};
+use crate::rma::{self, Data, Handler, Link, Message, Operation, Queued, Received, Status};
 use crate::sys::bytes::Source;
 
 /// The kinds of message. A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
@@ -203,9 +203,11 @@ impl rma::Session for Session {
         self.outgoing.mark_ends(link.frames_sent());
         if self.is_credit_due() && link.reserve(1).is_ok() {
             let Amount { messages, bytes } = self.incoming.take_credit();
-            let body = Data::Owned(bytes.to_le_bytes()[..].into());
+            let bytes = bytes.to_le_bytes();
+            let body = Data::Transient(bytes[..].into());
             let credit = Message { kind: CREDIT, word: messages, body, is_flushed: false };
-            link.push(Queued { operation: credit.into(), token: Token::Credit });
+            let operation = Operation::from(credit).into_owned().expect("it needs no allocation");
+            link.push(Queued { operation, token: Token::Credit });
             self.is_credit_queued = true;
         }
     }

@@ -1,16 +1,17 @@
 //! Puts, gets and atomics with completion: operations that report an id at each end.
 
-use super::flow::Lane;
+use super::flow::{Charge, Lane};
 use super::id::{Completion, Id};
 use super::message::{Message, Scratch};
 use super::requests::{Class, Request, RequestId};
-use super::session::Continuation;
+use super::session::{Continuation, LOCAL_EVENTS};
 use super::{Connection, Job};
 use crate::Rank;
 use crate::error::{Error, Refusal};
 use crate::memory::{Key, Remote};
-use crate::rma::{Access, AtomicOp, Data, Operation};
+use crate::rma::{Access, AtomicOp, Change, Data, Operation, Status};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::rarely;
 use crate::transport::Local;
 
 /// The ids that an operation is to report.
@@ -47,6 +48,15 @@ pub fn check_key(peer: Rank, remote: Remote) -> Result<(), Error> {
     if remote.key == Key::NONE { Err(Error::Peer { peer, fault }) } else { Ok(()) }
 }
 
+/// The access of a transfer. An empty put is none, and an empty get waits for the earlier puts.
+pub fn access_of(local: Local, remote: Remote) -> Access<'static> {
+    match local {
+        Local::Put(data) if data.is_empty() => Access::None,
+        Local::Get(into) if into.is_empty() => Access::Flush,
+        _ => Access::transfer(local, remote),
+    }
+}
+
 impl Job {
     /// Puts `data`, which may be empty. Unless it `has_key`, it must be registered. A short put
     /// with a remote id is *packed*: it is copied during the call, and needs no registration.
@@ -58,18 +68,101 @@ impl Job {
         to: Remote,
         ids: Ids<'_>,
     ) -> Result<(), Error> {
-        let connection = &mut *self.worker.lock(peer);
-        let access = match data.len() {
-            0 => Access::None,
-            len if len <= self.limits.packed_len && ids.remote.is_some() => {
-                Access::Put(Data::Transient(data), to)
+        let is_posted = match data.len() {
+            0 => false,
+            len if len <= self.limits.packed_len => {
+                self.try_put(peer, Data::Transient(data), to, ids)
             }
-            _ => {
-                connection.check_transfer(data, has_key, to)?;
-                Access::Put(Data::Stable(data), to)
-            }
+            _ => has_key && self.try_put_in_place(peer, data, to, ids.local, ids.remote),
         };
-        connection.post_with_ids(access, ids)
+        if is_posted {
+            Ok(())
+        } else {
+            self.put_or_queue(peer, data, has_key, to, ids.local, ids.remote)
+        }
+    }
+
+    /// Sends a put whose ids are by value, if nothing is in its way: it has room, credit, and a
+    /// channel that takes it at once. Otherwise nothing has happened.
+    #[inline(always)]
+    fn try_put(&self, peer: Rank, data: Data<'_>, to: Remote, ids: Ids<'_>) -> bool {
+        let (Some(peer), Some(id @ Id::Value(_)), None | Some(Id::Value(_))) =
+            (self.worker.known_peer(peer), ids.remote, ids.local)
+        else {
+            return rarely(false);
+        };
+        let posted = self.worker.try_briefly(
+            peer,
+            #[inline(always)]
+            |connection| {
+                if !(connection.keep_watched() && connection.session.may_post_at_once(peer.live()))
+                {
+                    return rarely(None);
+                }
+                let (Connection { link, session, .. }, scratch) =
+                    (connection, &mut Scratch::default());
+                let operation = Operation {
+                    access: Access::Put(data, to),
+                    message: Some(Message::Id(id).encode(scratch)),
+                };
+                let then = || Continuation::Report {
+                    local: ids.local.map(Completion::from),
+                    has_spent_credit: true,
+                };
+                session.unfinished += 1;
+                if link.try_post(operation, then, session).is_err() {
+                    session.unfinished -= 1;
+                    return None;
+                }
+                session.sender.spend(Charge::ID_BY_VALUE);
+                session.counts.posted += 1;
+                // A packed put has completed, and any other has not.
+                let (set, live) = match data {
+                    Data::Transient(_) if ids.local.is_none() => (link.status(), 0),
+                    Data::Transient(_) => (link.status() | LOCAL_EVENTS, 1),
+                    Data::Stable(_) => (link.status(), 1),
+                };
+                Some(((), Change { set, cleared: Status::empty(), live }))
+            },
+        );
+        posted.is_some()
+    }
+
+    #[inline(never)]
+    fn try_put_in_place(
+        &self,
+        peer: Rank,
+        data: Source<'static>,
+        to: Remote,
+        local: Option<Id<'_>>,
+        remote: Option<Id<'_>>,
+    ) -> bool {
+        to.key != Key::NONE && self.try_put(peer, Data::Stable(data), to, Ids { local, remote })
+    }
+
+    #[inline(never)]
+    fn put_or_queue(
+        &self,
+        peer: Rank,
+        data: Source<'static>,
+        has_key: bool,
+        to: Remote,
+        local: Option<Id<'_>>,
+        remote: Option<Id<'_>>,
+    ) -> Result<(), Error> {
+        self.post_paced(local.is_some(), || {
+            let connection = &mut *self.worker.lock(peer);
+            let access = match data.len() {
+                0 => Access::None,
+                len if len <= self.limits.packed_len && remote.is_some() => {
+                    Access::Put(Data::Transient(data), to)
+                }
+                _ => connection
+                    .check_transfer(data, has_key, to)
+                    .map(|()| Access::Put(Data::Stable(data), to))?,
+            };
+            connection.post_with_ids(access, Ids { local, remote })
+        })
     }
 
     /// Gets `into` a buffer, which may be empty. Unless it `has_key`, it must be registered.
@@ -80,31 +173,14 @@ impl Job {
         from: Remote,
         ids: Ids<'_>,
     ) -> Result<(), Error> {
-        let connection = &mut *self.worker.lock(peer);
-        if !into.is_empty() {
-            connection.check_transfer(into.as_source(), has_key, from)?;
-        }
-        connection.reopen()?;
-        connection.session.admit()?;
-        let local = ids.local.map(Completion::from);
-        let then = match ids.remote {
-            Some(remote) => {
-                // The ids of all gets must find room once their data has come. An empty get may
-                // end at once, and its id then needs a connection.
-                let gets = connection.session.unfinished as usize + 1;
-                connection
-                    .session
-                    .sender
-                    .reserve(Lane::Ids, gets)
-                    .map_err(|_| Error::OutOfMemory)?;
-                connection.open()?;
-                Continuation::Announce { local, remote: remote.into() }
+        self.post_paced(ids.local.is_some(), || {
+            let connection = &mut *self.worker.lock(peer);
+            if into.is_empty() {
+                return connection.post_with_ids(Access::Flush, ids);
             }
-            None => Continuation::Report { local, has_spent_credit: false },
-        };
-        connection.session.unfinished += 1;
-        let posted = connection.post_transfer(Local::Get(into), from, then);
-        posted.inspect_err(|_| connection.session.unfinished -= 1)
+            connection.check_transfer(into.as_source(), has_key, from)?;
+            connection.post_with_ids(Access::Get(into, from), ids)
+        })
     }
 
     /// Posts an atomic, with ids as for a put. As with a put, short operands are copied during the
@@ -123,7 +199,7 @@ impl Job {
             }
             Some(_) => Access::Atomic(op, Data::Stable(operands), target),
         };
-        self.worker.lock(peer).post_with_ids(access, ids)
+        self.post_paced(ids.local.is_some(), || self.worker.lock(peer).post_with_ids(access, ids))
     }
 
     /// Posts an atomic on one 64-bit word. When its request completes, `previous` has what the
@@ -157,68 +233,56 @@ impl Connection {
         check_key(self.peer, remote)
     }
 
-    /// Posts a put or an atomic, which its remote id follows.
-    #[inline(always)]
+    /// Posts an access, which its remote id follows.
     fn post_with_ids(&mut self, access: Access<'_>, ids: Ids<'_>) -> Result<(), Error> {
         self.reopen()?;
         self.session.admit()?;
-        let (local, id) = (ids.local.map(Completion::from), ids.remote.map(Message::Id));
         self.session.unfinished += 1;
+        let (local, id) = (ids.local.map(Completion::from), ids.remote.map(Message::Id));
         let then = Continuation::Report { local, has_spent_credit: id.is_some() };
+        let is_read = matches!(access, Access::Get(..) | Access::Flush);
         let posted = match id {
-            Some(id) if !self.session.sender.try_spend(id.charge()) => {
+            None => self.post_access(access, then),
+            Some(id) if is_read || !self.session.sender.try_spend(id.charge()) => {
                 self.post_ahead_of_id(access, id, then)
             }
-            None if matches!(access, Access::None) => {
-                self.complete_now(then);
-                Ok(())
-            }
-            _ => {
+            Some(id) => {
                 let scratch = &mut Scratch::default();
                 let posted =
-                    self.post(Operation { access, message: id.map(|id| id.encode(scratch)) }, then);
-                posted.inspect_err(|_| {
-                    id.into_iter().for_each(|_| self.session.sender.refund(Lane::Ids))
-                })
+                    self.post(Operation { access, message: Some(id.encode(scratch)) }, then);
+                posted.inspect_err(|_| self.session.sender.refund(Lane::Ids))
             }
         };
         posted.inspect_err(|_| self.session.unfinished -= 1)
     }
 
-    /// With no credit for the id, the data goes alone.
-    #[cold]
+    /// The access goes alone, and its id keeps its place among the others until that has ended.
     fn post_ahead_of_id(
         &mut self,
         access: Access<'_>,
         id: Message<'_>,
         then: Continuation,
     ) -> Result<(), Error> {
-        if let Access::None = access {
-            return self.hold_event(id, then);
-        }
-        let position = self.session.sender.hold(id, then, true).map_err(|_| Error::OutOfMemory)?;
-        let posted = self.post(access.into(), Continuation::Unblock(position));
+        // An empty access may end at once, and its id then needs a connection.
+        self.open()?;
+        let position = self.session.sender.hold(id, then, true)?;
+        let posted = self.post_access(access, Continuation::Unblock(position));
         posted.inspect_err(|_| drop(self.session.sender.withdraw(Lane::Ids, position)))
     }
 
-    /// Posts a transfer that has no message. An empty put is over at once, and an empty get when
-    /// the earlier puts have landed.
-    pub(super) fn post_transfer(
+    /// Posts an access that has no message. One that has nothing to do is over at once.
+    #[inline]
+    pub(super) fn post_access(
         &mut self,
-        local: Local,
-        remote: Remote,
+        access: Access<'_>,
         then: Continuation,
     ) -> Result<(), Error> {
-        match local {
-            _ if !local.bytes().is_empty() => {
-                self.post(Access::transfer(local, remote).into(), then)
-            }
-            Local::Get(_) => self.post_flush(then),
-            Local::Put(_) => {
-                self.complete_now(then);
-                Ok(())
-            }
+        match access {
+            Access::None => self.complete_now(then),
+            Access::Flush if !self.link.needs_flush() => self.complete_now(then),
+            _ => self.post(access.into(), then)?,
         }
+        Ok(())
     }
 
     /// Ends an operation that needs nothing of the link.
@@ -249,7 +313,7 @@ impl Connection {
     /// Queues an event to go once there is credit and room for it.
     fn hold_event(&mut self, event: Message<'_>, then: Continuation) -> Result<(), Error> {
         self.open()?;
-        self.session.sender.hold(event, then, false).map_err(|_| Error::OutOfMemory)?;
+        self.session.sender.hold(event, then, false)?;
         self.send_due();
         Ok(())
     }

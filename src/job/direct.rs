@@ -1,6 +1,6 @@
 //! Transfers that the target is not told of, and withdrawing a request that has not begun.
 
-use super::completion::check_key;
+use super::completion::{access_of, check_key};
 use super::message;
 use super::requests::{Class, Phase, Request, RequestId};
 use super::session::{Continuation, Session};
@@ -8,7 +8,7 @@ use super::{Connection, Job};
 use crate::Rank;
 use crate::error::Error;
 use crate::memory::{Extent, Remote};
-use crate::rma::{Access, Queued};
+use crate::rma::{Access, Operation, Queued};
 use crate::sys::bytes::Source;
 use crate::transport::Local;
 
@@ -50,7 +50,7 @@ impl Job {
         let request = Request::awaiting(Class::Transfer, 0, connection.check_piece(local, remote)?);
         connection.reopen()?;
         connection.issue(request, |it, serial| {
-            it.post_transfer(local, remote, Continuation::Request(serial))
+            it.post_access(access_of(local, remote), Continuation::Request(serial))
         })
     }
 
@@ -65,11 +65,8 @@ impl Job {
         let size = pieces.iter().try_fold(0, |total: u64, &(local, remote)| {
             connection.check_piece(local, remote).map(|len| total.saturating_add(len))
         })?;
-        let accesses = pieces.iter().filter_map(|&(local, remote)| match local {
-            Local::Put(data) if data.is_empty() => None,
-            Local::Get(into) if into.is_empty() => Some(Access::Flush),
-            _ => Some(Access::transfer(local, remote)),
-        });
+        let accesses = pieces.iter().map(|&(local, remote)| access_of(local, remote));
+        let accesses = accesses.filter(|access| !matches!(access, Access::None));
         let parts = accesses.clone().count() as u32;
         // The one more ends below, so that a request with no pieces ends too.
         let request =
@@ -80,7 +77,9 @@ impl Job {
             connection.link.reserve(parts as usize).map_err(|_| Error::OutOfMemory)?;
             for access in accesses {
                 connection.link.push(Queued {
-                    operation: access.into(),
+                    operation: Operation::from(access)
+                        .into_owned()
+                        .expect("it has nothing to copy"),
                     token: Continuation::Request(serial),
                 });
             }
@@ -111,8 +110,10 @@ impl Job {
             }
             _ => {}
         }
-        for event in queued.filter_map(|position| link.withdraw(position).operation.message) {
-            session.sender.refund(message::charge_of(event.kind, 0).lane);
+        for kind in queued.filter_map(|position| {
+            link.withdraw(position).operation.get().message.map(|it| it.kind)
+        }) {
+            session.sender.refund(message::charge_of(kind, 0).lane);
         }
         held.into_iter().for_each(|(lane, position)| drop(session.sender.withdraw(lane, position)));
         session.requests.withdraw(serial);

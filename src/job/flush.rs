@@ -92,13 +92,9 @@ impl Session {
 }
 
 impl Connection {
-    /// Has `then` happen once all that was posted before has reached the peer, which may be now.
-    pub(super) fn post_flush(&mut self, then: Continuation) -> Result<(), Error> {
-        if self.link.needs_flush() {
-            return self.post(Access::Flush.into(), then);
-        }
-        self.complete_now(then);
-        Ok(())
+    /// Has the `waiter` told once all that was posted before has reached the peer, which may be now.
+    pub(super) fn post_flush(&mut self, waiter: Waiter) -> Result<(), Error> {
+        self.post_access(Access::Flush, Continuation::Flush(waiter))
     }
 
     /// Fails if the peer has died. One that has left in an orderly way is no error until a flush
@@ -162,7 +158,7 @@ impl Job {
     fn flush_peer(&self, flush: &mut Flush, rank: Rank) -> Result<(), Error> {
         flush.pending.try_reserve(1).map_err(|_| Error::OutOfMemory)?;
         let connection = &mut *self.worker.lock(rank);
-        connection.post_flush(Continuation::Flush(Waiter::Counted))?;
+        connection.post_flush(Waiter::Counted)?;
         connection.session.failures.flushes.0 += 1;
         flush.pending.push((rank, connection.session.failures.flushes.0));
         Ok(())
@@ -200,7 +196,7 @@ impl Job {
         let connection = &mut *self.worker.lock(peer);
         connection.check_not_dead()?;
         connection.issue(Request::awaiting(Class::Transfer, 0, 0), |connection, serial| {
-            connection.post_flush(Continuation::Flush(Waiter::Request(serial)))
+            connection.post_flush(Waiter::Request(serial))
         })
     }
 }

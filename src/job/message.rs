@@ -13,7 +13,7 @@ use super::id::Id;
 use super::session::Continuation;
 use crate::error::Fault;
 use crate::memory::{Key, Remote};
-use crate::rma::{self, Data, Link, Operation, Queued};
+use crate::rma::{self, Data, Link, Operation, OwnedOperation, Queued};
 use crate::sys::bytes::Source;
 
 /// The meaning of an [`rma::Message`].
@@ -151,7 +151,7 @@ impl<'a> Message<'a> {
     }
 
     /// The operation that sends it, in a form that can wait.
-    pub fn to_operation(self) -> Result<Operation<'static>, Fault> {
+    pub fn to_operation(self) -> Result<OwnedOperation, Fault> {
         Operation::from(self.encode(&mut Scratch::default())).into_owned()
     }
 

@@ -3,12 +3,12 @@
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
-use super::id::Completion;
+use super::id::{Completion, Id};
 use super::message::Message;
-use super::session::{LOCAL_EVENTS, REMOTE_EVENTS};
+use super::session::{LOCAL_EVENTS, REMOTE_EVENTS, Session};
 use super::{Connection, Job};
 use crate::Rank;
-use crate::rma::Status;
+use crate::rma::{Change, Peer, Status};
 use crate::sys::sync::Isolated;
 
 /// Which events a probe wants.
@@ -47,17 +47,52 @@ impl Job {
     pub fn probe(&self, sender: Option<Rank>, queues: Queues) -> Option<Event> {
         self.worker.note_polling();
         if queues.local
-            && let Some((peer, completion)) =
-                self.search(None, &self.turns.local, LOCAL_EVENTS, Connection::take_local)
+            && let event @ Some(_) = self.next_event::<true>(None)
         {
-            return Some(Event { is_local: true, peer, completion });
+            return event;
         }
-        if !queues.remote {
-            return None;
+        if queues.remote { self.next_event::<false>(sender) } else { None }
+    }
+
+    /// Takes a local event, or else a remote one. Most often it is an id by value that is waiting
+    /// at the peer whose turn it is.
+    #[inline(always)]
+    fn next_event<const IS_LOCAL: bool>(&self, only: Option<Rank>) -> Option<Event> {
+        let (turn, wanted) = if IS_LOCAL {
+            (&self.turns.local, LOCAL_EVENTS)
+        } else {
+            (&self.turns.remote, REMOTE_EVENTS)
+        };
+        if let Some((position, rank)) = self.worker.active().next_after(turn.load(Relaxed))
+            && only.is_none_or(|only| only == rank)
+            && let Some(peer) = self.worker.known_peer(rank)
+            && peer.status().intersects(wanted)
+            && let Some(id) = self.worker.try_briefly(
+                peer,
+                #[inline(always)]
+                |it| it.session.take_plain_id(IS_LOCAL),
+            )
+        {
+            turn.store(position, Relaxed);
+            return Some(Event {
+                is_local: IS_LOCAL,
+                peer: rank,
+                completion: Id::Value(id).into(),
+            });
         }
         let (peer, completion) =
-            self.search(sender, &self.turns.remote, REMOTE_EVENTS, Connection::take_remote)?;
-        Some(Event { is_local: false, peer, completion })
+            if IS_LOCAL { self.search_local() } else { self.search_remote(only) }?;
+        Some(Event { is_local: IS_LOCAL, peer, completion })
+    }
+
+    #[inline(never)]
+    fn search_local(&self) -> Option<(Rank, Completion)> {
+        self.search(None, &self.turns.local, LOCAL_EVENTS, Connection::take_local)
+    }
+
+    #[inline(never)]
+    fn search_remote(&self, only: Option<Rank>) -> Option<(Rank, Completion)> {
+        self.search(only, &self.turns.remote, REMOTE_EVENTS, Connection::take_remote)
     }
 
     /// Goes round the active peers, polling those that are due, until `take` finds something at one
@@ -76,22 +111,9 @@ impl Job {
                 let Some(peer) = worker.known_peer(rank) else { continue };
                 let is_eligible = only.is_none_or(|only| only == rank);
                 let may_have_one = is_eligible && peer.status().intersects(wanted);
-                let mut connection = match may_have_one {
-                    true => worker.lock_peer(peer),
-                    false if !peer.is_due() => continue,
-                    false => match worker.try_lock_peer(peer) {
-                        Some(connection) => connection,
-                        None => continue,
-                    },
-                };
-                let mut found = may_have_one.then(|| take(&mut connection)).flatten();
-                if found.is_none() {
-                    let is_for_ids = is_eligible && wanted == REMOTE_EVENTS;
-                    connection
-                        .poll_until(|session| is_for_ids && !session.remote_events.is_empty());
-                    found = is_eligible.then(|| take(&mut connection)).flatten();
-                }
-                if let Some(found) = found {
+                if (may_have_one || peer.is_due())
+                    && let Some(found) = self.visit(peer, is_eligible, wanted, &take)
+                {
                     if only.is_none() {
                         turn.store(position, Relaxed);
                     }
@@ -105,12 +127,56 @@ impl Job {
         }
     }
 
+    /// Has `take` look at a peer that `is_eligible`, and polls the peer unless that finds something.
+    #[inline(never)]
+    fn visit<T>(
+        &self,
+        peer: &Peer<Session>,
+        is_eligible: bool,
+        wanted: Status,
+        take: &impl Fn(&mut Connection) -> Option<T>,
+    ) -> Option<T> {
+        let may_have_one = is_eligible && peer.status().intersects(wanted);
+        let connection = &mut *if may_have_one {
+            self.worker.lock_peer(peer)
+        } else {
+            self.worker.try_lock_peer(peer)?
+        };
+        if may_have_one && let found @ Some(_) = take(connection) {
+            return found;
+        }
+        let is_for_ids = is_eligible && wanted == REMOTE_EVENTS;
+        connection.poll_until(|session| is_for_ids && !session.remote_events.is_empty());
+        if is_eligible { take(connection) } else { None }
+    }
+
     /// Whether any put or get with completion is still live.
     pub(super) fn expects_local_event(&self) -> bool {
         self.worker.peers_with_live().any(|rank| {
             let session = &self.worker.lock(rank).session;
             session.unfinished > 0 || !session.local_events.is_empty()
         })
+    }
+}
+
+impl Session {
+    /// Takes the oldest id of a queue, if it is by value and taking it makes nothing due.
+    #[inline(always)]
+    fn take_plain_id(&mut self, is_local: bool) -> Option<(u64, Change)> {
+        let (events, bit) = if is_local {
+            (&mut self.local_events, LOCAL_EVENTS)
+        } else {
+            (&mut self.remote_events, REMOTE_EVENTS)
+        };
+        let id =
+            events.front()?.as_plain().filter(|_| is_local || self.receiver.credits.can_defer())?;
+        events.skip();
+        let cleared = if events.is_empty() { bit } else { Status::empty() };
+        if !is_local {
+            self.receiver.credits.add(1);
+            self.counts.taken += 1;
+        }
+        Some((id, Change { set: Status::empty(), cleared, live: -i32::from(is_local) }))
     }
 }
 
@@ -127,6 +193,9 @@ impl Connection {
 
     #[inline(always)]
     fn take_remote(&mut self) -> Option<Completion> {
+        if let Some((id, _)) = self.session.take_plain_id(false) {
+            return Some(Id::Value(id).into());
+        }
         let completion = self.session.remote_events.pop()?;
         self.note_taken(Message::Id(completion.id()).charge());
         Some(completion)

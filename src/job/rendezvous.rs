@@ -1,5 +1,6 @@
 //! Offering a buffer, taking an offer, moving its data, and the FIN that ends it.
 
+use super::completion::access_of;
 use super::flow::Charge;
 use super::flush::Waiter;
 use super::message::{Message, Terms};
@@ -175,18 +176,20 @@ impl Job {
         });
         let Some((local, remote)) = ends else {
             // Like any other get, it ends only when our earlier puts have landed.
-            if connection.post_flush(Continuation::Flush(Waiter::EagerGet(serial))).is_err() {
+            if connection.post_flush(Waiter::EagerGet(serial)).is_err() {
                 connection.complete_now(Continuation::Request(serial));
             }
             return Ok(());
         };
-        connection.post_transfer(local, remote, Continuation::Request(serial)).inspect_err(|_| {
-            connection.session.requests.update(serial, |request| {
-                (request.phase, request.tag) = before.expect("the handle exists");
-                request.pending -= 1;
-                request.set_spoiled(true);
-            });
-        })
+        connection.post_access(access_of(local, remote), Continuation::Request(serial)).inspect_err(
+            |_| {
+                connection.session.requests.update(serial, |request| {
+                    (request.phase, request.tag) = before.expect("the handle exists");
+                    request.pending -= 1;
+                    request.set_spoiled(true);
+                });
+            },
+        )
     }
 
     /// Completes the peer's request, once the handle's transfers have ended. With `release` the

@@ -38,12 +38,7 @@ pub enum Continuation {
         local: Option<Completion>,
         has_spent_credit: bool,
     },
-    /// A get is over, and its remote id is next.
-    Announce {
-        local: Option<Completion>,
-        remote: Completion,
-    },
-    /// The data has landed of the remote id that is held at this position.
+    /// The access has ended whose remote id is held at this position.
     Unblock(u64),
     /// One transfer of the request with this serial number is over.
     Request(u32),
@@ -129,6 +124,15 @@ impl Session {
         self.unfinished + self.local_events.len() as u32 + self.requests.live()
     }
 
+    /// Whether a put with ids by value needs no more room or credit than there is, with so many
+    /// requests `live`.
+    #[inline(always)]
+    pub fn may_post_at_once(&self, live: u32) -> bool {
+        live < self.limit
+            && (live as usize) < self.local_events.capacity()
+            && self.sender.has_credit()
+    }
+
     /// Counts on there being one more live request, if that is allowed.
     #[inline(always)]
     pub fn admit(&mut self) -> Result<(), Error> {
@@ -151,10 +155,11 @@ impl Session {
         match then {
             Continuation::Report { local, .. } => {
                 self.unfinished -= 1;
-                local.into_iter().for_each(|id| self.local_events.push_into_room(id));
+                if let Some(id) = local {
+                    self.local_events.push_into_room(id);
+                }
             }
             Continuation::Nothing | Continuation::Offered(_) => {}
-            Continuation::Announce { local, remote } => self.announce(local, remote),
             Continuation::Unblock(position) => {
                 self.sender.unblock(position);
                 self.outbox.is_due = true;
@@ -163,14 +168,6 @@ impl Session {
                 self.requests.end_transfer(serial, Ok(()), &mut self.outbox)
             }
             Continuation::Flush(waiter) => self.end_flush(waiter, Ok(())),
-        }
-    }
-
-    fn announce(&mut self, local: Option<Completion>, remote: Completion) {
-        let then = Continuation::Report { local, has_spent_credit: true };
-        match self.sender.hold(Message::Id(remote.id()), then, false) {
-            Ok(_) => self.outbox.is_due = true,
-            Err((then, fault)) => self.fail_unsent(then, fault),
         }
     }
 
@@ -188,7 +185,7 @@ impl Session {
     fn fail_unsent(&mut self, then: Continuation, fault: Fault) {
         match then {
             Continuation::Nothing | Continuation::Offered(_) => {}
-            Continuation::Report { local, .. } | Continuation::Announce { local, .. } => {
+            Continuation::Report { local, .. } => {
                 self.unfinished -= 1;
                 self.report_failure(local.unwrap_or_default(), fault);
             }
@@ -232,7 +229,6 @@ impl Session {
     }
 
     /// The program has taken an event.
-    #[inline(always)]
     pub fn note_taken(&mut self, charge: Charge) {
         self.counts.taken += 1;
         if self.receiver.remove(charge) {

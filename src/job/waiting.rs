@@ -90,8 +90,7 @@ impl Job {
 
     /// Makes a `post` with completion. Unless it `has_local_id`, the program has nothing to pace
     /// itself by, so at `cap.max_rd` this waits if the transport alone can make room.
-    #[inline(always)]
-    pub fn post_paced(
+    pub(super) fn post_paced(
         &self,
         has_local_id: bool,
         post: impl Fn() -> Result<(), Error>,
@@ -111,9 +110,7 @@ impl Job {
         self.wait_for(&|| Awaited::Room(peer), |_| {
             let rma::Connection { link, session, .. } = &*self.worker.lock(peer);
             let frees_its_place = |then: &Continuation| match then {
-                Continuation::Report { local, .. } | Continuation::Announce { local, .. } => {
-                    local.is_none()
-                }
+                Continuation::Report { local, .. } => local.is_none(),
                 // Its id is next, and may be one that reports nothing here.
                 Continuation::Unblock(_) => session.sender.shortage().is_none(),
                 _ => false,

@@ -65,6 +65,14 @@ impl ActiveSet {
         self.current().iter().rev().map(|member| member.load(Acquire))
     }
 
+    /// The first of [`iter_after`](Self::iter_after), or any peer if there is none.
+    #[inline(always)]
+    pub fn next_after(&self, last: u32) -> Option<(u32, PeerId)> {
+        let len = self.len.load(Acquire);
+        let position = if last + 1 < len { last + 1 } else { 0 };
+        Some((position, self.members.get(position as usize)?.load(Acquire)))
+    }
+
     /// The members with their positions, from the one after `last` and round again. This may miss
     /// one while another is being removed.
     #[inline(always)]

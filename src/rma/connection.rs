@@ -10,7 +10,7 @@ use super::{Handler, Link, Operation, Status};
 use crate::PeerId;
 use crate::error::{Error, Fault};
 use crate::sys::heap;
-use crate::transport::{AnyChannel, Signal};
+use crate::transport::{AnyChannel, Capabilities, Signal};
 
 /// What a client keeps for one peer.
 pub trait Session: Handler + Send + Sized + 'static {
@@ -85,8 +85,6 @@ pub struct Connection<S: Session> {
     pub has_changed: bool,
     state: State,
     is_lost: bool,
-    /// A thread has panicked while it held the lock, so nothing here can be relied on.
-    pub(super) is_poisoned: bool,
     pub(super) activity: Activity,
     stall: Option<Stall>,
     signal: Arc<Signal>,
@@ -96,7 +94,7 @@ pub struct Connection<S: Session> {
 impl<S: Session> Connection<S> {
     #[inline(always)]
     pub(super) fn new(peer: PeerId, session: S, signal: Arc<Signal>, wakeup: Arc<Wakeup>) -> Self {
-        let (link, has_changed, is_lost, is_poisoned, activity, stall) = Default::default();
+        let (link, has_changed, is_lost, activity, stall) = Default::default();
         Self {
             peer,
             link,
@@ -104,7 +102,6 @@ impl<S: Session> Connection<S> {
             has_changed,
             state: State::Unopened,
             is_lost,
-            is_poisoned,
             activity,
             stall,
             signal,
@@ -116,7 +113,7 @@ impl<S: Session> Connection<S> {
     pub fn reuse(&mut self, session: S) {
         debug_assert!(!self.link.is_connected());
         (self.link, self.session, self.state) = (Link::default(), session, State::Opening);
-        (self.is_lost, self.is_poisoned, self.stall) = Default::default();
+        (self.is_lost, self.stall) = Default::default();
     }
 
     /// The error of an operation that has failed with `fault`.
@@ -165,14 +162,14 @@ impl<S: Session> Connection<S> {
     }
 
     /// See [`Link::post`]. It connects if need be.
-    #[inline(always)]
+    #[inline]
     pub fn post(&mut self, operation: Operation<'_>, token: S::Token) -> Result<(), Error> {
         if !matches!(self.state, State::Open) {
             self.open()?;
         }
         self.has_changed = true;
         self.link.post(operation, token, &mut self.session).map_err(|fault| self.error(fault))?;
-        if self.link.has_backlog() | self.session.has_due() {
+        if self.link.has_backlog() || self.session.has_due() {
             self.drive();
         }
         Ok(())
@@ -210,7 +207,7 @@ impl<S: Session> Connection<S> {
     #[inline(always)]
     pub fn poll_until(&mut self, enough: impl Fn(&S) -> bool) -> bool {
         self.activity.is_polled = true;
-        let polled = match self.is_poisoned {
+        let polled = match self.signal.is_poisoned() {
             false => self.link.poll(self.signal.take(), &mut self.session, enough),
             true => Err(Fault::Internal),
         };
@@ -254,6 +251,14 @@ impl<S: Session> Connection<S> {
         }
     }
 
+    /// Whether the channel is watched, so that a change needs no more than [`Worker::try_briefly`](super::Worker::try_briefly)
+    /// does. If so, it stays watched for a while.
+    #[inline(always)]
+    pub fn keep_watched(&mut self) -> bool {
+        self.activity.idle_rounds = 0;
+        self.activity.is_watched
+    }
+
     /// Starts using `channel`, unless the peer is lost or has one already. Says whether it does.
     pub fn attach(&mut self, channel: AnyChannel) -> bool {
         if self.reopen().is_err() {
@@ -272,8 +277,10 @@ impl<S: Session> Connection<S> {
 
     /// Takes in what the peer had sent, and ends the connection.
     pub fn detach(&mut self, fault: Fault) {
-        let mut polled = Ok(self.link.is_connected() && !self.is_poisoned);
-        while polled == Ok(true) {
+        let mut polled = Ok(self.link.is_connected() && !self.signal.is_poisoned());
+        // A peer that has closed its socket and goes on writing must not keep us here.
+        let most = self.link.frames_applied() + 2 * u64::from(Capabilities::LARGEST_WINDOW);
+        while polled == Ok(true) && self.link.frames_applied() < most {
             polled = self.link.poll(true, &mut self.session, |_| false);
         }
         if self.link.is_starved()
@@ -291,13 +298,13 @@ impl<S: Session> Connection<S> {
 
     /// Ends the connection, and has the peer told so.
     pub fn hang_up(&mut self, fault: Fault) {
-        self.wakeup.request(Request::HangUp(self.peer, self.link.frames_applied()));
+        self.wakeup.request(Request::HangUp(self.peer, self.link.frames_accepted()));
         self.end(fault);
     }
 
     #[cold]
     fn end(&mut self, fault: Fault) {
-        let is_poisoned = mem::take(&mut self.is_poisoned);
+        let is_poisoned = self.signal.take_poison();
         if self.is_lost || (self.failure().is_some() && !fault.is_final()) {
             return;
         }

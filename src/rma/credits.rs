@@ -67,13 +67,19 @@ impl Credits {
 }
 
 /// The receiver's side. Credits go back in batches, or at once to a sender that waits for them.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct CreditReturn {
     /// Below zero while the program has yet to take what came over an earlier connection.
     owed: i64,
     /// So much is worth a message.
     batch: i64,
     usual_batch: i64,
+}
+
+impl Default for CreditReturn {
+    fn default() -> Self {
+        Self::new(1, 0)
+    }
 }
 
 impl CreditReturn {
@@ -88,6 +94,12 @@ impl CreditReturn {
     #[inline(always)]
     pub fn add(&mut self, count: u64) {
         self.owed += count.cast_signed();
+    }
+
+    /// Whether one more can be [added](Self::add) without making them due.
+    #[inline(always)]
+    pub fn can_defer(&self) -> bool {
+        self.owed + 1 < self.batch
     }
 
     /// Whether any are owed at all.

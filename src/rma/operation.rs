@@ -9,48 +9,29 @@ use crate::sys::bytes::{Destination, Source};
 use crate::transport::Local;
 
 /// Bytes to send, and for how long they are valid.
+#[derive(Clone, Copy)]
 pub enum Data<'a> {
     /// Only during the call. They are copied if they must wait.
     Transient(Source<'a>),
     /// Until the operation has completed.
     Stable(Source<'static>),
-    /// They belong to the operation.
-    Owned(SmallVec<[u8; 16]>),
 }
 
-impl Data<'_> {
+impl<'a> Data<'a> {
     /// No bytes.
     pub const EMPTY: Self = Self::Transient(Source::EMPTY);
 
     /// The bytes.
     #[inline(always)]
-    pub fn bytes(&self) -> Source<'_> {
+    pub fn bytes(self) -> Source<'a> {
         match self {
-            Self::Transient(bytes) => *bytes,
-            Self::Stable(bytes) => *bytes,
-            Self::Owned(bytes) => bytes[..].into(),
+            Self::Transient(bytes) | Self::Stable(bytes) => bytes,
         }
-    }
-
-    /// The same bytes, in a form that can wait.
-    #[inline]
-    pub fn into_owned(self) -> Result<Data<'static>, Fault> {
-        Ok(match self {
-            Self::Transient(bytes) if bytes.len() <= 16 => {
-                let mut copy = SmallVec::from_buf_and_len([0; 16], bytes.len());
-                Destination::from(&mut copy[..]).copy_from(bytes);
-                Data::Owned(copy)
-            }
-            Self::Transient(bytes) => {
-                Data::Owned(bytes.try_to_vec().ok_or(Fault::Exhausted)?.into())
-            }
-            Self::Stable(bytes) => Data::Stable(bytes),
-            Self::Owned(bytes) => Data::Owned(bytes),
-        })
     }
 }
 
 /// Something for the peer's client. Its meaning is that client's business.
+#[derive(Clone, Copy)]
 pub struct Message<'a> {
     /// What sort of message it is.
     pub kind: u8,
@@ -63,6 +44,7 @@ pub struct Message<'a> {
 }
 
 /// What an operation does before its message goes. None has a length of 0.
+#[derive(Clone, Copy)]
 pub enum Access<'a> {
     /// Nothing.
     None,
@@ -90,6 +72,7 @@ pub enum Access<'a> {
 /// An access completes once it has landed. A message alone completes once the channel has its own
 /// copy, and so does a *packed* put: one that has a message, and whose data is not stable. If the
 /// target then refuses that put, [`Handler::lost`](super::Handler::lost) hears of it.
+#[derive(Clone, Copy)]
 pub struct Operation<'a> {
     /// It comes first.
     pub access: Access<'a>,
@@ -146,36 +129,97 @@ impl Access<'_> {
     }
 }
 
-impl Operation<'_> {
+impl<'a> Operation<'a> {
     /// Whether it is a packed put.
     #[inline(always)]
     pub(super) fn is_packed(&self) -> bool {
-        matches!(self.access, Access::Put(Data::Transient(_) | Data::Owned(_), _))
-            && self.message.is_some()
+        matches!(self.access, Access::Put(Data::Transient(_), _)) && self.message.is_some()
     }
 
     /// How many bytes it moves, in all.
     pub fn len(&self) -> usize {
         self.access.target().map_or(0, |(_, len)| len)
-            + self.message.as_ref().map_or(0, |it| it.body.bytes().len())
+            + self.message.map_or(0, |it| it.body.bytes().len())
     }
 
-    /// The same operation, in a form that can wait.
-    pub fn into_owned(self) -> Result<Operation<'static>, Fault> {
+    /// The same operation, with the transient bytes of its access and of its message replaced.
+    #[inline(always)]
+    fn with_transient<'b>(
+        self,
+        mut replace: impl FnMut(Source<'a>, bool) -> Source<'b>,
+    ) -> Operation<'b> {
+        let mut data = |data, is_body| match data {
+            Data::Transient(bytes) => Data::Transient(replace(bytes, is_body)),
+            Data::Stable(bytes) => Data::Stable(bytes),
+        };
         let access = match self.access {
             Access::None => Access::None,
-            Access::Put(data, to) => Access::Put(data.into_owned()?, to),
+            Access::Put(bytes, to) => Access::Put(data(bytes, false), to),
             Access::Get(into, from) => Access::Get(into, from),
-            Access::Atomic(op, operands, at) => Access::Atomic(op, operands.into_owned()?, at),
+            Access::Atomic(op, operands, at) => Access::Atomic(op, data(operands, false), at),
             Access::Fetch(op, operands, at, into) => {
-                Access::Fetch(op, operands.into_owned()?, at, into)
+                Access::Fetch(op, data(operands, false), at, into)
             }
             Access::Flush => Access::Flush,
             Access::Goodbye => Access::Goodbye,
         };
-        let own = |Message { kind, word, body, is_flushed }| {
-            Ok::<_, Fault>(Message { kind, word, body: body.into_owned()?, is_flushed })
+        let message = self.message.map(|Message { kind, word, body, is_flushed }| Message {
+            kind,
+            word,
+            body: data(body, true),
+            is_flushed,
+        });
+        Operation { access, message }
+    }
+
+    /// The same operation, in a form that can wait.
+    #[inline]
+    pub fn into_owned(self) -> Result<OwnedOperation, Fault> {
+        let mut parts = [Source::EMPTY; 2];
+        let operation = self.with_transient(|bytes, is_body| {
+            parts[usize::from(is_body)] = bytes;
+            Source::EMPTY
+        });
+        let [of_access, of_message] = parts;
+        let (body_at, len) = (of_access.len(), of_access.len() + of_message.len());
+        let copied = if len <= INLINE {
+            let mut copied = SmallVec::from_buf_and_len([0; INLINE], len);
+            Destination::from(&mut copied[..body_at]).copy_from(of_access);
+            Destination::from(&mut copied[body_at..]).copy_from(of_message);
+            copied
+        } else {
+            let mut copied = Vec::new();
+            copied.try_reserve_exact(len).map_err(|_| Fault::Exhausted)?;
+            parts.iter().for_each(|part| part.append_to(&mut copied));
+            copied.into()
         };
-        Ok(Operation { access, message: self.message.map(own).transpose()? })
+        Ok(OwnedOperation { operation, copied, body_at })
+    }
+}
+
+/// So many transient bytes wait without an allocation.
+const INLINE: usize = 16;
+
+/// An [`Operation`] with its own copy of its transient bytes.
+pub struct OwnedOperation {
+    /// It has none in their place.
+    operation: Operation<'static>,
+    /// Those of the access, and from `body_at` on those of the message.
+    copied: SmallVec<[u8; INLINE]>,
+    body_at: usize,
+}
+
+impl OwnedOperation {
+    /// The operation.
+    #[inline]
+    pub fn get(&self) -> Operation<'_> {
+        let (of_access, of_message) = self.copied.split_at(self.body_at);
+        self.operation
+            .with_transient(|_, is_body| if is_body { of_message } else { of_access }.into())
+    }
+
+    /// Its message has gone ahead, and is not to be sent again.
+    pub(super) fn forget_message(&mut self) {
+        self.operation.message = None;
     }
 }

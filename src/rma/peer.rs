@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::thread;
 
 use super::{Connection, Session, Status, Wakeup, Worker};
@@ -58,6 +58,54 @@ impl<S: Session> Peer<S> {
     #[inline(always)]
     pub fn is_due(&self) -> bool {
         self.status().contains(Status::BUSY) || self.signal.is_ready()
+    }
+}
+
+/// What a brief use of a connection has done to its summary.
+#[derive(Clone, Copy)]
+pub struct Change {
+    /// The bits of the status that it has set.
+    pub set: Status,
+    /// Those that it has cleared.
+    pub cleared: Status,
+    /// How many more operations are live.
+    pub live: i32,
+}
+
+impl<S: Session> Worker<S> {
+    /// Has `act` use the connection of `peer`, for the few steps that every message takes. It either
+    /// does nothing, or says just what it has changed, which saves working the summary out afresh.
+    /// It may add work or events only if the channel [is watched](Connection::keep_watched).
+    #[inline(always)]
+    pub fn try_briefly<T>(
+        &self,
+        peer: &Peer<S>,
+        act: impl FnOnce(&mut Connection<S>) -> Option<(T, Change)>,
+    ) -> Option<T> {
+        let mut guard = peer.connection.lock();
+        let poisoner = Poisoner(peer);
+        let outcome = act(&mut guard);
+        std::mem::forget(poisoner);
+        let (value, Change { set, cleared, live }) = outcome?;
+        let summary = peer.summary.load(Relaxed).wrapping_add_signed(i64::from(live) << u32::BITS);
+        peer.summary.store(summary & !u64::from(cleared.bits()) | u64::from(set.bits()), Release);
+        drop(guard);
+        if !set.is_empty() {
+            self.wakeup().wake_waiters();
+        }
+        if set.contains(Status::UNFINISHED) {
+            self.wakeup().need_review();
+        }
+        Some(value)
+    }
+}
+
+/// It is dropped only by a panic under a peer's lock, and has the next poll end the connection.
+struct Poisoner<'a, S: Session>(&'a Peer<S>);
+
+impl<S: Session> Drop for Poisoner<'_, S> {
+    fn drop(&mut self) {
+        self.0.signal.poison();
     }
 }
 
@@ -121,10 +169,9 @@ impl<S: Session> Drop for Locked<'_, S> {
         let (mut status, live) = connection.session.summary();
         status |= connection.link.status();
         if thread::panicking() && !BEGAN_UNWINDING.get() {
-            // The next poll ends the connection.
-            (connection.is_poisoned, connection.has_changed) = (true, true);
+            drop(Poisoner(peer));
+            connection.has_changed = true;
             status |= Status::BUSY;
-            peer.signal.raise();
         }
         if std::mem::take(&mut connection.has_changed) {
             connection.activity.idle_rounds = 0;

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 
-use super::Operation;
+use super::OwnedOperation;
 use crate::error::Fault;
 
 /// What a client attaches to an operation, and gets back when that completes.
@@ -18,7 +18,7 @@ pub trait Token: Send {
 /// An operation that can wait, with its token.
 pub struct Queued<T> {
     /// What is to be done.
-    pub operation: Operation<'static>,
+    pub operation: OwnedOperation,
     /// What is given back.
     pub token: T,
 }

@@ -248,8 +248,10 @@ pub trait Channel: Send {
     }
 
     /// Starts what it has been given on its way. If it `may_batch`, it may instead hold that back
-    /// until the next poll, in the hope of more.
-    fn flush(&mut self, _may_batch: bool) {}
+    /// until the next poll, in the hope of more. Says whether that has left it [busy](Self::is_busy).
+    fn flush(&mut self, _may_batch: bool) -> bool {
+        self.is_busy()
+    }
 
     /// At most how many of the latest frames would be lost if this process ended now. Asking makes
     /// the channel find out, if it can.

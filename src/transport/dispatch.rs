@@ -72,7 +72,7 @@ impl AnyChannel {
     forward! {
         fn send(header: Header, body: Source<'_>) -> bool;
         fn send_in_place(header: Header, body: Source<'static>) -> bool;
-        fn flush(may_batch: bool);
+        fn flush(may_batch: bool) -> bool;
         fn progress(is_signalled: bool) -> bool;
         fn receive() -> Result<Option<Frame<'_>>, Fault>;
         fn advance();

@@ -10,6 +10,7 @@ use super::shm::InboundSegment;
 pub struct Signal {
     is_raised: AtomicBool,
     is_held: AtomicBool,
+    is_poisoned: AtomicBool,
     /// Over shared memory, the ring itself shows whether a frame has come.
     pub(super) inbound: InboundSegment,
 }
@@ -24,6 +25,23 @@ impl Signal {
     /// Asks for every poll, or no longer does.
     pub fn hold(&self, is_held: bool) {
         self.is_held.store(is_held, Relaxed);
+    }
+
+    /// A thread has panicked while it used the channel, which the next poll must therefore drop.
+    pub fn poison(&self) {
+        self.is_poisoned.store(true, Relaxed);
+        self.raise();
+    }
+
+    /// See [`poison`](Self::poison).
+    #[inline(always)]
+    pub fn is_poisoned(&self) -> bool {
+        self.is_poisoned.load(Relaxed)
+    }
+
+    /// Says whether it was poisoned, and makes it fit for another channel.
+    pub fn take_poison(&self) -> bool {
+        self.is_poisoned.swap(false, Relaxed)
     }
 
     /// Lowers it at the start of a poll, and says whether it was raised.

@@ -114,7 +114,7 @@ pub struct Negotiation {
     /// could see it close before it has the new one.
     replaced: Option<Socket>,
     stage: Stage,
-    /// The dialer has given up on so many of the transports.
+    /// The dialer has given up on so many of the transports, or the listener has been offered so many.
     tried: usize,
     /// Why the latest transport failed. That is the cause if no other is left.
     pub last_failure: Option<Fault>,
@@ -414,6 +414,11 @@ impl Negotiation {
     /// Accepts an offer that came on this socket, or asks for another.
     pub fn answer(&mut self, offer: Offer, subscriber: &dyn Subscriber) -> Result<Progress, Fault> {
         let Offer { serial, kind, description, descriptors } = offer;
+        // Each answer may pass a descriptor, which counts against our limit until it is read.
+        self.tried += 1;
+        if self.tried > TransportKind::ALL.len() {
+            return Err(Fault::Protocol("it makes too many offers"));
+        }
         (self.last_failure, self.their_serial) = (None, Some(serial));
         let transport = self.plan.transports.iter().find(|it| it.kind() == kind).cloned();
         let mut attempt =

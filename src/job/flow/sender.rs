@@ -1,7 +1,7 @@
 //! The sender's side: spending credits and room, and holding events back when there is none.
 
 use super::{Charge, INITIAL_ROOM, Lane};
-use crate::error::Fault;
+use crate::error::{Error, Fault};
 use crate::job::message::{self, Message, Outbox};
 use crate::job::session::Continuation;
 use crate::rma::{Credits, Link, Operation, Queue, Queued, Token};
@@ -17,7 +17,7 @@ pub enum Shortage {
 
 struct Held {
     then: Continuation,
-    /// It is the remote id of a put whose data has yet to land.
+    /// It is the remote id of an access that has yet to end.
     is_blocked: bool,
 }
 
@@ -62,6 +62,12 @@ impl Sender {
         room.or(is_starved.then_some(Shortage::Credit)).filter(|_| self.held_count > 0)
     }
 
+    /// Whether an id by value may go now.
+    #[inline(always)]
+    pub fn has_credit(&self) -> bool {
+        self.held_count == 0 && self.credits.available() > 0
+    }
+
     /// Takes the credit and the room for an event that goes now, if it would overtake none.
     #[inline(always)]
     pub fn try_spend(&mut self, Charge { lane, bytes }: Charge) -> bool {
@@ -75,7 +81,7 @@ impl Sender {
     }
 
     #[inline(always)]
-    fn spend(&mut self, Charge { lane, bytes }: Charge) {
+    pub fn spend(&mut self, Charge { lane, bytes }: Charge) {
         self.credits.spend(lane.needs_credit().into());
         self.room[lane as usize].spend(bytes);
     }
@@ -101,11 +107,6 @@ impl Sender {
         self.room.iter_mut().for_each(Credits::forget_request);
     }
 
-    /// Makes sure that so many more can be [held](Self::hold) in a lane.
-    pub fn reserve(&mut self, lane: Lane, count: usize) -> Result<(), Fault> {
-        self.held[lane as usize].reserve(count)
-    }
-
     /// Keeps an event until there is credit and room, and gives its position. One that
     /// `is_blocked` also waits to be [unblocked](Self::unblock).
     pub fn hold(
@@ -113,15 +114,12 @@ impl Sender {
         event: Message<'_>,
         then: Continuation,
         is_blocked: bool,
-    ) -> Result<u64, (Continuation, Fault)> {
+    ) -> Result<u64, Error> {
         let held = &mut self.held[event.charge().lane as usize];
-        match held.reserve(1).and_then(|()| event.to_operation()) {
-            Ok(operation) => {
-                self.held_count += 1;
-                Ok(held.push(Queued { operation, token: Held { then, is_blocked } }))
-            }
-            Err(fault) => Err((then, fault)),
-        }
+        let operation =
+            held.reserve(1).and_then(|()| event.to_operation()).map_err(|_| Error::OutOfMemory)?;
+        self.held_count += 1;
+        Ok(held.push(Queued { operation, token: Held { then, is_blocked } }))
     }
 
     /// The data of the remote id at this `position` has landed.
@@ -163,7 +161,8 @@ impl Sender {
                 && !first.token.is_blocked
                 && link.reserve(1).is_ok()
             {
-                let (charge, room) = (charge_of(&first.operation), &mut self.room[lane as usize]);
+                let (charge, room) =
+                    (charge_of(&first.operation.get()), &mut self.room[lane as usize]);
                 if lane.needs_credit() && self.credits.available() == 0 && !is_leaving {
                     if self.credits.ask() {
                         outbox.push(Message::NeedCredit);
@@ -195,7 +194,7 @@ impl Sender {
 
     /// The bytes of the events that are held back.
     pub fn held_bytes(&self) -> usize {
-        self.held.iter().flat_map(Queue::iter).map(|event| event.operation.len()).sum()
+        self.held.iter().flat_map(Queue::iter).map(|event| event.operation.get().len()).sum()
     }
 
     /// A number that goes up whenever a held event goes.

@@ -65,7 +65,7 @@ impl<T: Token> Link<T> {
         mut queued: Queued<T>,
         handler: &mut impl Handler<Token = T>,
     ) {
-        let operation = &mut queued.operation;
+        let operation = &queued.operation.get();
         let is_ordered = self.capabilities.orders_frames_after_writes
             && matches!(operation.access, Access::Put(..))
             && !self.transfers.holds_frames_back;
@@ -80,7 +80,8 @@ impl<T: Token> Link<T> {
                 || matches!(self.send_frame_of(operation, message), Step::Done))
         {
             // It has not completed, so its loss would be reported as its own failure.
-            self.unconfirmed -= u64::from(operation.message.take().is_some_and(|it| it.is_flushed));
+            self.unconfirmed -= u64::from(operation.message.is_some_and(|it| it.is_flushed));
+            queued.operation.forget_message();
         } else {
             self.transfers.holds_frames_back = true;
         }
@@ -101,7 +102,9 @@ impl<T: Token> Link<T> {
             };
             let (position, oldest) = self.transfers.posted.pop_front().expect("there is one");
             let outcome = match end {
-                TransferEnd::Landed if self.send_message_after_transfer(&oldest.operation) => {
+                TransferEnd::Landed
+                    if self.send_message_after_transfer(&oldest.operation.get()) =>
+                {
                     Ok(())
                 }
                 TransferEnd::Landed => return self.transfers.posted.push_front((position, oldest)),
@@ -111,16 +114,18 @@ impl<T: Token> Link<T> {
                         self.backlog.push_front(position, later);
                     }
                     self.stage = None;
-                    match check_pages(&oldest.operation.access) {
+                    match check_pages(&oldest.operation.get().access) {
                         Err(refusal) => Err(refusal),
                         Ok(()) => {
                             // A get starts again, since one frame asks for all of it.
-                            let offset = if matches!(oldest.operation.access, Access::Put(..)) {
+                            let offset = if matches!(oldest.operation.get().access, Access::Put(..))
+                            {
                                 offset
                             } else {
                                 0
                             };
-                            self.stage = Some(self.in_frames(&oldest.operation.access, offset));
+                            self.stage =
+                                Some(self.in_frames(&oldest.operation.get().access, offset));
                             self.backlog.push_front(position, oldest);
                             break;
                         }

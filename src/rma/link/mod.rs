@@ -74,7 +74,7 @@ bitflags! {
         const BUSY = 1;
         /// Some operations have not completed.
         const UNFINISHED = 1 << 1;
-        /// Something that a flush waits for has not been acknowledged.
+        /// Something that a flush waits for may not have been acknowledged.
         const UNCONFIRMED = 1 << 2;
     }
 }
@@ -158,6 +158,7 @@ impl<T: Token> Link<T> {
         transfers.abandon().for_each(|token| fail(token, false, true));
         pending.abandon().for_each(|(token, is_flush)| fail(token, is_flush, true));
         while let Some((_, Queued { operation, token })) = backlog.pop() {
+            let operation = operation.get();
             let matters = operation.access.target().is_some()
                 || operation.message.is_some_and(|it| it.is_flushed);
             fail(token, matches!(operation.access, Access::Flush), matters);
@@ -207,7 +208,9 @@ impl<T: Token> Link<T> {
         let has_work =
             self.status.intersects(Status::BUSY | Status::UNFINISHED) || self.owes_frames();
         let has_worked = has_work && self.work(handler, has_progressed, may_defer);
-        self.settle();
+        if !has_work && self.channel.is_busy() {
+            self.status |= Status::BUSY;
+        }
         Ok(received? | has_progressed | has_worked)
     }
 
@@ -236,6 +239,7 @@ impl<T: Token> Link<T> {
         if has_moved {
             self.channel.flush(false);
         }
+        self.settle();
         has_moved
     }
 
@@ -282,7 +286,7 @@ impl<T: Token> Link<T> {
     }
 
     /// Works out afresh what the short paths rely on.
-    #[inline(always)]
+    #[inline]
     fn settle(&mut self) {
         let (sequence, target) = (&self.sequence, &self.target);
         let (has_backlog, is_confirmed) =
@@ -331,10 +335,11 @@ impl<T: Token> Link<T> {
             ) => offset,
             _ => 0,
         };
-        self.backlog.iter().map(|queued| queued.operation.len()).sum::<usize>() - sent
+        self.backlog.iter().map(|queued| queued.operation.get().len()).sum::<usize>() - sent
     }
 
     /// Whether any operation has yet to be all sent.
+    #[inline(always)]
     pub fn has_backlog(&self) -> bool {
         !self.backlog.is_empty()
     }
@@ -346,7 +351,8 @@ impl<T: Token> Link<T> {
 
     /// Whether a flush would have anything to wait for.
     pub fn needs_flush(&self) -> bool {
-        self.status.intersects(Status::UNFINISHED | Status::UNCONFIRMED)
+        self.status.contains(Status::UNFINISHED)
+            || self.sequence.acknowledged < self.sequence.last_flushed
     }
 
     /// A number that goes up whenever our operations move. A peer cannot keep it rising by
@@ -362,9 +368,14 @@ impl<T: Token> Link<T> {
         self.sequence.sent
     }
 
-    /// How many of the peer's have been applied, up to the first whose refusal it has not been sent.
+    /// How many of the peer's have been applied or refused.
     pub fn frames_applied(&self) -> u64 {
-        self.sequence.tellable()
+        self.sequence.applied
+    }
+
+    /// Of those, how many come before any refusal that the peer may not have had.
+    pub fn frames_accepted(&self) -> u64 {
+        self.sequence.unconfirmed_refusal().map_or(self.sequence.tellable(), |frames| frames - 1)
     }
 
     /// The peer has said by other means that it has applied so many of our `frames`.
@@ -445,7 +456,7 @@ impl<T: Token> Link<T> {
         let has_begun = self
             .stage
             .zip(self.backlog.front())
-            .is_some_and(|(stage, it)| stage.has_begun(&it.operation));
+            .is_some_and(|(stage, it)| stage.has_begun(&it.operation.get()));
         let first = self.backlog.start() + u64::from(has_begun);
         self.backlog.positions_of(request).map(|all| all.start.max(first)..all.end)
     }

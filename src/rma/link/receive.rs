@@ -7,11 +7,12 @@ use smallvec::SmallVec;
 use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE};
 use super::pending::MOST_UNANSWERED;
 use super::reply::Reply;
-use super::{Handler, Link};
+use super::{Handler, Link, Status};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Region, Right};
 use crate::rma::{AtomicOp, Token};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::rarely;
 use crate::transport::{Frame, Header, LAST_WORD};
 
 /// The bytes of a message that is kept. A few need no allocation.
@@ -129,7 +130,8 @@ impl<T: Token> Link<T> {
         let outcome = loop {
             let frame = match self.channel.receive() {
                 Ok(Some(frame)) => frame,
-                ended => break ended.map(drop),
+                Ok(None) => break Ok(()),
+                Err(fault) => break rarely(Err(fault)),
             };
             // Most frames are short puts with an id. For those, nothing is called that may allocate,
             // so the region can stay open.
@@ -146,6 +148,8 @@ impl<T: Token> Link<T> {
                 self.pass(Tag(tag), acknowledged);
                 has_taken = true;
             } else {
+                // Any other frame may change what the short paths rely on.
+                self.status |= Status::BUSY;
                 open.0 = None;
                 match self.take_frame(handler) {
                     Ok(has_moved) => has_taken |= has_moved,
@@ -363,7 +367,11 @@ fn apply_atomic(
         // It reads as well as writes.
         drop(handler.open(key, address, rest.max(len as u64), Right::Read)?);
         let region = handler.open(key, address, len as u64, Right::Write)?;
-        Ok(op.apply(operands, region.destination(address, len)?))
+        let target = region.destination(address, len)?;
+        // A window may start at any address, whatever its offsets are.
+        op.target_len(target.as_source().address() as u64, operands.len())
+            .map_err(|_| Refusal::Protected)?;
+        Ok(op.apply(operands, target))
     };
     Ok(apply())
 }

@@ -27,7 +27,7 @@ impl<T: Token> Link<T> {
         while let Some(&(frames, refusal)) = self.sequence.refusals.front()
             && self.send(Tag::new(Kind::Ack, refusal as u8), [frames, 0, 0], Source::EMPTY)
         {
-            self.sequence.refusals.pop_front();
+            self.sequence.pop_refusal();
             self.release();
         }
         let mut fragment = None;

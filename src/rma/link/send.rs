@@ -8,6 +8,7 @@ use crate::error::{Fault, Refusal};
 use crate::memory::Right;
 use crate::rma::{Access, Data, Operation, Queued, Token};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::rarely;
 use crate::transport::{Header, next_piece};
 
 /// The most that is copied through a mapping at once, while the peer is kept from releasing it.
@@ -52,35 +53,53 @@ pub enum Step {
 }
 
 impl<T: Token> Link<T> {
-    /// Starts `operation`, or queues it behind the earlier ones. After an error nothing of it remains.
-    /// Otherwise `handler` gets the `token` back when it completes, which may be during this call.
-    ///
-    /// Nearly every short operation ends in the first branch, as one frame.
-    #[inline(always)]
+    /// Starts `operation`, or queues it behind the earlier ones. After an error nothing of it
+    /// remains. Otherwise `handler` gets the `token` back when it completes, which may be during
+    /// this call.
+    #[inline]
     pub fn post(
         &mut self,
         operation: Operation<'_>,
         token: T,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<(), Fault> {
-        let stage = self.route(&operation)?;
-        if self.is_clear && self.fits_one_frame(&operation, stage) {
-            check_pages(&operation.access)?;
-            match self.send_frame_of(&operation, stage) {
-                Step::Done => handler.completed(token, Ok(())),
-                Step::Awaits(wait) => {
-                    self.pending.push(token, self.sequence.sent, wait);
-                    self.status |= self.status_while_pending();
-                    self.is_clear = !matches!(wait, Wait::Data(_));
-                }
-                _ => return self.queue(operation, stage, token, handler),
+        self.try_post(operation, || token, handler)
+            .or_else(|token| self.queue(operation, token(), handler))
+    }
+
+    /// [`post`](Self::post) if the operation can leave now as one frame, as nearly every short one
+    /// can. Otherwise nothing has happened. The token is made only once it is needed.
+    #[inline(always)]
+    pub fn try_post<F: FnOnce() -> T>(
+        &mut self,
+        operation: Operation<'_>,
+        token: F,
+        handler: &mut impl Handler<Token = T>,
+    ) -> Result<(), F> {
+        let step = match self.route(&operation) {
+            Ok(stage)
+                if self.is_clear
+                    && self.fits_one_frame(&operation, stage)
+                    && check_pages(&operation.access).is_ok() =>
+            {
+                self.send_frame_of(&operation, stage)
             }
-            self.channel.flush(true);
-            self.status
-                .set(Status::BUSY, self.status.contains(Status::BUSY) | self.channel.is_busy());
-            return Ok(());
+            _ => Step::Blocked,
+        };
+        if let Step::Blocked = step {
+            return rarely(Err(token));
         }
-        self.queue(operation, stage, token, handler)
+        if self.channel.flush(true) {
+            self.status |= Status::BUSY;
+        }
+        if let Step::Awaits(wait) = step {
+            self.pending.push(token(), self.sequence.sent, wait);
+            self.status |= self.status_while_pending();
+            self.is_clear = !matches!(wait, Wait::Data(_));
+        } else {
+            handler.completed(token(), Ok(()));
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -103,14 +122,14 @@ impl<T: Token> Link<T> {
     fn queue(
         &mut self,
         operation: Operation<'_>,
-        stage: Stage,
         token: T,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<(), Fault> {
+        let stage = self.route(&operation)?;
         let is_one_copy = matches!(stage, Stage::Mapped { .. })
             && operation.message.is_none()
             && operation.len() <= LARGEST_MAPPED;
-        if is_one_copy || matches!(operation.access, Access::Put(Data::Transient(_), _)) {
+        if !matches!(stage, Stage::Direct) && operation.len() <= LARGEST_MAPPED {
             check_pages(&operation.access)?;
         }
         let is_first = self.backlog.is_empty() && !self.has_unapplied_frames();
@@ -156,7 +175,7 @@ impl<T: Token> Link<T> {
             && let Some((position, queued)) = self.backlog.pop()
         {
             let mut stage = self.stage.take();
-            let step = self.advance(&queued.operation, &mut stage);
+            let step = self.advance(&queued.operation.get(), &mut stage);
             if let Ok(Step::Blocked) = step {
                 self.stage = stage;
                 self.backlog.push_front(position, queued);

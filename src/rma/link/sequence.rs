@@ -28,6 +28,9 @@ pub struct Sequence {
     pub wanted: u64,
     /// The refusals that it has yet to be sent, each with the count up to its frame.
     pub refusals: VecDeque<(u64, Refusal)>,
+    /// For a run of those that have been sent: the count up to the first refused frame, and the
+    /// count of ours up to the last refusal.
+    refusals_sent: Option<(u64, u64)>,
 }
 
 impl Sequence {
@@ -57,6 +60,18 @@ impl Sequence {
     #[inline(always)]
     pub fn is_acknowledgement_due(&self, window: u16) -> bool {
         self.told < self.wanted || 2 * (self.applied - self.told) > window.into()
+    }
+
+    /// The oldest refusal has just been sent.
+    pub fn pop_refusal(&mut self) {
+        let first = self.unconfirmed_refusal();
+        self.refusals_sent =
+            self.refusals.pop_front().map(|(frames, _)| (first.unwrap_or(frames), self.sent));
+    }
+
+    /// The count up to the first frame whose refusal has been sent, and may not have arrived.
+    pub fn unconfirmed_refusal(&self) -> Option<u64> {
+        self.refusals_sent.filter(|&(_, sent)| self.acknowledged < sent).map(|(frames, _)| frames)
     }
 
     /// Makes sure that one more refusal can be kept.

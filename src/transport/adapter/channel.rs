@@ -78,6 +78,7 @@ impl ReceiveQueue {
                 return Err(Fault::Protocol("a frame is far out of order"));
             }
             self.taken += 1;
+            self.repost();
         }
         let early = self.early.get(&self.next).and_then(|copy| Prefix::split_off(copy[..].into()));
         match early.or_else(|| self.arrival(self.taken)) {
@@ -216,8 +217,9 @@ impl Channel for AdapterChannel {
         has_room
     }
 
-    fn flush(&mut self, _: bool) {
+    fn flush(&mut self, _: bool) -> bool {
         self.post();
+        self.is_busy()
     }
 
     fn undelivered(&mut self) -> u64 {

@@ -7,7 +7,7 @@ use zerocopy::IntoBytes;
 use super::inbound::Attachment;
 use super::layout::{HELP, LONGEST_FRAGMENT, Segment};
 use super::pacing::{self, Pacing};
-use super::ring::{INLINE, Reader, Writer};
+use super::ring::{self, INLINE, Reader, Writer};
 use super::store_tuner::StoreTuner;
 use super::trusted::TrustedPeer;
 use crate::error::{Fault, Refusal};
@@ -51,8 +51,6 @@ pub struct ShmChannel {
     reader: Reader,
     /// How many more frames this poll may take.
     frames_left: u16,
-    /// The next frame is a request for help, which has been read.
-    is_at_request: bool,
     pacing: Pacing,
     /// The count that was last given to `release`.
     acknowledged: u16,
@@ -70,7 +68,6 @@ impl ShmChannel {
             stores: StoreTuner::default(),
             reader: Reader::default(),
             frames_left: 0,
-            is_at_request: false,
             pacing: Pacing::default(),
             acknowledged: 0,
         }
@@ -173,14 +170,6 @@ impl ShmChannel {
         }
     }
 
-    /// Moves past the request for help at which the last poll ended.
-    #[inline(never)]
-    fn pass_request(&mut self) {
-        self.is_at_request = false;
-        self.advance();
-        self.release(self.acknowledged, false);
-    }
-
     /// Does one step of our direct copy, and one of the peer's.
     #[inline(never)]
     fn step_copies(&mut self) -> bool {
@@ -237,16 +226,14 @@ impl Channel for ShmChannel {
     }
 
     #[inline(always)]
-    fn flush(&mut self, _: bool) {
+    fn flush(&mut self, _: bool) -> bool {
         self.announce();
+        false
     }
 
     #[inline(always)]
     fn progress(&mut self, _: bool) -> bool {
         self.frames_left = pacing::BATCH;
-        if self.is_at_request {
-            self.pass_request();
-        }
         if self.pacing.is_streaming() {
             self.await_batch();
         }
@@ -258,17 +245,14 @@ impl Channel for ShmChannel {
         if self.frames_left == 0 {
             return Ok(None);
         }
-        let Some(frame) = self.reader.peek(&self.theirs.ring)? else { return Ok(None) };
+        let mut next = self.reader.peek(&self.theirs.ring)?;
+        if next.is_some_and(|frame| frame.tag as u16 == HELP as u16) {
+            next =
+                take_requests(&mut self.reader, &self.theirs, &mut self.peer, self.acknowledged)?;
+        }
+        let Some(frame) = next else { return Ok(None) };
         let (tag, acknowledged, len) =
             (frame.tag as u16, (frame.tag >> 16) as u16, frame.body.len());
-        if tag == HELP as u16 {
-            // The poll ends here, and the next one begins by helping.
-            if let Peer::Trusted(peer) = &mut self.peer {
-                peer.accept_request(frame.words, frame.body)?;
-            }
-            self.is_at_request = true;
-            return Ok(None);
-        }
         if self.in_burst && len <= INLINE {
             // In a conversation we are about to answer, and the cache miss of that store can pass
             // while the application decides to.
@@ -382,6 +366,44 @@ impl Channel for ShmChannel {
         if let Peer::Trusted(peer) = &mut self.peer {
             peer.abandon_get();
         }
+    }
+}
+
+/// Takes the requests for help that come next, and gives the frame behind them. Only the latest can
+/// be for a copy that is still under way, and the next poll helps with that.
+#[inline(never)]
+fn take_requests<'a>(
+    reader: &mut Reader,
+    theirs: &'a Attachment,
+    peer: &mut Peer,
+    acknowledged: u16,
+) -> Result<Option<ring::Frame<'a>>, Fault> {
+    let Peer::Trusted(peer) = peer else {
+        return Err(Fault::Protocol("it asks for help with a copy"));
+    };
+    loop {
+        match reader.peek(&theirs.ring)? {
+            Some(frame) if frame.tag as u16 == HELP as u16 => {
+                peer.accept_request(frame.words, frame.body)?
+            }
+            other => {
+                reader.release(&theirs.ring, acknowledged);
+                theirs.await_frame(reader.next());
+                // The writer may be asleep, and waiting for the room.
+                if !theirs.watch.will_notice() {
+                    peer.wake();
+                }
+                return Ok(other);
+            }
+        }
+        reader.advance();
+    }
+}
+
+impl Drop for ShmChannel {
+    fn drop(&mut self) {
+        // The buffer of our copy is about to be given back, so the peer must take no more of it.
+        self.trusted().into_iter().for_each(|peer| peer.withdraw_request(&self.ours));
     }
 }
 

@@ -172,6 +172,10 @@ impl TrustedPeer {
         true
     }
 
+    pub fn withdraw_request(&self, ours: &Segment) {
+        ours.claims.close(self.last_job);
+    }
+
     pub fn take_copy_end(&mut self) -> Option<TransferEnd> {
         self.copy_end.take()
     }

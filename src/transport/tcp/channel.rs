@@ -225,11 +225,12 @@ impl Channel for TcpChannel {
     }
 
     /// The first frame of a burst leaves at once. The rest share a system call.
-    fn flush(&mut self, may_batch: bool) {
+    fn flush(&mut self, may_batch: bool) -> bool {
         if let Some(burst) = self.burst.as_mut().filter(|_| may_batch && !self.outbox.is_full()) {
             let now = Instant::now();
             if now - burst.latest < BURST_GAP && now - burst.last_written < LONGEST_HELD {
-                return burst.latest = now;
+                burst.latest = now;
+                return true;
             }
         }
         if !self.is_blocked {
@@ -238,6 +239,7 @@ impl Channel for TcpChannel {
         self.burst =
             may_batch.then(Instant::now).map(|now| Burst { latest: now, last_written: now });
         self.update_interest();
+        self.is_busy()
     }
 
     fn undelivered(&mut self) -> u64 {
