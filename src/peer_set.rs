@@ -6,7 +6,7 @@
 use std::iter;
 
 use crate::Rank;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 use crate::sys::sync::Ordering::{AcqRel, Acquire, Relaxed, SeqCst};
 use crate::sys::sync::{AtomicU64, fence};
 
@@ -102,14 +102,14 @@ pub fn ones(mut bits: u64) -> impl Iterator<Item = u32> {
 pub struct PeerSet {
     summary: AtomicU64,
     words: Box<[AtomicU64]>,
-    changing: Lock<()>,
+    changing: Mutex<()>,
 }
 
 impl PeerSet {
     /// An empty set for a job of `size` ranks.
     pub fn new(size: u32) -> Self {
         let words = iter::repeat_with(AtomicU64::default).take(words_for(size)).collect();
-        Self { summary: AtomicU64::default(), words, changing: Lock::new(()) }
+        Self { summary: AtomicU64::default(), words, changing: Mutex::new(()) }
     }
 
     #[inline]

@@ -19,6 +19,7 @@ pub use pmi::leave_launcher;
 use crate::Rank;
 use crate::error::{Context, SetupError};
 use crate::settings::Settings;
+use crate::sys::{retry, tcp as tcp_sockets};
 
 /// A slow channel among all the ranks of a job.
 pub trait Exchange {
@@ -96,6 +97,13 @@ fn through_root(claimed: Option<Place>, settings: &Settings) -> Opened {
 fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
     if claimed.is_none() && pmi::is_offered() {
         inheritance::LAUNCHERS.check_unused()?;
+    }
+    if pmi::is_offered() {
+        // The launcher cannot be greeted twice, so the wait comes first. The job needs at least
+        // as many descriptors later.
+        retry::wait_for_descriptors(settings.step_deadline(), 4)
+            .map_err(tcp_sockets::explain)
+            .cannot("reach the launcher")?;
     }
     let exchange = pmi::open(claimed, settings.timeout)?;
     mark_launcher_used();

@@ -17,6 +17,7 @@ const ADMISSION: Admission =
     Admission { most: 128, grace: Duration::ZERO, stay: Duration::from_secs(3), declines: true };
 
 /// What start-up has found out about the job.
+#[derive(Clone)]
 pub struct Directory {
     pub rank: Rank,
     pub secret: Secret,

@@ -14,8 +14,9 @@ use crate::memory::Registry;
 use crate::secret::{Nonce, Secret};
 use crate::settings::{Preferences, Settings};
 use crate::sys::host::{self, Processors};
+use crate::sys::poller::Doorbell;
 use crate::sys::stream::Listener;
-use crate::sys::{heap, random};
+use crate::sys::{heap, random, retry};
 use crate::transport::{Placement, Selection, SocketNeed};
 use crate::wireup::{Address, Callers, Network, PortChoice, RankSockets};
 use crate::{MOST_RANKS, Rank, WIRE_VERSION, log, rma};
@@ -81,6 +82,10 @@ impl Job {
         check_versions(exchange)?;
         let prepared = config.and_then(|config| {
             check_memory(size, BYTES_PER_RANK)?;
+            // Without a descriptor, this host would seem to have no identity and no address.
+            retry::wait_for_descriptors(settings.step_deadline(), 1)
+                .map_err(OsError::from)
+                .cannot("look at this host")?;
             let network = Network::of_this_host(&settings.tcp_interfaces)?;
             let network = network.in_job(size, exchange.local_address());
             Ok((
@@ -99,6 +104,7 @@ impl Job {
             size,
             is_spread,
             interface: network.choose(!is_spread).first().copied(),
+            deadline: settings.step_deadline(),
         };
         let opened = Selection::for_job(&placement, settings, &preferences, registry).and_then(
             |transports| {
@@ -118,7 +124,8 @@ impl Job {
                     .pin_with(pinner)
                     .cannot("keep the registrations made before photon_init")?;
             }
-            let launched = launch(limits, directory, listeners, &ranks, registry);
+            let launched =
+                launch(limits, directory, listeners, &ranks, registry, settings.step_deadline());
             launched.map_err(OsError::from).cannot("start the progress thread")
         });
         agree(exchange, launched.clone()).inspect_err(|_| {
@@ -186,7 +193,7 @@ fn check_versions(exchange: &mut dyn Exchange) -> Result<(), SetupError> {
 }
 
 fn listen(
-    &Placement { rank, size, is_spread, .. }: &Placement<'_>,
+    &Placement { rank, size, is_spread, deadline, .. }: &Placement<'_>,
     transports: &Selection,
     network: &Network,
     settings: &Settings,
@@ -196,12 +203,10 @@ fn listen(
     let neighbours = ranks.iter().filter(|info| info.is_beside(ours)).count();
     let has_room = settings.tcp_ports.allows_all()
         || settings.tcp_ports.candidates().take(neighbours).count() == neighbours;
-    // The other ranks wait for the timeout, and must still hear why this one has failed.
-    let patience = settings.timeout.mul_f64(if has_room { 0.9 } else { 0.0 });
     let port = PortChoice {
         allowed: &settings.tcp_ports,
         last_resort: settings.root.as_ref().map(|root| root.port),
-        deadline: Instant::now() + patience,
+        deadline: if has_room { deadline } else { Instant::now() },
     };
     let mut needs = transports.iter().map(|transport| transport.socket_need());
     let callers = match size {
@@ -252,13 +257,18 @@ fn launch(
     listeners: Vec<Listener>,
     ranks: &[RankInfo],
     registry: &'static Registry,
+    deadline: Instant,
 ) -> std::io::Result<Arc<Job>> {
     registry.attach(u64::from_ne_bytes(random::bytes()?), directory.transports.exposure());
     let ours = &ranks[directory.rank as usize];
     let neighbours = || ranks.iter().filter(|info| info.boot_id == ours.boot_id);
     let processors = neighbours().fold(Processors::NONE, |all, info| all.union(info.processors));
-    let event_limits = ranks.iter().map(|info| info.event_limit.get()).collect();
-    let mut job = Job::new(limits, event_limits, directory, registry)?;
+    let event_limits = || ranks.iter().map(|info| info.event_limit.get()).collect();
+    let (mut job, placeholder) = retry::while_out_of_descriptors(deadline, || {
+        Ok((Job::new(limits, event_limits(), directory.clone(), registry)?, Doorbell::new()?))
+    })?;
+    // Listening cannot be tried again, so this has kept the one descriptor that it needs.
+    drop(placeholder);
     job.worker.is_crowded = neighbours().count() > processors.count();
     rma::with_wireup(&job, |wireup, _| job.directory.listen(listeners, wireup))?;
     let job = Arc::new(job);

@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, OsString};
 use std::fmt::{self, Debug, Display};
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub use preferences::{FabricPreferences, Preferences, VerbsPreferences};
 pub use table::{VARIABLES, Variable};
@@ -153,6 +153,12 @@ impl Settings {
         let (settings, outcome) = Self::read(&ours(std::env::vars_os()));
         log::set_level(settings.log);
         (settings, outcome)
+    }
+
+    /// Until when a step of start-up that begins now may wait for a port or a descriptor. The other
+    /// ranks wait for the timeout, and must still hear why this one has failed.
+    pub fn step_deadline(&self) -> Instant {
+        Instant::now() + self.timeout.mul_f64(0.9)
     }
 
     fn read(environment: &Environment) -> (Self, Result<(), SetupError>) {

@@ -42,7 +42,8 @@ pub const VARIABLES: &[Variable] = &[
     Variable {
         name: "PHOTON_TCP_PORTS",
         help: "Comma-separated TCP ports or ranges that the library may listen on, as in \
-               `7000-7100`. Each rank on a host takes one.",
+               `7000-7100`. Each rank on a host takes one, and another for a libfabric provider \
+               that uses TCP.",
         default: "(any)",
         parse: |to, text| parse::ports(text).map(|ports| to.tcp_ports = ports),
     },

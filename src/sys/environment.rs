@@ -27,8 +27,11 @@ fn current() -> (*mut Entry, Vec<Entry>) {
 }
 
 /// Puts the list `new` in place of `old`, unless another thread has just replaced that.
-fn swap(old: *mut Entry, new: *mut Entry) {
-    // SAFETY: each caller's `new` is a list that ends in null and is still allocated.
+///
+/// # Safety
+/// `new` must be a list of C strings that ends in null, and is not freed while it is in use.
+unsafe fn swap(old: *mut Entry, new: *mut Entry) {
+    // SAFETY: the caller's condition.
     let _ = unsafe { environ.compare_exchange(old, new, AcqRel, Acquire) };
 }
 
@@ -45,13 +48,19 @@ pub fn with_defaults<T>(defaults: &[&'static CStr], call: impl FnOnce() -> T) ->
     let (before, mut entries) = current();
     entries.extend(&added);
     let longer = lasting_list(entries.iter().copied());
-    swap(before, longer);
+    // SAFETY: the list is never freed, and its entries are static or the environment's own.
+    unsafe { swap(before, longer) };
     let outcome = call();
-    match current() {
-        (list, now) if list == longer && now == entries => swap(longer, before),
+    let (list, now) = current();
+    let restored = if list == longer && now == entries {
+        before
+    } else {
         // What the program or the callee has changed meanwhile stays.
-        (list, now) => swap(list, lasting_list(now.into_iter().filter(|it| !added.contains(it)))),
-    }
+        lasting_list(now.into_iter().filter(|entry| !added.contains(entry)))
+    };
+    // SAFETY: the list is a lasting one, or else the C library's own, which it has had no cause to
+    // free, since the environment is unchanged.
+    unsafe { swap(list, restored) };
     outcome
 }
 
@@ -64,7 +73,8 @@ pub fn set(name: &str, value: &str) {
     let (list, mut entries) = current();
     // SAFETY: each entry is a C string.
     entries.retain(|&it| !unsafe { CStr::from_ptr(it) }.to_bytes().starts_with(prefix.as_bytes()));
-    swap(list, lasting_list(entries.into_iter().chain([entry.cast_const()])));
+    // SAFETY: neither the list nor the new entry is ever freed.
+    unsafe { swap(list, lasting_list(entries.into_iter().chain([entry.cast_const()]))) };
 }
 
 #[cfg(test)]

@@ -5,7 +5,7 @@ use std::{mem, ptr};
 
 use super::dl::{library_at, loaded_libraries};
 use super::environment::with_defaults;
-use super::lock::Lock;
+use super::lock::Mutex;
 use super::signals::AllBlocked;
 use super::stack::on_large_stack;
 
@@ -21,7 +21,7 @@ const NO_HANDLERS: &[&CStr] = &[
 const NETWORK_LIBRARIES: [&str; 5] = ["libfabric", "-fi.so", "libinfinipath", "libpsm", "libucs"];
 
 /// The libraries that have appeared while [`Dispositions`] were saved.
-static LOADED_BY_US: Lock<Vec<CString>> = Lock::new(Vec::new());
+static LOADED_BY_US: Mutex<Vec<CString>> = Mutex::new(Vec::new());
 
 /// Runs a `call` that loads or opens another library. Threads that it starts take no signals, and
 /// it leaves no handler behind.

@@ -12,7 +12,7 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::checkers::leaks;
-use super::lock::Lock;
+use super::lock::Mutex;
 
 const UNIT: usize = 128;
 const UNITS: usize = 16 << 10;
@@ -28,7 +28,7 @@ struct Reserve(UnsafeCell<[[u8; UNIT]; UNITS]>);
 unsafe impl Sync for Reserve {}
 
 static RESERVE: Reserve = Reserve(UnsafeCell::new([[0; UNIT]; UNITS]));
-static TAKEN: Lock<[bool; UNITS]> = Lock::new([false; UNITS]);
+static TAKEN: Mutex<[bool; UNITS]> = Mutex::new([false; UNITS]);
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
 /// Whether a small allocation has failed, and there is still little to be had.

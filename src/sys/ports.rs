@@ -6,8 +6,11 @@ use std::net::SocketAddr;
 use std::ops::RangeInclusive;
 
 use rustix::io::Errno;
+use rustix::net::{self, sockopt};
 
+use super::fd::Fd;
 use super::stream::Listener;
+use super::tcp;
 use crate::error::OsError;
 
 /// The ports of `PHOTON_TCP_PORTS`. With no range, the kernel picks any free port.
@@ -25,6 +28,13 @@ impl Ports {
         self.0.iter().cloned().flatten().chain(self.allows_all().then_some(0))
     }
 
+    /// The [`candidates`](Self::candidates), with `last_resort` moved to the end.
+    pub fn in_order(&self, last_resort: Option<u16>) -> impl Iterator<Item = u16> {
+        let is_preferred = move |port: &u16| Some(*port) != last_resort;
+        let rest = self.candidates().filter(move |port| !is_preferred(port));
+        self.candidates().filter(is_preferred).chain(rest)
+    }
+
     /// Listens on one of these ports, the same for each of `hosts`, and on `last_resort` only if no
     /// other is free. See [`listen_on_each`].
     pub fn listen(
@@ -32,10 +42,8 @@ impl Ports {
         hosts: &[SocketAddr],
         last_resort: Option<u16>,
     ) -> io::Result<Vec<Listener>> {
-        let is_preferred = |port: &u16| Some(*port) != last_resort;
-        let rest = self.candidates().filter(|port| !is_preferred(port));
         let mut failure = Errno::ADDRINUSE.into();
-        for port in self.candidates().filter(is_preferred).chain(rest) {
+        for port in self.in_order(last_resort) {
             match listen_on_each(hosts, port, Listener::bind) {
                 Err(error) if is_taken(&error) => failure = error,
                 outcome => return outcome,
@@ -54,6 +62,16 @@ impl Ports {
              needs one"
         )
     }
+}
+
+/// Whether another library could not listen on `address` now. The check itself keeps nobody from
+/// the port, since it does not listen.
+pub fn is_unavailable(address: SocketAddr) -> bool {
+    let bind = |socket: Fd| {
+        sockopt::set_socket_reuseaddr(&socket, true)?;
+        Ok(net::bind(&socket, &address)?)
+    };
+    Fd::open(|| tcp::socket(address.ip())).and_then(bind).is_err_and(|error| is_taken(&error))
 }
 
 fn is_taken(error: &io::Error) -> bool {

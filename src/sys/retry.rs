@@ -1,8 +1,11 @@
 //! Trying again what may pass.
 
+use std::io;
 use std::time::{Duration, Instant};
 
-use super::thread;
+use super::poller::Doorbell;
+use super::{tcp, thread};
+use crate::error::{OsError, SetupError};
 
 /// How long one attempt to connect may go unanswered before it is made afresh. The kernel's own
 /// repeats grow so far apart that they would miss the end of an outage.
@@ -11,12 +14,6 @@ pub const CONNECT_TIMEOUT: Duration = Duration::from_millis(2500);
 /// The pause before the next attempt, which grows with the time already `spent`.
 pub fn pause_after(spent: Duration) -> Duration {
     (spent / 8).clamp(Duration::from_millis(1), Duration::from_millis(500))
-}
-
-/// When to give up on the first of `count` addresses, so that each has a turn before `deadline`.
-pub fn end_of_turn(deadline: Instant, count: usize) -> Instant {
-    let now = Instant::now();
-    now + (deadline.saturating_duration_since(now) / count.max(1) as u32).min(CONNECT_TIMEOUT)
 }
 
 /// Repeats `attempt` until `deadline`, for as long as it fails in a way that `may_pass`.
@@ -40,4 +37,33 @@ pub fn until<T, E>(
         }
         thread::sleep(pause);
     }
+}
+
+/// Repeats `attempt` until `deadline`, for as long as it fails for lack of descriptors.
+pub fn while_out_of_descriptors<T>(
+    deadline: Instant,
+    attempt: impl FnMut() -> io::Result<T>,
+) -> io::Result<T> {
+    until(deadline, tcp::is_descriptor_limit, attempt)
+}
+
+/// Waits until `count` more descriptors could be opened. It is for a step that cannot be repeated,
+/// or that would not report a shortage.
+pub fn wait_for_descriptors(deadline: Instant, count: usize) -> io::Result<()> {
+    let open_all = || (0..count).map(|_| Doorbell::new()).collect::<io::Result<Vec<_>>>();
+    while_out_of_descriptors(deadline, open_all).map(drop)
+}
+
+/// Has `open` open a network library, once enough descriptors are free for that or `deadline` has
+/// passed. Such a library hides a shortage, and may even settle for another device because of one.
+pub fn once_descriptors_are_free<T>(
+    deadline: Instant,
+    open: impl FnOnce() -> Result<T, SetupError>,
+) -> Result<T, SetupError> {
+    const ENOUGH: usize = 16;
+    let waited = wait_for_descriptors(deadline, ENOUGH).map_err(OsError::from);
+    open().map_err(|error| match waited {
+        Ok(()) => error,
+        Err(cause) => SetupError(format!("{error}; few descriptors are free: {cause}")),
+    })
 }

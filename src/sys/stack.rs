@@ -3,12 +3,12 @@
 use corosensei::stack::DefaultStack;
 
 use super::cancellation;
-use super::lock::Lock;
+use super::lock::Mutex;
 
 /// Only the pages that are touched cost anything.
 const SIZE: usize = 1 << 20;
 
-static STACKS: [Lock<Stack>; 16] = [const { Lock::new(Stack::new()) }; 16];
+static STACKS: [Mutex<Stack>; 16] = [const { Mutex::new(Stack::new()) }; 16];
 
 /// A large stack with a guard page, which is made on first use.
 pub struct Stack(Option<DefaultStack>);
@@ -44,7 +44,7 @@ impl Default for Stack {
 /// and does not call `malloc`.
 #[inline]
 pub fn on_large_stack<T>(call: impl FnOnce() -> T) -> T {
-    STACKS.iter().find_map(Lock::try_lock).as_deref_mut().unwrap_or(&mut Stack::new()).run(call)
+    STACKS.iter().find_map(Mutex::try_lock).as_deref_mut().unwrap_or(&mut Stack::new()).run(call)
 }
 
 /// The addresses that the frames near the caller's may take up: its callers', and its callees'.

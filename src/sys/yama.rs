@@ -6,7 +6,7 @@ use rustix::process::{PTracer, Pid, getpid, set_ptracer};
 
 use super::ancestors::{self, lineage};
 use super::fd::StandardReserved;
-use super::lock::Lock;
+use super::lock::Mutex;
 
 /// The programs that start ranks and nothing else, by their names up to the first dot.
 const LAUNCHERS: [&str; 15] = [
@@ -32,7 +32,7 @@ const LAUNCHERS: [&str; 15] = [
 /// Yama admits a process together with all its descendants. For ranks that were started by hand
 /// that would be everything under the user's shell, so they go without.
 pub fn admit(peer: Pid) {
-    static ADMITTED: Lock<Option<Pid>> = Lock::new(None);
+    static ADMITTED: Mutex<Option<Pid>> = Mutex::new(None);
 
     let _reserved = StandardReserved::enter();
     let scope = fs::read_to_string("/proc/sys/kernel/yama/ptrace_scope").unwrap_or_default();

@@ -3,6 +3,7 @@
 use std::ffi::CStr;
 use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
+use std::time::Instant;
 
 use super::adapter::{AdapterTransport, Opened};
 use super::shm::{IsolatedShm, Shm};
@@ -14,6 +15,7 @@ use crate::settings::TransportKind::{self, Fabric, Verbs};
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces::Interface;
 use crate::sys::mapping::MemoryFile;
+use crate::sys::retry;
 use crate::{Rank, log};
 
 #[cfg(not(feature = "verbs"))]
@@ -29,6 +31,8 @@ pub struct Placement<'a> {
     pub is_spread: bool,
     /// The best interface by which the others can be reached.
     pub interface: Option<&'a Interface>,
+    /// Until when a shortage of descriptors is waited out.
+    pub deadline: Instant,
 }
 
 /// The adapter that all endpoints of a worker share, once the first has looked for one.
@@ -120,15 +124,16 @@ impl Selection {
     fn open(
         &mut self,
         kind: TransportKind,
-        &Placement { rank, size, is_spread, interface }: &Placement<'_>,
+        &Placement { rank, size, is_spread, interface, deadline }: &Placement<'_>,
         (settings, preferences): (&Settings, &Preferences),
         registry: &'static Registry,
     ) -> Result<Option<String>, SetupError> {
         let opened: Opened = match kind {
             TransportKind::Shm => {
-                let shm = Shm::new(rank, size, registry)
-                    .map_err(OsError::from)
-                    .map_err(SetupError::new)?;
+                let shm =
+                    retry::while_out_of_descriptors(deadline, || Shm::new(rank, size, registry))
+                        .map_err(OsError::from)
+                        .map_err(SetupError::new)?;
                 self.transports.push(self.shm.insert(Arc::new(shm)).clone());
                 return Ok(None);
             }
@@ -137,10 +142,14 @@ impl Selection {
                 return Ok(None);
             }
             #[cfg(feature = "verbs")]
-            Verbs => super::verbs::open(settings, preferences)?,
+            Verbs => retry::once_descriptors_are_free(deadline, || {
+                super::verbs::open(settings, preferences)
+            })?,
             #[cfg(not(feature = "verbs"))]
             Verbs => return Err(SetupError::new(NO_VERBS)),
-            Fabric => fabric::open(settings, preferences, (size, is_spread), true)?,
+            Fabric => retry::once_descriptors_are_free(deadline, || {
+                fabric::open(settings, preferences, (size, is_spread), true)
+            })?,
         };
         let transport = AdapterTransport::new(opened.clone(), size, Some(registry));
         let transport = Arc::new(transport.map_err(SetupError::new)?);

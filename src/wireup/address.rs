@@ -12,7 +12,7 @@ use crate::error::{Context, OsError, SetupError};
 use crate::settings::TransportKind;
 use crate::sys::ports::{self, Ports};
 use crate::sys::stream::Listener;
-use crate::sys::{interfaces, random, retry};
+use crate::sys::{interfaces, random, retry, tcp};
 
 /// The part of an [`Address`] whose length is fixed. Its IP addresses follow, padded with zeroes.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -100,7 +100,7 @@ pub struct PortChoice<'a> {
     pub allowed: &'a Ports,
     /// That of `PHOTON_ROOT`, which a later `photon_init` will need again.
     pub last_resort: Option<u16>,
-    /// How long to wait for one to become free.
+    /// How long to wait for a port, or a descriptor, to become free.
     pub deadline: Instant,
 }
 
@@ -121,7 +121,9 @@ impl RankSockets {
         kinds: impl Iterator<Item = TransportKind>,
     ) -> Result<Self, SetupError> {
         let attempt = "open a control socket";
-        let mut sockets = Self::open_unix().map_err(OsError::from).cannot(attempt)?;
+        let mut sockets = retry::while_out_of_descriptors(port.deadline, Self::open_unix)
+            .map_err(OsError::from)
+            .cannot(attempt)?;
         sockets.address.header.transports = kinds.fold(0, |all, kind| all | 1 << kind as u8);
         if callers != Callers::None {
             let listened = sockets.listen(network, callers, port);
@@ -153,6 +155,7 @@ impl RankSockets {
         // A new IPv6 address cannot be bound until the kernel has checked that it is unique.
         let may_pass = |error: &io::Error| {
             error.kind() == io::ErrorKind::AddrInUse
+                || tcp::is_descriptor_limit(error)
                 || (ports::is_not_own_address(error) && !is_local(error))
         };
         let listen = || port.allowed.listen(hosts, port.last_resort);

@@ -187,9 +187,17 @@ CASE(init_without_threads_fails_on_every_rank, .max_ranks = 2, SHORT_OF_SOMETHIN
     check_contains(photon_last_error(), "cannot start the progress thread");
 }
 
+/* For cases in which many attempts are meant to run out of time. */
+static void make_timeout_brief(void) {
+    char time[16];
+    snprintf(time, sizeof time, "%dms", 100 * settings.patience);
+    setenv("PHOTON_TIMEOUT", time, true);
+}
+
 CASE(init_with_each_number_of_descriptors_succeeds_or_names_the_limit, EXACTLY(2),
      SHORT_OF_SOMETHING) {
     struct photon_config_t config = default_config();
+    make_timeout_brief();
     for (int spare = 0;; spare++) {
         if (my_rank == 1)
             allow_more_descriptors(spare);
@@ -207,13 +215,6 @@ static bool first_rank_connects(void) {
     bool is_linked = my_rank == 0 && photon_peer_transport(1, &name) == PHOTON_OK, all[2];
     allgather(&is_linked, all, sizeof is_linked);
     return all[0];
-}
-
-/* For cases in which many attempts to connect are meant to run out of time. */
-static void make_timeout_brief(void) {
-    char time[16];
-    snprintf(time, sizeof time, "%dms", 100 * settings.patience);
-    setenv("PHOTON_TIMEOUT", time, true);
 }
 
 CASE(connecting_with_each_number_of_descriptors_names_the_limit_and_later_works, EXACTLY(2),

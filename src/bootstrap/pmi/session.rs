@@ -8,12 +8,12 @@ use std::time::Duration;
 use super::Client;
 use crate::bootstrap::Place;
 use crate::error::SetupError;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 
 /// The first failure is final, since it leaves this rank out of step with the others.
 type Connected = Result<Box<dyn Client>, SetupError>;
 
-static SESSION: Lock<Option<Connected>> = Lock::new(None);
+static SESSION: Mutex<Option<Connected>> = Mutex::new(None);
 
 /// A key cannot be written twice, so each allgather of each `photon_init` has a number.
 static ROUNDS: AtomicU32 = AtomicU32::new(0);

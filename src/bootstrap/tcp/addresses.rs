@@ -2,12 +2,13 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::time::Instant;
 
 use crate::error::{Context, SetupError};
 use crate::settings::HostAndPort;
 use crate::sys::interfaces::{self, Filter, Interface, is_link_local};
 use crate::sys::resolve::Host;
-use crate::sys::tcp;
+use crate::sys::{retry, tcp};
 use crate::wireup::{Likelihood, Route};
 
 /// What `PHOTON_ROOT` means on this host.
@@ -41,11 +42,12 @@ pub struct Allowed<'a> {
 
 impl<'a> Allowed<'a> {
     /// Looks at the host only if there is a choice to apply, since a sandbox may forbid that.
-    pub fn new(filter: &'a Filter) -> Result<Self, SetupError> {
+    pub fn new(filter: &'a Filter, deadline: Instant) -> Result<Self, SetupError> {
         let host = if filter.allows_all() {
             Vec::new()
         } else {
-            let host = interfaces::list_all().map_err(tcp::explain);
+            let host = retry::while_out_of_descriptors(deadline, interfaces::list_all)
+                .map_err(tcp::explain);
             host.cannot("list the network interfaces for PHOTON_TCP_INTERFACE")?
         };
         Ok(Self { filter, host })

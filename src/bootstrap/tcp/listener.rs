@@ -50,7 +50,7 @@ impl RootListener {
         // A container's name may appear only some time after it has started.
         let root = retry::until(deadline, |_| true, || Resolved::new(job.root));
         let root = root.map_err(tcp::explain).cannot(&attempt)?;
-        let allowed = Allowed::new(job.interfaces)?;
+        let allowed = Allowed::new(job.interfaces, deadline)?;
         let addresses = allowed.listening_addresses(&root)?;
         let most = job.place.size as usize + SPARE_HANDSHAKES;
         let admission =

@@ -101,8 +101,8 @@ impl Member {
 }
 
 fn call_until_answered(job: &Job<'_>) -> Result<Connection, SetupError> {
-    let allowed = Allowed::new(job.interfaces)?;
     let deadline = Instant::now() + job.timeout;
+    let allowed = Allowed::new(job.interfaces, deadline)?;
     let may_pass = |failure: &JoinFailure| matches!(failure, JoinFailure::Transient(_));
     match retry::until(deadline, may_pass, || call_by_each_route(job, &allowed, deadline)) {
         Ok(connection) => Ok(connection),

@@ -13,7 +13,7 @@ use self::class::FreeChunks;
 use self::store::{Part, Store};
 use super::{Extent, Key, Registry, Remote};
 use crate::error::Error;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 use crate::sys::mapping::MemoryFile;
 
 /// The size of each class's chunks, and how many it may have.
@@ -62,11 +62,11 @@ struct State {
     separate_counts: SeparateCounts,
 }
 
-/// One job's pool. Its registrations must have ended before it is dropped.
+/// One job's pool.
 pub struct Pool {
     registry: &'static Registry,
     classes: [Class; CLASSES.len()],
-    state: Lock<State>,
+    state: Mutex<State>,
 }
 
 impl Class {
@@ -101,7 +101,7 @@ impl Pool {
             separate: BTreeMap::new(),
             separate_counts: SeparateCounts::default(),
         };
-        Self { registry, classes: CLASSES.map(class), state: Lock::new(state) }
+        Self { registry, classes: CLASSES.map(class), state: Mutex::new(state) }
     }
 
     /// The place of `size` registered bytes.
@@ -157,7 +157,7 @@ impl Pool {
     fn register(&self, part: &Part, offset: usize, len: usize) -> Result<Remote, Error> {
         let extent = Extent::new((part.address + offset) as u64, len as u64)?;
         let in_file = part.offset.map(|start| start + offset as u64);
-        // SAFETY: the part stays mapped until this registration has ended.
+        // SAFETY: `free` and `drop` both end the registration before they unmap the part.
         let key = unsafe { self.registry.register_own(extent, in_file) }?;
         Ok(Remote { address: extent.start, key })
     }
@@ -202,5 +202,26 @@ impl Pool {
             allocations: class.free.ever_taken(),
         };
         (self.classes.each_ref().map(count), self.state.lock().separate_counts)
+    }
+}
+
+/// Ends the registrations that are left, so that no peer can reach the memory once it is unmapped.
+impl Drop for Pool {
+    fn drop(&mut self) {
+        let unregister = |address: usize, len: usize| {
+            let extent = Extent { start: address as u64, end: (address + len) as u64 };
+            // It fails if the end of the job has cleared the registry already, as it usually has.
+            let _ = self.registry.unregister_own(extent);
+        };
+        for class in &self.classes {
+            let Some(memory) = class.memory.get() else { continue };
+            let slabs = class.slabs.iter().flat_map(OnceLock::get).count();
+            (0..slabs).for_each(|number| unregister(memory.address + number * SLAB, SLAB));
+        }
+        self.state
+            .lock()
+            .separate
+            .values()
+            .for_each(|(part, _)| unregister(part.address, part.len));
     }
 }

@@ -9,7 +9,7 @@ use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::{sanitizers, valgrind};
-use crate::sys::lock::Lock;
+use crate::sys::lock::{Lock, Mutex};
 use crate::sys::pages::{PageVec, Pages};
 
 const BUCKETS: usize = 251;
@@ -90,7 +90,7 @@ pub unsafe fn reveal_after_fork() {
 
 /// Records a pointer to a block that is never freed.
 pub fn keep_reachable<T>(block: *const T) {
-    static KEPT: Lock<PageVec<usize>> = Lock::new(PageVec::new_in(Pages));
+    static KEPT: Mutex<PageVec<usize>> = Mutex::new(PageVec::new_in(Pages));
     if is_checked() {
         KEPT.lock().push(block.addr());
         sanitizers::ignore_leak(block.addr());

@@ -297,7 +297,8 @@ impl Channel for AdapterChannel {
     }
 
     fn failed_path(&self) -> Option<String> {
-        (self.receiver.completions.failure == Some(UNANSWERED)).then(|| self.queue.path())
+        (self.receiver.completions.failure == Some(UNANSWERED))
+            .then(|| self.queue.driver.to_string())
     }
 
     fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
@@ -333,8 +334,11 @@ impl Channel for AdapterChannel {
         extent: Extent,
         permission: Permission,
     ) -> Option<Result<MemoryWindow, PinFailure>> {
-        let window =
-            self.queue.capacity.has_windows.then(|| self.queue.bind_window(extent, permission))?;
+        let window = self
+            .queue
+            .capacity
+            .has_windows
+            .then(|| self.queue.driver.bind_window(extent, permission))?;
         Some(window.inspect(|window| self.is_binding = window.is_pending))
     }
 
@@ -353,7 +357,7 @@ impl Drop for AdapterChannel {
             dedicated.signal.hold(false);
         }
         if self.transfers.are_running(&self.queue)
-            && let Err(fault) = self.queue.cancel(&|| transport.drain_completions())
+            && let Err(fault) = self.queue.driver.cancel(&|| transport.drain_completions())
         {
             transport.dispatch(Event::Broken(fault));
         }

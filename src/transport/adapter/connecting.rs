@@ -130,7 +130,7 @@ impl Connecting for ConnectingChannel {
         let Some(Stage::Trying(mut channel)) = self.stage.take_if(|_| works) else {
             return Ok(None);
         };
-        channel.queue.mark_proven();
+        channel.queue.driver.proven();
         if let Some(poll_set) = self.setup.poll_set.take().filter(|_| self.is_dedicated) {
             poll_set.add(self.transport.adapter.alarm(), self.setup.peer)?;
             channel.dedicated =
@@ -142,7 +142,7 @@ impl Connecting for ConnectingChannel {
     fn path(&self) -> Option<String> {
         self.stage.as_ref().map(|stage| match stage {
             Stage::Connecting(queue, _) => queue.to_string(),
-            Stage::Trying(channel) => channel.queue.path(),
+            Stage::Trying(channel) => channel.queue.driver.to_string(),
         })
     }
 }

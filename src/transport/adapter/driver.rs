@@ -56,9 +56,7 @@ pub enum Action {
     Read(Target),
 }
 
-/// One request to a queue. Its bytes stay valid until it is reported. If the queue is dropped
-/// first, it has been [cancelled](Queue::cancel), or else it has a [share](Queue::hold) in them, or
-/// they stay valid until the adapter has stopped.
+/// One work request for a [`Queue`].
 #[derive(Clone, Copy, Debug)]
 pub struct Work {
     /// Below [`DEEPEST_QUEUE`], and different for all the work that a queue has at one time.
@@ -80,7 +78,7 @@ pub struct Work {
 pub struct Receive {
     /// Comes back in [`Event::Received`].
     pub index: u16,
-    /// It stays valid until then, or until its pin is dropped.
+    /// Where the adapter puts the frame.
     pub bytes: Destination<'static>,
     /// The key of the pin around it.
     pub key: u64,
@@ -149,7 +147,11 @@ pub trait Adapter: Pinner {
     fn open_queue(self: Arc<Self>, id: QueueId, dialed: bool) -> Result<Box<dyn Queue>, Fault>;
 
     /// Takes the first so many of at most [`RECEIVE_BATCH`](super::RECEIVE_BATCH) buffers.
-    fn post_receives(&self, receives: &[Receive]) -> usize;
+    ///
+    /// # Safety
+    /// Each buffer must stay valid, and be used by nothing else, until it comes back in
+    /// [`Event::Received`], or until the adapter has been stopped and the buffer's pin dropped.
+    unsafe fn post_receives(&self, receives: &[Receive]) -> usize;
 
     /// Reports a batch of events, and says whether there may be more. One thread at a time polls.
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool;
@@ -179,7 +181,13 @@ pub trait Queue: Send + Display {
     fn connect(&mut self) -> Result<Option<Capacity>, Fault>;
 
     /// Takes the first so many of `batch`, with one doorbell.
-    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
+    ///
+    /// # Safety
+    /// The bytes of each request must stay valid, and those of a read writable, until its
+    /// completion is reported. If the queue is dropped before that, it must have been
+    /// [cancelled](Self::cancel), or [hold](Self::hold) the bytes, or they must stay valid until
+    /// the adapter has stopped.
+    unsafe fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
 
     /// Returns only once no read or write that was posted can touch its memory again. The queue is
     /// then of no more use. It may `poll` the adapter meanwhile.

@@ -165,7 +165,8 @@ impl AdapterTransport {
             };
             let batch = idle.iter().rev().take(RECEIVE_BATCH).map(receive);
             let batch: ArrayVec<_, RECEIVE_BATCH> = batch.collect();
-            let (taken, before) = (self.adapter.post_receives(&batch), idle.len());
+            // SAFETY: the buffers were idle, and `drop` stops the adapter before it frees them.
+            let (taken, before) = (unsafe { self.adapter.post_receives(&batch) }, idle.len());
             idle.truncate(before - taken);
             if taken < batch.len() {
                 break;

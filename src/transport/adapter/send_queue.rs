@@ -7,8 +7,7 @@ use zerocopy::IntoBytes;
 use super::Prefix;
 use super::buffers::Buffers;
 use super::driver::{Action, Capacity, Queue, Target, Work};
-use crate::error::{Fault, PinFailure};
-use crate::memory::{Extent, MemoryWindow, Permission};
+use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 
 /// Where a completion speaks for the work before it, one in this many is asked for.
@@ -21,8 +20,8 @@ fn is_inline_send(work: &Work) -> bool {
 /// Work is numbered from 0. It is *staged* until [`post`](Self::post), and *retired* once it and
 /// all before it are known to be done. Each slot has a buffer for a frame.
 pub struct SendQueue {
-    /// Declared first, so that it has stopped before its buffers go.
-    queue: Box<dyn Queue>,
+    /// Declared first, so that it stops before its buffers are freed.
+    pub driver: Box<dyn Queue>,
     buffers: Arc<Buffers>,
     pub capacity: Capacity,
     staged: Vec<Work>,
@@ -37,42 +36,12 @@ pub struct SendQueue {
 
 impl SendQueue {
     /// There must be a buffer for each slot.
-    pub fn new(mut queue: Box<dyn Queue>, buffers: Buffers, capacity: Capacity) -> Self {
+    pub fn new(mut driver: Box<dyn Queue>, buffers: Buffers, capacity: Capacity) -> Self {
         let buffers = Arc::new(buffers);
-        queue.hold(buffers.clone());
+        driver.hold(buffers.clone());
         let staged = Vec::with_capacity(capacity.depth);
-        Self {
-            queue,
-            buffers,
-            capacity,
-            staged,
-            next: 0,
-            retired: 0,
-            done: 0,
-            frames: 0,
-            unsignalled: 0,
-        }
-    }
-
-    pub fn path(&self) -> String {
-        self.queue.to_string()
-    }
-
-    pub fn mark_proven(&mut self) {
-        self.queue.proven();
-    }
-
-    pub fn bind_window(
-        &mut self,
-        extent: Extent,
-        permission: Permission,
-    ) -> Result<MemoryWindow, PinFailure> {
-        self.queue.bind_window(extent, permission)
-    }
-
-    /// As [`Queue::cancel`].
-    pub fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
-        self.queue.cancel(poll)
+        let (next, retired, done, frames, unsignalled) = Default::default();
+        Self { driver, buffers, capacity, staged, next, retired, done, frames, unsignalled }
     }
 
     pub fn has_room(&self) -> bool {
@@ -165,7 +134,13 @@ impl SendQueue {
 
     /// Rings the doorbell for what is staged, and says whether the queue took any.
     pub fn post(&mut self) -> Result<bool, Fault> {
-        let taken = if self.has_staged() { self.queue.post(&self.staged)? } else { 0 };
+        if !self.has_staged() {
+            return Ok(false);
+        }
+        // SAFETY: the bytes are either our buffers, which the driver holds, or those of a transfer.
+        // These stay valid until the transfer is reported, and a channel that is dropped cancels
+        // its transfers first.
+        let taken = unsafe { self.driver.post(&self.staged) }?;
         let unreported = |work: &Work| !self.capacity.in_order && !work.signalled;
         let done =
             self.staged.drain(..taken).filter(unreported).fold(0, |all, work| all | 1 << work.slot);

@@ -1,9 +1,11 @@
 //! Which of libfabric's offers a rank may use, and which it likes best.
 
 use std::fs;
+use std::net::IpAddr;
 
 use super::info::ProviderInfo;
 use crate::sys::interfaces::{Filter, Interface};
+use crate::sys::ports::Ports;
 use crate::transport::adapter::USUAL_BUFFER;
 
 /// The providers that need a fabric's own adapter, and so do better than the `tcp` transport.
@@ -29,6 +31,11 @@ impl ProviderInfo {
         HARDWARE.contains(&self.core())
     }
 
+    /// The address at which its endpoint listens for TCP connections, if it does.
+    pub fn tcp_address(&self) -> Option<IpAddr> {
+        self.address.filter(|_| ["net", "sockets", "tcp"].contains(&self.core()))
+    }
+
     /// Whether a wrong key, or one released during a transfer, is sure to give an error.
     pub fn enforces_keys(&self) -> bool {
         CHECKED_BY_THE_ADAPTER.contains(&&*self.provider)
@@ -52,6 +59,10 @@ pub struct Criteria<'a> {
     /// Where sockets may be.
     pub filter: &'a Filter,
     pub host: &'a [Interface],
+    /// The ports that a provider may listen on.
+    pub ports: &'a Ports,
+    /// The port of `PHOTON_ROOT`, which is taken only if no other is free.
+    pub root_port: Option<u16>,
 }
 
 impl Criteria<'_> {

@@ -152,9 +152,12 @@ impl Endpoint {
     }
 
     /// Says whether the provider had room for it.
-    pub fn post_receive(&mut self, receive: &Receive) -> Result<bool, Fault> {
+    ///
+    /// # Safety
+    /// As for `Adapter::post_receives`.
+    pub unsafe fn post_receive(&mut self, receive: &Receive) -> Result<bool, Fault> {
         let (bytes, descriptor) = (as_iovec(receive.bytes.as_source()), as_descriptor(receive.key));
-        // SAFETY: the buffer stays valid for as long as `Receive` says, and the context longer.
+        // SAFETY: the caller keeps the buffer valid, and the context outlives the operation.
         self.start(Purpose::Receive(receive.index), |this, context| unsafe {
             call!(
                 this.raw,
@@ -165,14 +168,17 @@ impl Endpoint {
     }
 
     /// Says whether the provider had room for it.
-    pub fn post(&mut self, queue: QueueId, peer: u64, work: &Work) -> Result<bool, Fault> {
+    ///
+    /// # Safety
+    /// As for `Queue::post`.
+    pub unsafe fn post(&mut self, queue: QueueId, peer: u64, work: &Work) -> Result<bool, Fault> {
         let bytes @ libc::iovec { iov_base: start, iov_len: len } = as_iovec(work.bytes);
         let Some(mut descriptor) = work.key.map(as_descriptor) else {
             // SAFETY: only sends go inline, and the call copies their bytes.
             return self.was_taken(unsafe { call!(self.raw, msg, inject(start, len, peer)) });
         };
         let is_transfer = !matches!(work.action, Action::Send);
-        // SAFETY: the bytes stay valid for as long as `Work` says, and the context longer.
+        // SAFETY: the caller keeps the bytes valid, and the context outlives the operation.
         self.start(Purpose::Work { queue, slot: work.slot, is_transfer }, |this, context| unsafe {
             let (Action::Write(target) | Action::Read(target)) = work.action else {
                 return call!(this.raw, msg, send(start, len, descriptor, peer, context));

@@ -97,6 +97,15 @@ pub fn socket_address(bytes: &[u8]) -> Option<SocketAddr> {
     Some(SocketAddr::new(address, u16::from_be_bytes([high, low])))
 }
 
+/// Has an endpoint that is opened with `info` listen on `port`.
+///
+/// # Safety
+/// `info` must be the library's, and its offer must have an IP address.
+pub unsafe fn set_source_port(info: NonNull<fi_info>, port: u16) {
+    // SAFETY: the caller's condition. Both families have the port at the same offset.
+    unsafe { (*info.as_ref().src_addr.cast::<libc::sockaddr_in>()).sin_port = port.to_be() };
+}
+
 /// A list of `fi_info`, in the library's order of preference.
 pub struct Infos<'a> {
     first: *mut fi_info,

@@ -36,7 +36,7 @@ use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
-use crate::sys::lock::{Lock, poll_lock};
+use crate::sys::lock::{Mutex, note_missed_lock};
 use crate::sys::stack::Stack;
 
 const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
@@ -47,9 +47,9 @@ const TRIES_AT_SLEEP: usize = 3;
 struct Fabric {
     /// The provider allocates under this lock. So an allocator's hook, which may poll, never waits
     /// for it.
-    state: Lock<State>,
+    state: Mutex<State>,
     /// Receive buffers that the next poll will post. There is room for all.
-    returned: Lock<Vec<Receive>>,
+    returned: Mutex<Vec<Receive>>,
     /// Spares an empty poll the lock of those.
     has_returned: AtomicBool,
     domain: Arc<Domain>,
@@ -98,6 +98,12 @@ impl Fabric {
         self.state.lock().with_endpoint(call)
     }
 
+    /// Leaves `receives` for the next poll to post.
+    fn queue_receives(&self, receives: &[Receive]) {
+        self.returned.lock().extend(receives);
+        self.has_returned.store(true, Release);
+    }
+
     /// Posts the receive buffers that have come back, and says whether the provider took all.
     fn post_returned_receives(&self, endpoint: &mut Endpoint) -> bool {
         if !(self.has_returned.load(Relaxed) && self.has_returned.swap(false, Acquire)) {
@@ -105,9 +111,10 @@ impl Fabric {
         }
         loop {
             let Some(receive) = self.returned.lock().pop() else { return true };
-            let posted = endpoint.post_receive(&receive);
+            // SAFETY: the caller of `post_receives` has vouched for the buffer.
+            let posted = unsafe { endpoint.post_receive(&receive) };
             if posted != Ok(true) {
-                self.post_receives(&[receive]);
+                self.queue_receives(&[receive]);
                 endpoint.events.extend(posted.err().map(Event::Broken));
                 return false;
             }
@@ -145,9 +152,8 @@ impl Adapter for Fabric {
         Ok(Box::new(PeerQueue::new(self, id)))
     }
 
-    fn post_receives(&self, receives: &[Receive]) -> usize {
-        self.returned.lock().extend(receives);
-        self.has_returned.store(true, Release);
+    unsafe fn post_receives(&self, receives: &[Receive]) -> usize {
+        self.queue_receives(receives);
         receives.len()
     }
 
@@ -161,7 +167,12 @@ impl Adapter for Fabric {
             poll_state.wait_state.had_activity |= count > 0;
             may_have_more && !matches!(batch.last(), Some(Event::Broken(_)))
         };
-        let may_have_more = poll_lock(&self.state).and_then(|mut state| state.with_endpoint(poll));
+        let Some(mut state) = self.state.try_lock() else {
+            note_missed_lock();
+            return false;
+        };
+        let may_have_more = state.with_endpoint(poll);
+        drop(state);
         batch.drain(..).for_each(report);
         may_have_more == Some(true)
     }

@@ -83,11 +83,14 @@ impl Queue for PeerQueue {
         }))
     }
 
-    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
+    unsafe fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
         let Some(peer) = &self.peer else { return Ok(0) };
         let posted = self.fabric.with_endpoint(|endpoint, poll_state| {
             let mut taken = 0;
-            while taken < batch.len() && endpoint.post(self.id, peer.handle, &batch[taken])? {
+            // SAFETY: the caller's condition.
+            while taken < batch.len()
+                && unsafe { endpoint.post(self.id, peer.handle, &batch[taken]) }?
+            {
                 taken += 1;
             }
             poll_state.wait_state.had_activity |= taken > 0;

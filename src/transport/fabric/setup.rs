@@ -4,21 +4,23 @@ use std::ffi::{CStr, CString};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
+use rustix::io::Errno;
+
 use super::abi::fi_info;
 use super::choice::{self, Criteria};
 use super::domain::Domain;
 use super::endpoint::Endpoint;
-use super::info::{Infos, PIPELINING, ProviderInfo};
+use super::info::{Infos, PIPELINING, ProviderInfo, set_source_port};
 use super::library::{Code, Functions, LIBRARY_REMEDY, with_signals_kept};
 use super::wait_object::{WaitObject, WaitState};
 use super::{Fabric, PollState, State, close_on_exec};
 use crate::error::{OsError, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
-use crate::sys::environment;
 use crate::sys::interfaces::{self, Interface};
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 use crate::sys::stack::Stack;
+use crate::sys::{environment, ports};
 use crate::transport::Finding;
 use crate::transport::adapter::{self, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
 
@@ -111,6 +113,8 @@ fn criteria<'a>(settings: &'a Settings, host: &'a [Interface]) -> Criteria<'a> {
         interface: "",
         filter: &settings.tcp_interfaces,
         host,
+        ports: &settings.tcp_ports,
+        root_port: settings.root.as_ref().map(|root| root.port),
     }
 }
 
@@ -127,12 +131,17 @@ fn open_best(
     offers.sort_by_key(|(offer, _)| (criteria.obstacle(offer).is_some(), criteria.rank(offer)));
     let mut first_failure = None;
     for (offer, info) in offers {
-        let opened = match criteria.obstacle(&offer) {
-            Some((why, remedy)) => Err(format!("{why}; {remedy}")),
-            // SAFETY: the list is still there.
-            None => unsafe { open_in_order(functions, &offer, info, size, criteria.are_trusted) }
-                .map_err(|code| functions.explain(code).into()),
-        };
+        let opened =
+            match criteria.obstacle(&offer) {
+                Some((why, remedy)) => Err(format!("{why}; {remedy}")),
+                // SAFETY: the list is still there.
+                None => unsafe { open_in_order(functions, &offer, info, size, criteria) }.map_err(
+                    |code| match code {
+                        Code(libc::EADDRINUSE) => criteria.ports.explain(Errno::ADDRINUSE.into()),
+                        _ => functions.explain(code).into(),
+                    },
+                ),
+            };
         match opened {
             Ok(opened) => return Ok(opened),
             Err(why) => _ = first_failure.get_or_insert(format!("{offer}: {why}")),
@@ -150,8 +159,9 @@ unsafe fn open_in_order(
     offer: &ProviderInfo,
     info: NonNull<fi_info>,
     size: u32,
-    are_trusted: bool,
+    criteria: &Criteria<'_>,
 ) -> Result<Opened, Code> {
+    let are_trusted = criteria.are_trusted;
     let query = || Infos::query(functions, Some(&offer.provider), PIPELINING).ok();
     let ordered = (are_trusted && offer.enforces_keys()).then(query).flatten();
     let is_same = |(other, _): &(ProviderInfo, _)| {
@@ -171,6 +181,7 @@ unsafe fn open_in_order(
     let (domain, endpoint) = unsafe {
         let domain = Domain::open(functions, offer, info)?;
         let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, receives));
+        let open = || open_on_allowed_port(&domain.offer, info, criteria, open);
         let safer = (domain.offer.provider == "verbs;ofi_rxm")
             .then(|| environment::with_defaults(&[SHARED_RECEIVES], open));
         (domain.clone(), safer.and_then(Result::ok).map_or_else(open, Ok)?)
@@ -190,13 +201,13 @@ unsafe fn open_in_order(
         if pins { "direct" } else { "sent in frames" }
     );
     let poll_state = PollState { wait_state: WaitState::new(), queues: 0, was_refused: false };
-    let state = Lock::new(State {
+    let state = Mutex::new(State {
         endpoint: Some(endpoint),
         poll_state,
         stack: Stack::new(),
         orphans: Vec::new(),
     });
-    let returned = Lock::new(Vec::with_capacity(receives));
+    let returned = Mutex::new(Vec::with_capacity(receives));
     let adapter = Arc::new(Fabric {
         state,
         returned,
@@ -208,6 +219,32 @@ unsafe fn open_in_order(
         pins,
     });
     Ok(Opened { adapter, receives, buffer_size, pins, caveat: None })
+}
+
+/// Has `open` make the endpoint, on a port of `PHOTON_TCP_PORTS` if the provider listens on one.
+///
+/// # Safety
+/// `info` must be the library's, and the one that `offer` was read from.
+unsafe fn open_on_allowed_port(
+    offer: &ProviderInfo,
+    info: NonNull<fi_info>,
+    criteria: &Criteria<'_>,
+    open: impl Fn() -> Result<Endpoint, Code>,
+) -> Result<Endpoint, Code> {
+    let Some(host) = offer.tcp_address().filter(|_| !criteria.ports.allows_all()) else {
+        return open();
+    };
+    let is_taken = |port| ports::is_unavailable((host, port).into());
+    for port in criteria.ports.in_order(criteria.root_port).filter(|&port| !is_taken(port)) {
+        // SAFETY: the caller's condition, and the offer has an IP address.
+        unsafe { set_source_port(info, port) };
+        match open() {
+            // Another rank was quicker. Providers differ in the error that they give for that.
+            Err(_) if is_taken(port) => {}
+            opened => return opened,
+        }
+    }
+    Err(Code(libc::EADDRINUSE))
 }
 
 /// Each provider's domains, in libfabric's order.

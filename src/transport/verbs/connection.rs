@@ -154,9 +154,10 @@ impl Queue for Connection {
         }))
     }
 
-    fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
+    unsafe fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
         let refused = |_| Fault::Adapter("the queue pair takes no more work");
-        self.queue.post(batch).map(|()| batch.len()).map_err(refused)
+        // SAFETY: the caller's condition.
+        unsafe { self.queue.post(batch) }.map(|()| batch.len()).map_err(refused)
     }
 
     fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {

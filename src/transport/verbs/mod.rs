@@ -38,12 +38,12 @@ use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 
 /// One port, and what its queue pairs share. Each member is dropped before those it was made from.
 struct VerbsAdapter {
     /// The queue pairs of channels that have ended.
-    stopped: Lock<Vec<Owned<ibv_qp>>>,
+    stopped: Mutex<Vec<Owned<ibv_qp>>>,
     receives: Owned<ibv_srq>,
     completions: Completions,
     domain: Arc<Domain>,
@@ -90,7 +90,7 @@ impl Adapter for VerbsAdapter {
         }
     }
 
-    fn post_receives(&self, receives: &[Receive]) -> usize {
+    unsafe fn post_receives(&self, receives: &[Receive]) -> usize {
         let describe = |&Receive { index, bytes, key }: &Receive| {
             let (addr, length) = (bytes.as_source().address() as u64, bytes.len() as u32);
             let request = ibv_recv_wr { wr_id: index.into(), num_sge: 1, ..Blank::blank() };
@@ -102,7 +102,7 @@ impl Adapter for VerbsAdapter {
             (request.sg_list, request.next) = (part, first);
             first = request;
         }
-        // SAFETY: the chain is valid during the call, and its buffers for as long as `Receive` says.
+        // SAFETY: the chain is valid during the call, and the caller keeps its buffers valid.
         if unsafe { ibv_post_srq_recv(self.receives.as_ptr(), first, &mut refused) } == 0 {
             return requests.len();
         }

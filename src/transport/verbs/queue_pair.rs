@@ -184,7 +184,10 @@ impl QueuePair {
     }
 
     /// Posts all of `batch`, which is not empty, as one chain.
-    pub fn post(&mut self, batch: &[Work]) -> Result<(), OsError> {
+    ///
+    /// # Safety
+    /// As for `Queue::post`.
+    pub unsafe fn post(&mut self, batch: &[Work]) -> Result<(), OsError> {
         let requests = &mut self.requests.0;
         requests.clear();
         requests.extend(batch.iter().map(|work| describe(self.id, work)));
@@ -195,7 +198,7 @@ impl QueuePair {
         }
         let limits = &self.adapter.domain.context.limits;
         let _uncancelled = limits.may_post_through_kernel.then(cancellation::Disabled::enter);
-        // SAFETY: the chain is valid during the call, and its bytes for as long as `Work` says.
+        // SAFETY: the chain is valid during the call, and the caller keeps its bytes valid.
         check(unsafe { ibv_post_send(self.as_ptr(), first, &mut ptr::null_mut()) })
     }
 

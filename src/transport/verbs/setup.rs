@@ -18,7 +18,7 @@ use crate::error::{OsError, PinFailure, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 use crate::transport::adapter::{
     self, DEDICATED_RECEIVES, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES,
 };
@@ -125,7 +125,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
         let domain = Domain::new(context)?;
         let completions = Completions::new(domain.clone(), receives, depth, spread)?;
         Ok(VerbsAdapter {
-            stopped: Lock::default(),
+            stopped: Mutex::default(),
             receives: shared_receive_queue(&domain, receives)?,
             completions,
             domain,

@@ -14,7 +14,7 @@ use verbs_sys::{ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_init_attr, ibv_qp_
 
 use super::library::{Blank, Verbs};
 use crate::error::Fault;
-use crate::sys::lock::Lock;
+use crate::sys::lock::Mutex;
 use crate::sys::timer::Timer;
 use crate::transport::adapter::{Event, QueueId};
 
@@ -30,9 +30,9 @@ const FAILED: Fault = Fault::Adapter(
 pub struct SilentFailures {
     timer: Timer,
     /// When the next check is due, and how many are left.
-    schedule: Lock<Option<(Instant, u8)>>,
+    schedule: Mutex<Option<(Instant, u8)>>,
     /// The address of each queue pair that a channel has.
-    queue_pairs: Lock<Vec<(QueueId, usize)>>,
+    queue_pairs: Mutex<Vec<(QueueId, usize)>>,
 }
 
 /// Schedules the checks when it is dropped.
@@ -40,7 +40,7 @@ pub struct CheckOnRelease(pub Arc<SilentFailures>);
 
 impl SilentFailures {
     pub fn new() -> io::Result<Self> {
-        Ok(Self { timer: Timer::new()?, schedule: Lock::new(None), queue_pairs: Lock::default() })
+        Ok(Self { timer: Timer::new()?, schedule: Mutex::new(None), queue_pairs: Mutex::default() })
     }
 
     /// # Safety
