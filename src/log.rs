@@ -61,7 +61,7 @@ pub fn write(level: Level, message: fmt::Arguments<'_>) {
     sys::stderr::write(line.terminated_by('\n').as_bytes());
 }
 
-/// How the line about a wait that is [`Stuck`] begins.
+/// The first words of the message about a wait that is [`Stuck`].
 pub const STUCK: StuckPhrase = StuckPhrase;
 
 /// See [`STUCK`].
@@ -96,7 +96,7 @@ impl Stuck {
         Duration::from_millis(STUCK_AFTER_MS.load(Relaxed).into())
     }
 
-    /// True once: when that long has passed since the first call.
+    /// Returns true once, when [`after`](Self::after) has passed since the first call.
     pub fn is_due(&mut self) -> bool {
         self.since.get_or_insert_with(Instant::now).elapsed() >= Self::after()
             && !std::mem::replace(&mut self.is_explained, true)

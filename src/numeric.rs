@@ -94,7 +94,7 @@ impl Element {
     }
 }
 
-/// Integers wrap.
+/// The arithmetic that every type of element has. That of integers wraps on overflow.
 trait Number: Copy {
     const SIZE: usize;
 

@@ -31,7 +31,7 @@ impl<'a> PeerBitmap<'a> {
         Self { summary, words }
     }
 
-    /// Each bit of the summary stands for two to this power of words.
+    /// The base-2 logarithm of the number of words that one bit of the summary stands for.
     #[inline]
     fn span(self) -> u32 {
         self.words.len().next_power_of_two().ilog2().saturating_sub(BITS.ilog2())
@@ -139,7 +139,8 @@ impl PeerSet {
     }
 }
 
-/// The ranks with news, within one process. Any thread may post and any may drain.
+/// The peers that have something to be processed, within one process. Any thread may insert and any
+/// may drain.
 pub struct ReadySet(PeerSet);
 
 impl ReadySet {

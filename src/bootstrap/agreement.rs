@@ -27,7 +27,7 @@ fn share(exchange: &mut dyn Exchange, mine: Option<&SetupError>) -> Result<(), S
     text.resize(TEXT_BYTES, 0);
     let texts = exchange.allgather(&text)?;
     let text = texts.chunks(TEXT_BYTES).nth(first_failed).unwrap_or_default();
-    // The first valid run leaves out a character that the cut has split.
+    // Truncation may have split the last character, so only the valid prefix is used.
     let text = text.utf8_chunks().next().map_or("", |chunk| chunk.valid());
     let text = text.trim_end_matches('\0');
     Err(SetupError(format!("rank {first_failed} failed: {text}")))

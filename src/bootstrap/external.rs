@@ -45,7 +45,8 @@ pub(super) fn open(
 }
 
 impl External {
-    /// Checks that the configs number the ranks as the callback does. All reach the same verdict.
+    /// Checks that the configs number the ranks as the callback does. Every rank gets the same
+    /// result.
     fn check_numbering(&mut self) -> Result<(), SetupError> {
         let answer = |rank: Rank, size: u32| [rank, size].map(u32::to_le_bytes).concat();
         let Place { rank, size } = self.place;

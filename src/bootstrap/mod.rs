@@ -43,7 +43,7 @@ pub trait Exchange {
     }
 }
 
-/// Where a process stands in its job.
+/// A process's rank, and the size of its job.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Place {
     /// Its rank.
@@ -113,7 +113,8 @@ fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
             "PHOTON_SIZE is {size}, but PMI_FD, PMI_PORT or PMIX_NAMESPACE leads to a job of {}",
             exchange.size()
         ))),
-        // An MPI that finds no launcher takes itself for a job of one, and sets up PMIx for that.
+        // An MPI that finds no launcher runs as a job of one, and sets the PMIx variables itself.
+        // They then say nothing about whether other ranks exist.
         (None, None) if exchange.size() == 1 && !pmi::was_offered_at_exec() => {
             step::check_alone().map(|()| exchange)
         }
@@ -155,7 +156,7 @@ fn check_claim(claimed: Option<Place>, actual: Place, job: &str) -> Result<(), S
     }
 }
 
-/// The limit that a message about lateness refers to.
+/// The words that name the time limit in an error message.
 fn within(timeout: Duration) -> String {
     format!("within {} s (PHOTON_TIMEOUT)", timeout.as_secs_f64())
 }

@@ -8,8 +8,8 @@ use std::{env, process};
 
 use crate::error::SetupError;
 
-/// A variable, and the most that it says in a step of one process: 1 for a size, and otherwise the
-/// number of the first rank.
+/// A variable, and the largest value that it has in a step of one process: 1 for a size, and
+/// otherwise the number of the first rank.
 type Sign = (&'static str, u64);
 
 const SLURM: [Sign; 2] = [("SLURM_STEP_NUM_TASKS", 1), ("SLURM_PROCID", 0)];

@@ -17,19 +17,19 @@ pub enum Fault {
     /// The peer ended in an orderly way.
     #[error("it has left the job")]
     Left,
-    /// The peer ended without a word.
+    /// The peer's connection closed without notice.
     #[error("its process has died or dropped the connection")]
     Died,
     /// The peer, which is on this host, had ended before anything connected to it.
     #[error("it no longer accepts connections: it has left the job or died")]
     Absent,
-    /// The peer could not complete the transfer that a FIN speaks of.
+    /// The peer's FIN reports that its transfer failed.
     #[error("its transfer on the posted buffer failed")]
     TransferFailed,
     /// The peer sent something that no healthy rank would.
     #[error("it broke the protocol: {0}")]
     Protocol(&'static str),
-    /// The handshake showed that the other end is not the one that we want.
+    /// The other end failed the handshake.
     #[error(transparent)]
     Handshake(#[from] HandshakeFailure),
     /// We could not set the connection up.
@@ -73,7 +73,7 @@ pub enum Fault {
     Internal,
 }
 
-// Many results on the fast paths have room for one.
+// Many results on the fast paths contain a `Fault`, so it must stay small.
 static_assertions::const_assert!(size_of::<Fault>() <= 24);
 
 impl Fault {

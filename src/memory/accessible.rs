@@ -32,7 +32,7 @@ const LIMIT: u64 = 1 << 48;
 
 #[derive(FromZeros)]
 struct Table {
-    /// For each group and each [`Right`], the pages that are known to give it.
+    /// For each group and each [`Right`], a bit for each page that is known to allow that access.
     known: [[AtomicU64; 2]; (REGION / GROUP) as usize],
     /// For each block, whether any of its bits may be set.
     is_used: [AtomicBool; (REGION / BLOCK) as usize],
@@ -126,7 +126,7 @@ fn ask_and_remember(group: Range<u64>, right: Right) -> Result<(), Refusal> {
     if !protection::allows(group.start as usize, len, right == Right::Write) {
         return Err(Refusal::Protected);
     }
-    // With no memory for the table, the next access asks again.
+    // If there is no memory for the table, nothing is remembered and the next access asks again.
     let place = TABLES.get((group.start / REGION) as usize);
     if let Some(table) = place.and_then(LazyPages::get_or_map) {
         // A page that can be written can be read too.

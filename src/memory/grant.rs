@@ -28,7 +28,7 @@ impl Key {
     /// How many slots a key can name.
     pub const SLOTS: u32 = 1 << Self::SLOT_BITS;
 
-    /// Stands for the adapter's key of a range that is not pinned.
+    /// The value that takes the place of the adapter's key when the range is not pinned.
     pub const UNPINNED: u64 = u64::MAX;
 
     /// The id's top two bits differ, so it is never 0 or all ones.
@@ -37,12 +37,13 @@ impl Key {
         Self { id, token: 0 }.with_adapter_key(Self::UNPINNED)
     }
 
-    /// The key with the same id, by which the adapter knows the range as `adapter_key`.
+    /// This key, with `adapter_key` as the key by which the adapter knows the range.
     pub fn with_adapter_key(self, adapter_key: u64) -> Self {
         Self { token: adapter_key ^ self.mask(), ..self }
     }
 
-    /// The key by which the target's adapter knows the range. It is garbage if the key is.
+    /// The key by which the target's adapter knows the range. An invalid key gives a meaningless
+    /// value.
     pub fn adapter_key(self) -> u64 {
         self.token ^ self.mask()
     }
@@ -76,17 +77,18 @@ pub struct Remote {
 }
 
 impl Remote {
-    /// The end of a transfer that has no data.
+    /// The remote end of a transfer that has no data.
     pub const NOWHERE: Self = Self { address: 0, key: Key::NONE };
 
-    /// The place so many bytes further on.
+    /// The place that is `bytes` further on in the same registration.
     #[inline(always)]
     pub fn offset(self, bytes: usize) -> Self {
         Self { address: self.address.wrapping_add(bytes as u64), ..self }
     }
 }
 
-/// What one slot currently allows. It has one writer and any number of readers, in any process.
+/// The key and the range of the registration in one slot. It has one writer and any number of
+/// readers, in any process.
 #[derive(FromZeros)]
 #[repr(C, align(32))]
 pub struct Grant {
@@ -97,7 +99,7 @@ pub struct Grant {
 }
 
 impl Grant {
-    /// Allows access to `extent` under `key`. The slot must allow nothing so far.
+    /// Allows access to `extent` under `key`. The slot must be unused or revoked.
     pub fn issue(&self, key: Key, extent: Extent) {
         // With the fence in `check`: whoever sees a new bound also sees the old key gone.
         fence(Release);
@@ -106,16 +108,17 @@ impl Grant {
         self.key.store(key.fingerprint(), Release);
     }
 
-    /// Allows nothing. An access that is announced after this will fail its check.
+    /// Invalidates the key. An access that counts itself as a user after this will fail its check.
     pub fn revoke(&self) {
         self.key.store(0, SeqCst);
     }
 
     /// Checks an access of `len` bytes at `address` under the key with this `fingerprint`, and
-    /// returns all that the key allows.
+    /// returns the whole range that the key covers.
     #[inline(always)]
     pub fn check(&self, fingerprint: u64, address: u64, len: u64) -> Result<Extent, Refusal> {
-        // Acquires the bounds that `issue` released, and follows the access's announcement.
+        // Acquires the bounds that `issue` released, and is ordered after the store by which the
+        // caller counted itself as a user.
         let before = self.key.load(SeqCst);
         let (start, end) = (self.start.load(Relaxed), self.end.load(Relaxed));
         fence(Acquire);

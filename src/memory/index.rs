@@ -57,12 +57,13 @@ const FEWEST_BUCKETS: usize = 1024;
 #[derive(Clone, Copy)]
 struct Entry {
     node: Node,
-    /// Registrations of exactly this range. An owner with none lives on for its aliases.
+    /// How many times exactly this range is registered. An owner stays at 0 while it has aliases.
     holds: u64,
     registrant: Registrant,
     /// The entry whose key this one uses: itself unless it is an alias, `NONE` if it is free.
     owner: u32,
-    /// The neighbours in the circle of an owner and its aliases. A free entry names the next here.
+    /// The previous and next entries in the circular list of an owner and its aliases. A free entry
+    /// keeps the next free one in the second place.
     siblings: [u32; 2],
 }
 
@@ -93,7 +94,7 @@ pub enum Registrant {
     Library,
 }
 
-/// What registering a range came to.
+/// The result of registering a range.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Added {
     /// It shares the key of an earlier registration.
@@ -102,7 +103,7 @@ pub enum Added {
     New(u32),
 }
 
-/// What unregistering a range came to.
+/// The result of unregistering a range.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Removed {
     /// Other registrations still use its key.
@@ -118,7 +119,7 @@ pub struct Index {
     free: u32,
     last_serial: u64,
     class_counts: [u32; CLASSES],
-    /// One bit for each class with a population.
+    /// One bit for each size class that has any entry.
     classes: u64,
 }
 
@@ -158,7 +159,7 @@ impl Index {
         iter::successors(self.next_owner(0), |&(slot, _)| self.next_owner(slot + 1))
     }
 
-    /// Takes a hold on `extent`, unless there is no room.
+    /// Adds one registration of `extent`, unless there is no room.
     pub fn add(&mut self, extent: Extent) -> Option<Added> {
         let around =
             self.innermost(extent, &|index| self.entry(index).registrant == Registrant::Program);
@@ -194,7 +195,7 @@ impl Index {
         Some(if owner == index { Added::New(index) } else { Added::Shared })
     }
 
-    /// Gives back a hold on the smallest registration around `extent`, if there is one.
+    /// Undoes one use of the smallest registration around `extent`, if there is one.
     pub fn remove(&mut self, extent: Extent, registrant: Registrant) -> Option<Removed> {
         let is_ours = |index| self.entry(index).registrant == registrant;
         let innermost = self.innermost(extent, &is_ours)?;
@@ -203,7 +204,8 @@ impl Index {
         let index = (found == extent && is_held)
             .then_some(innermost)
             .or_else(|| self.classes_for(extent).find_map(smallest_of))
-            // Any range under a key may give back a hold on it, so take the newest alias's.
+            // Only an owner that is no longer registered itself contains the range. Any range under
+            // a key may undo a registration of it, so undo that of the newest alias.
             .unwrap_or(self.entry(innermost).siblings[0]);
         let Entry { holds, owner, siblings, .. } = *self.entry(index);
         if holds > 1 || (index == owner && siblings[0] != owner) {
@@ -320,7 +322,7 @@ impl Index {
         Some(index)
     }
 
-    /// Doubles the room. No entry is free when this is needed.
+    /// Doubles the capacity and rehashes. It is called only when every entry is in use.
     fn grow(&mut self) -> Option<()> {
         let count = FEWEST_BUCKETS.max(2 * self.buckets.len());
         self.entries.0.try_reserve_exact(count / 2 - self.entries.0.len()).ok()?;

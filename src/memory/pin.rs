@@ -14,11 +14,12 @@ pub struct Rights {
     pub remote: bool,
 }
 
-/// An adapter's hold on a range. Once it is dropped, the adapter no longer touches the range.
+/// A range that is registered with an adapter, which verbs calls a memory region. Once it is
+/// dropped, the adapter no longer touches the range.
 pub struct Pin {
-    /// Names the range in this rank's own work.
+    /// The key for this rank's own work requests (the lkey).
     pub local_key: u64,
-    /// Names it in a peer's.
+    /// The key for a peer's work requests (the rkey).
     pub remote_key: u64,
     /// What it was pinned for.
     pub rights: Rights,
@@ -38,7 +39,7 @@ pub struct Permission {
 
 /// One peer's use of a range through an adapter. Once it is dropped, no byte is touched again.
 pub struct MemoryWindow {
-    /// Names the range in the peer's work.
+    /// The key for the peer's work requests.
     pub key: u32,
     /// The adapter has yet to report that the key works.
     pub is_pending: bool,

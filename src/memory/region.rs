@@ -30,7 +30,7 @@ impl User {
 impl Drop for User {
     #[inline(always)]
     fn drop(&mut self) {
-        // Releases our copies to whoever waits for the users.
+        // Makes our copies visible to the thread that waits in `Registry::unregister`.
         self.0.fetch_sub(1, Release);
     }
 }
@@ -56,7 +56,7 @@ impl Region {
         Self { extent, bytes, _user: Some(user) }
     }
 
-    /// `bytes`, which peers address from `start` on.
+    /// An endpoint's window: `bytes`, whose first byte peers address as `start`.
     pub fn window(start: u64, bytes: Destination<'static>) -> Self {
         Self { extent: Extent { start, end: start + bytes.len() as u64 }, bytes, _user: None }
     }

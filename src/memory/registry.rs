@@ -50,7 +50,7 @@ impl KeyRecord {
 struct Slot {
     grant: Grant,
     record: KeyRecord,
-    /// Threads of ours that are copying for a peer.
+    /// How many threads of this process are copying to or from the range for a peer.
     users: AtomicU32,
 }
 
@@ -60,7 +60,7 @@ struct Table {
     in_job: bool,
     exposure: Option<Arc<dyn Exposure>>,
     pinner: Option<Arc<dyn Pinner>>,
-    /// By slot. Transfers under way have the other references.
+    /// The pin of each slot. Each transfer under way holds another reference to its pin.
     pins: Pins,
 }
 
@@ -129,7 +129,7 @@ impl Registry {
         Ok(self.add(extent, Registrant::Library, in_pool)?.expect("it shares no key"))
     }
 
-    /// Gives the key, if it is a new one.
+    /// Adds a registration, and returns its key unless it shares that of an earlier one.
     fn add(
         &self,
         extent: Extent,
@@ -173,7 +173,7 @@ impl Registry {
             .inspect_err(|_| _ = table.index.remove(extent, registrant))
     }
 
-    /// Takes `pin`, if there is one, and gives `key` with the adapter's in it.
+    /// Moves `pin` into the table, if there is one, and returns `key` with the adapter's key in it.
     fn keep_pin(table: &mut Table, key: Key, pin: &mut Option<Arc<Pin>>) -> Option<Key> {
         let Some(adapter_key) = pin.as_ref().map(|pin| pin.remote_key) else { return Some(key) };
         std::mem::swap(table.place_for_pin(Key::slot_of(key.id))?, pin);
@@ -183,9 +183,10 @@ impl Registry {
     /// Undoes one registration around `extent`. If that is the last under its key, no peer
     /// touches the range once this returns.
     ///
-    /// A pin that this rank's own transfers are using lets peers in too, so a caller that
-    /// `may_wait` waits for those to end. An allocator's hook that was reached from the library may
-    /// not, since it would keep them from ending. The last of them then unpins the range.
+    /// While this rank's own transfers keep the range pinned, peers can reach it through the
+    /// adapter too. So a caller that `may_wait` waits for those to end. An allocator's hook that
+    /// was reached from the library may not, since it would keep them from ending. The last of them
+    /// then unpins the range.
     pub fn unregister(&self, extent: Extent, may_wait: bool) -> Result<(), Error> {
         self.remove(extent, Registrant::Program, may_wait)
     }
@@ -295,7 +296,8 @@ impl Registry {
         drop(table);
     }
 
-    /// Parts from a job that failed to start. The registrations wait for the next.
+    /// Undoes [`attach`](Self::attach) for a job that failed to start. The registrations are kept
+    /// for the next job.
     pub fn detach(&self) {
         let mut table = self.table.lock();
         let index = std::mem::replace(&mut table.index, Index::new());
@@ -304,8 +306,8 @@ impl Registry {
         drop(table);
     }
 
-    /// Ends a job, and every registration with it. Says whether the peers were out of its memory
-    /// before the `deadline`. A pin that a transfer is using lasts until its channel is dropped.
+    /// Ends a job, and every registration with it. Says whether every peer's access ended before
+    /// the `deadline`. A pin that a transfer is using lasts until its channel is dropped.
     pub fn clear(&self, deadline: Option<Instant>) -> bool {
         let mut table = self.table.lock();
         let empty = Table { serial: table.serial, ..Table::EMPTY };
@@ -314,7 +316,7 @@ impl Registry {
             Self::revoke(self.slot(number), old.exposure.as_deref());
         }
         drop(table);
-        // A copy that we make for a peer may need that peer's help.
+        // A copy that we make for a peer may depend on that peer, so this wait has a deadline too.
         let is_late = || deadline.is_some_and(|deadline| Instant::now() > deadline);
         let mut are_all_out = true;
         for (number, _) in old.index.owners() {

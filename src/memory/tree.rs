@@ -8,7 +8,7 @@ use std::ops::{Index, IndexMut};
 
 use super::Extent;
 
-/// The number of no node, and so an empty tree.
+/// The index that stands for no node, and so for an empty tree.
 pub const NONE: u32 = u32::MAX;
 
 /// One range in a tree.
@@ -24,12 +24,12 @@ pub struct Node {
     subtree: Summary,
 }
 
-/// The extremes of some nodes.
+/// The largest end, the largest serial and the smallest size among the nodes of a subtree.
 #[derive(Clone, Copy)]
 struct Summary {
     last_end: u64,
     last_serial: u64,
-    /// Of those that are held.
+    /// Only nodes that are held count here.
     least_size: u64,
 }
 
@@ -54,7 +54,7 @@ impl Preference {
 }
 
 impl Node {
-    /// One that is in no tree.
+    /// A node that is not in any tree yet.
     pub fn new(extent: Extent, serial: u64) -> Self {
         let subtree = Summary { last_end: 0, last_serial: 0, least_size: 0 };
         Self { extent, serial, is_held: true, height: 0, children: [NONE; 2], subtree }
@@ -75,7 +75,7 @@ pub struct Search<'a> {
     pub around: Extent,
     pub class: u32,
     pub preference: Preference,
-    /// Leaves out the nodes that it denies. They must be few, as each is visited.
+    /// A filter on the nodes. It must reject few, since the search cannot skip them.
     pub allows: &'a dyn Fn(u32) -> bool,
     /// The cost of the best so far, and its number.
     pub best: (u64, u32),
@@ -125,7 +125,7 @@ pub trait Forest: Index<u32, Output = Node> + IndexMut<u32> {
         if class < search.class {
             return self.search(right, search);
         }
-        // The better the first find, the more can be skipped after it.
+        // Visit the more promising side first: a good result lets more of the other be skipped.
         let is_left_first = least_cost(self, left, search) < least_cost(self, right, search);
         if !is_left_first {
             self.search(right, search);
@@ -153,7 +153,7 @@ fn height(nodes: &(impl Forest + ?Sized), root: u32) -> u8 {
     if root == NONE { 0 } else { nodes[root].height }
 }
 
-/// Brings a node up to date with its children, and gives it back.
+/// Recomputes a node's height and summary from its children, and returns the node.
 fn update_summary(nodes: &mut (impl Forest + ?Sized), root: u32) -> u32 {
     let (mut all, mut height) = (nodes[root].alone(), 0);
     for child in nodes[root].children.into_iter().filter(|&child| child != NONE) {

@@ -1,14 +1,16 @@
 //! What the program's config asks of the network.
 //!
-//! Programs hard-code these for a cluster of years ago, so they count only where they can be had.
+//! Programs hard-code these for a cluster of years ago, so each is followed only where this host
+//! can satisfy it.
 
 use super::TransportKind;
 use crate::sys::bytes::LazyText;
 
-/// The config's wishes. They are good only during `photon_init`.
+/// The config's preferences. They point into the config, so they are valid only during
+/// `photon_init`.
 #[derive(Clone, Debug, Default)]
 pub struct Preferences {
-    /// For the peers that shared memory cannot reach.
+    /// The transport for the peers that shared memory cannot reach.
     pub backend: Option<TransportKind>,
     /// For verbs.
     pub verbs: VerbsPreferences,
@@ -16,7 +18,7 @@ pub struct Preferences {
     pub fabric: FabricPreferences,
 }
 
-/// The config's wishes for fabric.
+/// The config's preferences for fabric.
 #[derive(Clone, Debug, Default)]
 pub struct FabricPreferences {
     /// The provider's name.
@@ -25,7 +27,7 @@ pub struct FabricPreferences {
     pub interface: LazyText,
 }
 
-/// The config's wishes for verbs.
+/// The config's preferences for verbs.
 #[derive(Clone, Debug, Default)]
 pub struct VerbsPreferences {
     /// Names joined by `+`, each with an optional `:port`.

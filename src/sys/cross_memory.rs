@@ -44,13 +44,14 @@ impl IdentityPage {
     }
 }
 
-/// Another process. Each copy begins with a byte at its [`IdentityPage`], in the same system call. So
-/// one that meets a stranger, or a new program, fails before it has changed anything.
+/// Another process. Each copy begins with a byte at its [`IdentityPage`], in the same system call.
+/// So if the process id has been reused, or the process has called `exec`, the copy fails before it
+/// has changed anything.
 #[derive(Clone, Copy)]
 pub struct Process {
     /// Its number.
     pub id: Pid,
-    /// The address of its identity_page.
+    /// The address of its identity page.
     pub identity_page: u64,
 }
 
@@ -77,7 +78,7 @@ impl Process {
         unsafe { self.copy(libc::process_vm_readv, local.as_source(), remote, 0) }
     }
 
-    /// Makes the least copy that there is, which changes nothing.
+    /// Reads one byte of the identity page, which shows whether copying works.
     pub fn copy_one_byte(self) -> Result<(), Errno> {
         self.read(Destination::from(&mut [0][..]), self.identity_page)
     }
@@ -130,7 +131,8 @@ impl Process {
 
 /// Whether the system keeps us out of the memory of the process `id`.
 pub fn is_refused(id: Pid) -> bool {
-    // Permission is checked first, so a missing identity_page means that it was given.
+    // Permission is checked first, so a failure to find the identity page means that access is
+    // allowed.
     let outcome = Process { id, identity_page: 0 }.read(Destination::from(&mut [][..]), 0);
     !matches!(outcome, Ok(()) | Err(Errno::SRCH))
 }

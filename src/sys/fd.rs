@@ -64,7 +64,8 @@ impl Open {
     /// No existing [`Fd`] may be used or dropped afterwards.
     pub unsafe fn close_all(&mut self) {
         for (number, _) in self.is_ours.iter().enumerate().filter(|&(_, &ours)| ours) {
-            // SAFETY: the descriptor is ours, and its owner is never heard from again.
+            // SAFETY: the descriptor is ours, and the caller promises that its `Fd` is not used
+            // again.
             unsafe { rustix::io::close(number as RawFd) };
         }
         self.is_ours.clear();
@@ -72,7 +73,8 @@ impl Open {
         self.remove_placeholders();
     }
 
-    /// Reading or writing a descriptor that was opened with `O_PATH` fails just as a closed one does.
+    /// Opens a placeholder at the number of each closed standard stream. It uses `O_PATH`, so
+    /// reading or writing it fails just as on a closed descriptor.
     fn add_placeholders(&mut self) {
         while (0..STANDARD).any(|number| fcntl_getfl(by_number(number)).is_err()) {
             // Without one, `adopt` still moves our own descriptors away.

@@ -1,4 +1,5 @@
-//! An allocator with something put by, so that running out of memory is an error and not an abort.
+//! An allocator with an emergency reserve, so that running out of memory is an error and not an
+//! abort.
 //!
 //! Whatever can be large is allocated fallibly. The many small allocations are not, and when
 //! `malloc` fails they come from a reserve. While memory [is short](is_short), the library takes on
@@ -20,7 +21,7 @@ const UNITS: usize = 16 << 10;
 /// A larger allocation must be a fallible one.
 const LARGEST_SMALL: usize = 128 << 10;
 
-/// Its pages cost nothing until they are used.
+/// The emergency reserve. Its pages cost nothing until they are used.
 #[repr(align(128))]
 struct Reserve(UnsafeCell<[[u8; UNIT]; UNITS]>);
 
@@ -31,7 +32,7 @@ static RESERVE: Reserve = Reserve(UnsafeCell::new([[0; UNIT]; UNITS]));
 static TAKEN: Mutex<[bool; UNITS]> = Mutex::new([false; UNITS]);
 static HAS_FAILED: AtomicBool = AtomicBool::new(false);
 
-/// Whether a small allocation has failed, and there is still little to be had.
+/// Whether a small allocation has failed, and `malloc` has not recovered since.
 #[inline]
 pub fn is_short() -> bool {
     HAS_FAILED.load(Relaxed) && !has_recovered()

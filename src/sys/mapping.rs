@@ -110,7 +110,8 @@ impl Mapping {
     }
 
     fn adopt(start: *mut std::ffi::c_void, len: usize) -> Self {
-        // A kernel that shared pinned pages with a child would move us off them at our next write.
+        // After a fork, copy-on-write could move this process to new pages while the adapter keeps
+        // using the old ones.
         // SAFETY: the advice applies to this mapping alone.
         let _ = unsafe { madvise(start, len, Advice::LinuxDontFork) };
         Self { address: start.expose_provenance(), len }
@@ -135,7 +136,8 @@ impl Mapping {
         Ok(())
     }
 
-    /// Lets go of the pages, for one that other threads may still read. They read zeroes.
+    /// Frees the pages but keeps the addresses readable, since other threads may still read them.
+    /// They then read zeroes.
     ///
     /// # Safety
     /// Nothing may write to it afterwards.
@@ -146,7 +148,7 @@ impl Mapping {
             unsafe { mmap_anonymous(start, self.len, ProtFlags::READ, MapFlags::PRIVATE | flags) };
     }
 
-    /// Keeps it out of core files, which would otherwise fill in every page.
+    /// Keeps it out of core dumps, since dumping it would allocate every page.
     pub fn undumped(self) -> Self {
         // SAFETY: the advice applies to this mapping alone.
         let _ = unsafe {

@@ -102,7 +102,7 @@ const SEGMENTS: usize = 18;
 
 /// A growing array of zeroed elements that never move, read without a lock.
 pub struct StableArray<T> {
-    /// Each is twice as long as the one before.
+    /// Each segment is twice as long as the one before.
     segments: [AtomicPtr<T>; SEGMENTS],
     elements: PhantomData<T>,
 }

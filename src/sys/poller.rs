@@ -70,7 +70,7 @@ impl AsFd for Poller {
 pub struct Doorbell(Fd);
 
 impl Doorbell {
-    /// A silent doorbell.
+    /// One that is not readable yet.
     pub fn new() -> io::Result<Self> {
         Fd::open(|| eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)).map(Self)
     }
@@ -78,13 +78,13 @@ impl Doorbell {
     /// Makes the doorbell readable.
     #[cold]
     pub fn ring(&self) {
-        // It fails only if the doorbell is ringing already.
+        // It fails only if the counter is full, and the doorbell is then readable already.
         let _ = rustix::io::write(&self.0, &1_u64.to_ne_bytes());
     }
 
     /// Undoes every ring so far.
     pub fn clear(&self) {
-        // It fails only if the doorbell is silent already.
+        // It fails only if the doorbell is clear already.
         let _ = rustix::io::read(&self.0, &mut [0; 8]);
     }
 }

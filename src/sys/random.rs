@@ -15,7 +15,7 @@ pub fn bytes<const N: usize>() -> io::Result<[u8; N]> {
     let mut filled = 0;
     while filled < N {
         match retry_on_intr(|| getrandom(&mut bytes[filled..], GetRandomFlags::empty())) {
-            // The kernel is old, or a filter is.
+            // The kernel lacks the call, or a seccomp filter forbids it.
             Err(Errno::NOSYS | Errno::PERM) => {
                 let _guards = (cancellation::Disabled::enter(), StandardReserved::enter());
                 return File::open("/dev/urandom")?.read_exact(&mut bytes).map(|()| bytes);

@@ -1,4 +1,4 @@
-//! Trying again what may pass.
+//! Retrying operations whose failure may be temporary.
 
 use std::io;
 use std::time::{Duration, Instant};

@@ -52,7 +52,8 @@ fn is_standard_error() -> bool {
     if ORIGINAL.get() == Some(&file) {
         return true;
     }
-    // A redirection with `dup2` or `freopen` leaves no flag.
+    // It is another file now. A deliberate redirection with `dup2` or `freopen` has no
+    // close-on-exec flag, unlike most files that only took over the number.
     fcntl_getfd(stderr()) == Ok(FdFlags::empty())
         && (!WAS_CLOSED.load(Relaxed) || isatty(stderr()) || file_of(stdout()) == Some(file))
 }

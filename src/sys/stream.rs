@@ -62,7 +62,8 @@ impl Listener {
     /// [`bind`](Self::bind) for a port that may also be under a
     /// [`Reservation`](super::tcp::Reservation).
     pub fn bind_reserved(address: SocketAddr) -> io::Result<Self> {
-        // A listener that always shared would let two jobs that name one port split its callers.
+        // `SO_REUSEPORT` is only the second try. If it were always set, two jobs that name the same
+        // port would both succeed, and each get some of the connections.
         match Self::bind(address) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
                 Self::bind_either_family(address, true)
@@ -157,7 +158,8 @@ impl Stream {
     /// [`check_connected`](Self::check_connected) has the outcome.
     pub fn dial(source: Option<IpAddr>, target: SocketAddr, traffic: Traffic) -> io::Result<Self> {
         let stream = Self::new(Fd::open(|| socket(target.ip()))?);
-        // Our local port may be the very one that a listener is about to ask for.
+        // The kernel may give this socket the very port that a listener is about to bind, which
+        // must still succeed.
         stream.hint(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1);
         stream.keep_icmp_errors(target, true);
         if traffic == Traffic::Control {
@@ -165,7 +167,7 @@ impl Stream {
         }
         // The scope of a link-local target decides the source already.
         if let Some(source) = source.filter(|_| !is_link_local(target.ip())) {
-            // Otherwise the port is lost to every other destination.
+            // Without this, `bind` would reserve a local port that no other connection could share.
             stream.hint(libc::IPPROTO_IP, libc::IP_BIND_ADDRESS_NO_PORT, 1);
             net::bind(&stream, &SocketAddr::new(source, 0))?;
         }
@@ -191,7 +193,7 @@ impl Stream {
         if ours == theirs {
             return Err(Errno::CONNREFUSED.into());
         }
-        // An established connection must ride out such messages.
+        // Once connected, a passing ICMP error must not end the connection.
         self.keep_icmp_errors(theirs, false);
         Ok(())
     }
@@ -252,12 +254,14 @@ impl Stream {
     }
 
     /// Undoes [`watch_for_silence`](Self::watch_for_silence) but for its probes, for a connection
-    /// whose window may stay full. [`is_silent`](Self::is_silent) then judges.
+    /// whose window may stay full. The caller then uses [`is_silent`](Self::is_silent) to detect a
+    /// silent host.
     pub fn only_probe(&self) -> io::Result<()> {
         Ok(sockopt::set_tcp_user_timeout(self, 0)?)
     }
 
-    /// Whether the other host has been asked again and again, and not answered for `timeout`.
+    /// Whether the other host has left several probes or retransmissions unanswered, and has
+    /// acknowledged nothing for `timeout`.
     pub fn is_silent(&self, timeout: Duration) -> bool {
         let (info, _) = self.info();
         (info.tcpi_probes > 1 || info.tcpi_retransmits > 1) && self.silent_for() > timeout

@@ -1,4 +1,4 @@
-//! Where threads sleep until there is news for them.
+//! A futex on which threads sleep until another thread wakes them all.
 
 use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::sync::atomic::{AtomicBool, AtomicU32};
@@ -9,7 +9,7 @@ use rustix::thread::futex::{self, Flags, Timespec};
 /// The threads that are asleep, or about to be.
 #[derive(Default)]
 pub struct WaitQueue {
-    /// Somebody has joined since the last waking.
+    /// Some thread has called `join` since the last wake-up.
     wanted: AtomicBool,
     wakings: AtomicU32,
 }
@@ -44,7 +44,8 @@ impl WaitQueue {
 
     /// Asks to be woken.
     pub fn join(&self) -> Waiter<'_> {
-        // In this order, a waker that clears our wish also ends our sleep.
+        // The count is read first. A waker that then clears `wanted` also changes the count, so the
+        // futex wait returns at once.
         let wakings = self.wakings.load(SeqCst);
         self.wanted.store(true, SeqCst);
         Waiter { sleepers: self, wakings }

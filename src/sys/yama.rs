@@ -47,8 +47,8 @@ pub fn admit(peer: Pid) {
     }
 }
 
-/// The nearest process in both lineages, if it is a launcher. A process has one such exception, so
-/// the one that is `admitted` already gives way only to an ancestor of its own.
+/// The nearest process in both lineages, if it is a launcher. Yama keeps one exception for each
+/// process, so the launcher that is `admitted` already is replaced only by an ancestor of it.
 fn to_admit(
     ours: &[Pid],
     theirs: &[Pid],

@@ -1,4 +1,4 @@
-//! Listening: taking callers in and handshake them.
+//! The listening side: accepting connections and running the handshake on each.
 //!
 //! Anybody can call. So nothing here waits for one caller, and those that have proved nothing are
 //! bounded in number and in time. A rank that is dropped for being slow calls again.
@@ -25,11 +25,12 @@ const TIMEOUT_IN_A_SHORTAGE: Duration = Duration::from_secs(1);
 /// How an acceptor treats the callers that have yet to prove the secret.
 #[derive(Clone, Copy)]
 pub struct Admission {
-    /// With so many, a new one displaces the oldest.
+    /// The most that may be in the handshake at once. One more displaces the oldest.
     pub most: usize,
-    /// One cannot be displaced at first, and further callers then wait in the kernel's queue.
+    /// How long a caller is safe from being displaced. Further callers wait in the kernel's queue
+    /// meanwhile.
     pub grace: Duration,
-    /// One is dropped after this long.
+    /// How long a caller has to complete the handshake.
     pub stay: Duration,
     /// When descriptors have run out, a caller is told so rather than left waiting.
     pub declines: bool,
@@ -41,10 +42,10 @@ pub enum Rejection {
     /// Its handshake has failed.
     #[error(transparent)]
     Failed(Fault),
-    /// It has not authenticated in time.
+    /// It has not completed the handshake in time.
     #[error("the time ran out while waiting for its greeting")]
     Late,
-    /// It has had to make way.
+    /// It was the oldest in the handshake when a new caller needed its place.
     #[error("it is silent, and others are waiting")]
     Displaced,
 }
@@ -55,7 +56,8 @@ pub enum Arrival {
     Authenticated(Authenticated),
     /// A caller has been dropped, for this reason. One on a Unix socket has no address.
     Rejected(Option<SocketAddr>, Rejection),
-    /// Callers cannot be accepted for now. It is reported once for each spell.
+    /// Callers cannot be accepted for now. It is reported once, until accepting has succeeded
+    /// again.
     Shortage(OsError),
 }
 
@@ -65,9 +67,10 @@ pub struct Acceptor {
     sockets: BTreeMap<u64, Listener>,
     credentials: Credentials,
     admission: Admission,
-    /// With when each came. Tokens rise, so the oldest is first.
+    /// The handshakes under way, and when each began. Tokens rise, so the oldest is first.
     callers: BTreeMap<u64, (Handshake, Instant)>,
-    /// Given up for a moment when descriptors run out, in order to decline.
+    /// A spare descriptor. When descriptors run out, it is closed for a moment so that a caller can
+    /// be accepted and told why it is declined.
     spare: Option<Doorbell>,
     /// When accepting last failed, unless it has succeeded since.
     shortage: Option<Instant>,
@@ -111,13 +114,13 @@ impl Acceptor {
         self.sockets.contains_key(&token) || self.callers.contains_key(&token)
     }
 
-    /// Leaves further callers in the kernel's queue, or no longer does.
+    /// Stops or resumes accepting. While it is paused, callers wait in the kernel's queue.
     pub fn set_paused(&mut self, is_paused: bool) {
         self.is_paused = is_paused;
         self.update_polling(Instant::now());
     }
 
-    /// Sees to the socket that the poller has reported. `session` gives the credentials of a
+    /// Handles the socket that the poller has reported. `session` gives the credentials of a
     /// session that may be followed up.
     pub fn handle<'a>(
         &mut self,
@@ -150,7 +153,7 @@ impl Acceptor {
         self.expiry().into_iter().chain(opening).min()
     }
 
-    /// Does what was put off until `now`. It is to be called until it gives nothing.
+    /// Drops one caller whose time has run out by `now`. Call it until it returns `None`.
     pub fn handle_timers(&mut self, now: Instant) -> Option<Arrival> {
         let oldest = self.callers.keys().next().copied().filter(|_| self.expiry() <= Some(now));
         let arrival = oldest.map(|token| self.reject(token, Rejection::Late));
@@ -158,13 +161,13 @@ impl Acceptor {
         arrival
     }
 
-    /// When the oldest caller must go.
+    /// When the oldest caller's time runs out.
     fn expiry(&self) -> Option<Instant> {
         let stay = if self.shortage.is_some() { TIMEOUT_IN_A_SHORTAGE } else { Duration::MAX };
         self.callers.values().next().map(|&(_, since)| since + self.admission.stay.min(stay))
     }
 
-    /// When another caller may come in, unless that has been so all along.
+    /// When the next caller may be accepted, or `None` if nothing holds it back.
     fn next_accept_time(&self) -> Option<Instant> {
         let oldest =
             self.callers.values().next().filter(|_| self.callers.len() >= self.admission.most);

@@ -18,9 +18,9 @@ use crate::sys::{interfaces, random, retry, tcp};
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Header {
-    /// Of its Unix socket, which nobody could have guessed.
+    /// The random id in the name of its Unix socket.
     name: [u8; 12],
-    /// The same at each of its IP addresses.
+    /// Its TCP port, which is the same at each of its IP addresses.
     port: U16,
     /// A bit for each kind of transport that it has.
     transports: u8,
@@ -37,7 +37,7 @@ pub struct Address {
 }
 
 impl Address {
-    /// In as many bytes as any address with up to `most_hosts` IP addresses takes.
+    /// Encodes it with room for `most_hosts` IP addresses, so that all ranks' have one length.
     pub fn encode(&self, most_hosts: usize) -> Vec<u8> {
         let hosts = self.hosts.iter().map(|&host| interfaces::as_ipv6(host).octets());
         let padded = hosts.chain(std::iter::repeat([0; 16])).take(most_hosts).flatten();

@@ -12,7 +12,7 @@ use super::handshake::Authenticated;
 use crate::error::{Fault, PathCause, PathFailure};
 use crate::sys::poller::Poller;
 
-/// Why one round of calls, by every route, has come to nothing.
+/// Why one round of attempts, by every route, has failed.
 pub enum DialFailure {
     /// Something at this address has accepted a call, and has not answered it.
     Unanswered(SocketAddr),

@@ -1,4 +1,4 @@
-//! Calling a peer by each of its routes, again and again, until one leads to it or time runs out.
+//! The schedule of a dial: which route to try when, and when to give up. It does no I/O itself.
 //!
 //! A route that is slow to answer does not hold up the next for long. The first call on which the
 //! peer proves the job's secret is the one that counts.
@@ -25,11 +25,11 @@ const AFTER_REFUSAL: Duration = Duration::from_millis(700);
 /// What a [`DialSchedule`] wants next.
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
-    /// A call by this route, and then to be told of it.
+    /// Start a call by this route, and report that with [`DialSchedule::called`].
     Call(Route),
-    /// Nothing until a call fails, or until this time.
+    /// Wait until a call fails, or until this time.
     Wait(Option<Instant>),
-    /// That the call on this control socket be ended, unless it has just connected.
+    /// End the call with this token, unless it has just connected.
     Expire(u64),
     /// A warning: something at this address has accepted a call, and said nothing in the time allowed.
     Unanswered(SocketAddr),
@@ -41,9 +41,10 @@ pub enum Step {
 enum State {
     /// It is to be tried from this time on.
     Due(Instant),
-    /// The call on this control socket began at that time.
+    /// The call with this token began at that time.
     Connecting(u64, Instant),
-    /// A peer that has been reached may take as long as it likes.
+    /// The call with this token connected at that time. Its handshake has no time limit, since the
+    /// peer may only be stopped.
     Connected(u64, Instant),
     /// Trying it again would not help.
     Spent,
@@ -75,14 +76,14 @@ pub struct DialSchedule {
     deadline: Instant,
     next_call: Instant,
     stagger: Duration,
-    /// Why there is no use in going on.
+    /// A failure after which no route is worth trying.
     final_fault: Option<Fault>,
     has_renewed_deadline: bool,
     has_warned: bool,
 }
 
 impl DialSchedule {
-    /// A dial that tries each route once, and gives no failure a meaning of its own.
+    /// A dial that tries each route once, and concludes nothing about the peer from a failure.
     pub fn once(routes: Vec<Route>, timeout: Duration, now: Instant) -> Self {
         Self { is_persistent: false, ..Self::persistent(routes, false, timeout, now) }
     }
@@ -189,7 +190,8 @@ impl DialSchedule {
         }
     }
 
-    /// What became of each address, if several were tried for the whole time. A fault has room for one.
+    /// What became of each address, if several were tried for the whole time. It is for the log,
+    /// since a [`Fault`] has room for only one address.
     pub fn account(&self, now: Instant) -> Option<String> {
         let mut text = String::new();
         let failures = self.attempts.iter().filter_map(|attempt| match attempt.failure {
@@ -213,8 +215,7 @@ impl DialSchedule {
         self.attempts.iter().position(|attempt| attempt.token() == Some(token))
     }
 
-    /// The call that a step asked for is under way on the control socket `token`, or could not be
-    /// made.
+    /// Records the token of the call that [`Step::Call`] asked for, or why it could not be made.
     pub fn called(&mut self, route: Route, outcome: Result<u64, Fault>, now: Instant) {
         let position = self.position_of_route(route);
         match outcome {
@@ -231,7 +232,7 @@ impl DialSchedule {
         }
     }
 
-    /// The socket of the control socket `token` has connected.
+    /// Records that the call `token` has connected.
     pub fn connected(&mut self, token: u64, now: Instant) {
         if let Some(position) = self.position_of_token(token) {
             self.attempts[position].state = State::Connected(token, now);
@@ -259,15 +260,14 @@ impl DialSchedule {
         }
     }
 
-    /// The control socket `token` has failed. It may not be one of ours.
+    /// Records that the call `token` has failed. An unknown token is ignored.
     pub fn call_failed(&mut self, token: u64, fault: Fault, now: Instant) {
         if let Some(position) = self.position_of_token(token) {
             self.fail(position, fault, now);
         }
     }
 
-    /// The peer was reached on the control socket `token`, and if that is ours, calling again would
-    /// not help.
+    /// Ends the dial with `fault`, if `token` is one of its calls.
     pub fn give_up(&mut self, token: u64, fault: Fault) {
         self.final_fault = self.position_of_token(token).map(|_| fault);
     }
@@ -319,7 +319,8 @@ impl DialSchedule {
             }
             (Route::Tcp { .. }, _) => State::Due(again.max(now + self.stagger)),
         };
-        // Silence says least, and the last call may have had hardly any time.
+        // A time-out does not replace an earlier, more specific cause: the last call may have had
+        // hardly any time.
         let is_news =
             cause != Some(PathCause::NoAnswer) || !matches!(earlier, Some(Fault::Path(_)));
         let failure = if is_news { Some(fault) } else { earlier };

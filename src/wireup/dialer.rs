@@ -1,4 +1,5 @@
-//! Dialing: making the calls that a [`DialSchedule`] asks for, and handshake whoever answers.
+//! The connecting side: opening the sockets that a [`DialSchedule`] asks for, and running the
+//! handshake on each.
 
 use std::collections::BTreeMap;
 use std::io;
@@ -24,13 +25,14 @@ pub struct Target {
     pub credentials: Credentials,
     /// What the socket will carry.
     pub traffic: Traffic,
-    /// How long its host may be silent once it has answered, if the kernel is to see to that.
+    /// How long its host may be silent once it has answered, or `None` for no limit.
     pub silence: Option<Duration>,
 }
 
 /// What a dialer has to report.
 pub enum Outcome {
-    /// The target has proved the secret. The dialer rests until it is [resumed](Dialer::resume).
+    /// The target has proved the secret. The dialer does nothing more until it is
+    /// [resumed](Dialer::resume).
     Authenticated(Authenticated),
     /// Something at this address has accepted a call, and said nothing in the time allowed.
     Unanswered(SocketAddr),
@@ -105,7 +107,7 @@ impl Dialer {
         None
     }
 
-    /// Sees to the socket that the poller has reported.
+    /// Handles the socket that the poller has reported.
     pub fn handle(&mut self, token: u64) -> Option<Outcome> {
         let (handshake, now) = (self.calls.get_mut(&token)?, Instant::now());
         let progress = handshake.advance(|_| Some(&self.target.credentials)).and_then(|progress| {
@@ -139,8 +141,8 @@ impl Dialer {
         (self.is_paused, self.next_due) = (true, None);
     }
 
-    /// The socket that was authenticated has come to nothing. Unless that `may_pass`, the dial is
-    /// over.
+    /// Records that the authenticated socket failed before it had a channel. Unless that
+    /// `may_pass`, the dial is over.
     pub fn note_failure(&mut self, fault: Fault, may_pass: bool) {
         match self.committed.take() {
             Some(token) if may_pass => self.dial.call_failed(token, fault, Instant::now()),
@@ -169,7 +171,8 @@ impl Dialer {
         Ok(watched.map(|()| token).inspect_err(|_| self.close(token))?)
     }
 
-    /// This thread may have been held up, and so have missed how the call went.
+    /// Times a call out. It checks the socket first, since this thread may have been held up while
+    /// the call connected or failed.
     fn expire(&mut self, token: u64, now: Instant) {
         match self.calls[&token].socket.stream().has_connected() {
             Ok(true) => self.dial.connected(token, now),

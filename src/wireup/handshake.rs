@@ -34,7 +34,7 @@ pub struct Credentials {
 }
 
 impl Credentials {
-    /// Those for one `purpose`, which both ends must name alike. With no `secret`, they admit
+    /// Credentials for one `purpose`, which both ends must name alike. With no `secret`, they admit
     /// anybody who has none either.
     pub fn new(secret: Option<&Secret>, purpose: &[&[u8]], introduction: &[u8]) -> Self {
         Self {
@@ -89,7 +89,7 @@ enum Stage {
     Welcome,
 }
 
-/// What came of reading a socket that is being authenticated.
+/// The result of one step of a handshake.
 pub enum Progress {
     Waiting,
     /// The dialer's socket has connected.
@@ -106,18 +106,18 @@ pub struct Handshake {
     pub socket: Socket,
     is_dialer: bool,
     stage: Stage,
-    /// The dialer's and the listener's.
+    /// The dialer's nonce and the listener's.
     nonces: [Nonce; 2],
 }
 
 impl Handshake {
-    /// That of a socket which has yet to connect.
+    /// Starts the dialer's side, on a socket that has yet to connect.
     pub fn dial(socket: Socket) -> Result<Self, Fault> {
         let nonces = [random::bytes()?, Nonce::default()];
         Ok(Self { socket, is_dialer: true, stage: Stage::Connection, nonces })
     }
 
-    /// Challenges a caller.
+    /// Starts the listener's side, by sending the challenge.
     pub fn accept(socket: Socket) -> Result<Self, Fault> {
         let nonce = random::bytes()?;
         Self::open(&socket, &Message::Challenge { nonce })?;

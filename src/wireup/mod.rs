@@ -42,12 +42,13 @@ use crate::settings::TransportKind;
 use crate::sys::poller::Poller;
 use crate::transport::{AnyChannel, PollSet, Signal, Transport};
 
-/// Hears what becomes of the connections. Its methods run while the [`Wireup`] is locked.
+/// The callbacks by which a [`Wireup`] reports on its connections. Its methods run while the
+/// [`Wireup`] is locked.
 pub trait Subscriber {
     /// Says which peer a caller is, and how to connect it, unless it is to be turned away.
     fn admit(&self, listener: ListenerId, caller: &Authenticated) -> Option<(PeerId, Plan)>;
 
-    /// Gives what a channel of `transport` to `peer` is polled by.
+    /// Returns the signal and the poll set for a new channel of `transport` to `peer`.
     fn prepare(
         &self,
         peer: PeerId,
@@ -75,7 +76,7 @@ pub trait Subscriber {
 pub enum Notice {
     /// A caller has been dropped. One on a Unix socket has no address.
     Rejected { listener: ListenerId, caller: Option<SocketAddr>, why: Rejection },
-    /// Callers must wait.
+    /// The listener cannot accept connections for now.
     Shortage { listener: ListenerId, cause: OsError },
     /// Something at `address` has accepted a call, and said nothing for the timeout.
     Unanswered { peer: PeerId, address: SocketAddr },

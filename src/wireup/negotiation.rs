@@ -44,7 +44,7 @@ pub enum Role {
     /// the one that `has_priority` counts. Data over TCP gets a socket of its own: a stopped rank
     /// lets that one's window fill, while the control socket still tells it from a silent host.
     Rank {
-        /// It holds at exactly one end.
+        /// It is true at exactly one of the two ends.
         has_priority: bool,
     },
     /// The client dials once. All it needs is that one socket, which passes any port forwarding.
@@ -69,13 +69,13 @@ enum Stage {
         channel: Option<AnyChannel>,
         is_ready: bool,
     },
-    /// Nothing more is said but doorbells and goodbyes.
+    /// The channel exists. Only doorbells and notices of closing are sent from here on.
     Finished,
 }
 
-/// What came of a step.
+/// The result of one step of a negotiation.
 pub enum Progress {
-    /// Nothing that concerns anybody else.
+    /// The caller has nothing to do.
     Continuing,
     /// The dialer needs a follow-up by the control socket's route, or by the peer's Unix socket.
     NeedsSocket(SocketNeed),
@@ -114,13 +114,13 @@ pub struct Negotiation {
     /// could see it close before it has the new one.
     replaced: Option<Socket>,
     stage: Stage,
-    /// The dialer has given up on so many of the transports, or the listener has been offered so many.
+    /// How many of the plan's transports the dialer has given up on. or the listener has been offered so many.
     tried: usize,
     /// Why the latest transport failed. That is the cause if no other is left.
     pub last_failure: Option<Fault>,
     /// A message that waits until its descriptors can go.
     unsent: Option<Vec<u8>>,
-    /// That of the peer's latest offer or answer.
+    /// The serial number of the peer's latest offer or answer.
     pub their_serial: Option<u64>,
 }
 
@@ -218,7 +218,7 @@ impl Negotiation {
         }
     }
 
-    /// Whether a follow-up would be in turn.
+    /// Whether the protocol allows a follow-up socket at this point.
     pub fn expects_socket(&self) -> bool {
         matches!(self.stage, Stage::AwaitingOffer | Stage::Answered { .. } | Stage::FollowingUp)
             && self.replaced.is_none()
@@ -364,7 +364,7 @@ impl Negotiation {
             trial: self.plan.trial,
             data_socket: self.data_socket.clone(),
             has_control_socket,
-            // If the socket is full, the peer has doorbells enough to read.
+            // If the socket is full, the peer has unread doorbells that will wake it anyway.
             wake_peer: Box::new(move || _ = control.send(&doorbell)),
         };
         Ok(Attempt { kind: transport.kind(), connecting: transport.clone().prepare(setup)? })

@@ -21,7 +21,7 @@ pub struct Socket {
     peer: Option<SocketAddr>,
     /// As much of the next message as has come.
     partial: Vec<u8>,
-    /// Those that have come with it, if any are wanted.
+    /// The descriptors that have come with that message, or `None` if none are accepted now.
     descriptors: Option<Descriptors>,
 }
 

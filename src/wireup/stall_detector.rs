@@ -1,6 +1,7 @@
 //! Noticing that the network has stopped carrying a channel over TCP.
 //!
-//! The kernel must not judge that, since a peer that is only stopped lets the window fill.
+//! `TCP_USER_TIMEOUT` cannot be used for that: it also ends a connection whose window stays full,
+//! as it does when the peer is only stopped.
 
 use std::io;
 use std::time::{Duration, Instant};
@@ -14,14 +15,15 @@ use crate::sys::stream::Stream;
 pub struct StallDetector(Option<(u64, Instant)>);
 
 impl StallDetector {
-    /// Takes the judging over from the kernel.
+    /// Turns the kernel's time-out off, and sets up keepalive probes.
     pub fn begin(socket: &Stream, role: Role, timeout: Duration) -> io::Result<()> {
         socket.only_probe()?;
         socket.resend_often(timeout);
         match role {
-            // Its probes are what shows a silent host.
+            // The keepalive probes that it has already will show a silent host.
             Role::Endpoint => Ok(()),
-            // Its probes only keep firewalls from forgetting it.
+            // The control socket shows a silent host, so these probes only keep firewalls from
+            // forgetting the connection.
             Role::Rank { .. } => {
                 socket.keep_alive(timeout.clamp(Duration::from_secs(30), Duration::from_secs(3600)))
             }

@@ -1,4 +1,4 @@
-//! Things to look at again, each at its own time.
+//! A set of timers, each identified by a key.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Instant;

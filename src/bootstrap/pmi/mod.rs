@@ -1,7 +1,7 @@
 //! `PHOTON_EXCH_PMI`: the key-value store that a cluster's launcher keeps for its job.
 //!
-//! A launcher expects one greeting and one farewell from each process, and does not reliably take
-//! it back afterwards. So the [`session`] outlives `photon_finalize`, and ends at exit.
+//! A launcher expects each process to initialize PMI once and to finalize it once, and may not
+//! accept a second initialization. So the [`session`] outlives `photon_finalize`, and ends at exit.
 
 pub(super) mod pmi1;
 mod pmix;
@@ -16,7 +16,7 @@ use super::{Exchange, Place, confirm_place, mpi, step};
 use crate::error::SetupError;
 use crate::{Rank, log};
 
-/// A conversation with the launcher, in one of its protocols.
+/// A connection to the launcher, in one of its protocols.
 pub(super) trait Client: Send {
     /// Where the launcher has put this process.
     fn place(&self) -> Place;
@@ -29,10 +29,11 @@ pub(super) trait Client: Send {
         timeout: Duration,
     ) -> Result<Vec<u8>, SetupError>;
 
-    /// Tells the launcher that the end of this process is no accident.
+    /// Finalizes PMI, so that the launcher does not take this process's exit for a crash.
     fn finalize(&mut self);
 
-    /// Whether it must end with each start-up after all, or `MPI_Init` would fail.
+    /// Whether a later `MPI_Init` would fail while this client exists. It is then finalized at the
+    /// end of each start-up, rather than at exit.
     fn blocks_mpi_init(&self) -> bool {
         false
     }
@@ -65,7 +66,8 @@ pub(super) fn open(
              and photon-run",
         ));
     }
-    // A running MPI has the launcher's ear, perhaps in another protocol or through its own PMIx.
+    // A running MPI is already using the launcher's connection, so the exchange goes through MPI.
+    // It may be doing so perhaps in another protocol or through its own PMIx.
     let mut exchange = match mpi::world() {
         Ok(world) => world,
         Err(_) => Box::new(Store { place: session::join(|| connect(timeout))?, timeout }),

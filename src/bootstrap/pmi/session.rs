@@ -1,4 +1,4 @@
-//! The process's one conversation with its launcher, from the first `photon_init` until exit.
+//! The process's one connection to its launcher, from the first `photon_init` until exit.
 
 use std::process;
 use std::sync::atomic::Ordering::Relaxed;
@@ -56,8 +56,8 @@ pub fn end_if_blocking_mpi() {
     }
 }
 
-/// Ends the session, if there is one. A launcher takes an exit without this for a crash, and ends
-/// the job. That is what a failing rank needs, or the others might wait for it for ever.
+/// Ends the session, if there is one. A launcher treats an exit without this as a crash, and ends
+/// the job. So a rank that exits with an error skips it, or the others might wait for it for ever.
 pub fn leave_launcher() {
     if OWNER.load(Relaxed) == process::id()
         && !FAILING.load(Relaxed)

@@ -35,7 +35,7 @@ pub struct Arrival {
 pub struct RootListener {
     acceptor: Acceptor,
     poller: Arc<Poller>,
-    /// Why it does not listen where `PHOTON_ROOT` says, in words that follow its addresses.
+    /// If it does not listen where `PHOTON_ROOT` says, the reason, for the end of an error message.
     remark: String,
     /// How many descriptors it needs in all.
     needed: u64,
@@ -152,7 +152,8 @@ fn listen(
     let (port, unix_name) = (addresses[0].port(), root.unix_name());
     match (listen_on_each(addresses, port, Listener::bind_reserved), unix_name) {
         (Ok(mut listeners), name) => {
-            // Loopback can be bound while it is down. If it is up, nobody needs this.
+            // Binding loopback succeeds even while it is down, so the Unix socket is offered too.
+            // It is optional, since nobody needs it while loopback is up.
             listeners.extend(name.and_then(|name| Listener::bind_unix(&name).ok()));
             Ok((listeners, String::new()))
         }

@@ -1,4 +1,5 @@
-//! The side of every rank but 0: calling the root until it answers, then following its lead.
+//! The side of every rank but 0: connecting to the root until it answers, and then sending it a
+//! block in each round.
 
 use std::fmt::Display;
 use std::io::{self, ErrorKind};
@@ -20,14 +21,14 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
 /// How much longer than the root a member waits. Only the root can say who is late.
 const GRACE: Duration = Duration::from_secs(2);
 
-/// One point of the star.
+/// The exchange as a rank other than 0 has it.
 pub struct Member {
     connection: Connection,
     size: u32,
     timeout: Duration,
 }
 
-/// Why a call to the root came to nothing.
+/// Why an attempt to connect to the root failed.
 enum JoinFailure {
     /// The root may not be there yet, or the cause may pass.
     Transient(String),
@@ -129,7 +130,8 @@ fn call_by_each_route(
             Target { routes, unix_name, credentials, traffic: Traffic::Control, silence: None };
         wireup::dial_blocking(target, (ANSWER_TIMEOUT, deadline), |_| false)
     };
-    // Where loopback works well enough to refuse a call, the root would be reached by it.
+    // The Unix socket is only for a host whose loopback is down. A refusal or a rejection shows
+    // that loopback works.
     let authenticated = call(routes).or_else(|failure| match unix_name {
         Some(_) if !failure.is_refused() && failure.rejection().is_none() => {
             call(vec![Route::Unix])

@@ -77,7 +77,7 @@ pub(super) fn open(
     Ok(Box::new(TcpExchange { place, secret: secret.unwrap_or_default().to_vec(), role: Ok(role) }))
 }
 
-/// The config's word, else the environment's, else a job of one rank.
+/// The rank and size from the config, or else from the environment, or else those of a job of one.
 fn find_place(claimed: Option<Place>, settings: &Settings) -> Result<Place, SetupError> {
     let (Place { rank, size }, source) = match (claimed, settings.rank, settings.size) {
         (Some(place), ..) => (place, "the config's address and nproc"),

@@ -23,7 +23,7 @@ const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// How many ranks a message names before it only counts.
 const MOST_NAMED: usize = 8;
 
-/// The centre of the star.
+/// The exchange as rank 0 has it: a connection to each other rank.
 pub struct Root {
     size: u32,
     timeout: Duration,
@@ -121,7 +121,7 @@ impl Root {
                 return Err(SetupError(format!("{late} did not answer {within}")));
             }
             for rank in ready {
-                // After its block, as before the start, a member's only input is its leaving.
+                // A member sends nothing after its block, so more input means that it has left.
                 let connection =
                     self.members.get_mut(&rank).filter(|_| !blocks.contains_key(&rank));
                 let connection = connection.ok_or_else(|| left(rank))?;
@@ -152,7 +152,7 @@ impl Root {
         let Some((rank, error)) = self.members.iter().find_map(send) else {
             return Ok(());
         };
-        // It may hold half a frame, and would take anything more for the other half.
+        // That member may have received half a frame, so no failure frame can be sent to it.
         self.members.remove(&rank);
         Err(match error.kind() {
             ErrorKind::TimedOut => {

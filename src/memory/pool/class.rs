@@ -13,7 +13,7 @@ pub struct FreeChunks {
     /// The number of pops, above the index of the top chunk. The count keeps a thread from
     /// succeeding with a link that it read before the chunk was taken and given back.
     top: Isolated<AtomicU64>,
-    /// For each chunk, the one below it, or that it is in use.
+    /// For each chunk, the index of the one below it on the stack, or `IN_USE`.
     links: Box<[AtomicU32]>,
 }
 
@@ -53,7 +53,7 @@ impl FreeChunks {
         was_in_use
     }
 
-    /// Adds a chunk that the stack does not have.
+    /// Pushes a chunk, which must not be on the stack already.
     #[inline]
     pub fn add(&self, index: usize) {
         let push = |top: u64| {

@@ -20,35 +20,35 @@ use crate::sys::mapping::MemoryFile;
 pub const CLASSES: [(usize, usize); 4] =
     [(1 << 10, 1024), (16 << 10, 2048), (64 << 10, 128), (1 << 20, 16)];
 
-/// So much is registered at a time.
+/// The number of bytes of a class that are registered at a time.
 const SLAB: usize = 1 << 20;
 
 /// The counts of one class, in chunks.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct ClassCounts {
-    /// Those that are registered.
+    /// Chunks that are registered.
     pub registered: u64,
-    /// Those that are handed out now.
+    /// Chunks that are allocated now.
     pub in_use: u64,
-    /// Those that ever were.
+    /// Allocations since the job began.
     pub allocations: u64,
 }
 
 /// The counts of the allocations that have a registration of their own.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SeparateCounts {
-    /// Those that exist now.
+    /// Allocations that have not been freed.
     pub in_use: u64,
     /// Their total size.
     pub bytes: u64,
-    /// Those that ever did.
+    /// Allocations since the job began.
     pub allocations: u64,
 }
 
 struct Class {
     chunk: usize,
     free: FreeChunks,
-    /// Room for every chunk, from the class's first use.
+    /// The memory of all its chunks, which is mapped when the class is first used.
     memory: OnceLock<Part>,
     /// The key of each slab that is registered.
     slabs: Box<[OnceLock<Key>]>,
@@ -57,7 +57,7 @@ struct Class {
 /// What changes only under the lock.
 struct State {
     store: Store,
-    /// By address.
+    /// The allocations that have a registration of their own, by address.
     separate: BTreeMap<u64, (Part, Key)>,
     separate_counts: SeparateCounts,
 }
@@ -104,7 +104,7 @@ impl Pool {
         Self { registry, classes: CLASSES.map(class), state: Mutex::new(state) }
     }
 
-    /// The place of `size` registered bytes.
+    /// Allocates `size` registered bytes.
     #[inline]
     pub fn allocate(&self, size: u64) -> Result<Remote, Error> {
         let class = self.classes.iter().find(|class| size <= class.chunk as u64);

@@ -18,7 +18,7 @@ pub struct Part {
     pub address: usize,
     pub len: usize,
     pub offset: Option<u64>,
-    /// That of a small part belongs to the store.
+    /// A large part owns its mapping. A small one is cut from an arena, which the store owns.
     mapping: Option<Mapping>,
 }
 
@@ -31,7 +31,7 @@ pub struct Store {
     end: u64,
     /// The offsets of the file's vacant places.
     vacant: BySize<u64>,
-    /// What small parts are cut from, and how much of the last has been.
+    /// The mappings that small parts are cut from. `cut` bytes of the last are used.
     arenas: Vec<Part>,
     cut: usize,
     /// The addresses and offsets of the small parts that were given back.
@@ -42,7 +42,8 @@ fn room_for(len: usize) -> Option<usize> {
     len.max(rustix::param::page_size()).checked_next_power_of_two()
 }
 
-/// A place that there is no memory to remember is never used again, which costs only addresses.
+/// Adds `place` to its free list. If there is no memory for that, the place is never used again,
+/// which wastes only address space.
 fn remember<T>(lists: &mut BySize<T>, room: usize, place: T) {
     let list = &mut lists[room.ilog2() as usize];
     if list.try_reserve(1).is_ok() {
@@ -80,7 +81,8 @@ impl Store {
     }
 
     fn map(&mut self, len: usize) -> io::Result<Part> {
-        // The system checks private memory against what it has, and a file's against nothing.
+        // The kernel refuses a private mapping that it could never back, but not a shared one. So a
+        // private one is made first, which also serves if the file cannot be used.
         let private = Mapping::private(len)?;
         let (mapping, offset) = self.map_shared(len).unwrap_or((private, None));
         Ok(Part { address: mapping.address(), len, offset, mapping: Some(mapping) })

@@ -17,7 +17,7 @@ const BUCKETS: usize = 251;
 static BLOCKS: [Lock<PageVec<usize>>; BUCKETS] =
     [const { Lock::new(PageVec::new_in(Pages)) }; BUCKETS];
 
-/// What each address is combined with, by exclusive or, as it is listed.
+/// Each address is XORed with this when it is listed: all ones until [`reveal`], and then 0.
 static MASK: AtomicUsize = AtomicUsize::new(usize::MAX);
 
 #[inline]

@@ -54,8 +54,9 @@ pub fn checks_leaks() -> bool {
 
 /// Marks a stretch of the library's code for ThreadSanitizer.
 ///
-/// That sees the library's calls to `memcpy` and `malloc`, but not the atomic operations that order
-/// them. So it is told to ignore them, and that each stretch comes after those that began earlier.
+/// ThreadSanitizer sees the library's calls to `memcpy` and `malloc`, but not the atomic operations
+/// that order them. So it is told to ignore them, and that each stretch comes after those that
+/// began earlier.
 pub struct InsideLibrary(());
 
 /// Only its address matters.
@@ -81,7 +82,7 @@ impl Drop for InsideLibrary {
     }
 }
 
-/// Interrupts a stretch for a callback of the program's.
+/// Runs a callback of the program's, which ThreadSanitizer checks as usual.
 #[inline(always)]
 pub fn in_program<T>(callback: impl FnOnce() -> T) -> T {
     drop(InsideLibrary(()));

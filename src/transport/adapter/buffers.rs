@@ -33,7 +33,7 @@ impl Buffers {
     /// A buffer to give to the adapter.
     ///
     /// # Safety
-    /// The adapter must have done with it before this is dropped.
+    /// The adapter must have stopped using the buffer before `self` is dropped.
     pub unsafe fn lend(&self, index: usize) -> Destination<'static> {
         // SAFETY: the caller's condition.
         unsafe { Destination::new(self.get(index).as_source().address(), self.size) }

@@ -18,21 +18,24 @@ use crate::transport::{
     Transport,
 };
 
-/// A healthy peer's frames are never further out of order: its window, and its answers to ours.
+/// How far out of order a healthy peer's frames can be. It covers the peer's window of frames and
+/// its answers to ours.
 const MOST_EARLY: u32 = 4 * WINDOW as u32;
 
-/// A channel's hold on its peer's completion queue, and the completions that it has collected.
+/// The receiving side of a channel. It takes completions from the peer's completion queue, and puts
+/// the frames in order.
 pub struct ReceiveQueue {
     pub transport: Arc<AdapterTransport>,
     completion_queue: Arc<CompletionQueue>,
-    /// What the peer's frames must show.
+    /// The key that the peer's frames must carry.
     pub channel_key: ChannelKey,
     completions: Completions,
     /// How many of the oldest arrivals have been taken, and not yet given back.
     taken: usize,
     /// The number of the next frame.
     next: u32,
-    /// Copies of the frames that overtook others. Keeping their buffers could leave none for those.
+    /// Copies of the frames that arrived early, by number. If they kept their receive buffers, none
+    /// might be left for the frames that they overtook.
     early: BTreeMap<u32, Vec<u8>>,
 }
 
@@ -118,11 +121,11 @@ pub struct Dedicated {
 }
 
 pub struct AdapterChannel {
-    /// Declared first, so that it has stopped before the pins of its work are let go.
+    /// Declared first, so that it stops before the pins of its work are released.
     pub queue: SendQueue,
     transfers: Transfers,
     receiver: ReceiveQueue,
-    /// What our frames must show.
+    /// The key that our frames must carry.
     their_key: ChannelKey,
     frame_len: usize,
     sent: u32,
@@ -172,8 +175,8 @@ impl AdapterChannel {
             .map_or(Ok(has_heard && (dialed || self.queue.has_reached(1))), Err)
     }
 
-    /// Stages and posts what may go now, and says whether that was anything. A failure waits in the
-    /// completions, behind what the peer had sent.
+    /// Stages and posts what may go now, and says whether that was anything. A failure is recorded,
+    /// and reported only after the frames that have arrived already.
     fn post(&mut self) -> bool {
         let mut has_moved = false;
         while self.receiver.completions.failure.is_none() {
@@ -199,7 +202,8 @@ impl Channel for AdapterChannel {
 
     fn send(&mut self, header: Header, body: Source<'_>) -> bool {
         if !self.queue.has_room() {
-            // Work that is done once the adapter has taken it makes room, and no event says so.
+            // Posting may make room: an inline send is done as soon as the adapter takes it, and
+            // has no completion.
             self.post();
         }
         let has_room = self.queue.has_room()
@@ -241,7 +245,7 @@ impl Channel for AdapterChannel {
                 true => transport.drain_completions(),
                 false => transport.set_attention(Attention::Asleep),
             }
-            // All that has raised the signal is collected below.
+            // Clearing the signal loses nothing, since every completion is collected below.
             dedicated.signal.take();
         }
         completion_queue.collect(completions);
@@ -347,8 +351,8 @@ impl Channel for AdapterChannel {
     }
 }
 
-/// The channel's transfers are about to be reported as failed, and the application may then reuse
-/// their memory.
+/// Cancels the running transfers. They are about to be reported as failed, and the application may
+/// then reuse their memory.
 impl Drop for AdapterChannel {
     fn drop(&mut self) {
         let transport = &self.receiver.transport;

@@ -1,4 +1,5 @@
-//! Where whoever polls the adapter leaves one channel's completions.
+//! A software completion queue for each peer. The thread that polls the adapter dispatches
+//! completions into these, and each channel collects its own.
 //!
 //! Nothing here allocates or frees under the lock, so that an allocator's hook may poll.
 
@@ -22,7 +23,8 @@ pub struct Arrival {
 
 /// A channel's completions.
 pub struct Completions {
-    /// There is room for every receive buffer.
+    /// The frames that have arrived. It has capacity for every receive buffer, so it never
+    /// allocates.
     pub arrivals: VecDeque<Arrival>,
     /// A bit for each slot whose work has succeeded.
     pub done: u128,
@@ -41,7 +43,7 @@ impl Completions {
     }
 }
 
-/// Admits frames to one channel: a random half above the id of its queue.
+/// The key that each frame to one channel must carry: 32 random bits above the id of its queue.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct ChannelKey(pub u64);
 
@@ -52,7 +54,7 @@ impl ChannelKey {
 }
 
 struct State {
-    /// That of the channel which has the completion queue, if one has.
+    /// The key of the channel that is using the queue, if there is one.
     channel_key: Option<ChannelKey>,
     generation: u32,
     completions: Completions,
@@ -61,7 +63,7 @@ struct State {
     pins: Box<[Option<Arc<Pin>>]>,
 }
 
-/// One peer's. It serves each of that peer's channels in turn.
+/// The completion queue of one peer. If the peer reconnects, its new channel reuses the queue.
 pub struct CompletionQueue {
     signal: Arc<Signal>,
     state: Mutex<State>,
@@ -86,8 +88,8 @@ impl CompletionQueue {
         state.channel_key.is_none().then(|| *state.channel_key.insert(channel_key))
     }
 
-    /// Takes it from its channel, and adds the last of the completions to `taken`. The queue must
-    /// have stopped.
+    /// Detaches the channel, and moves the remaining completions to `taken`. The channel's send
+    /// queue must have stopped.
     pub fn close(&self, taken: &mut Completions) {
         for slot in 0..DEEPEST_QUEUE {
             let _dropped_after_unlocking = self.state.lock().pins[slot].take();

@@ -43,7 +43,8 @@ pub struct ConnectingChannel {
     stage: Option<Stage>,
     description: Vec<u8>,
     theirs: Option<Parameters>,
-    /// Only the dialer gives up, and then says what is next.
+    /// When the trial of the path fails. Only the dialer has one, since it chooses the next
+    /// transport.
     deadline: Option<Instant>,
     /// Network libraries open descriptors while they connect, some on threads of their own.
     _reserved: StandardReserved,
@@ -98,7 +99,8 @@ impl ConnectingChannel {
         }
         let Some(Stage::Trying(channel)) = &mut self.stage else { return Ok(false) };
         let works = channel.try_path(self.setup.dialed)?;
-        // A peer whose adapter has our frame is only slow.
+        // If the peer's adapter has our frame, the path works and the peer is only slow, so the
+        // deadline is cancelled.
         self.deadline.take_if(|_| channel.undelivered() == 0);
         Ok(works)
     }

@@ -1,4 +1,4 @@
-//! What a network library must do to carry channels.
+//! The traits that the verbs and libfabric drivers implement, and the types that they exchange.
 
 use std::any::Any;
 use std::fmt::Display;
@@ -21,7 +21,8 @@ pub const UNANSWERED: Fault = Fault::Adapter(
      up and on one fabric, and that every switch between them allows their MTU",
 );
 
-/// Names one queue: its peer, and how many queues that peer had before.
+/// Identifies one queue by its peer and a generation, so that late completions of an earlier queue
+/// to that peer are recognised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct QueueId(pub u32);
 
@@ -39,7 +40,7 @@ impl QueueId {
 /// A place in a peer's pinned memory.
 #[derive(Clone, Copy, Debug)]
 pub struct Target {
-    /// In the peer's process.
+    /// The address in the peer's process.
     pub address: u64,
     /// The [`remote_key`](crate::memory::Pin::remote_key) of the peer's pin.
     pub key: u64,
@@ -100,7 +101,7 @@ pub enum Event {
     Bound(QueueId),
     /// A queue has failed.
     Failed(QueueId, Fault),
-    /// Every queue has.
+    /// The adapter has failed, and every queue with it.
     Broken(Fault),
 }
 
@@ -120,7 +121,8 @@ pub struct Capacity {
     /// it is in the peer's buffer. Otherwise, a write or read is done only once it has landed, and
     /// nothing else is assumed.
     pub in_order: bool,
-    /// Even so, a write or read does not overtake a write if neither is longer than this.
+    /// Where work is not in order, a write or read still does not overtake a write if neither is
+    /// longer than this.
     pub longest_ordered: usize,
     /// The peer's keys are [windows](Queue::bind_window), which may allow writing but not reading.
     pub has_windows: bool,
@@ -146,7 +148,8 @@ pub trait Adapter: Pinner {
     /// Makes a queue, of which the end that `dialed` is the active one.
     fn open_queue(self: Arc<Self>, id: QueueId, dialed: bool) -> Result<Box<dyn Queue>, Fault>;
 
-    /// Takes the first so many of at most [`RECEIVE_BATCH`](super::RECEIVE_BATCH) buffers.
+    /// Posts up to [`RECEIVE_BATCH`](super::RECEIVE_BATCH) receive buffers, in order, and returns
+    /// how many the adapter took.
     ///
     /// # Safety
     /// Each buffer must stay valid, and be used by nothing else, until it comes back in
@@ -156,13 +159,14 @@ pub trait Adapter: Pinner {
     /// Reports a batch of events, and says whether there may be more. One thread at a time polls.
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool;
 
-    /// Has the next event make the alarm readable.
+    /// Requests a notification: the next completion makes [`alarm`](Self::alarm) readable.
     fn arm(&self);
 
-    /// Becomes readable as [`arm`](Self::arm) says, and when the device has something to say.
+    /// The descriptor to sleep on. It becomes readable at a completion after [`arm`](Self::arm),
+    /// and at an asynchronous event of the device.
     fn alarm(&self) -> BorrowedFd<'_>;
 
-    /// Makes the alarm quiet again, and reports what the device had to say.
+    /// Acknowledges the notifications, and reports the device's asynchronous events.
     fn clear_alarm(&self, report: &mut dyn FnMut(Event));
 
     /// Ends its use of all buffers, if dropping their pins would not. It is of no more use.
@@ -180,7 +184,7 @@ pub trait Queue: Send + Display {
     /// Goes on connecting, and gives the capacity once work may be posted.
     fn connect(&mut self) -> Result<Option<Capacity>, Fault>;
 
-    /// Takes the first so many of `batch`, with one doorbell.
+    /// Posts `batch` in order, with one doorbell, and returns how many requests the adapter took.
     ///
     /// # Safety
     /// The bytes of each request must stay valid, and those of a read writable, until its

@@ -2,7 +2,8 @@
 //!
 //! Frames are sends, into receive buffers that all peers share. Where the adapter can be trusted
 //! with keys, direct transfers are its writes and reads, straight between the callers' pinned
-//! buffers. Whoever polls the adapter sorts its completions into the channels' completion queues.
+//! buffers. Whichever thread polls the adapter dispatches its completions into the channels'
+//! completion queues.
 
 mod buffers;
 mod channel;
@@ -54,7 +55,8 @@ pub const RECEIVE_BATCH: usize = 16;
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Prefix {
-    /// What the receiver gave this channel while connecting. It says who is sending, and proves it.
+    /// The key that the receiver gave this channel while connecting. It identifies the sender, and
+    /// nobody else knows it.
     channel_key: U64,
     /// How many frames the sender had sent before, since not every adapter keeps their order.
     number: U32,
@@ -89,7 +91,7 @@ pub struct Opened {
     pub buffer_size: usize,
     /// Whether registrations are to be pinned with it.
     pub pins: bool,
-    /// Anything about it that is not as the program wished.
+    /// A warning, if it is not what the program's config asked for.
     pub caveat: Option<String>,
 }
 
@@ -99,7 +101,8 @@ pub struct AdapterTransport {
     receives: Buffers,
     receive_count: usize,
     buffer_size: usize,
-    /// The receive buffers that neither the adapter nor a channel has. There is room for all.
+    /// The receive buffers that neither the adapter nor a channel has. It has capacity for all, so
+    /// it never allocates.
     idle: Mutex<Vec<u16>>,
     /// The registry whose pins are this adapter's, if there is one.
     registry: Option<&'static Registry>,
@@ -109,7 +112,7 @@ pub struct AdapterTransport {
 }
 
 impl AdapterTransport {
-    /// The transport to so many `peers`.
+    /// A transport for up to `peers` peers.
     pub fn new(
         Opened { adapter, receives, buffer_size, pins, .. }: Opened,
         peers: u32,
@@ -220,13 +223,15 @@ impl AdapterTransport {
         }
     }
 
-    /// Sorts all that the adapter has, and waits for any other thread that is doing so.
+    /// Dispatches all the adapter's completions, after waiting for any other thread that is doing
+    /// so.
     fn drain_completions(&self) {
         let _polling = self.polling.lock();
         self.dispatch_all();
     }
 
-    /// It stops after as many completions as could have been waiting at the start.
+    /// Dispatches the adapter's completions. The number of rounds is bounded, so that a steady
+    /// stream cannot keep the caller here.
     fn dispatch_all(&self) {
         let rounds = 0..self.receive_count + DEEPEST_QUEUE;
         rounds.take_while(|_| self.adapter.poll(&mut |event| self.dispatch(event))).count();
@@ -270,7 +275,7 @@ impl Transport for AdapterTransport {
     fn set_attention(&self, attention: Attention) {
         if attention == Attention::Asleep {
             self.adapter.arm();
-            // What came before that will raise no alarm.
+            // A completion that came before arming causes no notification, so poll once more.
             self.drain_completions();
         }
     }

@@ -1,4 +1,4 @@
-//! The work that a queue has, which is never more than it can hold.
+//! A channel's send queue: batching work requests, and counting them so that it never overflows.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use super::driver::{Action, Capacity, Queue, Target, Work};
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 
-/// Where a completion speaks for the work before it, one in this many is asked for.
+/// Where work completes in order, only one request in this many is signalled.
 const SIGNAL_EVERY: usize = 32;
 
 fn is_inline_send(work: &Work) -> bool {
@@ -84,8 +84,9 @@ impl SendQueue {
         });
         self.next += 1;
         self.unsignalled += 1;
-        // A full queue must always have a completion to come, and the first work tries the path.
-        // After a window's refusal has failed the queue, only completions tell what had arrived.
+        // Signal often enough that a full queue always has a completion to come. Signal the first
+        // request, which tests the path. With memory windows signal all: a refused access fails the
+        // queue, and only completions then tell what had arrived.
         let period = SIGNAL_EVERY.min(self.capacity.depth / 2);
         let signals_all = !self.capacity.in_order || self.capacity.has_windows;
         if signals_all || self.unsignalled >= period || self.next == 1 {
@@ -108,7 +109,8 @@ impl SendQueue {
     }
 
     /// How many frames are not known to be in the peer's buffers. The queue must keep its work in
-    /// order. If no completion will say so, this stages a send that the peer ignores, whose will.
+    /// order. If the latest are unsignalled, this stages a signalled send that the peer ignores, so
+    /// that a completion will come.
     pub fn unretired_frames(&mut self) -> u64 {
         if self.frames != 0 && self.unsignalled > 0 && self.has_room() {
             self.stage_send(self.next_buffer().part(0, 1));
@@ -117,7 +119,7 @@ impl SendQueue {
         self.frames.count_ones().into()
     }
 
-    /// Stages a read of one byte, which nobody looks at.
+    /// Stages a read of one byte, only to learn whether the peer allows access to `target`.
     pub fn stage_probe(&mut self, target: Target) -> u64 {
         let byte = self.next_buffer().part(0, 1).as_source();
         self.stage(Action::Read(target), byte, Some(self.buffers.key()))
@@ -148,7 +150,7 @@ impl SendQueue {
         Ok(taken > 0)
     }
 
-    /// The work in these slots is `done`.
+    /// Records the slots whose work is `done`, and retires all the work that this allows.
     pub fn retire(&mut self, done: u128) {
         self.done |= done;
         while self.done != 0 && self.retired < self.next {

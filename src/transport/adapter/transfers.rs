@@ -18,7 +18,8 @@ struct Unstaged {
     /// None is needed for what goes inline.
     pin: Option<Arc<Pin>>,
     staged: usize,
-    /// It is to be cut, and must not start unless its end is within the peer's registration too.
+    /// It goes in several pieces. Its last byte is read first, so that nothing is written if its
+    /// end is outside the peer's registration.
     needs_probe: bool,
     /// Its last word is a write of its own, since the adapter may place one write in any order.
     has_last_word_apart: bool,
@@ -27,9 +28,9 @@ struct Unstaged {
 /// The direct transfers of one channel. Its numbers are marks in the send queue.
 #[derive(Default)]
 pub struct Transfers {
-    /// One is staged at a time, which keeps the order.
+    /// The transfer that is being staged. There is one at a time, which keeps them in order.
     unstaged: Option<Unstaged>,
-    /// Where each of the others ends.
+    /// The mark at which each fully staged transfer ends.
     ends: VecDeque<u64>,
     last_read: u64,
     last_write: u64,
@@ -52,7 +53,8 @@ impl Transfers {
         self.ends.pop_front_if(|&mut end| queue.has_reached(end)).is_some()
     }
 
-    /// Takes a transfer on, unless it would have to wait: unregistering waits for one that has its pin.
+    /// Accepts a transfer only if it can start now. One that waited here would hold its pin, and so
+    /// hold up unregistering.
     pub fn accept(
         &mut self,
         (local, remote): (Local, Remote),
@@ -146,7 +148,7 @@ impl Transfers {
             }
         }
         transfer.staged += len;
-        // Where work ends in order, the last piece's completion speaks for the others.
+        // Where work ends in order, the last piece's completion implies the others'.
         if len == rest || !capacity.in_order {
             queue.signal();
             transfer

@@ -1,4 +1,4 @@
-//! Which of libfabric's offers a rank may use, and which it likes best.
+//! Which of the providers and domains that libfabric offers a rank may use, and in what order.
 
 use std::fs;
 use std::net::IpAddr;
@@ -56,7 +56,7 @@ pub struct Criteria<'a> {
     pub are_trusted: bool,
     /// The interface that the program would like.
     pub interface: &'a str,
-    /// Where sockets may be.
+    /// The local addresses that a provider's sockets may use.
     pub filter: &'a Filter,
     pub host: &'a [Interface],
     /// The ports that a provider may listen on.

@@ -1,7 +1,8 @@
-//! What each operation that the provider has is for.
+//! The `fi_context2` of each outstanding operation, and what that operation is.
 //!
 //! An operation is known by the address of its context, which the provider may write in. Contexts
-//! belong to the endpoint rather than to a channel, because work cannot be called back.
+//! belong to the endpoint rather than to a channel, because posted work cannot be cancelled and may
+//! outlive its channel.
 
 use std::ptr;
 
@@ -26,7 +27,7 @@ pub struct Contexts {
     memory: Mapping,
     purposes: Vec<Option<Purpose>>,
     free: Vec<usize>,
-    /// How many are for work.
+    /// How many are in use for sends, writes and reads.
     working: usize,
 }
 

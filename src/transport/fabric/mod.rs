@@ -41,7 +41,7 @@ use crate::sys::stack::Stack;
 
 const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
 
-/// A provider that has something to do first is polled and asked again so many times.
+/// How often `fi_trywait` is tried, with a poll in between, before a timer is used instead.
 const TRIES_AT_SLEEP: usize = 3;
 
 struct Fabric {
@@ -50,11 +50,11 @@ struct Fabric {
     state: Mutex<State>,
     /// Receive buffers that the next poll will post. There is room for all.
     returned: Mutex<Vec<Receive>>,
-    /// Spares an empty poll the lock of those.
+    /// Whether `returned` may have any, so that an idle poll need not lock it.
     has_returned: AtomicBool,
     domain: Arc<Domain>,
     wait_object: WaitObject,
-    /// The endpoint's.
+    /// The endpoint's address, from `fi_getname`.
     name: Vec<u8>,
     /// How much work one peer may have with the provider.
     depth: usize,
@@ -63,7 +63,7 @@ struct Fabric {
 }
 
 struct State {
-    /// Until it is stopped.
+    /// It is `None` once the adapter has been stopped.
     endpoint: Option<Endpoint>,
     poll_state: PollState,
     stack: Stack,

@@ -140,14 +140,15 @@ impl Display for PeerQueue {
     }
 }
 
-/// Work cannot be called back from an endpoint that other peers still need. So this leaves the
+/// Posted work cannot be cancelled on an endpoint that other peers still need. So this leaves the
 /// buffers of any sends with the endpoint. The address stays too: removing one with work outstanding
 /// is undefined.
 impl Drop for PeerQueue {
     fn drop(&mut self) {
         let fabric = &*self.fabric;
         let has_work = fabric.with_endpoint(|endpoint, poll_state| {
-            // Cancelling may have sorted other channels' events, which no descriptor now shows.
+            // Cancelling may have read other channels' completions, and the provider's descriptor
+            // will not wake the progress thread for those.
             poll_state.wait_state.had_activity = true;
             fabric.wait_object.poll_soon(&mut poll_state.wait_state, true);
             endpoint.contexts.abandon(self.id)

@@ -1,4 +1,4 @@
-//! Opening the provider that the settings, the config and the host's devices come to.
+//! Choosing a provider from the settings, the config and the host's devices, and opening it.
 
 use std::ffi::{CStr, CString};
 use std::ptr::NonNull;
@@ -24,7 +24,8 @@ use crate::sys::{environment, ports};
 use crate::transport::Finding;
 use crate::transport::adapter::{self, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
 
-/// It takes this many peers that have stopped to fill the provider's queue, and hold up the rest.
+/// One peer may use this fraction of the provider's transmit queue, so a few stopped peers cannot
+/// hold up the rest.
 const SHARES: usize = 16;
 
 /// Where all data goes in frames, these are as large as the packets of most providers.
@@ -95,8 +96,8 @@ fn with_safe_defaults<T>(size: u32, call: impl FnOnce() -> T) -> T {
     environment::with_defaults(&defaults, || with_signals_kept(call))
 }
 
-/// Whether it is the environment's demand that cannot be met, if [`open`] fails. A library that was
-/// named has only to load.
+/// Whether a failure of [`open`] must fail start-up: the environment names a provider, or a library
+/// that cannot be loaded.
 pub fn is_demanded(settings: &Settings) -> bool {
     let fails_to_load = |path| with_signals_kept(|| Functions::load(Some(path))).is_err();
     settings.fabric_provider.is_some()

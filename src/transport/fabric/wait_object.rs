@@ -16,7 +16,7 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(25);
 const QUIET_PER_PAUSE: u32 = 4;
 const QUIET_PER_PAUSE_AT_WORK: u32 = 256;
 
-/// A timer that is set for longer than this is brought forward by new work.
+/// When work is posted, a timer that is set for longer than this is shortened.
 const LONGEST_PAUSE_AFTER_POST: Duration = Duration::from_millis(1);
 
 pub struct WaitObject {
@@ -24,11 +24,11 @@ pub struct WaitObject {
     timer: Timer,
 }
 
-/// How the alarm is set.
+/// How a [`WaitObject`] is armed.
 pub struct WaitState {
     is_armed: bool,
-    /// The provider's descriptor is in the set. While the application polls, it would only make
-    /// noise.
+    /// The provider's descriptor is in the set. It is removed while the application polls, or it
+    /// would wake the progress thread for nothing.
     is_listening: bool,
     pause: Option<Duration>,
     /// Something has happened since the alarm was last armed.
@@ -63,7 +63,7 @@ impl WaitObject {
         Ok(Self { all, timer })
     }
 
-    /// Rings when `descriptor` is readable, and after `pause`.
+    /// Makes it readable when `descriptor` is, and also after `pause`.
     pub fn arm(
         &self,
         wait_state: &mut WaitState,

@@ -25,7 +25,7 @@ const POLL_BATCH: usize = 16;
 /// The first queue for sends serves this many peers, and each later one as many as all before it.
 const FIRST_QUEUE_PEERS: usize = 8;
 
-/// Stands for the binding of a window. No other work has so high a slot.
+/// The slot number in the work id of a memory window's binding. No other work uses it.
 pub const BIND_SLOT: u8 = u8::MAX;
 
 /// The id of the work in `slot` of a queue pair.
@@ -33,8 +33,9 @@ pub fn work_id(queue: QueueId, slot: u8) -> u64 {
     u64::from(queue.0) << u8::BITS | u64::from(slot)
 }
 
-/// A queue with room for all the work of so many queue pairs: when one fails, even its unsignalled
-/// work is reported. So none can overflow, and their number grows as the logarithm of the peers'.
+/// A completion queue for sends. It has an entry for every request that its queue pairs can hold,
+/// because a queue pair that fails reports even its unsignalled work. So it cannot overflow. The
+/// number of these queues grows as the logarithm of the number of peers.
 struct SendCompletions {
     raw: Owned<ibv_cq>,
     max_queue_pairs: usize,
@@ -211,7 +212,8 @@ impl Completions {
     }
 }
 
-/// It starts armed, since the progress thread may have armed the others already.
+/// Creates a completion queue. It starts armed, since the progress thread may have armed the others
+/// already.
 fn new_queue(
     domain: &Domain,
     channel: &Owned<ibv_comp_channel>,

@@ -35,7 +35,8 @@ struct Description {
     reads_out: u8,
     /// Whether it would connect through the manager, which both ends must for that to happen.
     is_managed: u8,
-    /// Where the listening end takes the manager's call, and what that must show.
+    /// The address and port at which the listening end accepts the rdma_cm connection, and the
+    /// password that the request must carry.
     host: [u8; 16],
     port: U16,
     password: Nonce,

@@ -181,9 +181,9 @@ impl Context {
                 indexes.filter_map(|index| self.gid(number, index)).collect()
             }
         };
-        // What the bits of the width and the speed stand for: queues, and each one's 100 Mb/s.
+        // The width is coded as a number of lanes, and the speed as each lane's rate in 100 Mb/s.
         let decode = |bits: u8, values: [u32; 8]| values[bits.trailing_zeros() as usize % 8];
-        let queues = decode(port.active_width, [1, 4, 8, 12, 2, 1, 1, 1]);
+        let lanes = decode(port.active_width, [1, 4, 8, 12, 2, 1, 1, 1]);
         let rate = decode(port.active_speed, [25, 50, 100, 100, 140, 250, 500, 1000]);
         let is_ethernet = port.link_layer == LINK_LAYER_ETHERNET;
         Port {
@@ -198,7 +198,7 @@ impl Context {
             needs_route_header: port.flags & PORT_NEEDS_ROUTE_HEADER != 0,
             mtu: port.active_mtu as u8,
             longest_message: port.max_msg_sz,
-            speed: queues * rate,
+            speed: lanes * rate,
             gids,
         }
     }

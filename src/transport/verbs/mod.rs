@@ -53,7 +53,8 @@ struct VerbsAdapter {
     managed: Option<(&'static Manager, IpAddr)>,
     /// The depth of each send queue.
     depth: usize,
-    /// It serves one peer, and keeps a place in the send queue for lending memory to it.
+    /// It serves one peer, and keeps a place in the send queue for binding that peer's memory
+    /// windows.
     binds_windows: bool,
     timeout: Duration,
     /// How long a packet may go unacknowledged, as the library codes it.

@@ -17,14 +17,15 @@ use crate::error::OsError;
 use crate::sys::cancellation;
 use crate::transport::adapter::{Action, QueueId, Work};
 
-/// The room asked for inline data, until the device agrees. The first holds the usual packed put.
+/// The sizes of inline data to ask for in turn, until the device accepts one. The first holds the
+/// usual packed put.
 const INLINE_SIZES: [u32; 4] = [188, 124, 60, 0];
 
 /// A sender that finds no receive buffer tries again after 0.64 ms, for ever: its peer is only slow.
 const NOT_READY_DELAY: u8 = 12;
 pub const RETRIES: u8 = 7;
 
-/// What two ends have agreed on, besides their path.
+/// How many RDMA reads may be outstanding in each direction.
 #[derive(Clone, Copy)]
 pub struct ReadLimits {
     pub reads_out: u8,
@@ -218,8 +219,9 @@ impl QueuePair {
         self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, 0)
     }
 
-    /// Ends its work at once, which stopping does only in time. That discards its completions, and
-    /// with them the shared receive buffers that it has taken, so it first has those `poll`ed.
+    /// Destroys the queue pair, which ends its work at once; the error state does so only
+    /// eventually. Destroying discards its completions, and with them the shared receive buffers
+    /// that it has taken, so `poll` is called first to collect those.
     pub fn destroy(&mut self, poll: &dyn Fn()) {
         let _ = self.stop();
         poll();

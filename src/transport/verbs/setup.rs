@@ -1,4 +1,4 @@
-//! Opening the adapter that the settings, the config and the host's devices come to.
+//! Choosing a port from the settings, the config and the host's devices, and opening it.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -129,7 +129,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
             receives: shared_receive_queue(&domain, receives)?,
             completions,
             domain,
-            // Whoever names a GID means it to be used.
+            // A GID is used only in a global route header, so naming one asks for that header.
             port: Port {
                 needs_route_header: port.needs_route_header || settings.verbs_gid_index.is_some(),
                 ..port.clone()

@@ -57,8 +57,9 @@ pub fn lend(
     Ok(MemoryWindow { key, is_pending: true, hold: Box::new(in_order_of_release) })
 }
 
-/// The low byte of a window's key is ours to choose, but for the one that it came with. Devices soon
-/// use the rest again, so the byte keeps a revoked key dead for at least 127 more loans.
+/// The low byte of a window's key is ours to choose, but for the one that it came with. Devices
+/// soon reuse the other bytes, so varying this one keeps a revoked key invalid for at least 127
+/// more windows.
 fn vary(key: u32, serial: &mut u8) -> u32 {
     *serial = serial.wrapping_add(if serial.wrapping_add(1) == key as u8 { 2 } else { 1 });
     key & !0xff | u32::from(*serial)

@@ -21,7 +21,8 @@ impl Wireup {
         self.peers.entry(peer).or_default()
     }
 
-    /// A rank's call counts only from its first offer, since it may yet choose another route.
+    /// Adds a control socket, and returns its token. One that a rank has dialed becomes that peer's
+    /// current socket only with its first offer, since the rank may yet choose another route.
     pub(super) fn open(&mut self, negotiation: Negotiation) -> Result<u64, Fault> {
         let watched = self.tokens.watch(&negotiation.socket).map_err(OsError::from);
         let token = watched
@@ -34,7 +35,8 @@ impl Wireup {
         Ok(token)
     }
 
-    /// Has a control socket `act`, if it exists, and does what follows from that.
+    /// Runs `act` on the negotiation of the control socket `token`, if it exists, and handles the
+    /// outcome.
     pub(super) fn step(
         &mut self,
         token: u64,
@@ -72,9 +74,11 @@ impl Wireup {
                     .send_or_ignore(&Message::Decline(OsError(libc::ECONNABORTED)));
                 return self.close(token);
             }
-            // It crossed the current control socket, and its dialer has closed it since.
+            // The offer is older than the current control socket, and its dialer has closed this
+            // one since.
             Some(Some(serial)) if offer.serial < serial => return self.close(token),
-            // It is left unanswered rather than closed, so that its dialer still learns of our death.
+            // Both ends have dialed, and our call wins. Theirs is left unanswered rather than
+            // closed, so that they still notice if this process dies.
             Some(None) if role == (Role::Rank { has_priority: true }) => {
                 let earlier = self.peer_state(peer).crossed.replace((token, offer));
                 return earlier.into_iter().for_each(|(earlier, _)| self.close(earlier));
@@ -163,7 +167,8 @@ impl Wireup {
         self.give_up_call(peer, fault, may_pass, subscriber);
     }
 
-    /// The control socket that counted has failed before it had a channel.
+    /// Handles the failure of a peer's current control socket before it had a channel: dials again,
+    /// or answers the peer's own offer.
     pub(super) fn give_up_call(
         &mut self,
         peer: PeerId,

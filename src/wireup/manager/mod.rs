@@ -1,4 +1,5 @@
-//! A worker's listeners, dialers and control sockets, and which socket counts for each peer.
+//! The connection manager: a worker's listeners, dialers and control sockets, and which socket
+//! counts for each peer.
 
 mod control_socket;
 
@@ -36,29 +37,30 @@ enum Purpose {
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Timer {
     Dialer(Purpose),
-    /// The others are for the control socket with this token.
+    /// This and the following are for the control socket with this token.
     Resume(u64),
     Deadline(u64),
     DataSocket(u64),
 }
 
-/// Our dealings with a peer.
+/// The state of the connection to one peer.
 #[derive(Default)]
 struct PeerState {
     /// How to connect it, while the subscriber waits for a channel.
     plan: Option<Plan>,
-    /// The token of the control socket that counts.
+    /// The token of its current control socket. There can be another while both ends dial at once.
     control: Option<u64>,
     /// The subscriber has the channel of that control socket.
     is_connected: bool,
-    /// An offer that crossed a call of ours, and is answered only if that fails.
+    /// An offer that the peer made while we were dialing it too. It is answered only if our own
+    /// call fails.
     crossed: Option<(u64, Offer)>,
     /// A final fault has been reported.
     has_ended: bool,
 }
 
-/// A *control socket* is an authenticated socket. It is known by the token that the poller reports
-/// it by.
+/// An authenticated socket, over which a channel is negotiated and whose closing shows that the
+/// peer has gone. It is identified by its poller token.
 struct ControlSocket {
     negotiation: Negotiation,
     watch: StallDetector,
@@ -111,7 +113,7 @@ impl Wireup {
         self.acceptors.get_mut(&listener).into_iter().for_each(|it| it.set_paused(is_paused));
     }
 
-    /// Gives a listener's ports up.
+    /// Closes a listener's sockets.
     pub fn stop_listening(&mut self, listener: ListenerId) {
         self.acceptors.remove(&listener);
     }
@@ -161,7 +163,7 @@ impl Wireup {
         }
     }
 
-    /// Ends all dealings with `peer`, and tells the subscriber nothing.
+    /// Closes every socket to `peer`, and tells the subscriber nothing.
     pub fn forget(&mut self, peer: PeerId) {
         let peer_state = self.peers.remove(&peer).unwrap_or_default();
         self.remove_dialer(Purpose::Peer(peer));
@@ -186,7 +188,7 @@ impl Wireup {
         self.acceptors.values().filter_map(Acceptor::next_due).chain(self.timers.next_due()).min()
     }
 
-    /// Does what was put off until `now`.
+    /// Runs the timers that are due by `now`.
     pub fn handle_timers(&mut self, now: Instant, subscriber: &dyn Subscriber) {
         while let Some((id, arrival)) =
             self.acceptors.iter_mut().find_map(|(&id, it)| Some((id, it.handle_timers(now)?)))
@@ -207,7 +209,7 @@ impl Wireup {
         }
     }
 
-    /// Sees to the socket that the poller has reported as `token`.
+    /// Handles the socket that the poller has reported as `token`.
     pub fn handle(&mut self, token: u64, subscriber: &dyn Subscriber) {
         if self.controls.contains_key(&token) {
             self.step(token, |control| control.read(subscriber), subscriber);
@@ -265,7 +267,7 @@ impl Wireup {
         self.dialers.remove(&purpose);
     }
 
-    /// Has a dialer `act`, if it exists, and does what follows from that.
+    /// Runs `act` on a dialer, if it exists, and handles the outcome.
     fn run_dialer(
         &mut self,
         purpose: Purpose,

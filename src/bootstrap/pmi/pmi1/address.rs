@@ -20,7 +20,7 @@ use crate::sys::tcp;
 
 /// The two ways to a launcher.
 pub enum Address {
-    /// A connection that the process was born with.
+    /// A connection that the process has inherited.
     Inherited { socket: Fd, place: Place },
     /// A `host:port` to call, and the number by which the launcher knows this process.
     Port { server: String, id: u32 },
@@ -32,7 +32,7 @@ pub fn is_offered() -> bool {
 }
 
 impl Address {
-    /// Reads the environment. The launcher hears nothing yet.
+    /// Reads the environment, and sends nothing to the launcher yet.
     pub fn from_env() -> Result<Self, SetupError> {
         match (variable("PMI_FD"), variable("PMI_PORT")) {
             (None, Some(server)) => Ok(Self::Port { server, id: number("PMI_ID")? }),
@@ -49,7 +49,8 @@ impl Address {
     }
 }
 
-/// An `mpiexec` inside an allocation has a step too, but does not name its job.
+/// Whether Slurm itself is the launcher. Under an `mpiexec` inside an allocation, `SLURM_STEP_ID`
+/// is set too, but `PMI_JOBID` is not.
 fn is_slurm() -> bool {
     variable("SLURM_STEP_ID").and(variable("PMI_JOBID")).is_some()
 }
@@ -73,7 +74,7 @@ fn share(number: RawFd) -> Result<Fd, SetupError> {
              this process only inherited the variable from a rank"
         ))
     };
-    // What came through `exec` has no flags. Anything else has only taken over the number.
+    // An inherited descriptor has no close-on-exec flag. One that has it only reuses the number.
     // SAFETY: this only asks about a number, which need not be open.
     if unsafe { libc::fcntl(number, libc::F_GETFD) } != 0 {
         return Err(stale());

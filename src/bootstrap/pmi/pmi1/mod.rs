@@ -28,7 +28,7 @@ const LONGEST_VALUE: usize = 640;
 /// An exit is not held up for longer by a launcher that has stopped answering.
 const FINALIZE_TIMEOUT: Duration = Duration::from_secs(5);
 
-/// A conversation in PMI-1.
+/// A PMI-1 client.
 pub struct Client {
     wire: Wire,
     place: Place,
@@ -122,7 +122,7 @@ impl super::Client for Client {
 
     fn finalize(&mut self) {
         self.wire.timeout = self.wire.timeout.min(FINALIZE_TIMEOUT);
-        // It fails if `MPI_Finalize` has said it for us.
+        // It fails if `MPI_Finalize` has finalized the shared connection already.
         let _ = self.wire.ask("finalize", "finalize_ack");
     }
 }

@@ -23,7 +23,7 @@ pub fn is_offered() -> bool {
     env::var_os("PMIX_NAMESPACE").is_some_and(|name| !name.is_empty())
 }
 
-/// A conversation through libpmix.
+/// A PMIx client, through libpmix.
 pub struct Client {
     pmix: Arc<Pmix>,
     me: Process,
