@@ -19,7 +19,8 @@ pub mod log {
 
 /// What a launcher needs of sockets.
 pub mod tcp {
-    pub use crate::sys::tcp::{Reservation, explain};
+    pub use crate::sys::fd::explain;
+    pub use crate::sys::listener::Reservation;
 }
 
 pub use crate::error::{Context, SetupError};

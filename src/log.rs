@@ -9,7 +9,8 @@ use arrayvec::ArrayString;
 use crate::{Rank, sys};
 
 /// How much the library says. Each level includes those before it.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, strum::EnumString)]
+#[strum(ascii_case_insensitive)]
 pub enum Level {
     /// Nothing.
     Off,
@@ -17,6 +18,7 @@ pub enum Level {
     Error,
     /// Things that work, but probably not as intended.
     #[default]
+    #[strum(serialize = "warn", serialize = "warning")]
     Warn,
     /// The choices that the library made.
     Info,

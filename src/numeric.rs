@@ -5,6 +5,7 @@
 use std::ops::{Add, BitAnd, BitOr, BitXor, Mul, Sub};
 
 use rustc_apfloat::Float;
+use strum::FromRepr;
 
 /// C's `long double`, in software, since Rust has no such type.
 #[cfg(target_arch = "x86_64")]
@@ -13,7 +14,8 @@ type LongDouble = rustc_apfloat::ieee::X87DoubleExtended;
 type LongDouble = rustc_apfloat::ieee::Quad;
 
 /// A type of element. The numbers are those of `photon_datatype`, and go on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u32)]
 pub enum Element {
     I8,
     U8,
@@ -32,7 +34,8 @@ pub enum Element {
 }
 
 /// A way to combine two elements. The numbers are those of `photon_coll_op`, and go on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, FromRepr)]
+#[repr(u32)]
 pub enum Operator {
     Sum = 1,
     Min = 2,
@@ -46,23 +49,7 @@ pub enum Operator {
 /// Replaces each element of the first operand with its combination with that of the second.
 pub type Combine = fn(&mut [u8], &[u8]);
 
-impl Operator {
-    /// The one with this number.
-    pub fn from_code(code: u32) -> Option<Self> {
-        use Operator::*;
-        [Sum, Min, Max, Product, And, Or, Xor].into_iter().find(|&each| each as u32 == code)
-    }
-}
-
 impl Element {
-    /// The one with this number.
-    pub fn from_code(code: u32) -> Option<Self> {
-        use Element::*;
-        let integers = [I8, U8, I16, U16, I32, U32, I64, U64];
-        let others = [Float, Double, FloatComplex, DoubleComplex, LongDouble, LongDoubleComplex];
-        integers.into_iter().chain(others).nth(code as usize)
-    }
-
     /// Its size in bytes.
     pub fn size(self) -> usize {
         [1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 8, 16, 16, 32][self as usize]

@@ -233,7 +233,7 @@ pub unsafe fn read_array<T>(
 
 #[inline]
 pub fn element_of(datatype: photon_datatype) -> Result<Element, Error> {
-    Element::from_code(datatype.cast_unsigned())
+    Element::from_repr(datatype.cast_unsigned())
         .ok_or(Error::Invalid { what: "the datatype", value: datatype })
 }
 

@@ -111,7 +111,7 @@ impl Arguments<'_> {
         let operator = match pattern {
             Pattern::Reduce { .. } | Pattern::Allreduce | Pattern::Scan => {
                 let code = (self.operator)().ok_or(Error::Null("the operation"))?;
-                let operator = Operator::from_code(code as u32);
+                let operator = Operator::from_repr(code as u32);
                 let operator =
                     operator.ok_or(Error::Invalid { what: "the operation", value: code })?;
                 element

@@ -36,7 +36,7 @@ fn share(exchange: &mut dyn Exchange, mine: Option<&SetupError>) -> Result<(), S
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Rank;
+    use crate::bootstrap::Place;
 
     /// Rank 0, among ranks whose errors are given.
     struct Scripted {
@@ -45,12 +45,8 @@ mod tests {
     }
 
     impl Exchange for Scripted {
-        fn rank(&self) -> Rank {
-            0
-        }
-
-        fn size(&self) -> u32 {
-            1 + self.others.len() as u32
+        fn place(&self) -> Place {
+            Place { rank: 0, size: 1 + self.others.len() as u32 }
         }
 
         fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {

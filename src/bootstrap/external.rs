@@ -64,12 +64,8 @@ impl External {
 }
 
 impl Exchange for External {
-    fn rank(&self) -> Rank {
-        self.place.rank
-    }
-
-    fn size(&self) -> u32 {
-        self.place.size
+    fn place(&self) -> Place {
+        self.place
     }
 
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {

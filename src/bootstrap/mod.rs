@@ -5,9 +5,9 @@
 mod agreement;
 pub mod external;
 mod inheritance;
+mod job_step;
 mod mpi;
 mod pmi;
-mod step;
 mod tcp;
 
 use std::ffi::{c_int, c_void};
@@ -19,15 +19,22 @@ pub use pmi::leave_launcher;
 use crate::Rank;
 use crate::error::{Context, SetupError};
 use crate::settings::Settings;
-use crate::sys::{retry, tcp as tcp_sockets};
+use crate::sys::{fd, retry};
 
 /// A slow channel among all the ranks of a job.
 pub trait Exchange {
+    /// This process's rank, and the number of ranks.
+    fn place(&self) -> Place;
+
     /// This process's rank.
-    fn rank(&self) -> Rank;
+    fn rank(&self) -> Rank {
+        self.place().rank
+    }
 
     /// The number of ranks.
-    fn size(&self) -> u32;
+    fn size(&self) -> u32 {
+        self.place().size
+    }
 
     /// Every rank's bytes, in rank order. Collective, and all must give the same number of bytes.
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError>;
@@ -102,7 +109,7 @@ fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
         // The launcher cannot be greeted twice, so the wait comes first. The job needs at least
         // as many descriptors later.
         retry::wait_for_descriptors(settings.step_deadline(), 4)
-            .map_err(tcp_sockets::explain)
+            .map_err(fd::explain)
             .cannot("reach the launcher")?;
     }
     let exchange = pmi::open(claimed, settings.timeout)?;
@@ -116,7 +123,7 @@ fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
         // An MPI that finds no launcher runs as a job of one, and sets the PMIx variables itself.
         // They then say nothing about whether other ranks exist.
         (None, None) if exchange.size() == 1 && !pmi::was_offered_at_exec() => {
-            step::check_alone().map(|()| exchange)
+            job_step::check_alone().map(|()| exchange)
         }
         _ => Ok(exchange),
     }
@@ -130,7 +137,7 @@ fn mark_launcher_used() {
 
 /// A job of one rank, unless the environment shows others. A running MPI may know how to reach them.
 fn without_launcher(settings: &Settings) -> Opened {
-    match step::check_alone() {
+    match job_step::check_alone() {
         Ok(()) => tcp::open(None, settings),
         Err(error) => mpi::world().ok().filter(|world| world.size() > 1).ok_or(error),
     }
@@ -142,7 +149,7 @@ fn confirm_place(
     claimed: Option<Place>,
     job: &str,
 ) -> Result<(), SetupError> {
-    let actual = Place { rank: exchange.rank(), size: exchange.size() };
+    let actual = exchange.place();
     agree(exchange, check_claim(claimed, actual, job))
 }
 

@@ -7,8 +7,8 @@ use std::ffi::{CStr, c_char, c_int, c_void};
 
 use super::{Exchange, Place, confirm_place, gather_in_c};
 use crate::error::SetupError;
+use crate::log;
 use crate::sys::dl::Scope;
-use crate::{Rank, log};
 
 /// The largest `MPI_MAX_LIBRARY_VERSION_STRING` is 8192. This leaves room for an unknown MPI's.
 const VERSION_BYTES: usize = 32 * 1024;
@@ -174,12 +174,8 @@ impl<H: Copy + 'static> World<H> {
 const ALLGATHER: &CStr = c"MPI_Allgather";
 
 impl<H: Copy> Exchange for World<H> {
-    fn rank(&self) -> Rank {
-        self.place.rank
-    }
-
-    fn size(&self) -> u32 {
-        self.place.size
+    fn place(&self) -> Place {
+        self.place
     }
 
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {

@@ -16,7 +16,7 @@ use crate::settings::Settings;
 use crate::sys::lock::Mutex;
 use crate::sys::ports::listen_on_each;
 use crate::sys::wait_queue::WaitQueue;
-use crate::sys::{interfaces, retry, stream};
+use crate::sys::{interfaces, listener, retry};
 use crate::transport::SocketNeed;
 use crate::wireup::{Admission, ListenerId};
 
@@ -102,7 +102,7 @@ impl Listener {
                 let (ports, root) = (&settings.tcp_ports, settings.root.as_ref());
                 ports.listen(&hosts, root.map(|it| it.port)).map_err(|error| ports.explain(error))
             }
-            _ => listen_on_each(&hosts, port, stream::Listener::bind)
+            _ => listen_on_each(&hosts, port, listener::Listener::bind)
                 .map_err(|error| OsError::from(error).to_string()),
         };
         let sockets = sockets

@@ -1,9 +1,10 @@
 //! Why a network path does not lead to a peer. None of this shows that the peer has ended.
 
 use std::fmt::{self, Display};
-use std::net::{IpAddr, Ipv6Addr, SocketAddr};
+use std::net::{Ipv6Addr, SocketAddr};
 
 use super::OsError;
+use crate::sys::interfaces::as_ipv6;
 
 /// What was seen of a TCP connection that failed, and what probably lies behind that.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
@@ -75,11 +76,7 @@ pub struct PathFailure {
 impl PathFailure {
     /// The failure of the path to `address`.
     pub fn new(address: SocketAddr, cause: PathCause) -> Self {
-        let host = match address.ip() {
-            IpAddr::V4(host) => host.to_ipv6_mapped(),
-            IpAddr::V6(host) => host,
-        };
-        Self { host, port: address.port(), others: 0, cause }
+        Self { host: as_ipv6(address.ip()), port: address.port(), others: 0, cause }
     }
 }
 

@@ -5,7 +5,8 @@ use std::io;
 use std::time::Duration;
 
 use crate::secret::Secret;
-use crate::sys::stream::{Listener, Traffic};
+use crate::sys::listener::Listener;
+use crate::sys::stream::Traffic;
 use crate::transport::Selection;
 use crate::wireup::{
     Address, Admission, Authenticated, Credentials, Network, Notice, Plan, Role, Target, Wireup,

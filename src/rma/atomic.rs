@@ -31,8 +31,8 @@ impl AtomicOp {
         match code {
             0 => Some(Self::CompareAndSwap),
             _ => Some(Self::Combine(
-                Element::from_code((code & 15).into())?,
-                Operator::from_code((code >> 4).into())?,
+                Element::from_repr((code & 15).into())?,
+                Operator::from_repr((code >> 4).into())?,
             )),
         }
     }

@@ -23,7 +23,10 @@ use crate::{Rank, log};
 const PREFIX: &str = "PHOTON_";
 
 /// A way to reach another rank.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(
+    Clone, Copy, Debug, PartialEq, Eq, Hash, strum::Display, strum::EnumString, strum::FromRepr,
+)]
+#[strum(ascii_case_insensitive, serialize_all = "lowercase")]
 pub enum TransportKind {
     /// Shared memory.
     Shm,
@@ -47,12 +50,6 @@ impl TransportKind {
             Self::Fabric => c"fabric",
             Self::Tcp => c"tcp",
         }
-    }
-}
-
-impl Display for TransportKind {
-    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        out.pad(&self.c_name().to_string_lossy())
     }
 }
 

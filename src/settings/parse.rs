@@ -70,14 +70,7 @@ pub fn size(text: &str, least: u64) -> Parsed<u64> {
 
 /// The name of a log level.
 pub fn level(text: &str) -> Parsed<Level> {
-    match text.to_ascii_lowercase().as_str() {
-        "off" => Ok(Level::Off),
-        "error" => Ok(Level::Error),
-        "warn" | "warning" => Ok(Level::Warn),
-        "info" => Ok(Level::Info),
-        "debug" => Ok(Level::Debug),
-        _ => Err("off, error, warn, info or debug".into()),
-    }
+    text.parse().map_err(|_| "off, error, warn, info or debug".into())
 }
 
 /// A list of transports, without repeats and without `self`.
@@ -88,9 +81,7 @@ pub fn transports(text: &str) -> Parsed<Vec<TransportKind>> {
         if name.eq_ignore_ascii_case("self") {
             continue;
         }
-        let is_named = |kind: &TransportKind| name.eq_ignore_ascii_case(&kind.to_string());
-        let kind = TransportKind::ALL.into_iter().find(is_named);
-        let kind = kind.ok_or(expected)?;
+        let kind = name.parse().map_err(|_| expected)?;
         if !kinds.contains(&kind) {
             kinds.push(kind);
         }

@@ -1,13 +1,16 @@
 //! Finding symbols in libraries: those that the process has loaded, and those that it may lack.
 
-use std::ffi::{CStr, CString, c_int, c_void};
+use std::ffi::{CStr, CString, OsStr, c_int, c_void};
 use std::mem::ManuallyDrop;
+use std::os::unix::ffi::OsStrExt;
 use std::ptr::NonNull;
 
-use super::handlers::Dispositions;
+use libloading::os::unix;
+
+use super::signal_handlers::Dispositions;
 
 /// A set of libraries in which to look for symbols. They stay loaded while it lives.
-pub struct Scope(NonNull<c_void>);
+pub struct Scope(unix::Library);
 
 impl Scope {
     /// Every scope in the process: the global one, then each library with its dependencies.
@@ -27,16 +30,22 @@ impl Scope {
     }
 
     fn of_loaded(path: Option<&CStr>) -> Option<Self> {
-        let path = path.map_or(std::ptr::null(), CStr::as_ptr);
-        // SAFETY: the path is null or a C string, and `RTLD_NOLOAD` runs no library's code.
-        let handle = unsafe { libc::dlopen(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD) };
-        found(handle).map(Self)
+        // SAFETY: with `RTLD_NOLOAD`, no library's code is run.
+        unsafe { Self::open(path, libc::RTLD_LAZY | libc::RTLD_NOLOAD) }.ok()
+    }
+
+    /// # Safety
+    /// The library's initializers must be safe to run.
+    unsafe fn open(path: Option<&CStr>, flags: c_int) -> Result<Self, libloading::Error> {
+        let path = path.map(|path| OsStr::from_bytes(path.to_bytes()));
+        // SAFETY: the caller's condition.
+        unsafe { unix::Library::open(path, flags) }.map(Self)
     }
 
     /// The address of the symbol `name`.
     pub fn address(&self, name: &CStr) -> Option<NonNull<c_void>> {
-        // SAFETY: the handle is open and the name is a C string.
-        found(unsafe { libc::dlsym(self.0.as_ptr(), name.as_ptr()) })
+        // SAFETY: the symbol is only taken as an address.
+        NonNull::new(unsafe { self.function(name) }?)
     }
 
     /// The function `name`.
@@ -45,16 +54,8 @@ impl Scope {
     ///
     /// `F` must be that function's pointer type, and must not be called once the scope is dropped.
     pub unsafe fn function<F: Copy>(&self, name: &CStr) -> Option<F> {
-        const { assert!(size_of::<F>() == size_of::<NonNull<c_void>>()) };
-        // SAFETY: the caller vouches for the type, and the sizes match.
-        self.address(name).map(|address| unsafe { std::mem::transmute_copy(&address) })
-    }
-}
-
-impl Drop for Scope {
-    fn drop(&mut self) {
-        // SAFETY: gives back the one reference that `dlopen` took.
-        unsafe { libc::dlclose(self.0.as_ptr()) };
+        // SAFETY: the caller's condition.
+        unsafe { self.0.get::<F>(name.to_bytes_with_nul()) }.ok().map(|symbol| *symbol)
     }
 }
 
@@ -80,17 +81,10 @@ impl Library {
     fn open(name: &CStr, scope: libc::c_int) -> Result<Self, String> {
         let _restored = Dispositions::save();
         // Lazy binding would need more stack than our callers have.
-        // SAFETY: the name is a C string, and names a library that was made to be loaded.
-        let handle = unsafe { libc::dlopen(name.as_ptr(), libc::RTLD_NOW | scope) };
-        let Some(handle) = NonNull::new(handle) else {
-            // SAFETY: after a failure, `dlerror` gives a C string.
-            return Err(unsafe { CStr::from_ptr(libc::dlerror()) }.to_string_lossy().into_owned());
-        };
-        Ok(Self {
-            name: name.to_string_lossy().into_owned(),
-            own: ManuallyDrop::new(Scope(handle)),
-            may_be_preempted: true,
-        })
+        // SAFETY: it is one of the system's network libraries, or one that the user has named.
+        let own = unsafe { Scope::open(Some(name), libc::RTLD_NOW | scope) };
+        let own = ManuallyDrop::new(own.map_err(|error| error.to_string())?);
+        Ok(Self { name: name.to_string_lossy().into_owned(), own, may_be_preempted: true })
     }
 
     /// The same, but its own functions are used even if the process has others of their names.
@@ -109,11 +103,8 @@ impl Library {
         let find = |scope: &Scope| unsafe { scope.function(name) };
         let missing = || format!("{} has no function {}", self.name, name.to_string_lossy());
         let own = find(&self.own).ok_or_else(missing)?;
-        Ok(Scope::of_loaded(None)
-            .filter(|_| self.may_be_preempted)
-            .as_ref()
-            .and_then(find)
-            .unwrap_or(own))
+        let global = Scope::global().filter(|_| self.may_be_preempted);
+        Ok(global.as_ref().and_then(find).unwrap_or(own))
     }
 }
 
@@ -138,15 +129,6 @@ macro_rules! functions {
     };
 }
 pub(crate) use functions;
-
-/// Interprets a result of the loader, leaving no error for the application's `dlerror` to find.
-fn found(result: *mut c_void) -> Option<NonNull<c_void>> {
-    if result.is_null() {
-        // SAFETY: only clears this thread's last error.
-        unsafe { libc::dlerror() };
-    }
-    NonNull::new(result)
-}
 
 /// The path of the program or library that contains `address`.
 pub(super) fn library_at(address: usize) -> Option<CString> {

@@ -9,7 +9,8 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, IntoRawFd, OwnedFd, RawFd};
 
 use rustix::fs::{Mode, OFlags, fcntl_getfl, open};
-use rustix::io::fcntl_dupfd_cloexec;
+use rustix::io::{Errno, fcntl_dupfd_cloexec};
+use rustix::process::{Resource, getrlimit};
 
 use super::lock::Lock;
 use super::pages::{PageVec, Pages};
@@ -104,8 +105,9 @@ impl Open {
     }
 }
 
-fn by_number(number: RawFd) -> BorrowedFd<'static> {
-    // SAFETY: if it is not open, the calls that this file makes on it only fail.
+/// A descriptor that need not be open, or ours. It is only for asking about it and setting flags.
+pub(super) fn by_number(number: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: if it is not open, the calls that are made on it only fail.
     unsafe { BorrowedFd::borrow_raw(number) }
 }
 
@@ -162,5 +164,32 @@ impl Drop for Fd {
         open.is_ours[self.0 as usize] = false;
         // SAFETY: the descriptor is not used again.
         unsafe { rustix::io::close(self.0) };
+    }
+}
+
+/// Implements `AsFd` for a struct by way of one of its fields.
+macro_rules! forward_as_fd {
+    ($type:ty, $field:tt) => {
+        impl std::os::fd::AsFd for $type {
+            fn as_fd(&self) -> std::os::fd::BorrowedFd<'_> {
+                std::os::fd::AsFd::as_fd(&self.$field)
+            }
+        }
+    };
+}
+pub(crate) use forward_as_fd;
+
+/// Whether `error` says that no more descriptors can be opened.
+pub fn is_descriptor_limit(error: &io::Error) -> bool {
+    matches!(Errno::from_io_error(error), Some(Errno::MFILE | Errno::NFILE))
+}
+
+/// `error` in words, with the limit and its value if the process is out of descriptors.
+pub fn explain(error: io::Error) -> String {
+    match (Errno::from_io_error(&error), getrlimit(Resource::Nofile).current) {
+        (Some(Errno::MFILE), Some(limit)) => {
+            format!("the limit of {limit} open files (ulimit -n) is reached")
+        }
+        _ => error.to_string(),
     }
 }

@@ -2,7 +2,6 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 
 use rustix::fs::{
@@ -13,7 +12,7 @@ use rustix::mm::{Advice, MapFlags, ProtFlags, madvise, mmap, mmap_anonymous, mun
 use rustix::process::{Resource, getrlimit};
 
 use super::bytes::Destination;
-use super::fd::Fd;
+use super::fd::{Fd, forward_as_fd};
 
 /// A file in memory. It has no name, and never shrinks, so no mapping of it can lose its pages.
 pub struct MemoryFile(Fd);
@@ -61,11 +60,7 @@ impl TryFrom<Fd> for MemoryFile {
     }
 }
 
-impl AsFd for MemoryFile {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+forward_as_fd!(MemoryFile, 0);
 
 /// Adds a line with `label` to `/proc/self/maps`, for good. It costs no memory and no descriptor.
 pub fn show_in_memory_map(label: &CStr) -> io::Result<()> {

@@ -2,14 +2,14 @@
 
 use std::io;
 use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::AsFd;
 use std::time::Duration;
 
 use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
-use super::fd::Fd;
+use super::fd::{Fd, forward_as_fd};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -58,12 +58,8 @@ impl Poller {
     }
 }
 
-/// It is readable while it has something to report.
-impl AsFd for Poller {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+// It is readable while it has something to report.
+forward_as_fd!(Poller, 0);
 
 /// An eventfd, which is readable from when it is rung until it is cleared.
 #[derive(Debug)]
@@ -96,8 +92,4 @@ impl From<Fd> for Doorbell {
     }
 }
 
-impl AsFd for Doorbell {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+forward_as_fd!(Doorbell, 0);

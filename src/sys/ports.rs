@@ -8,9 +8,8 @@ use std::ops::RangeInclusive;
 use rustix::io::Errno;
 use rustix::net::{self, sockopt};
 
-use super::fd::Fd;
-use super::stream::Listener;
-use super::tcp;
+use super::listener::Listener;
+use super::stream::tcp_socket;
 use crate::error::OsError;
 
 /// The ports of `PHOTON_TCP_PORTS`. With no range, the kernel picks any free port.
@@ -67,11 +66,11 @@ impl Ports {
 /// Whether another library could not listen on `address` now. The check itself keeps nobody from
 /// the port, since it does not listen.
 pub fn is_unavailable(address: SocketAddr) -> bool {
-    let bind = |socket: Fd| {
+    let bind = |socket| {
         sockopt::set_socket_reuseaddr(&socket, true)?;
         Ok(net::bind(&socket, &address)?)
     };
-    Fd::open(|| tcp::socket(address.ip())).and_then(bind).is_err_and(|error| is_taken(&error))
+    tcp_socket(address.ip()).and_then(bind).is_err_and(|error| is_taken(&error))
 }
 
 fn is_taken(error: &io::Error) -> bool {

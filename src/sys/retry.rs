@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use super::poller::Doorbell;
-use super::{tcp, thread};
+use super::{fd, thread};
 use crate::error::{OsError, SetupError};
 
 /// How long one attempt to connect may go unanswered before it is made afresh. The kernel's own
@@ -44,7 +44,7 @@ pub fn while_out_of_descriptors<T>(
     deadline: Instant,
     attempt: impl FnMut() -> io::Result<T>,
 ) -> io::Result<T> {
-    until(deadline, tcp::is_descriptor_limit, attempt)
+    until(deadline, fd::is_descriptor_limit, attempt)
 }
 
 /// Waits until `count` more descriptors could be opened. It is for a step that cannot be repeated,

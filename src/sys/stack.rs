@@ -11,6 +11,7 @@ const SIZE: usize = 1 << 20;
 static STACKS: [Mutex<Stack>; 16] = [const { Mutex::new(Stack::new()) }; 16];
 
 /// A large stack with a guard page, which is made on first use.
+#[derive(Default)]
 pub struct Stack(Option<DefaultStack>);
 
 impl Stack {
@@ -31,12 +32,6 @@ impl Stack {
             // Most threads have room of their own.
             None => call(),
         }
-    }
-}
-
-impl Default for Stack {
-    fn default() -> Self {
-        Self::new()
     }
 }
 

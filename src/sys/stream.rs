@@ -3,8 +3,8 @@
 //! No call is a cancellation point or blocks, and the child of a `fork`
 //! keeps none of the sockets.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::{AsFd, AsRawFd};
 use std::time::{Duration, Instant};
 use std::{io, mem, ptr};
 
@@ -13,15 +13,16 @@ use libc::c_long;
 use rustix::event::{PollFd, PollFlags};
 use rustix::io::Errno;
 use rustix::net::{
-    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketType, sockopt,
+    self, AddressFamily, RecvFlags, SendFlags, Shutdown, SocketAddrUnix, SocketFlags, SocketType,
+    sockopt,
 };
 
+use super::blocking::wait_for_any;
 use super::bytes::{Destination, Source};
 use super::checkers::valgrind;
-use super::fd::Fd;
+use super::fd::{Fd, forward_as_fd};
 use super::interfaces::is_link_local;
 use super::resolve::canonical;
-use super::tcp::{FLAGS, is_lost_connection, socket, wait_for_any};
 
 /// The most ranges that one call sends.
 pub const MOST_PARTS: usize = 32;
@@ -45,96 +46,23 @@ pub enum Traffic {
     Bulk,
 }
 
-fn unix_socket() -> io::Result<Fd> {
-    Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))
+pub(super) const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
+
+/// A socket of the same family as `address`.
+pub(super) fn tcp_socket(address: IpAddr) -> io::Result<Fd> {
+    let family = if address.is_ipv4() { AddressFamily::INET } else { AddressFamily::INET6 };
+    Fd::open(|| net::socket_with(family, SocketType::STREAM, FLAGS, None))
 }
 
-/// A socket that others connect to.
-pub struct Listener(Fd);
-
-impl Listener {
-    /// Listens on `address`, whose port may be 0, free or lately closed. The wildcard of IPv6 takes
-    /// IPv4 too, and works on a host that has only that.
-    pub fn bind(address: SocketAddr) -> io::Result<Self> {
-        Self::bind_either_family(address, false)
-    }
-
-    /// [`bind`](Self::bind) for a port that may also be under a
-    /// [`Reservation`](super::tcp::Reservation).
-    pub fn bind_reserved(address: SocketAddr) -> io::Result<Self> {
-        // `SO_REUSEPORT` is only the second try. If it were always set, two jobs that name the same
-        // port would both succeed, and each get some of the connections.
-        match Self::bind(address) {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
-                Self::bind_either_family(address, true)
-            }
-            bound => bound,
-        }
-    }
-
-    /// Listens on the abstract Unix socket `name`.
-    pub fn bind_unix(name: &str) -> io::Result<Self> {
-        let socket = unix_socket()?;
-        net::bind(&socket, &SocketAddrUnix::new_abstract_name(name.as_bytes())?)?;
-        Self::listen(socket)
-    }
-
-    fn bind_either_family(address: SocketAddr, shares_port: bool) -> io::Result<Self> {
-        let attempt = |address: SocketAddr| {
-            let socket = Fd::open(|| socket(address.ip()))?;
-            if address.ip() == Ipv6Addr::UNSPECIFIED {
-                sockopt::set_ipv6_v6only(&socket, false)?;
-            }
-            // Before a free port is chosen, this would let the kernel pick one that is in use.
-            sockopt::set_socket_reuseaddr(&socket, address.port() != 0)?;
-            sockopt::set_socket_reuseport(&socket, shares_port)?;
-            net::bind(&socket, &address)?;
-            sockopt::set_socket_reuseaddr(&socket, true)?;
-            Self::listen(socket)
-        };
-        attempt(address).or_else(|error| match address.ip() == Ipv6Addr::UNSPECIFIED {
-            true if error.kind() != io::ErrorKind::AddrInUse => {
-                attempt((Ipv4Addr::UNSPECIFIED, address.port()).into())
-            }
-            _ => Err(error),
-        })
-    }
-
-    fn listen(socket: Fd) -> io::Result<Self> {
-        // The kernel cuts this to the longest queue that it allows.
-        net::listen(&socket, i32::MAX)?;
-        Ok(Self(socket))
-    }
-
-    /// The address and port that it has.
-    pub fn address(&self) -> io::Result<SocketAddr> {
-        Ok(net::getsockname(&self.0)?.try_into()?)
-    }
-
-    /// Refuses further callers, even if the child of a `fork` still holds the socket.
-    pub fn stop(&self) {
-        let _ = net::shutdown(self, Shutdown::Both);
-    }
-
-    /// The next connection with its caller's address, which a Unix socket lacks, or `WouldBlock`.
-    pub fn accept(&self) -> io::Result<(Stream, Option<SocketAddr>)> {
-        let mut caller = None;
-        let socket = Fd::open(|| match net::acceptfrom_with(&self.0, FLAGS) {
-            Ok((socket, address)) => {
-                caller = address.and_then(|address| address.try_into().ok());
-                Ok(socket)
-            }
-            Err(error) => Err(if is_lost_connection(error) { Errno::AGAIN } else { error }),
-        })?;
-        Ok((Stream::new(socket), caller.map(canonical)))
-    }
+pub(super) fn unix_socket() -> io::Result<Fd> {
+    Fd::open(|| net::socket_with(AddressFamily::UNIX, SocketType::STREAM, FLAGS, None))
 }
 
 /// One end of a connection.
 pub struct Stream(Fd);
 
 impl Stream {
-    fn new(socket: Fd) -> Self {
+    pub(super) fn new(socket: Fd) -> Self {
         // Failure costs only speed, and a broken connection shows at its first use.
         let _ = sockopt::set_tcp_nodelay(&socket, true);
         Self(socket)
@@ -157,7 +85,7 @@ impl Stream {
     /// Starts connecting to `target`, from `source` if one is given. Once the socket is writable,
     /// [`check_connected`](Self::check_connected) has the outcome.
     pub fn dial(source: Option<IpAddr>, target: SocketAddr, traffic: Traffic) -> io::Result<Self> {
-        let stream = Self::new(Fd::open(|| socket(target.ip()))?);
+        let stream = Self::new(tcp_socket(target.ip())?);
         // The kernel may give this socket the very port that a listener is about to bind, which
         // must still succeed.
         stream.hint(libc::SOL_SOCKET, libc::SO_REUSEADDR, 1);
@@ -340,7 +268,7 @@ impl Stream {
     #[inline(never)]
     pub fn send_parts(&self, parts: &mut dyn Iterator<Item = Source<'_>>) -> io::Result<usize> {
         let mut vectors = ArrayVec::<_, MOST_PARTS>::new();
-        parts.for_each(|part| vectors.push(vector(part)));
+        parts.for_each(|part| vectors.push(iovec(part)));
         // The C library's own `send` and `sendmsg` are cancellation points.
         let (socket, flags) = (self.number(), c_long::from(libc::MSG_NOSIGNAL));
         // SAFETY: the kernel only reads the ranges, and checks that it can.
@@ -362,7 +290,7 @@ impl Stream {
 
     /// [`receive`](Self::receive) into two ranges.
     pub fn receive_parts(&self, parts: &[Destination<'_>; 2]) -> io::Result<usize> {
-        let mut vectors = parts.map(|part| vector(part.as_source()));
+        let mut vectors = parts.map(|part| iovec(part.as_source()));
         // SAFETY: the ranges may be written, and the kernel checks that it can.
         match count(unsafe {
             libc::syscall(libc::SYS_recvmsg, self.number(), &mut message(&mut vectors), NONE)
@@ -383,12 +311,6 @@ impl Stream {
         Ok(if bytes > 0 && is_unix() { 0 } else { bytes as u64 })
     }
 
-    /// Sends the acknowledgement that the kernel may be holding back.
-    pub fn acknowledge_now(&self) {
-        // Failure costs only time.
-        let _ = sockopt::set_tcp_quickack(self, true);
-    }
-
     /// Ends the connection for both sides, whoever else holds this socket.
     pub fn hang_up(&self) {
         // It fails only if the connection has ended already.
@@ -396,7 +318,8 @@ impl Stream {
     }
 }
 
-fn vector(bytes: Source<'_>) -> libc::iovec {
+/// `bytes` as a system call takes them.
+pub fn iovec(bytes: Source<'_>) -> libc::iovec {
     libc::iovec {
         iov_base: ptr::with_exposed_provenance_mut(bytes.address()),
         iov_len: bytes.len(),
@@ -420,14 +343,4 @@ impl From<Stream> for Fd {
     }
 }
 
-impl AsFd for Listener {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-impl AsFd for Stream {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+forward_as_fd!(Stream, 0);

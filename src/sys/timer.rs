@@ -1,7 +1,6 @@
 //! A descriptor that becomes readable after a while.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use rustix::time::{
@@ -9,7 +8,7 @@ use rustix::time::{
     timerfd_settime,
 };
 
-use super::fd::Fd;
+use super::fd::{Fd, forward_as_fd};
 
 /// It is readable from when it runs out until it is set again.
 pub struct Timer(Fd);
@@ -31,8 +30,4 @@ impl Timer {
     }
 }
 
-impl AsFd for Timer {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
+forward_as_fd!(Timer, 0);

@@ -12,9 +12,9 @@ use super::Tokens;
 use super::handshake::{Authenticated, Credentials, Handshake, Progress};
 use super::socket::Socket;
 use crate::error::{Fault, OsError};
+use crate::sys::fd;
+use crate::sys::listener::Listener;
 use crate::sys::poller::Doorbell;
-use crate::sys::stream::Listener;
-use crate::sys::tcp;
 
 /// How long the sockets are left alone after an error, such as a lack of descriptors.
 const ACCEPT_BACKOFF: Duration = Duration::from_millis(20);
@@ -199,7 +199,7 @@ impl Acceptor {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
             Err(error) => {
                 let cause = OsError::from(&error);
-                if self.admission.declines && tcp::is_descriptor_limit(&error) {
+                if self.admission.declines && fd::is_descriptor_limit(&error) {
                     self.spare = None;
                     let has_declined =
                         accept().map(|socket| Handshake::decline(&socket, cause)).is_ok();

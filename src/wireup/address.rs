@@ -10,9 +10,9 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use super::network::Network;
 use crate::error::{Context, OsError, SetupError};
 use crate::settings::TransportKind;
+use crate::sys::listener::Listener;
 use crate::sys::ports::{self, Ports};
-use crate::sys::stream::Listener;
-use crate::sys::{interfaces, random, retry, tcp};
+use crate::sys::{fd, interfaces, random, retry};
 
 /// The part of an [`Address`] whose length is fixed. Its IP addresses follow, padded with zeroes.
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable)]
@@ -155,7 +155,7 @@ impl RankSockets {
         // A new IPv6 address cannot be bound until the kernel has checked that it is unique.
         let may_pass = |error: &io::Error| {
             error.kind() == io::ErrorKind::AddrInUse
-                || tcp::is_descriptor_limit(error)
+                || fd::is_descriptor_limit(error)
                 || (ports::is_not_own_address(error) && !is_local(error))
         };
         let listen = || port.allowed.listen(hosts, port.last_resort);

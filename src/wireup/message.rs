@@ -85,8 +85,7 @@ fn take<T: FromBytes>(bytes: &mut &[u8]) -> Result<T, Fault> {
 }
 
 fn take_kind(bytes: &mut &[u8]) -> Result<TransportKind, Fault> {
-    let code: u8 = take(bytes)?;
-    TransportKind::ALL.into_iter().find(|&kind| kind as u8 == code).ok_or(MALFORMED)
+    TransportKind::from_repr(take::<u8>(bytes)?.into()).ok_or(MALFORMED)
 }
 
 impl<'a> Message<'a> {

@@ -2,10 +2,11 @@
 
 use std::io::{self, ErrorKind};
 use std::net::SocketAddr;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use crate::error::{Fault, PathCause, PathFailure};
+use crate::sys::fd::forward_as_fd;
 use crate::sys::stream::Stream;
 use crate::sys::unix::Descriptors;
 
@@ -128,8 +129,4 @@ impl Socket {
     }
 }
 
-impl AsFd for Socket {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
-    }
-}
+forward_as_fd!(Socket, stream);

@@ -12,7 +12,7 @@ use std::time::Duration;
 
 pub use session::leave_launcher;
 
-use super::{Exchange, Place, confirm_place, mpi, step};
+use super::{Exchange, Place, confirm_place, job_step, mpi};
 use crate::error::SetupError;
 use crate::{Rank, log};
 
@@ -58,7 +58,7 @@ pub(super) fn open(
 ) -> Result<Box<dyn Exchange>, SetupError> {
     if !is_offered() {
         if claimed.is_none() {
-            step::check_alone()?;
+            job_step::check_alone()?;
         }
         return Err(SetupError::new(
             "PHOTON_EXCH_PMI finds no launcher (PMI_FD, PMI_PORT and PMIX_NAMESPACE are not set): \
@@ -98,12 +98,8 @@ struct Store {
 }
 
 impl Exchange for Store {
-    fn rank(&self) -> Rank {
-        self.place.rank
-    }
-
-    fn size(&self) -> u32 {
-        self.place.size
+    fn place(&self) -> Place {
+        self.place
     }
 
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {

@@ -8,7 +8,7 @@ use crate::error::{Context, SetupError};
 use crate::settings::HostAndPort;
 use crate::sys::interfaces::{self, Filter, Interface, is_link_local};
 use crate::sys::resolve::Host;
-use crate::sys::{retry, tcp};
+use crate::sys::{fd, retry};
 use crate::wireup::{Likelihood, Route};
 
 /// What `PHOTON_ROOT` means on this host.
@@ -47,7 +47,7 @@ impl<'a> Allowed<'a> {
             Vec::new()
         } else {
             let host = retry::while_out_of_descriptors(deadline, interfaces::list_all)
-                .map_err(tcp::explain);
+                .map_err(fd::explain);
             host.cannot("list the network interfaces for PHOTON_TCP_INTERFACE")?
         };
         Ok(Self { filter, host })

@@ -2,15 +2,15 @@
 
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::Instant;
 
 use rustix::event::PollFlags;
 use zerocopy::FromBytes;
 
+use crate::sys::blocking;
+use crate::sys::fd::forward_as_fd;
 use crate::sys::stream::Stream;
-use crate::sys::tcp;
 
 /// A connection and the part of a piece that has arrived so far.
 pub struct Connection {
@@ -21,8 +21,7 @@ pub struct Connection {
 impl Connection {
     /// Wraps a stream that does not block.
     pub fn new(stream: Arc<Stream>) -> Self {
-        let partial = Vec::new();
-        Self { stream, partial }
+        Self { stream, partial: Vec::new() }
     }
 
     /// The address of our end, unless that is of loopback or a Unix socket.
@@ -31,17 +30,8 @@ impl Connection {
     }
 
     /// Sends all of `bytes`.
-    pub fn send(&self, mut bytes: &[u8], deadline: Instant) -> io::Result<()> {
-        while !bytes.is_empty() {
-            match self.stream.send(bytes) {
-                Ok(sent) => bytes = &bytes[sent..],
-                Err(error) if error.kind() == ErrorKind::WouldBlock => {
-                    tcp::wait_for(self, PollFlags::OUT, deadline)?;
-                }
-                Err(error) => return Err(error),
-            }
-        }
-        Ok(())
+    pub fn send(&self, bytes: &[u8], deadline: Instant) -> io::Result<()> {
+        blocking::send_all(self, bytes, deadline)
     }
 
     /// The next `length` bytes, if all have arrived. If not, ask for the same length later.
@@ -66,7 +56,7 @@ impl Connection {
         loop {
             match self.try_receive_bytes(length)? {
                 Some(bytes) => return Ok(bytes),
-                None => tcp::wait_for(&*self, PollFlags::IN, deadline)?,
+                None => blocking::wait_for(&*self, PollFlags::IN, deadline)?,
             }
         }
     }
@@ -83,11 +73,7 @@ impl Connection {
     }
 }
 
-impl AsFd for Connection {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.stream.as_fd()
-    }
-}
+forward_as_fd!(Connection, stream);
 
 fn decode<T: FromBytes>(bytes: &[u8]) -> io::Result<T> {
     T::read_from_bytes(bytes).map_err(|_| ErrorKind::InvalidData.into())

@@ -14,10 +14,10 @@ use super::{Job, wire};
 use crate::bootstrap::Place;
 use crate::error::{Context, Fault, HandshakeFailure, OsError, SetupError};
 use crate::log;
+use crate::sys::listener::Listener;
 use crate::sys::poller::Poller;
 use crate::sys::ports::{is_not_own_address, listen_on_each};
-use crate::sys::stream::Listener;
-use crate::sys::{retry, tcp};
+use crate::sys::{fd, retry};
 use crate::wireup::{self, Acceptor, Admission, Rejection, Tokens};
 
 /// How many callers may be authenticated at once, beyond the number of ranks.
@@ -49,7 +49,7 @@ impl RootListener {
         let attempt = format!("listen on PHOTON_ROOT={}", job.root);
         // A container's name may appear only some time after it has started.
         let root = retry::until(deadline, |_| true, || Resolved::new(job.root));
-        let root = root.map_err(tcp::explain).cannot(&attempt)?;
+        let root = root.map_err(fd::explain).cannot(&attempt)?;
         let allowed = Allowed::new(job.interfaces, deadline)?;
         let addresses = allowed.listening_addresses(&root)?;
         let most = job.place.size as usize + SPARE_HANDSHAKES;
@@ -67,12 +67,12 @@ impl RootListener {
         let may_pass = |error: &io::Error| {
             error.kind() != ErrorKind::AddrInUse && OsError::from(error).is_shortage()
         };
-        retry::until(deadline, may_pass, open).map_err(tcp::explain).cannot(&attempt)
+        retry::until(deadline, may_pass, open).map_err(fd::explain).cannot(&attempt)
     }
 
     /// What becomes readable when [`Self::serve`] is due.
-    pub fn sockets(&self) -> impl Iterator<Item = BorrowedFd<'_>> {
-        [self.poller.as_fd()].into_iter()
+    pub fn poller(&self) -> BorrowedFd<'_> {
+        self.poller.as_fd()
     }
 
     /// When [`Self::serve`] is due even without input, but no later than `deadline`.
@@ -105,7 +105,7 @@ impl RootListener {
                     {
                         return Err(error);
                     }
-                    self.shortage = Some(tcp::explain(error));
+                    self.shortage = Some(fd::explain(error));
                 }
             }
         }

@@ -12,7 +12,7 @@ use super::wire::{self, Header};
 use super::{Job, within};
 use crate::error::{Context, Fault, HandshakeFailure, SetupError};
 use crate::sys::stream::Traffic;
-use crate::sys::{retry, tcp};
+use crate::sys::{fd, retry};
 use crate::wireup::{self, Route, Target};
 
 /// How long something that has accepted a call may stay silent before every route is tried afresh.
@@ -38,7 +38,7 @@ enum JoinFailure {
 
 impl From<io::Error> for JoinFailure {
     fn from(error: io::Error) -> Self {
-        Self::Transient(tcp::explain(error))
+        Self::Transient(fd::explain(error))
     }
 }
 

@@ -18,7 +18,6 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use super::{Exchange, Place, within};
-use crate::Rank;
 use crate::error::SetupError;
 use crate::secret::Secret;
 use crate::settings::{HostAndPort, Settings};
@@ -99,12 +98,8 @@ fn find_place(claimed: Option<Place>, settings: &Settings) -> Result<Place, Setu
 }
 
 impl Exchange for TcpExchange {
-    fn rank(&self) -> Rank {
-        self.place.rank
-    }
-
-    fn size(&self) -> u32 {
-        self.place.size
+    fn place(&self) -> Place {
+        self.place
     }
 
     fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {

@@ -15,7 +15,7 @@ use super::{Job, within};
 use crate::Rank;
 use crate::bootstrap::Place;
 use crate::error::{Context, SetupError};
-use crate::sys::tcp;
+use crate::sys::{blocking, fd};
 
 /// How long a failed root stays to tell latecomers why, which spares them the whole time-out.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -79,13 +79,14 @@ impl Root {
                 )));
             }
             // A member has nothing to say yet, so input from one is the end of its connection.
-            if let Some(&rank) = self.wait(listener.sockets(), listener.next_due(deadline))?.first()
+            if let Some(&rank) =
+                self.wait(Some(listener.poller()), listener.next_due(deadline))?.first()
             {
                 return Err(left(rank));
             }
             *waiting = listener
                 .serve()
-                .map_err(tcp::explain)
+                .map_err(fd::explain)
                 .cannot(format_args!("accept a connection from each of {} ranks", self.size - 1))?;
             while let Some(next) = waiting.last() {
                 self.check_rank_is_free(next.place)?;
@@ -113,7 +114,7 @@ impl Root {
         let mut blocks = BTreeMap::from([(0, mine.to_vec())]);
         let mut past_header = BTreeSet::new();
         while blocks.len() < self.size as usize {
-            let ready = self.wait(std::iter::empty(), deadline)?;
+            let ready = self.wait(None, deadline)?;
             if ready.is_empty() {
                 let late = (1..self.size).filter(|rank| !blocks.contains_key(rank));
                 let late = name_ranks(late, self.size as usize - blocks.len());
@@ -162,16 +163,16 @@ impl Root {
         })
     }
 
-    /// Waits for input from a member or on `others`, and gives the members that have some.
+    /// Waits for input from a member or on the `listener`, and gives the members that have some.
     fn wait<'a>(
         &'a self,
-        others: impl Iterator<Item = BorrowedFd<'a>>,
+        listener: Option<BorrowedFd<'a>>,
         deadline: Instant,
     ) -> Result<Vec<Rank>, SetupError> {
-        let sockets = self.members.values().map(AsFd::as_fd).chain(others);
+        let sockets = self.members.values().map(AsFd::as_fd).chain(listener);
         let watch = |socket| PollFd::from_borrowed_fd(socket, PollFlags::IN);
         let mut sockets: Vec<_> = sockets.map(watch).collect();
-        tcp::wait_for_any(&mut sockets, deadline).cannot("wait for the other ranks")?;
+        blocking::wait_for_any(&mut sockets, deadline).cannot("wait for the other ranks")?;
         let members = self.members.keys().zip(sockets);
         let ready = members.filter(|(_, socket)| !socket.revents().is_empty());
         Ok(ready.map(|(&rank, _)| rank).collect())
@@ -202,7 +203,7 @@ impl Root {
             if told + 1 >= self.size as usize || Instant::now() >= deadline {
                 return;
             }
-            let waited = self.wait(listener.sockets(), listener.next_due(deadline));
+            let waited = self.wait(Some(listener.poller()), listener.next_due(deadline));
             let (Ok(_), Ok(arrivals)) = (waited, listener.serve()) else {
                 return;
             };

@@ -10,7 +10,7 @@ use super::*;
 use crate::WIRE_VERSION;
 use crate::settings::Hidden;
 use crate::sys::interfaces::Selector;
-use crate::sys::tcp::Reservation;
+use crate::sys::listener::Reservation;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
 const PROMPTLY: Duration = Duration::from_secs(10);

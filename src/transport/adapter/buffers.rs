@@ -18,7 +18,7 @@ impl Buffers {
         let (len, rights) = ((count * size) as u64, Rights { write: true, remote: false });
         let memory = Mapping::private(len as usize);
         let memory = memory.map_err(|_| PinFailure { len, cause: OsError(libc::ENOMEM) })?;
-        let start = memory.bytes().as_source().address() as u64;
+        let start = memory.address() as u64;
         Ok(Self { pin: pinner.pin(Extent { start, end: start + len }, rights)?, memory, size })
     }
 

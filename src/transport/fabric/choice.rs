@@ -122,6 +122,8 @@ mod tests {
             interface: "",
             filter: &filter,
             host: &host,
+            ports: &Ports::default(),
+            root_port: None,
         };
         adjust(&mut criteria);
         let offers = offers.iter().map(|&(provider, address)| ProviderInfo {

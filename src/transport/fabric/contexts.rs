@@ -43,7 +43,7 @@ impl Contexts {
     }
 
     fn start(&self) -> usize {
-        self.memory.bytes().as_source().address()
+        self.memory.address()
     }
 
     /// A context, unless all are taken.

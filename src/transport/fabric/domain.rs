@@ -122,7 +122,7 @@ impl Domain {
     /// regions gives the same key for a range within another, and keeps both open.
     pub fn has_exact_keys(self: &Arc<Self>, bind: Bind<'_>) -> bool {
         let Ok(memory) = Mapping::private(2) else { return false };
-        let start = memory.bytes().as_source().address() as u64;
+        let start = memory.address() as u64;
         let rights = Rights { write: true, remote: true };
         let pins = [2, 1].map(|len| self.pin(Extent { start, end: start + len }, rights, bind));
         matches!(&pins, [Ok(whole), Ok(part)] if whole.remote_key != part.remote_key)

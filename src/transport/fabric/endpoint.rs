@@ -15,8 +15,8 @@ use super::domain::Domain;
 use super::library::{Code, Functions, Owned, call, check};
 use crate::error::Fault;
 use crate::log;
-use crate::sys::bytes::Source;
-use crate::sys::handlers::Dispositions;
+use crate::sys::signal_handlers::Dispositions;
+use crate::sys::stream::iovec;
 use crate::transport::adapter::{Action, Event, QueueId, Receive, Work};
 
 /// The longest address of any provider.
@@ -156,7 +156,7 @@ impl Endpoint {
     /// # Safety
     /// As for `Adapter::post_receives`.
     pub unsafe fn post_receive(&mut self, receive: &Receive) -> Result<bool, Fault> {
-        let (bytes, descriptor) = (as_iovec(receive.bytes.as_source()), as_descriptor(receive.key));
+        let (bytes, descriptor) = (iovec(receive.bytes.as_source()), as_descriptor(receive.key));
         // SAFETY: the caller keeps the buffer valid, and the context outlives the operation.
         self.start(Purpose::Receive(receive.index), |this, context| unsafe {
             call!(
@@ -172,7 +172,7 @@ impl Endpoint {
     /// # Safety
     /// As for `Queue::post`.
     pub unsafe fn post(&mut self, queue: QueueId, peer: u64, work: &Work) -> Result<bool, Fault> {
-        let bytes @ libc::iovec { iov_base: start, iov_len: len } = as_iovec(work.bytes);
+        let bytes @ libc::iovec { iov_base: start, iov_len: len } = iovec(work.bytes);
         let Some(mut descriptor) = work.key.map(as_descriptor) else {
             // SAFETY: only sends go inline, and the call copies their bytes.
             return self.was_taken(unsafe { call!(self.raw, msg, inject(start, len, peer)) });
@@ -267,13 +267,6 @@ impl Endpoint {
                     .trywait
                     .is_some_and(|try_wait| check(try_wait(fabric, &mut queue, 1)).is_ok())
             }
-    }
-}
-
-fn as_iovec(bytes: Source<'_>) -> libc::iovec {
-    libc::iovec {
-        iov_base: ptr::with_exposed_provenance_mut(bytes.address()),
-        iov_len: bytes.len(),
     }
 }
 

@@ -6,7 +6,7 @@ use std::ptr::{self, NonNull};
 
 use super::abi::*;
 use crate::sys::dl::{Library, functions};
-pub use crate::sys::handlers::with_signals_kept;
+pub use crate::sys::signal_handlers::with_signals_kept;
 use crate::sys::stack::on_large_stack;
 
 /// The interface that is asked for, and so the oldest library that will do.

@@ -2,7 +2,7 @@
 
 mod abi;
 mod choice;
-mod close_on_exec;
+
 mod contexts;
 mod domain;
 mod endpoint;

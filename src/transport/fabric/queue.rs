@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::LONGEST_NAME;
 use super::info::socket_address;
-use super::{Fabric, STOPPED, close_on_exec};
+use super::{Fabric, STOPPED};
 use crate::error::Fault;
+use crate::sys::close_on_exec;
 use crate::sys::lock::wait_until;
 use crate::transport::adapter::{Adapter, Capacity, Queue, QueueId, Work};
 
@@ -127,7 +128,10 @@ impl Queue for PeerQueue {
         let theirs = self.peer.as_ref().and_then(|peer| socket_address(&peer.name));
         let ours = self.fabric.domain.offer.address.and(socket_address(&self.fabric.name));
         if let Some((ours, theirs)) = ours.zip(theirs) {
-            close_on_exec::withhold_connections(ours, theirs);
+            // The provider has opened sockets of its own for this peer.
+            close_on_exec::mark(&[], |it| {
+                it.local_address() == Some(ours) || it.peer_address() == Some(theirs)
+            });
         }
     }
 }

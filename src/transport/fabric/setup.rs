@@ -13,10 +13,11 @@ use super::endpoint::Endpoint;
 use super::info::{Infos, PIPELINING, ProviderInfo, set_source_port};
 use super::library::{Code, Functions, LIBRARY_REMEDY, with_signals_kept};
 use super::wait_object::{WaitObject, WaitState};
-use super::{Fabric, PollState, State, close_on_exec};
+use super::{Fabric, PollState, State};
 use crate::error::{OsError, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
+use crate::sys::close_on_exec::{self, Inheritable};
 use crate::sys::interfaces::{self, Interface};
 use crate::sys::lock::Mutex;
 use crate::sys::stack::Stack;
@@ -79,7 +80,14 @@ pub fn open(
             opened => opened,
         }
     };
-    with_safe_defaults(size, || close_on_exec::withholding_new(open)).map_err(SetupError)
+    let before = Inheritable::list();
+    let opened = with_safe_defaults(size, open);
+    // New pipes and files are left alone: other threads make those for their children.
+    close_on_exec::mark(&before, |new| {
+        let target = new.target.to_string_lossy();
+        ["socket:", "anon_inode:", "/dev/"].iter().any(|kind| target.starts_with(kind))
+    });
+    opened.map_err(SetupError)
 }
 
 /// Runs a `call` that may start libfabric for a job of `size`, with the settings that it needs to be
@@ -132,17 +140,18 @@ fn open_best(
     offers.sort_by_key(|(offer, _)| (criteria.obstacle(offer).is_some(), criteria.rank(offer)));
     let mut first_failure = None;
     for (offer, info) in offers {
-        let opened =
-            match criteria.obstacle(&offer) {
-                Some((why, remedy)) => Err(format!("{why}; {remedy}")),
-                // SAFETY: the list is still there.
-                None => unsafe { open_in_order(functions, &offer, info, size, criteria) }.map_err(
-                    |code| match code {
-                        Code(libc::EADDRINUSE) => criteria.ports.explain(Errno::ADDRINUSE.into()),
-                        _ => functions.explain(code).into(),
-                    },
-                ),
-            };
+        let opened = match criteria.obstacle(&offer) {
+            Some((why, remedy)) => Err(format!("{why}; {remedy}")),
+            // SAFETY: the list is still there.
+            None => match unsafe { open_in_order(functions, &offer, info, size, criteria) } {
+                // Another address might have a free port, but the other ranks would not use it.
+                Err(Code(libc::EADDRINUSE)) => {
+                    let why = criteria.ports.explain(Errno::ADDRINUSE.into());
+                    return Err(format!("{offer}: {why}"));
+                }
+                opened => opened.map_err(|code| functions.explain(code).into()),
+            },
+        };
         match opened {
             Ok(opened) => return Ok(opened),
             Err(why) => _ = first_failure.get_or_insert(format!("{offer}: {why}")),

@@ -3,9 +3,10 @@
 
 use std::io;
 use std::mem;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::BorrowedFd;
 use std::time::{Duration, Instant};
 
+use crate::sys::fd::forward_as_fd;
 use crate::sys::poller::Poller;
 use crate::sys::timer::Timer;
 
@@ -108,8 +109,4 @@ impl WaitObject {
     }
 }
 
-impl AsFd for WaitObject {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.all.as_fd()
-    }
-}
+forward_as_fd!(WaitObject, all);

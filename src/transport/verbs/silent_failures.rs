@@ -5,7 +5,6 @@
 //! asked for their state a few times.
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::ptr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -14,6 +13,7 @@ use verbs_sys::{ibv_qp, ibv_qp_attr, ibv_qp_attr_mask, ibv_qp_init_attr, ibv_qp_
 
 use super::library::{Blank, Verbs};
 use crate::error::Fault;
+use crate::sys::fd::forward_as_fd;
 use crate::sys::lock::Mutex;
 use crate::sys::timer::Timer;
 use crate::transport::adapter::{Event, QueueId};
@@ -79,11 +79,7 @@ impl SilentFailures {
     }
 }
 
-impl AsFd for SilentFailures {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.timer.as_fd()
-    }
-}
+forward_as_fd!(SilentFailures, timer);
 
 impl Drop for CheckOnRelease {
     fn drop(&mut self) {

@@ -9,7 +9,8 @@ use std::time::Instant;
 
 use crate::PeerId;
 use crate::error::Fault;
-use crate::sys::stream::{Listener, Traffic};
+use crate::sys::listener::Listener;
+use crate::sys::stream::Traffic;
 use crate::transport::SocketNeed;
 use crate::wireup::acceptor::{Acceptor, Admission, Arrival};
 use crate::wireup::dial_schedule::DialSchedule;

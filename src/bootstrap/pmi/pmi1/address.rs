@@ -16,7 +16,7 @@ use crate::bootstrap::pmi::check_place;
 use crate::error::{Context, SetupError};
 use crate::sys::fd::Fd;
 use crate::sys::stream::{Stream, Traffic};
-use crate::sys::tcp;
+use crate::sys::{blocking, fd};
 
 /// The two ways to a launcher.
 pub enum Address {
@@ -88,7 +88,7 @@ fn share(number: RawFd) -> Result<Fd, SetupError> {
         fcntl_setfd(inherited, FdFlags::CLOEXEC)?;
         fcntl_dupfd_cloexec(inherited, 3)
     })
-    .map_err(tcp::explain)
+    .map_err(fd::explain)
     .cannot("use PMI_FD")
 }
 
@@ -97,7 +97,7 @@ pub fn dial(server: &str, deadline: Instant) -> io::Result<Fd> {
     let mut failure = ErrorKind::AddrNotAvailable.into();
     for address in server.to_socket_addrs()? {
         let connected = Stream::dial(None, address, Traffic::Control).and_then(|stream| {
-            tcp::wait_for(&stream, rustix::event::PollFlags::OUT, deadline)?;
+            blocking::wait_for(&stream, rustix::event::PollFlags::OUT, deadline)?;
             stream.check_connected().map(|()| stream)
         });
         match connected {

@@ -181,7 +181,7 @@ fn a_reply_that_stops_halfway_times_out() {
 
 #[test]
 fn a_port_that_refuses_is_named() {
-    let closed = crate::sys::tcp::Reservation::new([127, 0, 0, 1].into()).unwrap();
+    let closed = crate::sys::listener::Reservation::new([127, 0, 0, 1].into()).unwrap();
     let address = Address::Port { server: closed.address().to_string(), id: 0 };
     let error = Client::connect(address, PATIENT).err().unwrap().0;
     assert!(error.contains(&format!("PMI_PORT={}", closed.address())), "{error}");

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use rustix::event::PollFlags;
 use rustix::io::Errno;
-use rustix::net::{RecvFlags, SendFlags, recv, send};
+use rustix::net::{RecvFlags, recv};
 
 use crate::bootstrap::within;
 use crate::error::SetupError;
+use crate::sys::blocking::{send_all, wait_for};
 use crate::sys::fd::Fd;
-use crate::sys::tcp::wait_for;
 
 /// Several times what any launcher sends.
 const LONGEST_LINE: usize = 4096;
@@ -34,7 +34,8 @@ impl Wire {
 
     /// Sends `request`, and waits for a successful reply with the command `answer`.
     pub fn ask(&mut self, request: &str, answer: &str) -> Result<Reply, SetupError> {
-        let sent = self.send(format!("cmd={request}\n").as_bytes());
+        let line = format!("cmd={request}\n");
+        let sent = send_all(&self.socket, line.as_bytes(), Instant::now() + self.timeout);
         sent.map_err(|error| self.explain(answer, &error))?;
         self.expect(answer)
     }
@@ -49,20 +50,6 @@ impl Wire {
             (_, None | Some("0")) => Ok(reply),
             _ => Err(reply.complain("reports a failure")),
         }
-    }
-
-    fn send(&self, mut bytes: &[u8]) -> io::Result<()> {
-        let deadline = Instant::now() + self.timeout;
-        while !bytes.is_empty() {
-            match send(&self.socket, bytes, SendFlags::NOSIGNAL | SendFlags::DONTWAIT) {
-                Ok(sent) => bytes = &bytes[sent..],
-                Err(Errno::AGAIN | Errno::INTR) => {
-                    wait_for(&self.socket, PollFlags::OUT, deadline)?
-                }
-                Err(errno) => return Err(errno.into()),
-            }
-        }
-        Ok(())
     }
 
     fn receive(&mut self) -> io::Result<String> {

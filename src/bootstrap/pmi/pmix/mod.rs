@@ -1,18 +1,19 @@
 //! PMIx, which Open MPI's `mpirun` and Slurm's `pmix` plugin offer.
 
-mod descriptors;
 mod library;
 
-use std::env;
+use std::net::SocketAddr;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
+use std::{env, fs};
 
 use self::library::{Failure, Pmix, Process};
 use super::check_place;
 use crate::bootstrap::{Place, mpi, within};
 use crate::error::{Context, SetupError};
+use crate::sys::close_on_exec::{self, Inheritable};
 use crate::sys::dl::Scope;
-use crate::sys::handlers::with_signals_kept;
+use crate::sys::signal_handlers::with_signals_kept;
 use crate::sys::thread;
 
 /// The `ds21` store of PMIx 4.2 loses entries that are only a few bytes long.
@@ -46,13 +47,13 @@ impl Client {
                  the launcher's own to LD_LIBRARY_PATH"
             ))
         })?);
-        let before = descriptors::open();
+        let before = Inheritable::list();
         let greeted = run_with_timeout(&pmix, timeout, |pmix| {
             let me = pmix.init()?;
             Ok((me, pmix.job_size(me)?))
         });
         let (me, size) = greeted.cannot("reach the launcher through PMIx")?;
-        descriptors::close_on_exec(&before);
+        mark_server_descriptors(&before);
         Ok(Self { pmix, me, place: check_place(me.rank, size)? })
     }
 }
@@ -90,6 +91,20 @@ impl super::Client for Client {
     fn blocks_mpi_init(&self) -> bool {
         mpi::will_need_pmix_alone()
     }
+}
+
+/// Marks as close-on-exec the descriptors that are new since `before` and lead to the server or to
+/// its files. Any other new one may be the work of another thread of the program's.
+fn mark_server_descriptors(before: &[Inheritable]) {
+    let directory = env::var_os("PMIX_SERVER_TMPDIR").and_then(|path| fs::canonicalize(path).ok());
+    let servers: Vec<SocketAddr> = env::vars_os()
+        .filter(|(name, _)| name.as_encoded_bytes().starts_with(b"PMIX_SERVER_URI"))
+        .filter_map(|(_, uri)| uri.to_str()?.rsplit_once("://")?.1.parse().ok())
+        .collect();
+    close_on_exec::mark(before, |new| {
+        new.peer_address().is_some_and(|peer| servers.contains(&peer))
+            || directory.as_ref().is_some_and(|directory| new.target.starts_with(directory))
+    });
 }
 
 /// Runs `calls` on a thread of their own, which is abandoned at the time-out: not every launcher
