@@ -1,8 +1,8 @@
 //! Recognising a job step of several ranks whose launcher offers no way to reach them.
 //!
-//! Without this each of its processes would run as a job of one, and seem to succeed. Variables that
-//! describe only an allocation, such as `SLURM_NTASKS` or `PBS_NP`, are not evidence: a batch script
-//! may well run a single process.
+//! Without this each of its processes would run as a job of one, and seem to succeed. Variables
+//! that describe only an allocation, such as `SLURM_NTASKS` or `PBS_NP`, are not evidence: a batch
+//! script may well run a single process.
 
 use std::{env, process};
 

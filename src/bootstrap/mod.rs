@@ -106,7 +106,7 @@ fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
         inheritance::LAUNCHERS.check_unused()?;
     }
     if pmi::is_offered() {
-        // The launcher cannot be greeted twice, so the wait comes first. The job needs at least
+        // PMI cannot be initialized twice, so the wait comes first. The job needs at least
         // as many descriptors later.
         retry::wait_for_descriptors(settings.step_deadline(), 4)
             .map_err(fd::explain)
@@ -135,7 +135,8 @@ fn mark_launcher_used() {
     }
 }
 
-/// A job of one rank, unless the environment shows others. A running MPI may know how to reach them.
+/// A job of one rank, unless the environment shows others. A running MPI may know how to reach
+/// them.
 fn without_launcher(settings: &Settings) -> Opened {
     match job_step::check_alone() {
         Ok(()) => tcp::open(None, settings),

@@ -74,7 +74,8 @@ pub fn forget(extent: Extent) {
     for region in pieces(extent.start..extent.end.min(LIMIT), REGION) {
         let Some(table) = Table::around(region.start) else { continue };
         for block in pieces(region, BLOCK).filter(|block| table.flag(block.start).load(SeqCst)) {
-            // The flag is cleared before the bits and set after them, so no set bit is left unflagged.
+            // The flag is cleared before the bits and set after them, so no set bit is left
+            // unflagged.
             if block.end - block.start == BLOCK {
                 table.flag(block.start).store(false, SeqCst);
             }

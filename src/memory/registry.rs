@@ -117,7 +117,8 @@ impl Registry {
         self.add(extent, Registrant::Program, None).map(drop)
     }
 
-    /// Registers memory of the pool, which may lie at an offset `in_pool`'s file, and gives its key.
+    /// Registers memory of the pool, which may lie at an offset `in_pool`'s file, and gives its
+    /// key.
     ///
     /// # Safety
     /// As for [`register`](Self::register).

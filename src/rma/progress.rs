@@ -266,7 +266,7 @@ impl<C: Client> ProgressThread<'_, C> {
         worker.poller.wait(timeout.into_iter().chain(until_due).min(), |token| {
             any = true;
             match token {
-                ..DOORBELL => worker.transports.clear_alarm(token),
+                ..DOORBELL => worker.transports.clear_event_fd(token),
                 DOORBELL => {
                     worker.wakeup().doorbell.clear();
                     use_wireup(client, |_, _| ());

@@ -63,7 +63,8 @@ impl Debug for Hidden {
     }
 }
 
-/// A host as it was typed, which [`Host::parse`](crate::sys::resolve::Host::parse) accepts, and a port.
+/// A host as it was typed, which [`Host::parse`](crate::sys::resolve::Host::parse) accepts, and a
+/// port.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct HostAndPort {
     /// A name or an address.

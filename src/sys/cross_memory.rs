@@ -37,8 +37,8 @@ impl IdentityPage {
         Mapping::private_near(hint & PAGE_ALIGNED, 1).map(Self)
     }
 
-    /// Where it is. Under Valgrind it is hidden, so that every copy by a peer fails: what they wrote
-    /// would still count as uninitialized.
+    /// Where it is. Under Valgrind it is hidden, so that every copy by a peer fails: what they
+    /// wrote would still count as uninitialized.
     pub fn address(&self) -> u64 {
         if valgrind::is_running() { 0 } else { self.0.address() as u64 }
     }
@@ -64,8 +64,8 @@ impl Process {
 
     /// [`write`](Self::write) whose last word becomes visible last, and after all earlier stores.
     ///
-    /// The kernel keeps no order within one remote range. But it unpins each range's pages, which is
-    /// a full barrier, before it begins the next, so the word has a range of its own.
+    /// The kernel keeps no order within one remote range. But it unpins each range's pages, which
+    /// is a full barrier, before it begins the next, so the word has a range of its own.
     pub fn land(self, local: Source<'_>, remote: u64) -> Result<(), Errno> {
         fence(Release);
         // SAFETY: this call only reads the local range.

@@ -132,7 +132,8 @@ pub(crate) use functions;
 
 /// The path of the program or library that contains `address`.
 pub(super) fn library_at(address: usize) -> Option<CString> {
-    // SAFETY: a zeroed record is valid, and the call only writes it. Its name is null or a C string.
+    // SAFETY: a zeroed record is valid, and the call only writes it. Its name is null or a C
+    // string.
     unsafe {
         let mut info: libc::Dl_info = std::mem::zeroed();
         libc::dladdr(std::ptr::without_provenance(address), &mut info);

@@ -44,7 +44,8 @@ impl Poller {
         let _ = epoll::delete(&self.0, source);
     }
 
-    /// Waits, for ever if there is no `timeout` and else for a day at most, and calls `ready` with the tokens to report.
+    /// Waits, for ever if there is no `timeout` and else for a day at most, and calls `ready` with
+    /// the tokens to report.
     pub fn wait(&self, timeout: Option<Duration>, ready: impl FnMut(u64)) -> io::Result<()> {
         let mut events = [MaybeUninit::<Event>::uninit(); 64];
         // A wait of weeks would take a call that kernels before 5.11 lack.

@@ -148,7 +148,8 @@ impl Drop for Thread {
     }
 }
 
-/// Sleeps for `time`, through any signals. Unlike the standard library's, it is no cancellation point.
+/// Sleeps for `time`, through any signals. Unlike the standard library's, it is no cancellation
+/// point.
 pub fn sleep(time: Duration) {
     let mut left = Timespec::try_from(time).unwrap_or(Timespec { tv_sec: i64::MAX, tv_nsec: 0 });
     while let NanosleepRelativeResult::Interrupted(rest) = nanosleep(&left) {

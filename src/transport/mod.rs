@@ -78,12 +78,12 @@ pub trait Transport: Any + Send + Sync {
     fn set_attention(&self, _: Attention) {}
 
     /// Becomes readable when the sleeping progress thread should poll.
-    fn alarm(&self) -> Option<BorrowedFd<'_>> {
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         None
     }
 
-    /// Makes the alarm unreadable again.
-    fn clear_alarm(&self) {}
+    /// Makes the event descriptor unreadable again.
+    fn clear_event_fd(&self) {}
 
     /// The process is exiting, and the libraries that it uses are about to take themselves apart.
     /// Other threads may still call the transport.
@@ -130,7 +130,8 @@ pub struct Setup {
     pub peer: PeerId,
     /// How the channel shows that it is worth polling.
     pub signal: Arc<Signal>,
-    /// Watches a descriptor for the channel. A transport with an alarm of its own gets none.
+    /// Watches a descriptor for the channel. A transport with an event descriptor of its own gets
+    /// none.
     pub poll_set: Option<Arc<PollSet>>,
     /// Whether this end opened the connection.
     pub dialed: bool,
@@ -155,7 +156,7 @@ pub enum Attention {
     Application,
     /// The progress thread, on the application's processor time.
     Background,
-    /// Nobody: an arrival must make [`Transport::alarm`] readable.
+    /// Nobody: an arrival must make [`Transport::event_fd`] readable.
     Asleep,
 }
 

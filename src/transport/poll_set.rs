@@ -21,7 +21,7 @@ pub struct PollSet {
     doorbell: Doorbell,
     /// Watches the doorbell, and the descriptors only while the progress thread sleeps: a message
     /// should not wake that thread when the application is about to read it.
-    alarm: Poller,
+    event_fd: Poller,
     is_armed: AtomicBool,
     arming: Mutex<()>,
 }
@@ -29,16 +29,16 @@ pub struct PollSet {
 impl PollSet {
     /// An empty set for so many `peers`.
     pub fn new(peers: u32) -> io::Result<Self> {
-        let (alarm, doorbell, descriptors) = (Poller::new()?, Doorbell::new()?, Poller::new()?);
-        alarm.add(&doorbell, 0)?;
-        alarm.add(&descriptors, 0)?;
-        alarm.mute(&descriptors, 0)?;
+        let (event_fd, doorbell, descriptors) = (Poller::new()?, Doorbell::new()?, Poller::new()?);
+        event_fd.add(&doorbell, 0)?;
+        event_fd.add(&descriptors, 0)?;
+        event_fd.mute(&descriptors, 0)?;
         Ok(Self {
             descriptors,
             count: AtomicU32::new(0),
             reminders: ReadySet::new(peers),
             doorbell,
-            alarm,
+            event_fd,
             is_armed: AtomicBool::new(false),
             arming: Mutex::default(),
         })
@@ -76,30 +76,31 @@ impl PollSet {
     pub(super) fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
         self.reminders.drain(&mut *ready);
         if self.count.load(Relaxed) > 0 {
-            // It fails only for a defect, and the alarm then keeps the progress thread trying.
+            // It fails only for a defect, and the event descriptor then keeps the progress thread
+            // trying.
             let _ = self.descriptors.wait(Some(Duration::ZERO), |peer| ready(peer as PeerId));
         }
     }
 
-    /// Changes whether a ready descriptor makes the alarm readable.
+    /// Changes whether a ready descriptor makes the event descriptor readable.
     pub(super) fn set_armed(&self, wanted: bool) {
         if wanted || self.is_armed.load(Relaxed) {
             let _arming = self.arming.lock();
             if self.is_armed.swap(wanted, Relaxed) != wanted {
                 // Neither can fail for a descriptor that is in the set.
                 let _ = match wanted {
-                    true => self.alarm.want_writable(&self.descriptors, 0, false),
-                    false => self.alarm.mute(&self.descriptors, 0),
+                    true => self.event_fd.want_writable(&self.descriptors, 0, false),
+                    false => self.event_fd.mute(&self.descriptors, 0),
                 };
             }
         }
     }
 
-    pub(super) fn alarm(&self) -> BorrowedFd<'_> {
-        self.alarm.as_fd()
+    pub(super) fn event_fd(&self) -> BorrowedFd<'_> {
+        self.event_fd.as_fd()
     }
 
-    pub(super) fn clear_alarm(&self) {
+    pub(super) fn clear_event_fd(&self) {
         self.doorbell.clear();
     }
 }

@@ -22,7 +22,7 @@ pub struct Transports {
 }
 
 impl Transports {
-    /// The progress thread's poller reports their alarms by the tokens below this.
+    /// The progress thread's poller reports their event descriptors by the tokens below this.
     pub const TOKENS: u64 = TransportKind::ALL.len() as u64 + 1;
 
     /// An empty set.
@@ -34,8 +34,9 @@ impl Transports {
     /// Starts polling `transport`, unless there is one of its kind already.
     pub fn add(&self, transport: &Arc<dyn Transport>, poller: &Poller) -> io::Result<()> {
         let index = transport.kind() as usize;
-        if let Some(alarm) = transport.alarm().filter(|_| self.by_kind[index].get().is_none()) {
-            poller.add(alarm, index as u64)?;
+        if let Some(event_fd) = transport.event_fd().filter(|_| self.by_kind[index].get().is_none())
+        {
+            poller.add(event_fd, index as u64)?;
             let _ = self.by_kind[index].set(transport.clone());
             let any: Arc<dyn std::any::Any + Send + Sync> = transport.clone();
             let _ = any.downcast().map(|shm| self.shm.set(shm));
@@ -54,7 +55,7 @@ impl Transports {
         if transport.socket_need() == SocketNeed::Local {
             return Ok(None);
         }
-        if transport.alarm().is_none() {
+        if transport.event_fd().is_none() {
             self.open_poll_set(peers, poller)?;
         }
         self.has_slow_channels.store(true, SeqCst);
@@ -65,7 +66,7 @@ impl Transports {
     pub fn open_poll_set(&self, peers: u32, poller: &Poller) -> io::Result<()> {
         if self.poll_set.get().is_none() {
             let poll_set = PollSet::new(peers)?;
-            poller.add(poll_set.alarm(), Self::TOKENS - 1)?;
+            poller.add(poll_set.event_fd(), Self::TOKENS - 1)?;
             let _ = self.poll_set.set(Arc::new(poll_set));
         }
         Ok(())
@@ -117,11 +118,11 @@ impl Transports {
         self.shm.get().iter().for_each(|shm| shm.set_polling(true));
     }
 
-    /// Clears the alarm that the poller has reported by `token`.
-    pub fn clear_alarm(&self, token: u64) {
+    /// Clears the event descriptor that the poller has reported by `token`.
+    pub fn clear_event_fd(&self, token: u64) {
         match self.by_kind.get(token as usize) {
-            Some(transport) => transport.get().iter().for_each(|it| it.clear_alarm()),
-            None => self.poll_set.get().iter().for_each(|it| it.clear_alarm()),
+            Some(transport) => transport.get().iter().for_each(|it| it.clear_event_fd()),
+            None => self.poll_set.get().iter().for_each(|it| it.clear_event_fd()),
         }
     }
 

@@ -51,6 +51,7 @@ pub enum Rejection {
 }
 
 /// What an acceptor has to report.
+#[expect(clippy::large_enum_variant, reason = "one exists at a time, while connecting")]
 pub enum Arrival {
     /// A caller has proved the secret.
     Authenticated(Authenticated),

@@ -32,7 +32,8 @@ pub struct Address {
     header: Header,
     /// Likeliest first.
     hosts: Box<[IpAddr]>,
-    /// It is known to be in our network namespace, so its Unix socket answers for as long as it runs.
+    /// It is known to be in our network namespace, so its Unix socket answers for as long as it
+    /// runs.
     pub is_near: bool,
 }
 

@@ -31,7 +31,8 @@ pub enum Step {
     Wait(Option<Instant>),
     /// End the call with this token, unless it has just connected.
     Expire(u64),
-    /// A warning: something at this address has accepted a call, and said nothing in the time allowed.
+    /// A warning: something at this address has accepted a call, and said nothing in the time
+    /// allowed.
     Unanswered(SocketAddr),
     /// No route leads to the peer.
     GiveUp(Fault),
@@ -239,8 +240,8 @@ impl DialSchedule {
         }
     }
 
-    /// A handshake with the peer goes on over our call `token`, or else over one of the peer's. Gives
-    /// the other calls under way, which are to be closed.
+    /// A handshake with the peer goes on over our call `token`, or else over one of the peer's.
+    /// Gives the other calls under way, which are to be closed.
     pub fn suspend(&mut self, token: Option<u64>, now: Instant) -> Vec<u64> {
         let mut others = Vec::new();
         for attempt in &mut self.attempts {
@@ -252,7 +253,8 @@ impl DialSchedule {
         others
     }
 
-    /// The peer has proved itself on the call `token`, so what the other routes did no longer matters.
+    /// The peer has proved itself on the call `token`, so what the other routes did no longer
+    /// matters.
     pub fn confirm(&mut self, token: u64) {
         if !self.is_near {
             self.attempts.retain(|attempt| attempt.token() == Some(token));

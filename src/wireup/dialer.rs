@@ -30,6 +30,7 @@ pub struct Target {
 }
 
 /// What a dialer has to report.
+#[expect(clippy::large_enum_variant, reason = "one exists at a time, while connecting")]
 pub enum Outcome {
     /// The target has proved the secret. The dialer does nothing more until it is
     /// [resumed](Dialer::resume).
@@ -46,7 +47,8 @@ pub struct Dialer {
     target: Target,
     dial: DialSchedule,
     calls: BTreeMap<u64, Handshake>,
-    /// The call on which we have proved ourselves. The target may count on it, so it is the only one.
+    /// The call on which we have proved ourselves. The target may count on it, so it is the only
+    /// one.
     committed: Option<u64>,
     is_paused: bool,
     next_due: Option<Instant>,

@@ -90,6 +90,7 @@ enum Stage {
 }
 
 /// The result of one step of a handshake.
+#[expect(clippy::large_enum_variant, reason = "one exists at a time, while connecting")]
 pub enum Progress {
     Waiting,
     /// The dialer's socket has connected.

@@ -114,7 +114,8 @@ pub struct Negotiation {
     /// could see it close before it has the new one.
     replaced: Option<Socket>,
     stage: Stage,
-    /// How many of the plan's transports the dialer has given up on. or the listener has been offered so many.
+    /// How many of the plan's transports the dialer has given up on. or the listener has been
+    /// offered.
     tried: usize,
     /// Why the latest transport failed. That is the cause if no other is left.
     pub last_failure: Option<Fault>,

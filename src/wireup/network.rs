@@ -92,7 +92,8 @@ impl Network {
         self.is_restricted
     }
 
-    /// The addresses to offer, best first: of loopback or of the rest, whichever are wanted and exist.
+    /// The addresses to offer, best first: of loopback or of the rest, whichever are wanted and
+    /// exist.
     pub fn choose(&self, loopback: bool) -> Vec<&Interface> {
         let (local, mut outward): (Vec<_>, Vec<_>) =
             self.allowed.iter().partition(|each| each.net.addr().is_loopback());

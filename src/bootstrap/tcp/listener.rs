@@ -143,7 +143,8 @@ impl RootListener {
     }
 }
 
-/// Listens on each of `addresses` that this host has. Also gives a remark if it had to do otherwise.
+/// Listens on each of `addresses` that this host has. Also gives a remark if it had to do
+/// otherwise.
 fn listen(
     root: &Resolved,
     addresses: &[SocketAddr],

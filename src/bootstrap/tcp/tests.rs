@@ -7,6 +7,7 @@ use std::thread::{self, JoinHandle};
 use std::time::Instant;
 
 use super::*;
+use crate::Rank;
 use crate::WIRE_VERSION;
 use crate::settings::Hidden;
 use crate::sys::interfaces::Selector;

@@ -79,7 +79,8 @@ mod loom_models {
 
     use super::*;
 
-    /// One thread takes two chunks and returns the first while the other is in the middle of a take.
+    /// One thread takes two chunks and returns the first while the other is in the middle of a
+    /// take.
     #[test]
     fn no_chunk_is_handed_out_twice() {
         loom::model(|| {

@@ -6,8 +6,8 @@ use std::{mem, ptr};
 type Ignore = unsafe extern "C" fn(file: *const c_char, line: c_int);
 type OnObject = unsafe extern "C" fn(object: *const u8);
 
-/// Declares a table of functions that are `None` unless the program has them. Only assembly can make
-/// such weak references in stable Rust, and `dlsym` would allocate.
+/// Declares a table of functions that are `None` unless the program has them. Only assembly can
+/// make such weak references in stable Rust, and `dlsym` would allocate.
 macro_rules! weak_functions {
     ($($name:ident: $type:ty = $symbol:literal,)*) => {
         #[repr(C)]
@@ -106,8 +106,8 @@ fn cross(change: Option<Ignore>) {
     }
 }
 
-/// Has LeakSanitizer count the block at `address` as reachable. Unlike Valgrind, it does not look for
-/// pointers in our own mappings.
+/// Has LeakSanitizer count the block at `address` as reachable. Unlike Valgrind, it does not look
+/// for pointers in our own mappings.
 pub fn ignore_leak(address: usize) {
     if let Some(ignore) = FUNCTIONS.ignore_leak {
         // SAFETY: it only looks the address up.

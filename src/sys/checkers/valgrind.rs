@@ -47,8 +47,8 @@ pub fn unreported<T>(call: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Where this thread's table of thread-locals begins. glibc keeps only a pointer to the table's second
-/// entry, so Valgrind calls it possibly lost if the thread is still running at exit.
+/// Where this thread's table of thread-locals begins. glibc keeps only a pointer to the table's
+/// second entry, so Valgrind calls it possibly lost if the thread is still running at exit.
 pub fn thread_table() -> usize {
     const ENTRY: usize = 2 * size_of::<usize>();
     #[allow(unused_assignments, reason = "the first value serves other processors")]

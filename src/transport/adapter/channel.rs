@@ -113,7 +113,7 @@ impl Drop for ReceiveQueue {
 }
 
 /// How a channel that has its adapter to itself is polled: all the time while it is watched, and
-/// otherwise when the adapter's alarm shows in the poll set.
+/// otherwise when the adapter's event descriptor shows in the poll set.
 pub struct Dedicated {
     pub poll_set: Arc<PollSet>,
     pub signal: Arc<Signal>,
@@ -239,7 +239,7 @@ impl Channel for AdapterChannel {
         let ReceiveQueue { transport, completion_queue, completions, .. } = &mut self.receiver;
         if let Some(dedicated) = &self.dedicated {
             if is_signalled {
-                transport.clear_alarm();
+                transport.clear_event_fd();
             }
             match dedicated.is_watched {
                 true => transport.drain_completions(),
@@ -357,7 +357,7 @@ impl Drop for AdapterChannel {
     fn drop(&mut self) {
         let transport = &self.receiver.transport;
         if let Some(dedicated) = &self.dedicated {
-            dedicated.poll_set.remove(transport.adapter.alarm());
+            dedicated.poll_set.remove(transport.adapter.event_fd());
             dedicated.signal.hold(false);
         }
         if self.transfers.are_running(&self.queue)

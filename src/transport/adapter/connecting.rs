@@ -31,6 +31,7 @@ struct Parameters {
     buffer_size: U16,
 }
 
+#[expect(clippy::large_enum_variant, reason = "one exists at a time, while connecting")]
 enum Stage {
     Connecting(Box<dyn Queue>, ReceiveQueue),
     Trying(AdapterChannel),
@@ -134,7 +135,7 @@ impl Connecting for ConnectingChannel {
         };
         channel.queue.driver.proven();
         if let Some(poll_set) = self.setup.poll_set.take().filter(|_| self.is_dedicated) {
-            poll_set.add(self.transport.adapter.alarm(), self.setup.peer)?;
+            poll_set.add(self.transport.adapter.event_fd(), self.setup.peer)?;
             channel.dedicated =
                 Some(Dedicated { poll_set, signal: self.setup.signal.clone(), is_watched: false });
         }

@@ -159,15 +159,15 @@ pub trait Adapter: Pinner {
     /// Reports a batch of events, and says whether there may be more. One thread at a time polls.
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool;
 
-    /// Requests a notification: the next completion makes [`alarm`](Self::alarm) readable.
+    /// Requests a notification: the next completion makes [`event_fd`](Self::event_fd) readable.
     fn arm(&self);
 
     /// The descriptor to sleep on. It becomes readable at a completion after [`arm`](Self::arm),
     /// and at an asynchronous event of the device.
-    fn alarm(&self) -> BorrowedFd<'_>;
+    fn event_fd(&self) -> BorrowedFd<'_>;
 
     /// Acknowledges the notifications, and reports the device's asynchronous events.
-    fn clear_alarm(&self, report: &mut dyn FnMut(Event));
+    fn clear_event_fd(&self, report: &mut dyn FnMut(Event));
 
     /// Ends its use of all buffers, if dropping their pins would not. It is of no more use.
     fn stop(&self) {}

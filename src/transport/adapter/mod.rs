@@ -51,7 +51,8 @@ pub const DEDICATED_RECEIVES: usize = WINDOW as usize + 2 * RECEIVE_BATCH;
 /// Receive buffers go back to the adapter so many at a time.
 pub const RECEIVE_BATCH: usize = 16;
 
-/// What precedes the body in a send. A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
+/// What precedes the body in a send. A change here needs a new
+/// [`WIRE_VERSION`](crate::WIRE_VERSION).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Prefix {
@@ -71,8 +72,9 @@ impl Prefix {
     }
 }
 
-/// Whether `fork` gives the child its own copy of each pinned page at once, as Linux does from 5.12.
-/// Otherwise the parent's next write moves it to a new page, and the adapter keeps the old one.
+/// Whether `fork` gives the child its own copy of each pinned page at once, as Linux does from
+/// 5.12. Otherwise the parent's next write moves it to a new page, and the adapter keeps the old
+/// one.
 pub fn does_fork_copy_pinned_pages() -> bool {
     let system = rustix::system::uname();
     let release = system.release().to_string_lossy();
@@ -162,7 +164,8 @@ impl AdapterTransport {
         // With few buffers, none can be left waiting for a batch to fill.
         while idle.len() > (self.receive_count / 8).min(RECEIVE_BATCH - 1) {
             let receive = |&index: &u16| {
-                // SAFETY: the adapter uses no receive buffer once it is stopped and the pin dropped.
+                // SAFETY: the adapter uses no receive buffer once it is stopped and the pin
+                // dropped.
                 let bytes = unsafe { self.receives.lend(index.into()) };
                 Receive { index, bytes, key: self.receives.key() }
             };
@@ -280,12 +283,12 @@ impl Transport for AdapterTransport {
         }
     }
 
-    fn alarm(&self) -> Option<BorrowedFd<'_>> {
-        Some(self.adapter.alarm())
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.adapter.event_fd())
     }
 
-    fn clear_alarm(&self) {
-        self.adapter.clear_alarm(&mut |event| self.dispatch(event));
+    fn clear_event_fd(&self) {
+        self.adapter.clear_event_fd(&mut |event| self.dispatch(event));
     }
 
     fn halt(&self) {

@@ -202,11 +202,11 @@ impl Adapter for Fabric {
         });
     }
 
-    fn alarm(&self) -> BorrowedFd<'_> {
+    fn event_fd(&self) -> BorrowedFd<'_> {
         self.wait_object.as_fd()
     }
 
-    fn clear_alarm(&self, _: &mut dyn FnMut(Event)) {
+    fn clear_event_fd(&self, _: &mut dyn FnMut(Event)) {
         let State { endpoint, poll_state, .. } = &mut *self.state.lock();
         self.wait_object.disarm(
             &mut poll_state.wait_state,
@@ -215,7 +215,7 @@ impl Adapter for Fabric {
     }
 
     fn stop(&self) {
-        self.clear_alarm(&mut |_| ());
+        self.clear_event_fd(&mut |_| ());
         let mut state = self.state.lock();
         // rxm cannot be closed with an arrival that it has yet to see.
         state.with_endpoint(|endpoint, _| {

@@ -88,10 +88,11 @@ impl Queue for PeerQueue {
         let Some(peer) = &self.peer else { return Ok(0) };
         let posted = self.fabric.with_endpoint(|endpoint, poll_state| {
             let mut taken = 0;
-            // SAFETY: the caller's condition.
-            while taken < batch.len()
-                && unsafe { endpoint.post(self.id, peer.handle, &batch[taken]) }?
-            {
+            for work in batch {
+                // SAFETY: the caller's condition.
+                if !unsafe { endpoint.post(self.id, peer.handle, work) }? {
+                    break;
+                }
                 taken += 1;
             }
             poll_state.wait_state.had_activity |= taken > 0;
@@ -145,8 +146,8 @@ impl Display for PeerQueue {
 }
 
 /// Posted work cannot be cancelled on an endpoint that other peers still need. So this leaves the
-/// buffers of any sends with the endpoint. The address stays too: removing one with work outstanding
-/// is undefined.
+/// buffers of any sends with the endpoint. The address stays too: removing one with work
+/// outstanding is undefined.
 impl Drop for PeerQueue {
     fn drop(&mut self) {
         let fabric = &*self.fabric;

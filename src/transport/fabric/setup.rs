@@ -41,8 +41,8 @@ const USUAL_UNIVERSE: u32 = 256;
 
 const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
 
-/// Opens the best provider that is allowed, for `size` peers that may be spread over hosts. Its keys
-/// work for any peer, so transfers are direct only if the peers `are_trusted`.
+/// Opens the best provider that is allowed, for `size` peers that may be spread over hosts. Its
+/// keys work for any peer, so transfers are direct only if the peers `are_trusted`.
 pub fn open(
     settings: &Settings,
     preferences: &Preferences,
@@ -90,8 +90,8 @@ pub fn open(
     opened.map_err(SetupError)
 }
 
-/// Runs a `call` that may start libfabric for a job of `size`, with the settings that it needs to be
-/// safe. It takes them only from the environment, where the user's own values win.
+/// Runs a `call` that may start libfabric for a job of `size`, with the settings that it needs to
+/// be safe. It takes them only from the environment, where the user's own values win.
 fn with_safe_defaults<T>(size: u32, call: impl FnOnce() -> T) -> T {
     // Otherwise efa aborts at a fork, unless both the kernel and rdma-core are recent.
     let mut defaults = vec![c"FI_EFA_FORK_SAFE=1"];

@@ -32,7 +32,7 @@ pub struct WaitState {
     /// would wake the progress thread for nothing.
     is_listening: bool,
     pause: Option<Duration>,
-    /// Something has happened since the alarm was last armed.
+    /// Something has happened since the wait object was last armed.
     pub had_activity: bool,
     quiet_since: Instant,
 }
@@ -82,8 +82,8 @@ impl WaitObject {
         self.set_timer(wait_state, pause);
     }
 
-    /// Makes sure of a poll soon, for work that came after the alarm was armed. If that is only
-    /// work that was refused again, a timer that is running will do.
+    /// Makes sure of a poll soon, for work that came after the wait object was armed. If that is
+    /// only work that was refused again, a timer that is running will do.
     #[inline]
     pub fn poll_soon(&self, wait_state: &mut WaitState, needs_polling: bool) {
         let is_late = wait_state.pause.map_or(needs_polling, |pause| {

@@ -153,11 +153,11 @@ impl Transport for Shm {
         }
     }
 
-    fn alarm(&self) -> Option<BorrowedFd<'_>> {
+    fn event_fd(&self) -> Option<BorrowedFd<'_>> {
         Some(self.doorbell.as_fd())
     }
 
-    fn clear_alarm(&self) {
+    fn clear_event_fd(&self) {
         self.doorbell.clear();
     }
 }

@@ -5,8 +5,9 @@ use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 
 /// What carries a port's packets.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Medium {
+    #[default]
     InfiniBand,
     Ethernet,
 }
@@ -28,7 +29,7 @@ pub fn choose_partition(mut keys: impl Iterator<Item = u16>) -> u16 {
 }
 
 /// One port of one device.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Port {
     pub device: String,
     pub number: u8,

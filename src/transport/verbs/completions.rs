@@ -50,7 +50,7 @@ pub struct Completions {
     channel: Owned<ibv_comp_channel>,
     domain: Arc<Domain>,
     /// Watches the channel and the device.
-    alarm: Poller,
+    event_fd: Poller,
     /// The depth of each send queue.
     depth: usize,
     /// The number of queues that the config would like the peers spread over.
@@ -65,8 +65,9 @@ impl Completions {
         spread: usize,
     ) -> Result<Self, OsError> {
         let (verbs, context) = (domain.context.verbs, domain.context.as_ptr());
-        let alarm = Poller::new()?;
-        // SAFETY: the device is open for as long as the channel, and each keeps its descriptor open.
+        let event_fd = Poller::new()?;
+        // SAFETY: the device is open for as long as the channel, and each keeps its descriptor
+        // open.
         let channel = unsafe {
             let channel = Owned::new(
                 (verbs.ibv_create_comp_channel)(context),
@@ -75,13 +76,13 @@ impl Completions {
             for descriptor in [(*channel.as_ptr()).fd, (*context).async_fd] {
                 let descriptor = BorrowedFd::borrow_raw(descriptor);
                 rustix::io::ioctl_fionbio(descriptor, true).map_err(std::io::Error::from)?;
-                alarm.add(descriptor, 0)?;
+                event_fd.add(descriptor, 0)?;
             }
             channel
         };
-        domain.silent_failures.iter().try_for_each(|checks| alarm.add(&**checks, 0))?;
+        domain.silent_failures.iter().try_for_each(|checks| event_fd.add(&**checks, 0))?;
         let receives = new_queue(&domain, &channel, receives)?;
-        Ok(Self { sends: OnceLock::new(), receives, channel, domain, alarm, depth, spread })
+        Ok(Self { sends: OnceLock::new(), receives, channel, domain, event_fd, depth, spread })
     }
 
     pub fn for_receives(&self) -> *mut ibv_cq {
@@ -161,12 +162,12 @@ impl Completions {
         }
     }
 
-    pub fn alarm(&self) -> BorrowedFd<'_> {
-        self.alarm.as_fd()
+    pub fn event_fd(&self) -> BorrowedFd<'_> {
+        self.event_fd.as_fd()
     }
 
     /// Takes the channel's events, and reports the device's.
-    pub fn clear_alarm(&self, report: &mut dyn FnMut(Event)) {
+    pub fn clear_event_fd(&self, report: &mut dyn FnMut(Event)) {
         let _uncancelled = cancellation::Disabled::enter();
         let (verbs, context) = (self.domain.context.verbs, self.domain.context.as_ptr());
         let (mut queue, mut unused, mut event) =
@@ -184,7 +185,7 @@ impl Completions {
             // The descriptors of a device that has been removed stay readable for ever.
             if !matches!(last_error().0, libc::EAGAIN | libc::EINTR) {
                 for descriptor in [(*self.channel.as_ptr()).fd, (*context).async_fd] {
-                    self.alarm.remove(BorrowedFd::borrow_raw(descriptor));
+                    self.event_fd.remove(BorrowedFd::borrow_raw(descriptor));
                 }
                 report(Event::Broken(Fault::Adapter("the device has gone")));
             }

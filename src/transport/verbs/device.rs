@@ -85,19 +85,7 @@ pub unsafe fn name_of(device: *const ibv_device) -> String {
 }
 
 fn unusable(device: String, number: u8, obstacle: String) -> Port {
-    Port {
-        device,
-        number,
-        obstacle: Some(obstacle),
-        medium: Medium::InfiniBand,
-        lid: 0,
-        partition: 0,
-        needs_route_header: false,
-        mtu: 0,
-        longest_message: 0,
-        speed: 0,
-        gids: Vec::new(),
-    }
+    Port { device, number, obstacle: Some(obstacle), ..Port::default() }
 }
 
 impl Context {
@@ -205,7 +193,8 @@ impl Context {
 
     fn partition_key(&self, port: u8, index: u16) -> u16 {
         let mut key = 0;
-        // SAFETY: the device is open, and the key is writable. A failure leaves one that is invalid.
+        // SAFETY: the device is open, and the key is writable. A failure leaves one that is
+        // invalid.
         unsafe { (self.verbs.ibv_query_pkey)(self.as_ptr(), port, index.into(), &mut key) };
         u16::from_be(key)
     }

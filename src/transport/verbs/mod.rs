@@ -1,4 +1,5 @@
-//! InfiniBand and RoCE, through libibverbs: an [`Adapter`] with a reliable queue pair for each peer.
+//! InfiniBand and RoCE, through libibverbs: an [`Adapter`] with a reliable queue pair for each
+//! peer.
 
 mod choice;
 mod completions;
@@ -118,11 +119,11 @@ impl Adapter for VerbsAdapter {
         self.completions.arm();
     }
 
-    fn alarm(&self) -> BorrowedFd<'_> {
-        self.completions.alarm()
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.completions.event_fd()
     }
 
-    fn clear_alarm(&self, report: &mut dyn FnMut(Event)) {
-        self.completions.clear_alarm(report);
+    fn clear_event_fd(&self, report: &mut dyn FnMut(Event)) {
+        self.completions.clear_event_fd(report);
     }
 }

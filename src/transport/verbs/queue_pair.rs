@@ -21,7 +21,8 @@ use crate::transport::adapter::{Action, QueueId, Work};
 /// usual packed put.
 const INLINE_SIZES: [u32; 4] = [188, 124, 60, 0];
 
-/// A sender that finds no receive buffer tries again after 0.64 ms, for ever: its peer is only slow.
+/// A sender that finds no receive buffer tries again after 0.64 ms, for ever: its peer is only
+/// slow.
 const NOT_READY_DELAY: u8 = 12;
 pub const RETRIES: u8 = 7;
 

@@ -38,7 +38,8 @@ impl CmConnection {
         timeout: Duration,
     ) -> Result<Self, OsError> {
         let (address, mut id) = (SocketAddrAny::from(SocketAddr::new(host, 0)), ptr::null_mut());
-        // SAFETY: the channel keeps its descriptor open and outlives the id, and the address is valid.
+        // SAFETY: the channel keeps its descriptor open and outlives the id, and the address is
+        // valid.
         unsafe {
             let channel = Owned::new(
                 (manager.rdma_create_event_channel)(),

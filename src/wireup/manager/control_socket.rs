@@ -228,7 +228,8 @@ impl Wireup {
     }
 }
 
-/// Whether a negotiation that ended with `fault`, after we had `offered` a transport, is worth repeating.
+/// Whether a negotiation that ended with `fault`, after we had `offered` a transport, is worth
+/// repeating.
 fn may_pass(fault: Fault, offered: Option<TransportKind>) -> bool {
     // What an adapter lacks is nearly always locked memory, whose limit does not change.
     let is_adapter = matches!(offered, Some(TransportKind::Verbs | TransportKind::Fabric));

@@ -39,7 +39,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Greets the launcher.
+    /// Initializes PMI, and asks the launcher for its limits.
     pub fn connect(address: Address, timeout: Duration) -> Result<Self, SetupError> {
         let (mut wire, place) = match address {
             Address::Inherited { socket, place } => (Wire::new(socket, timeout), place),

@@ -32,7 +32,7 @@ pub struct Client {
 }
 
 impl Client {
-    /// Greets the launcher.
+    /// Loads libpmix and initializes it.
     pub fn connect(timeout: Duration) -> Result<Self, SetupError> {
         // A static program would load it beside a second C library, and crash in its threads.
         if Scope::all().next().is_none_or(|global| global.address(c"malloc").is_none()) {
