@@ -60,6 +60,22 @@ impl<T: Default> Fifo<T> {
         Some(value)
     }
 
+    /// The first value, which [`skip`](Self::skip) then pops.
+    #[inline(always)]
+    pub fn front(&self) -> Option<&T> {
+        if self.is_empty() {
+            None
+        } else {
+            self.slots.get(self.head & self.slots.len().wrapping_sub(1))
+        }
+    }
+
+    /// Pops a first value that owns nothing, and so can stand for a default.
+    #[inline(always)]
+    pub fn skip(&mut self) {
+        self.head += 1;
+    }
+
     /// Gives back the room beyond `keep` that is not in use.
     pub fn shrink_to(&mut self, keep: usize) {
         let capacity = keep.max(self.len()).next_power_of_two();
