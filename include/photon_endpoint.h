@@ -172,7 +172,7 @@ int photon_connect(const char *host,
                    photonEndpoint *out);
 
 /**
- * Gives what carries the connection: "verbs" or "tcp".
+ * Gives what carries the connection: "shm", "verbs", "fabric" or "tcp".
  */
 int photon_endpoint_transport(photonEndpoint ep, const char **name);
 
