@@ -7,6 +7,8 @@
 //!
 //! The progress thread does all this, so no post waits for a handshake.
 
+#![forbid(unsafe_code)]
+
 mod acceptor;
 mod address;
 mod blocking_dial;
