@@ -384,8 +384,10 @@ mod tests {
         assert_eq!(index.find(extent(u64::MAX - 1, u64::MAX)), Some(20_000));
     }
 
-    /// Each shape gives range `i` of `n`.
-    const SHAPES: [(&str, fn(u64, u64) -> Extent); 8] = [
+    /// Gives range `i` of `n`.
+    type Shape = fn(u64, u64) -> Extent;
+
+    const SHAPES: [(&str, Shape); 8] = [
         ("separate", |i, _| extent(64 * i, 64 * i + 48)),
         ("identical", |_, _| extent(0, 4096)),
         ("sliding", |i, n| extent(i, i + 4 * n)),

@@ -225,3 +225,19 @@ impl Drop for Pool {
             .for_each(|(part, _)| unregister(part.address, part.len));
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn dropping_a_pool_ends_its_registrations() {
+        static REGISTRY: Registry = Registry::empty();
+        let pool = Pool::new(&REGISTRY, None);
+        let allocations = [8, 2 << 20].map(|size| pool.allocate(size).unwrap());
+        let is_open = |at: Remote| REGISTRY.open(at.key.fingerprint(), at.address, 8).is_ok();
+        assert_eq!(allocations.map(is_open), [true; 2]);
+        drop(pool);
+        assert_eq!(allocations.map(is_open), [false; 2]);
+    }
+}
