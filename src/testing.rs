@@ -1,10 +1,14 @@
 //! What the unit tests share.
 
+pub mod panics;
+pub mod ranks;
+
 use std::cell::Cell;
 
 use proptest::test_runner::{Config, RngSeed};
 use rustix::mm::{MprotectFlags, mprotect};
 
+pub use self::panics::{Layer, panic_point};
 use crate::memory::{Extent, Registry, Remote, accessible};
 use crate::sys::bytes::Destination;
 use crate::sys::mapping::Mapping;
@@ -59,6 +63,9 @@ pub struct Arena {
     pub registry: &'static Registry,
     bytes: Destination<'static>,
 }
+
+// SAFETY: its bytes are only ever copied, as those of any registered memory are.
+unsafe impl Sync for Arena {}
 
 impl Arena {
     /// Zeroed memory, with a registry of its own.

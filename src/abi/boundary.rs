@@ -61,7 +61,11 @@ impl Call {
         let guarded = AssertUnwindSafe(
             #[inline(always)]
             || match body() {
-                Ok(()) => PHOTON_OK,
+                Ok(()) => {
+                    #[cfg(test)]
+                    crate::testing::panic_point(crate::testing::Layer::Abi);
+                    PHOTON_OK
+                }
                 Err(error) => self.code_for(error, special),
             },
         );

@@ -29,6 +29,8 @@ mod process;
 mod rendezvous;
 mod requests;
 mod share;
+#[cfg(test)]
+mod tests;
 pub mod types;
 mod windows;
 

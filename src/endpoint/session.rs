@@ -181,6 +181,8 @@ impl Handler for Session {
     }
 
     fn completed(&mut self, token: Token, outcome: Result<(), Fault>) {
+        #[cfg(test)]
+        crate::testing::panic_point(crate::testing::Layer::Endpoint);
         match token {
             Token::Message if outcome.is_ok() => self.outgoing.note_sent(),
             Token::Credit => self.is_credit_queued = false,

@@ -152,6 +152,8 @@ impl Session {
     /// Does what was to follow an operation that has succeeded.
     #[inline(always)]
     pub fn succeed(&mut self, then: Continuation) {
+        #[cfg(test)]
+        crate::testing::panic_point(crate::testing::Layer::Job);
         match then {
             Continuation::Report { local, .. } => {
                 self.unfinished -= 1;

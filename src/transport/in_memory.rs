@@ -97,7 +97,10 @@ impl Channel for Pipe {
     }
 
     fn send(&mut self, header: Header, body: Source<'_>) -> bool {
-        self.outgoing.try_send((header, body.to_vec())).is_ok()
+        let is_sent = self.outgoing.try_send((header, body.to_vec())).is_ok();
+        #[cfg(test)]
+        crate::testing::panic_point(crate::testing::Layer::Transport);
+        is_sent
     }
 
     fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {

@@ -329,6 +329,8 @@ impl<T: Token> Link<T> {
     /// Gives true, for the sake of `&&`.
     #[inline(always)]
     fn count_frame(&mut self, tag: Tag) -> bool {
+        #[cfg(test)]
+        crate::testing::panic_point(crate::testing::Layer::Rma);
         let sequence = &mut self.sequence;
         sequence.sent += 1;
         sequence.told = sequence.tellable();

@@ -122,6 +122,8 @@ impl Wireup {
     /// Connects to a rank, unless that has begun already. One that `is_near` is known to be in our
     /// network namespace.
     pub fn connect(&mut self, peer: PeerId, (target, is_near): (Target, bool), plan: Plan) {
+        #[cfg(test)]
+        crate::testing::panic_point(crate::testing::Layer::Wireup);
         let (peer_state, timeout) = (self.peers.entry(peer).or_default(), plan.timeout);
         if peer_state.plan.is_none() && !peer_state.is_connected && !peer_state.has_ended {
             peer_state.plan = Some(plan);
