@@ -93,7 +93,12 @@ pub fn forget(extent: Extent) {
 
 #[inline(always)]
 fn check(bytes: Source<'_>, right: Right) -> Result<(), Refusal> {
-    if is_on_known_page(bytes, right) { Ok(()) } else { check_each_group(bytes, right) }
+    // Miri cannot ask the kernel, and checks every access itself.
+    if cfg!(miri) || is_on_known_page(bytes, right) {
+        Ok(())
+    } else {
+        check_each_group(bytes, right)
+    }
 }
 
 #[inline(always)]

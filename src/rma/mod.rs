@@ -16,6 +16,8 @@ mod operation;
 mod peer;
 mod progress;
 mod queue;
+#[cfg(test)]
+mod tests;
 mod wait;
 mod wakeup;
 mod worker;

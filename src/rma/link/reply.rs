@@ -32,7 +32,7 @@ impl<T: Token> Link<T> {
         }
         let mut fragment = None;
         while let Some(&reply) = self.target.replies.front()
-            && self.sequence.has_room(self.capabilities.window)
+            && self.has_room_in_window()
             && let Some(left) = self.send_reply(reply, &mut fragment, handler)
         {
             self.target.replies.pop_front();

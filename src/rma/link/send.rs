@@ -223,6 +223,18 @@ impl<T: Token> Link<T> {
             && !self.target.has_left
     }
 
+    /// Whether another frame may be sent. A peer that only receives sends no frame that could bring
+    /// an acknowledgement, so a window that seems full may have been opened from the side.
+    #[inline(always)]
+    pub(super) fn has_room_in_window(&mut self) -> bool {
+        self.sequence.has_room(self.capabilities.window) || self.reopen_window()
+    }
+
+    #[cold]
+    fn reopen_window(&mut self) -> bool {
+        self.read_side_acknowledgement() && self.sequence.has_room(self.capabilities.window)
+    }
+
     /// Sends the next frame of `operation`.
     #[inline(always)]
     pub(super) fn send_frame_of(&mut self, operation: &Operation<'_>, stage: Stage) -> Step {
@@ -234,9 +246,7 @@ impl<T: Token> Link<T> {
             }
             Stage::Mapped { .. } | Stage::Direct => unreachable!("those stages send no frame"),
         };
-        if !self.sequence.has_room(self.capabilities.window)
-            || (is_awaited && !self.pending.make_room())
-        {
+        if !self.has_room_in_window() || (is_awaited && !self.pending.make_room()) {
             return Step::Blocked;
         }
         let last = if is_awaited { Step::Awaits(Wait::Acknowledgement) } else { Step::Done };
