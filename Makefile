@@ -107,7 +107,7 @@ uninstall: ## Remove what `make install` installed
 	@$(refresh_loader_cache)
 
 DIST_FILES := $(wildcard .ci .gitignore *.md *.toml Cargo.lock LICENSE Makefile \
-  benches c_tests crates docs examples fuzz/Cargo.* fuzz/fuzz_targets include pkgconfig proptest-regressions scripts src)
+  benches c_tests crates docs examples fuzz/Cargo.* fuzz/fuzz_targets fuzz/harness include pkgconfig proptest-regressions scripts src)
 
 dist: ## Pack the sources into build/photon-VERSION.tar.gz
 	@mkdir -p $(BUILD)

@@ -33,6 +33,9 @@ mod transport;
 mod wireup;
 
 #[cfg(any(test, fuzzing))]
+#[path = "../fuzz/harness/mod.rs"]
+pub mod fuzzing;
+#[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod testing;
 

@@ -7,7 +7,7 @@ pub mod external;
 mod inheritance;
 mod job_step;
 mod mpi;
-mod pmi;
+pub(crate) mod pmi;
 mod tcp;
 
 use std::ffi::{c_int, c_void};

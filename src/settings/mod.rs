@@ -20,7 +20,7 @@ use crate::sys::interfaces;
 use crate::sys::ports::Ports;
 use crate::{Rank, log};
 
-const PREFIX: &str = "PHOTON_";
+pub(crate) const PREFIX: &str = "PHOTON_";
 
 /// A way to reach another rank.
 #[derive(
@@ -159,7 +159,7 @@ impl Settings {
         Instant::now() + self.timeout.mul_f64(0.9)
     }
 
-    fn read(environment: &Environment) -> (Self, Result<(), SetupError>) {
+    pub(crate) fn read(environment: &Environment) -> (Self, Result<(), SetupError>) {
         let mut settings = Self::default();
         let mut complaints = Vec::new();
         for variable in VARIABLES {
@@ -195,14 +195,14 @@ impl Settings {
 /// The `PHOTON_*` variables, by name.
 type Environment = BTreeMap<String, OsString>;
 
-fn ours(all: impl Iterator<Item = (OsString, OsString)>) -> Environment {
+pub(crate) fn ours(all: impl Iterator<Item = (OsString, OsString)>) -> Environment {
     all.map(|(name, value)| (name.to_string_lossy().into_owned(), value))
         .filter(|(name, _)| name.starts_with(PREFIX))
         .collect()
 }
 
 /// A warning for each name that the table lacks.
-fn unknown_names(environment: &Environment) -> impl Iterator<Item = String> {
+pub(crate) fn unknown_names(environment: &Environment) -> impl Iterator<Item = String> {
     let known = || VARIABLES.iter().map(|variable| variable.name);
     let unknown = environment.keys().filter(move |name| known().all(|known| known != *name));
     unknown.filter_map(move |name| {

@@ -11,6 +11,7 @@ use crate::Rank;
 use crate::bootstrap::{Exchange, Place};
 use crate::error::SetupError;
 use crate::job::{Config, Job, Limits};
+use crate::memory::Registry;
 use crate::settings::{Preferences, Settings, TransportKind};
 
 /// How long a test may take, even under a sanitizer on a busy machine.
@@ -74,22 +75,31 @@ pub fn on_threads<T: Send + 'static>(
     threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
 }
 
-/// Starts a job that uses one `transport`. Gives each rank, and its registered memory.
+/// Starts one rank of a job that uses one `transport`.
+pub fn join(
+    exchange: &mut dyn Exchange,
+    transport: TransportKind,
+    registry: &'static Registry,
+) -> Arc<Job> {
+    let limits = Limits {
+        id_len: 64,
+        eager_len: Some(256),
+        packed_len: 128,
+        requests: REQUESTS,
+        unreceived: 1 << 20,
+        request_slots: 1 << 10,
+    };
+    let config = Config { limits, preferences: Preferences::default() };
+    let settings = Settings { transports: Some(vec![transport]), ..Settings::default() };
+    Job::start(exchange, &settings, Ok(config), registry).unwrap()
+}
+
+/// Starts all the ranks of such a job. Gives each, and its registered memory.
 pub fn start(size: u32, transport: TransportKind) -> Vec<(Arc<Job>, Arena)> {
     let rounds = Arc::<Rounds>::default();
     on_threads(size, move |rank| {
-        let limits = Limits {
-            id_len: 64,
-            eager_len: Some(256),
-            packed_len: 128,
-            requests: REQUESTS,
-            unreceived: 1 << 20,
-            request_slots: 1 << 10,
-        };
-        let config = Config { limits, preferences: Preferences::default() };
-        let settings = Settings { transports: Some(vec![transport]), ..Settings::default() };
         let mut exchange = InProcess { rank, size, round: 0, rounds: rounds.clone() };
         let memory = Arena::new(MEMORY);
-        (Job::start(&mut exchange, &settings, Ok(config), memory.registry).unwrap(), memory)
+        (join(&mut exchange, transport, memory.registry), memory)
     })
 }

@@ -3,7 +3,7 @@
 //! A launcher expects each process to initialize PMI once and to finalize it once, and may not
 //! accept a second initialization. So the [`session`] outlives `photon_finalize`, and ends at exit.
 
-pub(super) mod pmi1;
+pub(crate) mod pmi1;
 mod pmix;
 mod session;
 
@@ -17,7 +17,7 @@ use crate::error::SetupError;
 use crate::{Rank, log};
 
 /// A connection to the launcher, in one of its protocols.
-pub(super) trait Client: Send {
+pub(crate) trait Client: Send {
     /// Where the launcher has put this process.
     fn place(&self) -> Place;
 
