@@ -1,38 +1,31 @@
 /* What the short paths over shared memory must never do. Timings are left to the benchmarks. */
 #include "harness/harness.h"
 
-#include <linux/filter.h>
 #include <linux/seccomp.h>
+#include <sched.h>
 #include <stdatomic.h>
-#include <sys/ioctl.h>
-#include <sys/prctl.h>
 #include <sys/syscall.h>
-#include <unistd.h>
 
-static _Atomic int notifications = -1;
-static atomic_size_t system_calls;
+static atomic_size_t excusable_calls;
+static atomic_int other_call = -1;
 
-/* Counts each call that the filter reports, and lets it go on. */
-static void count_system_calls(int unused) {
-    (void)unused;
-    while (notifications < 0)
-        sleep_ms(1);
-    for (struct seccomp_notif call = {0};
-         ioctl(notifications, SECCOMP_IOCTL_NOTIF_RECV, &call) == 0; call = (struct seccomp_notif){0}) {
-        struct seccomp_notif_resp go_on = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
-        system_calls++;
-        ioctl(notifications, SECCOMP_IOCTL_NOTIF_SEND, &go_on);
-    }
+/* A rank that loses its processor for a while is rightly woken, waited for, or written to directly. */
+static void count_call(const struct seccomp_data *call) {
+    if (call->nr == SYS_write || call->nr == SYS_futex || call->nr == SYS_sched_yield ||
+        call->nr == SYS_process_vm_writev || call->nr == SYS_process_vm_readv)
+        excusable_calls++;
+    else
+        other_call = call->nr;
 }
 
-/* Those of this thread only. */
-static void report_system_calls(void) {
-    struct sock_filter rule = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF);
-    pthread_detach(spawn(count_system_calls, 0));
-    CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
-    notifications = (int)syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER,
-                                 SECCOMP_FILTER_FLAG_NEW_LISTENER, &(struct sock_fprog){1, &rule});
-    CHECK(notifications >= 0);
+/* Two ranks on one processor would have to wake each other in every round. */
+static void take_own_processor(void) {
+    cpu_set_t set;
+    CHECK_EQ(sched_getaffinity(0, sizeof set, &set), 0);
+    for (int each = 0, position = 0; each < CPU_SETSIZE; each++)
+        if (CPU_ISSET(each, &set) && position++ % 2 != my_rank)
+            CPU_CLR(each, &set);
+    CHECK_EQ(sched_setaffinity(0, sizeof set, &set), 0);
 }
 
 /* The helpers yield while they wait. */
@@ -54,24 +47,31 @@ static void exchange(struct ring ring, int count) {
         spin_for(LEDGER);
 }
 
-/*
- * A rank that loses its processor for a while is rightly woken, so the case looks for one long run
- * in which neither does.
- */
+/* Gives the number of rounds in which this rank has made such a call. */
+static size_t run_rounds(struct ring whole, size_t count) {
+    const size_t sizes[] = {8, 128, KIB};
+    size_t disturbed = 0;
+    for (size_t round = 0; round < count; round++) {
+        size_t before = excusable_calls;
+        exchange(ring_slice(whole, 0, sizes[round % 3]), round % 2 ? 1 : 16);
+        disturbed += excusable_calls != before;
+    }
+    return disturbed;
+}
+
 CASE(conversation_and_bursts_need_no_system_call_and_no_allocation, EXACTLY(2),
      .transports = "shm") {
-    const size_t sizes[] = {8, 128, KIB};
+    enum { WARM_UP = 600, ROUNDS = 30000, QUEUES = 8 };
     struct ring whole = start_ring(KIB);
-    report_system_calls();
-    for (int clean = false; !clean;) {
-        size_t before = system_calls + allocations_on_this_thread();
-        for (size_t round = 0; round < 300; round++)
-            exchange(ring_slice(whole, 0, sizes[round % 3]), round % 2 ? 1 : 16);
-        int ours = system_calls + allocations_on_this_thread() == before;
-        photon_rid request;
-        OK(photon_collective_init(PHOTON_COLL_ALLREDUCE, by_value(0), &request, NO_LCE));
-        OK(photon_collective_join(request, &ours, &clean, 1, PHOTON_INT32,
-                                  &(photon_coll_op){PHOTON_COLL_OP_MIN}));
-    }
+    watch_calls(count_call);
+    take_own_processor();
+    run_rounds(whole, WARM_UP);
+    size_t allocations = allocations_on_this_thread();
+    other_call = -1;
+    size_t disturbed = run_rounds(whole, ROUNDS);
+    CHECK_EQ(other_call, -1);
+    /* A queue gets its memory when a round is first disturbed, and keeps it. */
+    CHECK_AT_MOST(allocations_on_this_thread() - allocations, QUEUES);
+    CHECK_AT_MOST(disturbed, ROUNDS / 20);
     check_pattern(whole.target, pattern(previous_rank, 0));
 }

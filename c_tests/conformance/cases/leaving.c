@@ -1,7 +1,10 @@
 /* What finalize and exit do about work that is not finished. */
 #include "harness/harness.h"
 
+#include <errno.h>
+#include <signal.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 enum { LEAVER = 0, OTHER = 1 };
@@ -195,5 +198,121 @@ CASE(finalize_sends_an_atomic_and_stores_no_previous_value, EXACTLY(2), .breaker
     }
     await_exit_of(LEAVER);
     CHECK_EQ(*word, before + 1);
+    finalize();
+}
+
+/* It is shared with a child, so it can still be looked at when that has exited. */
+static buffer fetched;
+
+/* The owner cannot answer until leaving has begun. */
+static void leave_with_a_get_outstanding(int by_exit) {
+    deny_cross_memory(EPERM);
+    ring = start_ring(LARGE);
+    check_put_round(ring);
+    barrier();
+    if (my_rank == OTHER)
+        return;
+    stop_rank(OTHER);
+    buffer into = register_range(fetched);
+    GET(OTHER, slice(into, 0, SMALL), ring.next_source, 1, 0, NO_RCE);
+    GET(OTHER, into, ring.next_source, 2, 0, NO_RCE);
+    pthread_t resumer = spawn(resume_soon, OTHER);
+    if (by_exit)
+        exit(EXIT_SUCCESS);
+    finalize();
+    join(resumer);
+}
+
+static void check_get_is_abandoned(bool by_exit) {
+    void *shared = mmap(NULL, LARGE, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_ANONYMOUS, -1, 0);
+    CHECK(shared != MAP_FAILED);
+    blank(fetched = buffer_at(shared, LARGE));
+    if (my_rank == LEAVER && by_exit)
+        play_rank_in_child(leave_with_a_get_outstanding, by_exit);
+    else
+        leave_with_a_get_outstanding(by_exit);
+    if (my_rank == LEAVER) {
+        resume_rank(OTHER);
+        linger();
+        check_blank(fetched);
+    }
+    barrier();
+    if (my_rank == OTHER)
+        finalize();
+}
+
+/* An adapter's read cannot be stopped, so leaving waits for it instead. */
+CASE(finalize_leaves_the_buffer_of_an_outstanding_get_alone, EXACTLY(2), .transports = "shm,tcp") {
+    check_get_is_abandoned(false);
+}
+
+CASE(exit_leaves_the_buffer_of_an_outstanding_get_alone, EXACTLY(2), .transports = "shm,tcp") {
+    check_get_is_abandoned(true);
+}
+
+enum { IN_FRAME = 16 << 10 };
+
+/* Stands for a `main` that returns. The frames of `exit` then lie where its buffer was. */
+__attribute__((noinline)) static void offer_a_buffer_in_this_frame(void) {
+    static int64_t sum;
+    uint8_t bytes[IN_FRAME];
+    buffer_of(OTHER, register_range(BYTES_IN(bytes)));
+    /* This keeps the exit waiting until the other rank has made its puts. */
+    join_sum(PHOTON_COLL_IALLREDUCE, &sum);
+    barrier();
+}
+
+CASE(puts_to_a_buffer_in_the_frame_of_main_fail_once_it_has_returned, EXACTLY(2),
+     .transports = "shm,tcp", .may_print = true) {
+    start();
+    if (my_rank == LEAVER) {
+        offer_a_buffer_in_this_frame();
+        exit_now();
+    }
+    buffer source = fill(new_registered(IN_FRAME), pattern(my_rank, 0));
+    buffer gone = buffer_of(LEAVER, source);
+    barrier();
+    linger();
+    expect_failed_operation(try_put(LEAVER, source, gone, 1, 0, NO_RCE), 1, LEAVER);
+    source.size = SMALL;
+    gone = slice(gone, IN_FRAME - SMALL, SMALL);
+    expect_failed_operation(try_put(LEAVER, source, gone, 2, 0, NO_RCE), 2, LEAVER);
+    int64_t sum;
+    join_sum(PHOTON_COLL_ALLREDUCE, &sum);
+    CHECK_EQ(sum, 3);
+    finalize();
+}
+
+static pthread_t waiting_thread;
+
+static void exit_from_handler(int number) {
+    (void)number;
+    exit_now();
+}
+
+static void signal_then_resume(int rank) {
+    linger();
+    pthread_kill(waiting_thread, SIGTERM);
+    resume_soon(rank);
+}
+
+CASE(exit_from_a_signal_handler_during_a_wait_delivers, EXACTLY(2)) {
+    const size_t count = scaled(1000);
+    ring = start_ring(count * MEDIUM);
+    check_transport_to(next_rank);
+    barrier();
+    if (my_rank == LEAVER) {
+        photon_rid never_served = post_recv(OTHER, ring.target, 1);
+        stop_rank(OTHER);
+        for (size_t i = 0; i < count; i++)
+            PUT(OTHER, slot(ring.source, i, MEDIUM), slot(ring.next_target, i, MEDIUM), i, i, 0);
+        signal(SIGTERM, exit_from_handler);
+        waiting_thread = pthread_self();
+        spawn(signal_then_resume, OTHER);
+        fail("the wait has returned %d", photon_wait(never_served));
+    }
+    await_exit_of(LEAVER);
+    expect_remotes(count, LEAVER);
+    check_pattern(ring.target, pattern(LEAVER, 0));
     finalize();
 }

@@ -65,6 +65,23 @@ CASE(broadcast_from_two_roots_does_not_feed_the_next, DISAGREEING) {
     FAILS(try_barrier(WORLD));
 }
 
+/* The root only sends, so it hears of the mismatch in the next collective at the latest. */
+CASE(broadcast_of_other_types_with_the_same_length_fails, DISAGREEING) {
+    const photon_datatype others[] = {PHOTON_INT32, PHOTON_DOUBLE};
+    for (size_t i = 0; i < 2 * COUNT_OF(others); i++) {
+        start_with_buffers(i % 2 ? 2 * LARGE_COLLECTIVE : 8);
+        photon_datatype type = my_rank == 0 ? PHOTON_INT64 : others[i / 2];
+        int result = try_with((struct arguments){PHOTON_COLL_BCAST, type, NO_OP, 0});
+        if (my_rank != 0) {
+            CHECK_EQ(result, PHOTON_ERROR);
+            check_contains(photon_last_error(), "another count, type, operation or root");
+            check_pattern(in, pattern(my_rank, 0));
+        }
+        FAILS(try_barrier(WORLD));
+        finish();
+    }
+}
+
 CASE(members_that_wait_for_each_other_fail, DISAGREEING) {
     shorten_timeout();
     const struct arguments each_waits[] = {

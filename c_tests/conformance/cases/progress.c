@@ -29,7 +29,7 @@ CASE(put_lands_while_both_sides_watch_memory) {
 
 static void get_and_watch_memory(struct ring ring) {
     GET(next_rank, ring.target, ring.next_source, 1, 2, 0);
-    await_pattern(ring.target, pattern(next_rank, 0));
+    await_each_byte(ring.target, pattern(next_rank, 0));
     barrier();
     expect_local(1);
     expect_remote(2, previous_rank);
@@ -45,7 +45,7 @@ CASE(direct_transfers_land_while_both_sides_watch_memory) {
     photon_rid put = direct_put(next_rank, ring.source, ring.next_target);
     photon_rid get = direct_get(next_rank, fetched, ring.next_source);
     await_pattern(ring.target, pattern(previous_rank, 0));
-    await_pattern(fetched, pattern(next_rank, 0));
+    await_each_byte(fetched, pattern(next_rank, 0));
     barrier();
     await_done(put);
     await_done(get);

@@ -145,10 +145,16 @@ void check_blank(buffer range) {
             fail_at_byte(range, i, bytes[i], BLANK);
 }
 
-void await_pattern(buffer range, uint64_t expected) {
+void await_each_byte(buffer range, uint64_t expected) {
     const volatile uint8_t *bytes = bytes_of(range);
     for (size_t i = 0; i < range.size; i++)
         while (bytes[i] != byte_at(expected + i))
             sched_yield();
     atomic_thread_fence(memory_order_acquire);
+}
+
+void await_pattern(buffer range, uint64_t expected) {
+    size_t last_word = range.size > sizeof(uint64_t) ? range.size - sizeof(uint64_t) : 0;
+    await_each_byte(slice(range, last_word, range.size - last_word), expected + last_word);
+    check_pattern(range, expected);
 }

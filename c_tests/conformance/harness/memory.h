@@ -49,7 +49,10 @@ void blank(buffer range);
 void check_pattern(buffer range, uint64_t expected);
 void check_blank(buffer range);
 
-/* Watches the memory, without calling Photon, until it holds the pattern. */
+/* Watches the last word of a put, without calling Photon. Once that is there, all of it must be. */
 void await_pattern(buffer range, uint64_t expected);
+
+/* The same for bytes that may land in any order: those of a get. */
+void await_each_byte(buffer range, uint64_t expected);
 
 #endif

@@ -5,6 +5,7 @@
 
 #include <dirent.h>
 #include <dlfcn.h>
+#include <errno.h>
 #include <fcntl.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -12,6 +13,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
@@ -78,6 +80,36 @@ void deny_cross_memory(int error) {
     deny_call(SYS_process_vm_readv, error);
     deny_call(SYS_process_vm_writev, error);
     CHECK_EQ(syscall(SYS_process_vm_readv, getpid(), NULL, 0, NULL, 0, 0), -1);
+}
+
+static _Atomic int notifications = -1;
+static void (*visit_call)(const struct seccomp_data *call);
+
+static void serve_notifications(int unused) {
+    (void)unused;
+    while (notifications < 0)
+        sleep_ms(1);
+    for (;;) {
+        struct seccomp_notif call = {0};
+        if (ioctl(notifications, SECCOMP_IOCTL_NOTIF_RECV, &call) != 0) {
+            CHECK(errno == EINTR || errno == ENOENT);
+            continue;
+        }
+        struct seccomp_notif_resp go_on = {.id = call.id, .flags = SECCOMP_USER_NOTIF_FLAG_CONTINUE};
+        visit_call(&call.data);
+        ioctl(notifications, SECCOMP_IOCTL_NOTIF_SEND, &go_on);
+    }
+}
+
+void watch_calls(void (*visit)(const struct seccomp_data *call)) {
+    struct sock_filter rule = BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_USER_NOTIF);
+    visit_call = visit;
+    pthread_detach(spawn(serve_notifications, 0));
+    CHECK_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+    notifications =
+        (int)syscall(SYS_seccomp, SECCOMP_SET_MODE_FILTER, SECCOMP_FILTER_FLAG_NEW_LISTENER,
+                     &(struct sock_fprog){1, &rule});
+    CHECK(notifications >= 0);
 }
 
 void enter_namespaces(int flags) {

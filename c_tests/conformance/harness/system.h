@@ -21,6 +21,10 @@ void deny_call(int number, int error);
 /* Makes process_vm_readv and process_vm_writev fail on every thread, as containers often do. */
 void deny_cross_memory(int error);
 
+/* Has another thread show `visit` each system call of this thread, and of those that it starts. */
+struct seccomp_data;
+void watch_calls(void (*visit)(const struct seccomp_data *call));
+
 /* Becomes root of a new user namespace, and enters these others. There must be one thread. */
 void enter_namespaces(int flags);
 
