@@ -1,6 +1,6 @@
 //! A simulated channel, which can have any of the abilities of the real ones.
 //!
-//! Nothing moves until the test calls [`Network::step`], so each run can be repeated from its seed.
+//! Nothing moves until the test calls [`Wire::step`], so each run can be repeated from its seed.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use parking_lot::Mutex;
 
-use super::Memory;
+use super::{Memory, Wire};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Remote, Right};
 use crate::sys::bytes::{Destination, Source};
@@ -73,20 +73,6 @@ impl Network {
         Arc::new(Mutex::new(Self { abilities, memories, directions, random }))
     }
 
-    /// Moves one frame or one transfer of `side`, and says whether there was any.
-    pub fn step(&mut self, side: usize) -> bool {
-        if self.random.bool() {
-            self.move_frame(side) || self.move_transfer(side)
-        } else {
-            self.move_transfer(side) || self.move_frame(side)
-        }
-    }
-
-    /// Whether a real channel would have raised the signal of `side`.
-    pub fn is_signalled(&self, side: usize) -> bool {
-        !(self.directions[1 - side].arrived.is_empty() && self.directions[side].ends.is_empty())
-    }
-
     fn move_frame(&mut self, side: usize) -> bool {
         let ours = &mut self.directions[side];
         let landed = ours.transfers_posted - ours.transfers.len() as u64;
@@ -120,6 +106,21 @@ impl Network {
         });
         ours.ends.push_back(end.unwrap_or_else(TransferEnd::Refused));
         true
+    }
+}
+
+impl Wire for Arc<Mutex<Network>> {
+    fn step(&self, side: usize) -> bool {
+        let network = &mut *self.lock();
+        let is_frame_first = network.random.bool();
+        (is_frame_first && network.move_frame(side))
+            || network.move_transfer(side)
+            || network.move_frame(side)
+    }
+
+    fn take_signal(&self, side: usize) -> bool {
+        let directions = &self.lock().directions;
+        !(directions[1 - side].arrived.is_empty() && directions[side].ends.is_empty())
     }
 }
 

@@ -1,6 +1,6 @@
 //! What the model does not reach: leaving, large counts, and a link with no channel.
 
-use super::channel::{Abilities, Simulated};
+use super::channel::Abilities;
 use super::{Memory, Pair, leaked};
 use crate::error::Fault;
 use crate::numeric::{Element, Operator};
@@ -18,11 +18,12 @@ fn put(bytes: &[u8]) -> Access<'_> {
 #[test]
 fn operations_wait_for_a_channel() {
     let mut pair = Pair::new(Abilities::FRAMES, 0);
+    let channel = std::mem::replace(pair.ends[0].link.channel(), AnyChannel::disconnected());
     pair.ends[0].disconnect(Fault::Dropped);
     pair.ends[0].post(0, put(&[7; 100]));
     pair.run_until_quiet();
     assert_eq!(pair.ends[0].recorder.outcomes(), []);
-    pair.ends[0].link.connect(AnyChannel::new(Simulated::new(&pair.network, 0)));
+    pair.ends[0].link.connect(channel);
     pair.run_until_quiet();
     assert_eq!(pair.ends[0].recorder.outcomes(), [(0, Ok(()))]);
     assert_eq!(pair.ends[1].recorder.ours.read()[..100], [7; 100]);
@@ -50,7 +51,7 @@ fn more_gets_than_a_target_will_hold_wait_at_the_initiator() {
     let mut pair = Pair::new(Abilities { depth: 4096, ..Abilities::FRAMES }, 0);
     let into = leaked(8);
     (0..2000).for_each(|number| pair.ends[0].post(number, Access::Get(into, Memory::remote(0))));
-    while pair.network.lock().step(0) {}
+    while pair.wire.step(0) {}
     pair.run_until_quiet();
     assert_eq!(pair.ends[0].recorder.outcomes(), Vec::from_iter((0..2000).map(|it| (it, Ok(())))));
 }

@@ -1,12 +1,11 @@
 //! Two links over a simulated channel, stepped by hand.
 
+#[cfg(not(miri))]
+mod adapter;
 mod channel;
 mod examples;
 mod model;
 
-use std::sync::Arc;
-
-use parking_lot::Mutex;
 use zerocopy::IntoBytes;
 
 use self::channel::{Abilities, Network, Simulated};
@@ -28,16 +27,26 @@ struct Memory(Destination<'static>);
 impl Memory {
     const LEN: usize = 256;
     const START: u64 = 0x1000;
-    const KEY: Key = Key { id: 1, token: 2 };
+
+    fn pair() -> [Self; 2] {
+        [(); 2].map(|()| Self(leaked(Self::LEN)))
+    }
+
+    /// An adapter can use the first. The second always goes by frames there.
+    fn keys() -> [Key; 2] {
+        [1, Key::UNPINNED].map(|adapter_key| Key { id: 1, token: 0 }.with_adapter_key(adapter_key))
+    }
 
     fn remote(offset: usize) -> Remote {
-        Remote { address: Self::START + offset as u64, key: Self::KEY }
+        Remote { address: Self::START + offset as u64, key: Self::keys()[0] }
     }
 
     fn open(self, fingerprint: u64, address: u64, len: u64) -> Result<Region, Refusal> {
         let region = Region::window(Self::START, self.0);
         match region.contains(address, len) {
-            _ if fingerprint != Self::KEY.fingerprint() => Err(Refusal::StaleKey),
+            _ if !Self::keys().map(Key::fingerprint).contains(&fingerprint) => {
+                Err(Refusal::StaleKey)
+            }
             false => Err(Refusal::OutOfRange),
             true => Ok(region),
         }
@@ -158,15 +167,30 @@ impl End {
     }
 }
 
+/// What lies between two channels.
+trait Wire {
+    /// Moves one thing that `side` has sent, and says whether there was any.
+    fn step(&self, side: usize) -> bool;
+
+    /// Whether the signal of `side` has been raised.
+    fn take_signal(&self, side: usize) -> bool;
+}
+
 struct Pair {
     ends: [End; 2],
-    network: Arc<Mutex<Network>>,
+    wire: Box<dyn Wire>,
 }
 
 impl Pair {
     fn new(abilities: Abilities, seed: u64) -> Self {
-        let memories = [(); 2].map(|()| Memory(leaked(Memory::LEN)));
+        let memories = Memory::pair();
         let network = Network::new(abilities, memories, seed);
+        let channels = [0, 1].map(|side| AnyChannel::new(Simulated::new(&network, side)));
+        Self::over(Box::new(network), channels, memories)
+    }
+
+    fn over(wire: Box<dyn Wire>, channels: [AnyChannel; 2], memories: [Memory; 2]) -> Self {
+        let mut channels = channels.into_iter();
         let ends = [0, 1].map(|side| {
             let (ours, theirs) = (memories[side], memories[1 - side]);
             let (is_out_of_memory, takes_words, deliveries, completions, losses) =
@@ -181,10 +205,10 @@ impl Pair {
                 losses,
             };
             let mut link = Link::default();
-            link.connect(AnyChannel::new(Simulated::new(&network, side)));
+            link.connect(channels.next().unwrap());
             End { link, recorder }
         });
-        Self { ends, network }
+        Self { ends, wire }
     }
 
     /// Steps until nothing moves. As in a worker, a link is polled only if it is busy or signalled.
@@ -192,8 +216,8 @@ impl Pair {
         for _ in 0..100_000 {
             let mut has_moved = false;
             for (side, end) in self.ends.iter_mut().enumerate() {
-                has_moved |= self.network.lock().step(side);
-                let is_signalled = self.network.lock().is_signalled(side);
+                has_moved |= self.wire.step(side);
+                let is_signalled = self.wire.take_signal(side);
                 if is_signalled || end.link.status().contains(Status::BUSY) {
                     has_moved |= end.poll(false);
                 }

@@ -81,7 +81,11 @@ impl Posted {
     }
 
     fn post(&self, number: usize, end: &mut End) {
-        let key = if self.has_stale_key { Key { id: 3, token: 4 } } else { Memory::KEY };
+        // An adapter that refuses an access ends the connection, so it is given none to refuse.
+        let key = match Memory::keys() {
+            _ if self.has_stale_key => Key { id: 3, token: 0 }.with_adapter_key(Key::UNPINNED),
+            keys => keys[usize::from(self.refusal().is_some() || number % 5 == 4)],
+        };
         let at = Remote { key, ..Memory::remote(self.offset) };
         let (mut data, mut body) = (self.data.clone(), self.message.clone());
         let transient = Data::Transient(data[..].into());
@@ -209,12 +213,9 @@ fn withdraw(number: usize, posted: &mut Posted, End { link, recorder }: &mut End
     link.send_queued(recorder, false);
 }
 
-fn run(mut abilities: Abilities, seed: u64) {
+fn run(connect: &impl Fn(&mut Rng) -> Pair, seed: u64) {
     let mut random = Rng::with_seed(seed);
-    abilities.depth = random.choice([1, 2, 4, 64]).unwrap();
-    let capabilities = &mut abilities.capabilities;
-    capabilities.window = random.choice([2, 3, 8, capabilities.window]).unwrap();
-    let (mut pair, mut posted) = (Pair::new(abilities, seed), [Vec::new(), Vec::new()]);
+    let (mut pair, mut posted) = (connect(&mut random), [Vec::new(), Vec::new()]);
     // In some runs the queues are mostly empty, and in others mostly full.
     let steps_per_post = random.choice([1, 4, 16]).unwrap();
     for _ in 0..OPERATIONS {
@@ -234,7 +235,7 @@ fn run(mut abilities: Abilities, seed: u64) {
                     withdraw(number, &mut posted[number], end);
                 }
                 ..16 => _ = end.poll(random.bool()),
-                _ => _ = pair.network.lock().step(side),
+                _ => _ = pair.wire.step(side),
             }
         }
     }
@@ -254,45 +255,54 @@ fn run(mut abilities: Abilities, seed: u64) {
     }
 }
 
-fn run_many(change: impl FnOnce(&mut Abilities)) {
-    let mut abilities = Abilities::FRAMES;
-    change(&mut abilities);
+/// Runs the model with many seeds, each over a pair of links that `connect` makes.
+pub fn run_many(connect: impl Fn(&mut Rng) -> Pair + std::panic::RefUnwindSafe) {
     for seed in 0..seeded(if cfg!(miri) { 2 } else { 200 }).cases.into() {
-        let outcome = std::panic::catch_unwind(|| run(abilities, seed));
+        let outcome = std::panic::catch_unwind(|| run(&connect, seed));
         assert!(outcome.is_ok(), "the seed was {seed}");
     }
 }
 
+fn simulate(change: fn(&mut Abilities)) {
+    run_many(|random| {
+        let depth = random.choice([1, 2, 4, 64]).unwrap();
+        let mut abilities = Abilities { depth, ..Abilities::FRAMES };
+        abilities.capabilities.window = random.choice([2, 3, 8, 1 << 14]).unwrap();
+        change(&mut abilities);
+        Pair::new(abilities, random.u64(..))
+    });
+}
+
 #[test]
 fn over_frames() {
-    run_many(|_| {});
+    simulate(|_| {});
 }
 
 #[test]
 fn over_long_frames_that_arrive_in_pieces() {
-    run_many(|Abilities { capabilities, .. }| {
+    simulate(|Abilities { capabilities, .. }| {
         (capabilities.copied_len, capabilities.in_place_len) = (3 * FRAME_LEN, 4 * FRAME_LEN);
     });
 }
 
 #[test]
 fn with_side_acknowledgements() {
-    run_many(|it| it.capabilities.has_side_acknowledgements = true);
+    simulate(|it| it.capabilities.has_side_acknowledgements = true);
 }
 
 #[test]
 fn with_direct_transfers_that_frames_stay_behind() {
-    run_many(|it| (it.reach, it.capabilities.orders_frames_after_writes) = (Reach::Direct, true));
+    simulate(|it| (it.reach, it.capabilities.orders_frames_after_writes) = (Reach::Direct, true));
 }
 
 #[test]
 fn with_direct_transfers_that_frames_may_overtake() {
-    run_many(|it| it.reach = Reach::Direct);
+    simulate(|it| it.reach = Reach::Direct);
 }
 
 #[test]
 fn with_direct_transfers_that_may_be_declined() {
-    run_many(|it| {
+    simulate(|it| {
         (it.reach, it.declines) = (Reach::Direct, true);
         it.capabilities.has_side_acknowledgements = true;
     });
@@ -300,7 +310,7 @@ fn with_direct_transfers_that_may_be_declined() {
 
 #[test]
 fn with_a_mapping_that_may_fail() {
-    run_many(|it| {
+    simulate(|it| {
         (it.reach, it.declines) = (Reach::Mapped, true);
         it.capabilities.has_side_acknowledgements = true;
     });

@@ -10,6 +10,8 @@ mod channel;
 mod completion_queue;
 mod connecting;
 mod driver;
+#[cfg(test)]
+pub mod mock;
 mod send_queue;
 mod transfers;
 

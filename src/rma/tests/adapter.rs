@@ -1,0 +1,96 @@
+//! Two links over the adapter layer, and mock adapters beneath it.
+
+use fastrand::Rng;
+
+use super::{Memory, Pair, Wire, leaked, model};
+use crate::memory::Region;
+use crate::rma::{Access, Data};
+use crate::transport::LAST_WORD;
+use crate::transport::adapter::Capacity;
+use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE};
+
+const UNORDERED: Capacity = Capacity { in_order: false, ..RELIABLE };
+
+impl Wire for Mocks {
+    fn step(&self, side: usize) -> bool {
+        self.step(side)
+    }
+
+    fn take_signal(&self, side: usize) -> bool {
+        self.signals[side].take()
+    }
+}
+
+fn pair(capacity: Capacity, seed: u64) -> Pair {
+    let memories = Memory::pair();
+    let regions = memories.map(|memory| Region::window(Memory::START, memory.0));
+    let (mocks, channels) = Mocks::connect(capacity, regions, seed);
+    Pair::over(Box::new(mocks), channels, memories)
+}
+
+fn run_model(capacity: Capacity) {
+    model::run_many(|random: &mut Rng| {
+        pair(Capacity { depth: random.choice([1, 2, 16]).unwrap(), ..capacity }, random.u64(..))
+    });
+}
+
+#[test]
+fn the_model_holds_over_a_reliable_queue_pair() {
+    run_model(RELIABLE);
+}
+
+#[test]
+fn the_model_holds_where_frames_and_transfers_are_reordered() {
+    run_model(UNORDERED);
+}
+
+#[test]
+fn the_model_holds_where_only_short_transfers_keep_their_order() {
+    run_model(Capacity { longest_ordered: 24, ..UNORDERED });
+}
+
+fn put(offset: usize, len: usize) -> Access<'static> {
+    let source = leaked(len);
+    source.copy_from(vec![7; len][..].into());
+    Access::Put(Data::Stable(source.as_source()), Memory::remote(offset))
+}
+
+#[test]
+fn the_last_word_of_a_put_lands_last() {
+    for (seed, len) in (0..).zip([9, 64, 65, 100, 108, Memory::LEN]) {
+        for capacity in [RELIABLE, UNORDERED] {
+            let mut pair = pair(capacity, seed);
+            pair.ends[0].post(0, put(0, len));
+            let memory = pair.ends[1].recorder.ours;
+            while memory.read()[len - LAST_WORD..len] != [7; LAST_WORD] {
+                assert!(pair.wire.step(0) | pair.ends[0].poll(false), "the put has stopped");
+            }
+            assert_eq!(memory.read()[..len], vec![7; len]);
+        }
+    }
+}
+
+#[test]
+fn after_a_failure_every_operation_has_ended_and_no_memory_is_touched() {
+    let (mut pair, into) = (pair(RELIABLE, 0), leaked(8));
+    pair.ends[1].recorder.ours.0.part(0, 8).copy_from([1; 8][..].into());
+    pair.ends[0].post(0, put(Memory::LEN - 149, 150));
+    pair.ends[0].post(1, Access::Get(into, Memory::remote(0)));
+    while pair.wire.step(0) {}
+    let end = &mut pair.ends[0];
+    assert_eq!(end.link.poll(true, &mut end.recorder, |_| false), Err(ACCESS_ERROR));
+    end.disconnect(ACCESS_ERROR);
+    assert_eq!(end.recorder.outcomes(), [0, 1].map(|it| (it, Err(ACCESS_ERROR))));
+    assert!(!pair.wire.step(0));
+    assert_eq!(into.as_source().to_vec(), [0; 8]);
+    assert_eq!(pair.ends[1].recorder.ours.read()[8..], [0; Memory::LEN - 8]);
+}
+
+#[test]
+fn disconnecting_cancels_the_transfers_that_are_under_way() {
+    let mut pair = pair(RELIABLE, 0);
+    pair.ends[0].post(0, put(0, 100));
+    pair.ends[0].disconnect(crate::error::Fault::Died);
+    assert!(!pair.wire.step(0));
+    assert_eq!(pair.ends[1].recorder.ours.read(), [0; Memory::LEN]);
+}

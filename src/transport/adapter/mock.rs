@@ -1,0 +1,328 @@
+//! Two adapters and the network between them, which moves only when a test steps it.
+//!
+//! They do the least that [`Capacity`] promises, use each buffer as late as they may, and panic at
+//! any request beyond their limits. A transfer places its end before the rest.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::fmt::{self, Display};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use super::{
+    Action, Adapter, AdapterTransport, Capacity, Event, Opened, Queue, QueueId, Receive,
+    USUAL_BUFFER, Work,
+};
+use crate::error::{Fault, PinFailure};
+use crate::memory::{Extent, Pin, Pinner, Region, Rights};
+use crate::settings::TransportKind;
+use crate::sys::bytes::{Destination, Source};
+use crate::sys::poller::Doorbell;
+use crate::transport::{AnyChannel, Device, LAST_WORD, Setup, Signal, Transport};
+
+/// What a queue fails with when a transfer is outside the peer's memory.
+pub const ACCESS_ERROR: Fault = Fault::Adapter("remote access error");
+
+/// That of a reliable queue pair whose limits a short transfer can reach.
+pub const RELIABLE: Capacity = Capacity {
+    depth: 8,
+    longest_inline: 64,
+    longest_transfer: 100,
+    largest_key: u32::MAX as u64,
+    in_order: true,
+    longest_ordered: 0,
+    has_windows: false,
+    is_direct: true,
+};
+
+struct Flight {
+    work: Work,
+    /// What went inline.
+    copy: Option<Vec<u8>>,
+    number: usize,
+    /// It is a read or write whose last bytes are in place.
+    is_end_placed: bool,
+}
+
+#[derive(Default)]
+struct Side {
+    queue: Option<QueueId>,
+    flights: VecDeque<Flight>,
+    receives: VecDeque<Receive>,
+    /// Each with the number of its work, if it is a completion.
+    events: VecDeque<(Event, usize)>,
+    /// How much work has been posted, and how much of it the queue's owner may know to be done.
+    posted: usize,
+    known_done: usize,
+    pins: BTreeMap<u64, (Extent, Rights)>,
+    last_key: u64,
+}
+
+struct Network {
+    sides: [Side; 2],
+    /// What each side's peer may use, under any key.
+    memories: [Region; 2],
+    capacity: Capacity,
+    random: fastrand::Rng,
+}
+
+impl Network {
+    /// Whether the work of side `from` at this `position` may land next.
+    fn may_land(&self, from: usize, position: usize) -> bool {
+        let (flights, Capacity { in_order, longest_ordered, .. }) =
+            (&self.sides[from].flights, self.capacity);
+        let is_short = |work: &Work| work.bytes.len() <= longest_ordered;
+        let is_short_write =
+            |it: &Flight| matches!(it.work.action, Action::Write(_)) && is_short(&it.work);
+        match &flights[position].work {
+            _ if in_order && position > 0 => false,
+            Work { action: Action::Send, .. } => !self.sides[1 - from].receives.is_empty(),
+            work => !(is_short(work) && flights.iter().take(position).any(is_short_write)),
+        }
+    }
+
+    fn step(&mut self, from: usize) -> bool {
+        let all = 0..self.sides[from].flights.len();
+        let ready = Vec::from_iter(all.filter(|&position| self.may_land(from, position)));
+        let Some(position) = self.random.choice(ready) else { return false };
+        let [ours, theirs] = self.sides.get_disjoint_mut([from, 1 - from]).unwrap();
+        let Flight { work, copy, number, is_end_placed } = &mut ours.flights[position];
+        let (local, len) = (work.bytes.address(), work.bytes.len());
+        let is_read = matches!(work.action, Action::Read(_));
+        let allows = |&(Extent { start, end }, rights): &(Extent, Rights)| {
+            start <= local as u64 && (local + len) as u64 <= end && rights.write >= is_read
+        };
+        let is_pinned = |key| ours.pins.get(&key).is_some_and(allows);
+        assert!(work.key.is_none_or(is_pinned), "the local range is not pinned");
+        let source = copy.as_deref().map_or(work.bytes, Source::from);
+        let queue = ours.queue.expect("a queue has work");
+        match work.action {
+            Action::Send => {
+                let Receive { index, bytes, key } = theirs.receives.pop_front().unwrap();
+                if theirs.pins.contains_key(&key) {
+                    bytes.part(0, len).copy_from(source);
+                    theirs.events.push_back((Event::Received { index, len }, 0));
+                }
+            }
+            Action::Write(at) | Action::Read(at) => {
+                let memory = &self.memories[1 - from];
+                if !memory.contains(at.address, len as u64) {
+                    ours.events.push_back((Event::Failed(queue, ACCESS_ERROR), 0));
+                    (ours.queue, ours.flights) = Default::default();
+                    return true;
+                }
+                let remote = memory.unchecked(at.address, len);
+                let (to, source) = match is_read {
+                    // SAFETY: the range is within a pin that allows writing.
+                    true => (unsafe { Destination::new(local, len) }, remote.as_source()),
+                    false => (remote, source),
+                };
+                let start = if *is_end_placed { 0 } else { len.saturating_sub(LAST_WORD) };
+                to.part(start, len - start).copy_from(source.part(start, len - start));
+                if !std::mem::replace(is_end_placed, true) {
+                    return true;
+                }
+            }
+        }
+        ours.events.extend(work.signalled.then_some((Event::Done(queue, work.slot), *number)));
+        ours.flights.remove(position);
+        true
+    }
+}
+
+/// Two transports over mock adapters.
+pub struct Mocks {
+    network: Arc<Mutex<Network>>,
+    transports: [Arc<AdapterTransport>; 2],
+    pub signals: [Arc<Signal>; 2],
+}
+
+impl Mocks {
+    /// Gives them, and a channel between them.
+    pub fn connect(
+        capacity: Capacity,
+        memories: [Region; 2],
+        seed: u64,
+    ) -> (Self, [AnyChannel; 2]) {
+        let (sides, random) = (Default::default(), fastrand::Rng::with_seed(seed));
+        let network = Arc::new(Mutex::new(Network { sides, memories, capacity, random }));
+        let transports = [0, 1].map(|side| {
+            let doorbell = Arc::new(Doorbell::new().unwrap());
+            let adapter = Arc::new(Mock { network: network.clone(), side, doorbell });
+            let opened = Opened {
+                adapter,
+                receives: 4,
+                buffer_size: USUAL_BUFFER,
+                pins: false,
+                caveat: None,
+            };
+            Arc::new(AdapterTransport::new(opened, 1, None).unwrap())
+        });
+        let mocks = Self { network, transports, signals: Default::default() };
+        let mut halves = [0, 1].map(|side| {
+            let setup = Setup {
+                peer: 0,
+                signal: mocks.signals[side].clone(),
+                poll_set: None,
+                dialed: side == 0,
+                process: None,
+                local_address: None,
+                trial: Duration::from_secs(60),
+                data_socket: None,
+                has_control_socket: true,
+                wake_peer: Box::new(|| {}),
+            };
+            mocks.transports[side].clone().prepare(setup).unwrap()
+        });
+        let mut channels = [None, None];
+        for side in [1, 0] {
+            let theirs = halves[1 - side].describe().0.to_vec();
+            halves[side].join(&theirs, Default::default()).unwrap();
+        }
+        for side in [0, 1].repeat(4) {
+            if channels[side].is_none() {
+                channels[side] = halves[side].complete().unwrap();
+            }
+            mocks.step(side);
+        }
+        (mocks, channels.map(|channel| channel.expect("one frame each way proves the path")))
+    }
+
+    /// Lands one piece of the work of `side`, and says whether any could land.
+    pub fn step(&self, side: usize) -> bool {
+        let has_moved = self.network.lock().step(side);
+        self.transports.iter().for_each(|transport| transport.poll(&mut |_| {}));
+        has_moved
+    }
+}
+
+#[derive(Clone)]
+struct Mock {
+    network: Arc<Mutex<Network>>,
+    side: usize,
+    doorbell: Arc<Doorbell>,
+}
+
+struct Pinned(Mock, u64);
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        self.0.network.lock().sides[self.0.side].pins.remove(&self.1);
+    }
+}
+
+impl Pinner for Mock {
+    fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
+        let side = &mut self.network.lock().sides[self.side];
+        side.last_key += 1;
+        let key = side.last_key;
+        side.pins.insert(key, (extent, rights));
+        let region = Box::new(Pinned(self.clone(), key));
+        Ok(Pin { local_key: key, remote_key: key, rights, region })
+    }
+}
+
+impl Adapter for Mock {
+    fn kind(&self) -> TransportKind {
+        TransportKind::Verbs
+    }
+
+    fn device(&self) -> Device {
+        Device::local(c"mock")
+    }
+
+    fn open_queue(self: Arc<Self>, id: QueueId, _: bool) -> Result<Box<dyn Queue>, Fault> {
+        self.network.lock().sides[self.side].queue = Some(id);
+        Ok(Box::new(MockQueue(self)))
+    }
+
+    unsafe fn post_receives(&self, receives: &[Receive]) -> usize {
+        self.network.lock().sides[self.side].receives.extend(receives);
+        receives.len()
+    }
+
+    fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {
+        let mut network = self.network.lock();
+        let in_order = network.capacity.in_order;
+        let side = &mut network.sides[self.side];
+        let events = std::mem::take(&mut side.events);
+        for &(_, number) in events.iter().filter(|(event, _)| matches!(event, Event::Done(..))) {
+            side.known_done = if in_order { number } else { side.known_done + 1 };
+        }
+        drop(network);
+        events.into_iter().for_each(|(event, _)| report(event));
+        false
+    }
+
+    fn arm(&self) {}
+
+    fn event_fd(&self) -> BorrowedFd<'_> {
+        self.doorbell.as_fd()
+    }
+
+    fn clear_event_fd(&self, _: &mut dyn FnMut(Event)) {}
+}
+
+struct MockQueue(Arc<Mock>);
+
+impl Queue for MockQueue {
+    fn describe(&self) -> &[u8] {
+        &[]
+    }
+
+    fn join(&mut self, _: &[u8]) -> Result<(), Fault> {
+        Ok(())
+    }
+
+    fn connect(&mut self) -> Result<Option<Capacity>, Fault> {
+        Ok(Some(self.0.network.lock().capacity))
+    }
+
+    unsafe fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
+        let Network { sides, capacity, random, .. } = &mut *self.0.network.lock();
+        let side = &mut sides[self.0.side];
+        let least = if capacity.in_order { batch.len() } else { batch.len().min(1) };
+        let taken = random.usize(least..=batch.len());
+        for &work in &batch[..taken] {
+            side.posted += 1;
+            assert!(side.posted - side.known_done <= capacity.depth, "the queue overflows");
+            side.known_done += usize::from(!capacity.in_order && !work.signalled);
+            let is_reading =
+                side.flights.iter().any(|it| matches!(it.work.action, Action::Read(_)));
+            let is_write = matches!(work.action, Action::Write(_));
+            assert!(!(is_reading && is_write), "a write may overtake a read");
+            let longest = match (work.key, work.action) {
+                (None, Action::Read(_)) => 0,
+                (None, _) => capacity.longest_inline,
+                (Some(_), Action::Send) => USUAL_BUFFER,
+                (Some(_), _) => capacity.longest_transfer,
+            };
+            assert!((1..=longest).contains(&work.bytes.len()), "{work:?} is beyond the limits");
+            let copy = work.key.is_none().then(|| work.bytes.to_vec());
+            let flight = Flight { work, copy, number: side.posted, is_end_placed: false };
+            side.flights.extend(side.queue.map(|_| flight));
+        }
+        Ok(taken)
+    }
+
+    fn cancel(&mut self, _: &dyn Fn()) -> Result<(), Fault> {
+        self.0.network.lock().sides[self.0.side].flights.clear();
+        Ok(())
+    }
+}
+
+impl Display for MockQueue {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("by the mock")
+    }
+}
+
+impl Drop for MockQueue {
+    fn drop(&mut self) {
+        let is_send = |flight: &Flight| matches!(flight.work.action, Action::Send);
+        // As with a real adapter, only cancelling ends a transfer.
+        self.0.network.lock().sides[self.0.side].flights.retain(|flight| !is_send(flight));
+    }
+}
