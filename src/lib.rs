@@ -8,8 +8,9 @@
 //! `docs/rust.md` is the guide. The crate also has the entry points of the C library, which is a
 //! drop-in replacement for Photon 1.1, and `docs/architecture.md` explains the layers beneath both.
 
-// Some code is reached only through `internals`. The workspace builds with it, and so finds what is dead.
-#![cfg_attr(not(feature = "internals"), allow(dead_code, unused_imports))]
+// Some code is reached only through `internals` or `verbs`. The workspace builds with both, and so
+// finds what is dead.
+#![cfg_attr(not(all(feature = "internals", feature = "verbs")), allow(dead_code, unused_imports))]
 
 mod abi;
 mod api;
