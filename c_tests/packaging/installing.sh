@@ -20,7 +20,7 @@ reuse_dependencies() {
   mkdir -p "$2"
   cp -a "$compiled_dependencies" "$2/release"
   cargo clean --manifest-path "$1/Cargo.toml" --target-dir "$2" --release \
-    -p photon -p libphoton -p photon-programs
+    -p photon -p libphoton -p photon-programs -p photon-verbs-sys
   fails compgen -G "$2/release/deps/libphoton*"
 }
 
