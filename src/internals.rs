@@ -12,6 +12,12 @@ pub mod bootstrap {
     pub use crate::bootstrap::{Exchange, Method, agree, leave_launcher, open};
 }
 
+/// What the fuzzers call.
+#[cfg(fuzzing)]
+pub mod fuzzing {
+    pub use crate::fuzzing::*;
+}
+
 /// What the library's log prints.
 pub mod log {
     pub use crate::log::{Level, enabled};

@@ -35,7 +35,7 @@ mod wireup;
 
 #[cfg(any(test, fuzzing))]
 #[path = "../fuzz/harness/mod.rs"]
-pub mod fuzzing;
+mod fuzzing;
 #[cfg(any(test, fuzzing))]
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod testing;

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| photon::fuzzing::handshakes(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| photon::internals::fuzzing::handshakes(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| photon::fuzzing::job_frames(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| photon::internals::fuzzing::job_frames(bytes));

@@ -1,3 +1,3 @@
 #![no_main]
 
-libfuzzer_sys::fuzz_target!(|bytes: &[u8]| photon::fuzzing::shm_ring(bytes));
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| photon::internals::fuzzing::shm_ring(bytes));
