@@ -150,7 +150,7 @@ $(BUILD)/programs/ring: examples/ring.rs $(STAGED)
 	$(cargo) build $(tested_packages) $(features) --example ring
 	install -D "$(cargo_output:%/release=%/debug)/examples/ring" $@
 
-test: packages-for-test ## Run each test- target below but test-rdma-whole and test-aarch64, then the demo
+test: packages-for-test ## Run each test- target below but test-rdma-whole and those that say otherwise, then the demo
 	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
@@ -191,6 +191,22 @@ test-packaging: packages-for-test all ## Installing, and linking MPI programs in
 
 test-aarch64: packages-for-test-aarch64 ## Build for aarch64, and run what qemu-user allows; not part of `make test`
 	c_tests/on-aarch64 $(BUILD) $(CONFORMANCE_FLAGS)
+
+.PHONY: test-tsan test-miri
+
+nightly := $(cargo) +nightly
+host = $(shell rustc +nightly --print host-tuple)
+
+test-tsan: ## Jobs and endpoints in one process, under ThreadSanitizer; needs nightly Rust, so not part of `make test`
+	rustup +nightly component add rust-src
+	RUSTFLAGS=-Zsanitizer=thread $(nightly) test -Zbuild-std --target $(host) \
+	  --target-dir "$(CARGO_TARGET_DIR)/tsan" --package photon --no-default-features --lib -- \
+	  job::tests endpoint::tests abi::tests --skip fabric
+
+test-miri: ## The model of two links, under Miri; needs nightly Rust, so not part of `make test`
+	rustup +nightly component add rust-src miri
+	MIRIFLAGS="-Zmiri-ignore-leaks -Zmiri-permissive-provenance" $(nightly) miri test \
+	  --target-dir "$(CARGO_TARGET_DIR)/miri" --package photon --no-default-features --lib rma::tests
 
 FUZZ_SECONDS ?= 60
 
