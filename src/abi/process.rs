@@ -18,13 +18,13 @@ pub static JOB: Gate<Job> = Gate::closed();
 pub static REGISTRY: Registry = Registry::empty();
 
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(not(miri), unsafe(link_section = ".init_array"))]
 static AT_LOAD: extern "C" fn() = at_load;
 
 /// A destructor runs after the program's own `atexit` handlers, which may still call us. The
 /// priority puts it after the program's own destructors too, when the library is linked statically.
 #[used]
-#[unsafe(link_section = ".fini_array.00100")]
+#[cfg_attr(not(miri), unsafe(link_section = ".fini_array.00100"))]
 static AT_EXIT: extern "C" fn() = at_exit;
 
 extern "C" fn at_load() {

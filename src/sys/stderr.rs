@@ -23,7 +23,7 @@ static ORIGINAL: OnceLock<File> = OnceLock::new();
 static WAS_CLOSED: AtomicBool = AtomicBool::new(false);
 
 #[used]
-#[unsafe(link_section = ".init_array")]
+#[cfg_attr(not(miri), unsafe(link_section = ".init_array"))]
 static AT_LOAD: extern "C" fn() = at_load;
 
 extern "C" fn at_load() {

@@ -45,7 +45,7 @@ impl Drop for InUse {
 }
 
 #[used]
-#[unsafe(link_section = ".fini_array")]
+#[cfg_attr(not(miri), unsafe(link_section = ".fini_array"))]
 static AT_EXIT: extern "C" fn() = at_exit;
 
 /// What a job or an endpoint that is still open uses is no leak.
