@@ -37,7 +37,7 @@ impl Credits {
 
     /// Takes back those of something that will never arrive.
     pub fn refund(&mut self, count: u64) {
-        self.granted += count;
+        self.granted = self.granted.saturating_add(count);
     }
 
     /// The receiver has granted so many more.
@@ -125,5 +125,19 @@ impl CreditReturn {
             (self.owed, self.batch) = (0, self.usual_batch);
         }
         count.cast_unsigned()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_refund_after_an_absurd_grant_does_not_overflow() {
+        let mut credits = Credits::new(1);
+        credits.spend(1);
+        credits.grant(u64::MAX);
+        credits.refund(1);
+        assert_eq!(credits.available(), u64::MAX - 1);
     }
 }
