@@ -234,7 +234,7 @@ fn run(connect: &impl Fn(&mut Rng) -> Pair, seed: u64) {
                     let number = random.usize(posted.len().saturating_sub(8)..posted.len());
                     withdraw(number, &mut posted[number], end);
                 }
-                ..16 => _ = end.poll(random.bool()),
+                4..16 => _ = end.poll(random.bool()),
                 _ => _ = pair.wire.step(side),
             }
         }
