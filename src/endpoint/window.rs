@@ -133,7 +133,10 @@ impl Windows {
     /// Takes a window back. No byte of it is touched afterwards.
     pub fn revoke(&mut self, window: Window) -> Result<(), Error> {
         match self.0.entry(window.fingerprint()) {
-            Entry::Occupied(lent) if lent.get().window == window => Ok(drop(lent.remove())),
+            Entry::Occupied(lent) if lent.get().window == window => {
+                lent.remove();
+                Ok(())
+            }
             _ => Err(Error::NoSuch("window of this endpoint")),
         }
     }

@@ -3,6 +3,7 @@
 //! The results travel through a start-up exchange of our own, so they arrive even from a rank that
 //! no transport reaches.
 
+use std::fs::File;
 use std::process::ExitCode;
 use std::time::Duration;
 
@@ -24,6 +25,9 @@ const SLOT: usize = LENGTHS[0] + LENGTHS[1] + LENGTHS[2];
 
 /// Collective. Rank 0 prints the report, and every rank gives the verdict.
 pub fn run(format: Format) -> Result<ExitCode, SetupError> {
+    // Opening an exchange briefly takes a descriptor more than it keeps. A rank that had none left
+    // after joining would wait out our long timeout, and report nothing.
+    let spare_descriptor = File::open("/");
     let mut job = match Job::join() {
         Ok(job) => job,
         // The library has said why.
@@ -34,6 +38,7 @@ pub fn run(format: Format) -> Result<ExitCode, SetupError> {
     let timeout = settings.timeout;
     // Those who finish at once must outwait a rank whose every partner times out.
     settings.timeout *= plan::LARGEST_COMPLETE;
+    drop(spare_descriptor);
     let exchange = &mut *bootstrap::open(Method::Tcp, None, &settings)?;
 
     let pairs = try_partners(&mut job, exchange, timeout)?;
