@@ -12,8 +12,8 @@ use super::types::*;
 use crate::error::Error;
 use crate::job::RequestId;
 use crate::memory::{Extent, KeyRecord};
-use crate::rma;
 use crate::sys::gate;
+use crate::sys::thread;
 
 assert_eq_size!(KeyRecord, photon_buffer_priv_t);
 
@@ -43,7 +43,7 @@ pub unsafe extern "C" fn photon_register_buffer(buffer: *mut c_void, size: u64) 
 pub unsafe extern "C" fn photon_unregister_buffer(buffer: *mut c_void, size: u64) -> c_int {
     Call("photon_unregister_buffer").run(|| {
         // The allocator's hook may have been reached from code that holds a peer's lock.
-        let from_outside = !gate::is_inside() && !rma::is_progress_thread();
+        let from_outside = !gate::is_inside() && !thread::is_ours();
         if from_outside && let Some(job) = JOB.enter() {
             job.apply_arrivals();
         }

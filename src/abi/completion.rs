@@ -79,9 +79,15 @@ pub unsafe extern "C" fn photon_put_with_completion(
     // SAFETY: the caller's arguments are as documented.
     unsafe {
         match flags {
-            PHOTON_REQ_NIL if local.size | remote.size == 0 => {
-                put(proc, size, lbuf, rbuf, by_value(local), by_value(remote), PHOTON_REQ_NIL)
-            }
+            PHOTON_REQ_NIL if local.size | remote.size == 0 => put::<true>(
+                proc,
+                size,
+                lbuf,
+                rbuf,
+                by_value(local),
+                by_value(remote),
+                PHOTON_REQ_NIL,
+            ),
             _ => put_any(proc, size, lbuf, rbuf, local, remote, flags),
         }
     }
@@ -98,11 +104,12 @@ unsafe extern "C" fn put_any(
     flags: c_int,
 ) -> c_int {
     // SAFETY: the entry point's conditions.
-    unsafe { put(proc, size, lbuf, rbuf, local, remote, flags) }
+    unsafe { put::<false>(proc, size, lbuf, rbuf, local, remote, flags) }
 }
 
+/// Each caller has an instance of its own, or `catch_unwind` would be shared and not inlined.
 #[inline(always)]
-unsafe fn put(
+unsafe fn put<const IS_PLAIN: bool>(
     proc: c_int,
     size: u64,
     lbuf: photonBuffer,

@@ -64,7 +64,6 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
     // A bad setting is the likelier cause of a failed exchange, so it is the one to name.
     let mut exchange = bootstrap::open(config.method()?, claimed, &settings)
         .map_err(|error| valid.clone().err().unwrap_or(error))?;
-    JOB.prepare();
     let config_of_job = valid.and_then(|()| config.for_job(&settings));
     JOB.open(Job::start(&mut *exchange, &settings, config_of_job, &REGISTRY)?);
     if claimed.is_none() {

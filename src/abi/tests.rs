@@ -13,7 +13,7 @@ use super::types::{PHOTON_ERROR, PHOTON_OK, photon_buffer_priv_t, photon_buffer_
 use crate::error::{Error, Fault};
 use crate::job::{Job, Queues};
 use crate::memory::Remote;
-use crate::rma::{self, Client};
+use crate::rma::{Client};
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
 use crate::testing::Arena;
@@ -49,7 +49,6 @@ fn check_panic_in(layer: Layer) {
     let [(ours, from), (theirs, to)] = &all[..] else { unreachable!() };
     let [near, far] = Pipe::pair(1 << 10, 16).map(AnyChannel::new);
     assert!(ours.worker().lock(1).attach(near) && theirs.worker().lock(0).attach(far));
-    JOB.prepare();
     JOB.open(ours.clone());
 
     panics::arm(layer);
@@ -96,7 +95,7 @@ impl Channel for Arming {
     }
 
     fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        if rma::is_progress_thread() && !self.0.swap(true, SeqCst) {
+        if crate::sys::thread::is_ours() && !self.0.swap(true, SeqCst) {
             panics::arm(Layer::Wireup);
         }
         Ok(None)

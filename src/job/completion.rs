@@ -70,23 +70,25 @@ impl Job {
     ) -> Result<(), Error> {
         let is_posted = match data.len() {
             0 => false,
-            len if len <= self.limits.packed_len => {
-                self.try_put(peer, Data::Transient(data), to, ids)
+            len if len <= self.limits.packed_len && ids.remote.is_some() => {
+                self.try_post(peer, Access::Put(Data::Transient(data), to), ids)
             }
-            _ => has_key && self.try_put_in_place(peer, data, to, ids.local, ids.remote),
+            _ => {
+                let has_keys = has_key && to.key != Key::NONE;
+                has_keys && self.try_post(peer, Access::Put(Data::Stable(data), to), ids)
+            }
         };
         if is_posted {
-            Ok(())
-        } else {
-            self.put_or_queue(peer, data, has_key, to, ids.local, ids.remote)
+            return Ok(());
         }
+        rarely(self.put_or_queue(peer, data, has_key, to, ids.local, ids.remote))
     }
 
-    /// Sends a put whose ids are by value, if nothing is in its way: it has room, credit, and a
-    /// channel that takes it at once. Otherwise nothing has happened.
+    /// Posts an access whose ids are by value, if nothing is in its way: it has room, credit, and a
+    /// link that takes it at once. Otherwise nothing has happened.
     #[inline(always)]
-    fn try_put(&self, peer: Rank, data: Data<'_>, to: Remote, ids: Ids<'_>) -> bool {
-        let (Some(peer), Some(id @ Id::Value(_)), None | Some(Id::Value(_))) =
+    fn try_post(&self, peer: Rank, access: Access<'_>, ids: Ids<'_>) -> bool {
+        let (Some(peer), None | Some(Id::Value(_)), None | Some(Id::Value(_))) =
             (self.worker.known_peer(peer), ids.remote, ids.local)
         else {
             return rarely(false);
@@ -94,50 +96,9 @@ impl Job {
         let posted = self.worker.try_briefly(
             peer,
             #[inline(always)]
-            |connection| {
-                if !(connection.keep_watched() && connection.session.may_post_at_once(peer.live()))
-                {
-                    return rarely(None);
-                }
-                let (Connection { link, session, .. }, scratch) =
-                    (connection, &mut Scratch::default());
-                let operation = Operation {
-                    access: Access::Put(data, to),
-                    message: Some(Message::Id(id).encode(scratch)),
-                };
-                let then = || Continuation::Report {
-                    local: ids.local.map(Completion::from),
-                    has_spent_credit: true,
-                };
-                session.unfinished += 1;
-                if link.try_post(operation, then, session).is_err() {
-                    session.unfinished -= 1;
-                    return None;
-                }
-                session.sender.spend(Charge::ID_BY_VALUE);
-                session.counts.posted += 1;
-                // A packed put has completed, and any other has not.
-                let (set, live) = match data {
-                    Data::Transient(_) if ids.local.is_none() => (link.status(), 0),
-                    Data::Transient(_) => (link.status() | LOCAL_EVENTS, 1),
-                    Data::Stable(_) => (link.status(), 1),
-                };
-                Some(((), Change { set, cleared: Status::empty(), live }))
-            },
+            move |connection| connection.try_post_with_ids(access, ids, peer.live()),
         );
         posted.is_some()
-    }
-
-    #[inline(never)]
-    fn try_put_in_place(
-        &self,
-        peer: Rank,
-        data: Source<'static>,
-        to: Remote,
-        local: Option<Id<'_>>,
-        remote: Option<Id<'_>>,
-    ) -> bool {
-        to.key != Key::NONE && self.try_put(peer, Data::Stable(data), to, Ids { local, remote })
     }
 
     #[inline(never)]
@@ -166,6 +127,7 @@ impl Job {
     }
 
     /// Gets `into` a buffer, which may be empty. Unless it `has_key`, it must be registered.
+    #[inline]
     pub fn get_with_completion(
         &self,
         peer: Rank,
@@ -173,6 +135,10 @@ impl Job {
         from: Remote,
         ids: Ids<'_>,
     ) -> Result<(), Error> {
+        let is_plain = !into.is_empty() && has_key && from.key != Key::NONE && ids.remote.is_none();
+        if is_plain && self.try_post(peer, Access::Get(into, from), Ids { remote: None, ..ids }) {
+            return Ok(());
+        }
         self.post_paced(ids.local.is_some(), || {
             let connection = &mut *self.worker.lock(peer);
             if into.is_empty() {
@@ -195,7 +161,11 @@ impl Job {
         let access = match (!operands.is_empty()).then(|| atomic.check(peer)).transpose()? {
             None => Access::None,
             Some(len) if len <= self.limits.packed_len.max(128) => {
-                Access::Atomic(op, Data::Transient(operands), target)
+                let access = Access::Atomic(op, Data::Transient(operands), target);
+                if self.try_post(peer, access, ids) {
+                    return Ok(());
+                }
+                access
             }
             Some(_) => Access::Atomic(op, Data::Stable(operands), target),
         };
@@ -231,6 +201,54 @@ impl Connection {
             self.session.check_registered(bytes)?;
         }
         check_key(self.peer, remote)
+    }
+
+    /// See [`Job::try_post`]. So many requests are `live`.
+    #[inline(always)]
+    fn try_post_with_ids(
+        &mut self,
+        access: Access<'_>,
+        ids: Ids<'_>,
+        live: u32,
+    ) -> Option<((), Change)> {
+        if !self.session.has_room_for_request(live) {
+            return rarely(None);
+        }
+        let has_spent_credit = ids.remote.is_some();
+        let then =
+            || Continuation::Report { local: ids.local.map(Completion::from), has_spent_credit };
+        let has_completed = if self.keep_watched() {
+            let (Self { link, session, .. }, scratch) = (&mut *self, &mut Scratch::default());
+            let message = match ids.remote {
+                Some(_) if !session.sender.has_credit() => return rarely(None),
+                Some(id) => Some(Message::Id(id).encode(scratch)),
+                None => None,
+            };
+            session.unfinished += 1;
+            let Ok(has_completed) = link.try_post(Operation { access, message }, then, session)
+            else {
+                session.unfinished -= 1;
+                return rarely(None);
+            };
+            has_completed
+        } else if !has_spent_credit && self.is_active() && self.link.try_post_mapped(access) {
+            // It has left nothing to poll for, so the progress thread may sleep on.
+            self.session.unfinished += 1;
+            self.session.succeed(then());
+            true
+        } else {
+            return rarely(None);
+        };
+        if has_spent_credit {
+            self.session.sender.spend(Charge::ID_BY_VALUE);
+        }
+        self.session.counts.posted += 1;
+        let (set, live) = match (has_completed, ids.local) {
+            (true, None) => (self.link.status(), 0),
+            (true, Some(_)) => (self.link.status() | LOCAL_EVENTS, 1),
+            (false, _) => (self.link.status(), 1),
+        };
+        Some(((), Change { set, cleared: Status::empty(), live }))
     }
 
     /// Posts an access, which its remote id follows.

@@ -54,8 +54,8 @@ impl Job {
         if queues.remote { self.next_event::<false>(sender) } else { None }
     }
 
-    /// Takes a local event, or else a remote one. Most often it is an id by value that is waiting
-    /// at the peer whose turn it is.
+    /// Takes a local event, or else a remote one. Most often it is an id by value, from the peer
+    /// whose turn it is.
     #[inline(always)]
     fn next_event<const IS_LOCAL: bool>(&self, only: Option<Rank>) -> Option<Event> {
         let (turn, wanted) = if IS_LOCAL {
@@ -63,26 +63,62 @@ impl Job {
         } else {
             (&self.turns.remote, REMOTE_EVENTS)
         };
-        if let Some((position, rank)) = self.worker.active().next_after(turn.load(Relaxed))
-            && only.is_none_or(|only| only == rank)
-            && let Some(peer) = self.worker.known_peer(rank)
-            && peer.status().intersects(wanted)
-            && let Some(id) = self.worker.try_briefly(
-                peer,
-                #[inline(always)]
-                |it| it.session.take_plain_id(IS_LOCAL),
-            )
-        {
-            turn.store(position, Relaxed);
-            return Some(Event {
-                is_local: IS_LOCAL,
-                peer: rank,
-                completion: Id::Value(id).into(),
-            });
+        let worker = &self.worker;
+        let (position, rank, has_others) = worker.active().next_after(turn.load(Relaxed));
+        let lively = |peer: &&Peer<Session>| {
+            peer.status().intersects(wanted | Status::BUSY) || peer.signal().is_ready()
+        };
+        match worker.known_peer(rank).filter(lively) {
+            Some(peer) if only.is_none_or(|only| only == rank) => {
+                let id = match peer.status().intersects(wanted) {
+                    true => worker.try_briefly(
+                        peer,
+                        #[inline(always)]
+                        |it| it.session.take_plain_id(IS_LOCAL),
+                    ),
+                    false if IS_LOCAL => None,
+                    false => self.receive_plain_id(peer),
+                };
+                if let Some(id) = id {
+                    if has_others && only.is_none() {
+                        turn.store(position, Relaxed);
+                    }
+                    return Some(Event {
+                        is_local: IS_LOCAL,
+                        peer: rank,
+                        completion: Id::Value(id).into(),
+                    });
+                }
+            }
+            None if !has_others
+                && worker.has_nothing_to_gather()
+                && !self.shared.stimulus.is_raised() =>
+            {
+                return None;
+            }
+            _ => {}
         }
         let (peer, completion) =
             if IS_LOCAL { self.search_local() } else { self.search_remote(only) }?;
         Some(Event { is_local: IS_LOCAL, peer, completion })
+    }
+
+    /// Takes in the puts that have come from `peer`, and takes the first one's id.
+    #[inline(never)]
+    fn receive_plain_id(&self, peer: &Peer<Session>) -> Option<u64> {
+        self.worker.try_briefly_if_free(
+            peer,
+            #[inline(always)]
+            |connection| {
+                let status = connection.try_receive(|it| !it.remote_events.is_empty())?;
+                let id = connection.session.take_plain_id(false).map(|(id, _)| id);
+                let (set, cleared) = match connection.session.remote_events.is_empty() {
+                    true => (status, REMOTE_EVENTS),
+                    false => (status | REMOTE_EVENTS, Status::empty()),
+                };
+                Some((id, Change { set, cleared, live: 0 }))
+            },
+        )?
     }
 
     #[inline(never)]

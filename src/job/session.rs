@@ -124,13 +124,10 @@ impl Session {
         self.unfinished + self.local_events.len() as u32 + self.requests.live()
     }
 
-    /// Whether a put with ids by value needs no more room or credit than there is, with so many
-    /// requests `live`.
+    /// Whether one more request is allowed, and needs no memory, with so many `live`.
     #[inline(always)]
-    pub fn may_post_at_once(&self, live: u32) -> bool {
-        live < self.limit
-            && (live as usize) < self.local_events.capacity()
-            && self.sender.has_credit()
+    pub fn has_room_for_request(&self, live: u32) -> bool {
+        live < self.limit && (live as usize) < self.local_events.capacity()
     }
 
     /// Counts on there being one more live request, if that is allowed.

@@ -65,12 +65,13 @@ impl ActiveSet {
         self.current().iter().rev().map(|member| member.load(Acquire))
     }
 
-    /// The first of [`iter_after`](Self::iter_after), or any peer if there is none.
+    /// The first of [`iter_after`](Self::iter_after), or any peer if there is none, and whether
+    /// there are others.
     #[inline(always)]
-    pub fn next_after(&self, last: u32) -> Option<(u32, PeerId)> {
+    pub fn next_after(&self, last: u32) -> (u32, PeerId, bool) {
         let len = self.len.load(Acquire);
         let position = if last + 1 < len { last + 1 } else { 0 };
-        Some((position, self.members.get(position as usize)?.load(Acquire)))
+        (position, self.members[position as usize].load(Acquire), len > 1)
     }
 
     /// The members with their positions, from the one after `last` and round again. This may miss

@@ -54,8 +54,6 @@ enum State {
 /// How lively a peer has been, and so which of the worker's sets it is in.
 #[derive(Default)]
 pub(super) struct Activity {
-    /// The link has been polled since the last round of housekeeping.
-    pub is_polled: bool,
     /// The number of whole rounds since anything happened, or since the channel was unwatched.
     pub idle_rounds: u32,
     pub unwatched_changes: u64,
@@ -206,7 +204,6 @@ impl<S: Session> Connection<S> {
     /// [`poll`](Self::poll) that may stop once the session has `enough`.
     #[inline(always)]
     pub fn poll_until(&mut self, enough: impl Fn(&S) -> bool) -> bool {
-        self.activity.is_polled = true;
         let polled = match self.signal.is_poisoned() {
             false => self.link.poll(self.signal.take(), &mut self.session, enough),
             true => Err(Fault::Internal),
@@ -257,6 +254,26 @@ impl<S: Session> Connection<S> {
     pub fn keep_watched(&mut self) -> bool {
         self.activity.idle_rounds = 0;
         self.activity.is_watched
+    }
+
+    /// Whether polls visit it, and count its live operations.
+    #[inline(always)]
+    pub fn is_active(&self) -> bool {
+        self.activity.is_active
+    }
+
+    /// Takes in the short puts that come next, if the link has nothing else to do, and gives its
+    /// status. Once the session has `enough`, it may stop.
+    #[inline(always)]
+    pub fn try_receive(&mut self, enough: impl Fn(&S) -> bool) -> Option<Status> {
+        let is_quiet = !self.link.status().intersects(Status::BUSY | Status::UNFINISHED);
+        if !(is_quiet && self.activity.is_watched) || self.signal.is_poisoned() {
+            return None;
+        }
+        if self.link.poll_for_puts(self.signal.take(), &mut self.session, enough) {
+            self.activity.idle_rounds = 0;
+        }
+        Some(self.link.status())
     }
 
     /// Starts using `channel`, unless the peer is lost or has one already. Says whether it does.

@@ -30,7 +30,7 @@ pub use self::credits::{CreditReturn, Credits};
 pub use self::link::{Body, Handler, Link, Payload, Received, Status};
 pub use self::operation::{Access, Data, Message, Operation, OwnedOperation};
 pub use self::peer::{Change, Locked, Peer, set_began_unwinding};
-pub use self::progress::{is_progress_thread, start_progress_thread, with_wireup};
+pub use self::progress::{start_progress_thread, with_wireup};
 pub use self::queue::{Queue, Queued, Token};
 pub use self::wait::{is_between_polls, poll_until};
 pub use self::wakeup::Wakeup;

@@ -28,6 +28,15 @@ impl<'a> Data<'a> {
             Self::Transient(bytes) | Self::Stable(bytes) => bytes,
         }
     }
+
+    /// The `len` bytes from `offset` on.
+    #[inline(always)]
+    pub(super) fn part(self, offset: usize, len: usize) -> Self {
+        match self {
+            Self::Transient(bytes) => Self::Transient(bytes.part(offset, len)),
+            Self::Stable(bytes) => Self::Stable(bytes.part(offset, len)),
+        }
+    }
 }
 
 /// Something for the peer's client. Its meaning is that client's business.
@@ -106,8 +115,8 @@ impl Access<'_> {
 
     /// The opposite of [`transfer`](Self::transfer).
     #[inline(always)]
-    pub(super) fn as_transfer(&self) -> Option<(Local, Remote)> {
-        match *self {
+    pub(super) fn as_transfer(self) -> Option<(Local, Remote)> {
+        match self {
             Self::Put(Data::Stable(source), remote) => Some((Local::Put(source), remote)),
             Self::Get(destination, remote) => Some((Local::Get(destination), remote)),
             _ => None,
@@ -116,14 +125,12 @@ impl Access<'_> {
 
     /// The peer's memory that it uses, and how many bytes of that.
     #[inline(always)]
-    pub(super) fn target(&self) -> Option<(Remote, usize)> {
+    pub(super) fn target(self) -> Option<(Remote, usize)> {
         match self {
             Self::Put(data, remote) | Self::Atomic(_, data, remote) => {
-                Some((*remote, data.bytes().len()))
+                Some((remote, data.bytes().len()))
             }
-            Self::Get(into, remote) | Self::Fetch(_, _, remote, into) => {
-                Some((*remote, into.len()))
-            }
+            Self::Get(into, remote) | Self::Fetch(_, _, remote, into) => Some((remote, into.len())),
             Self::None | Self::Flush | Self::Goodbye => None,
         }
     }
@@ -132,7 +139,7 @@ impl Access<'_> {
 impl<'a> Operation<'a> {
     /// Whether it is a packed put.
     #[inline(always)]
-    pub(super) fn is_packed(&self) -> bool {
+    pub(super) fn is_packed(self) -> bool {
         matches!(self.access, Access::Put(Data::Transient(_), _)) && self.message.is_some()
     }
 

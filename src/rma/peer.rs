@@ -9,7 +9,7 @@ use std::thread;
 
 use super::{Connection, Session, Status, Wakeup, Worker};
 use crate::PeerId;
-use crate::sys::lock::{Guard, Lock};
+use crate::sys::biased_lock::{BiasedGuard, BiasedLock};
 use crate::sys::wait_queue::WaitQueue;
 use crate::transport::Signal;
 
@@ -21,13 +21,13 @@ pub struct Peer<S: Session> {
     pub(super) signal: Arc<Signal>,
     /// The threads that sleep until something happens with this peer.
     pub waiters: WaitQueue,
-    pub(super) connection: Lock<Connection<S>>,
+    pub(super) connection: BiasedLock<Connection<S>>,
 }
 
 impl<S: Session> Peer<S> {
     pub(super) fn new(peer: PeerId, session: S, wakeup: Arc<Wakeup>) -> Box<Self> {
         let signal = Arc::<Signal>::default();
-        let connection = Lock::new(Connection::new(peer, session, signal.clone(), wakeup));
+        let connection = BiasedLock::new(Connection::new(peer, session, signal.clone(), wakeup));
         Box::new(Self {
             summary: AtomicU64::new(0),
             signal,
@@ -82,7 +82,26 @@ impl<S: Session> Worker<S> {
         peer: &Peer<S>,
         act: impl FnOnce(&mut Connection<S>) -> Option<(T, Change)>,
     ) -> Option<T> {
-        let mut guard = peer.connection.lock();
+        self.use_briefly(peer, peer.connection.lock(), act)
+    }
+
+    /// [`try_briefly`](Self::try_briefly), unless another thread has the lock.
+    #[inline(always)]
+    pub fn try_briefly_if_free<T>(
+        &self,
+        peer: &Peer<S>,
+        act: impl FnOnce(&mut Connection<S>) -> Option<(T, Change)>,
+    ) -> Option<T> {
+        self.use_briefly(peer, peer.connection.try_lock()?, act)
+    }
+
+    #[inline(always)]
+    fn use_briefly<T>(
+        &self,
+        peer: &Peer<S>,
+        mut guard: BiasedGuard<'_, Connection<S>>,
+        act: impl FnOnce(&mut Connection<S>) -> Option<(T, Change)>,
+    ) -> Option<T> {
         let poisoner = Poisoner(peer);
         let outcome = act(&mut guard);
         std::mem::forget(poisoner);
@@ -111,7 +130,7 @@ impl<S: Session> Drop for Poisoner<'_, S> {
 
 /// A peer's [`Connection`], locked. When it is dropped, the rest of the process learns what has changed.
 pub struct Locked<'a, S: Session> {
-    connection: Guard<'a, Connection<S>>,
+    connection: BiasedGuard<'a, Connection<S>>,
     /// Declared after the guard, so that nobody is woken only to find the lock held.
     notifier: Notifier<'a, S>,
 }
@@ -128,7 +147,7 @@ impl<'a, S: Session> Locked<'a, S> {
     pub(super) fn new(
         worker: &'a Worker<S>,
         peer: &'a Peer<S>,
-        connection: Guard<'a, Connection<S>>,
+        connection: BiasedGuard<'a, Connection<S>>,
     ) -> Self {
         Self { connection, notifier: Notifier { worker, peer, change: None } }
     }

@@ -3,7 +3,6 @@
 //! While the application polls, the thread stands by and only does housekeeping and wire-up. When
 //! the application stops, the thread polls in its place, and then sleeps until a peer or a call wakes it.
 
-use std::cell::Cell;
 use std::io;
 use std::panic::{self, AssertUnwindSafe};
 use std::sync::Arc;
@@ -30,22 +29,19 @@ const PROBATION: Duration = Duration::from_micros(20);
 /// How long it waits before it tries again to find memory for a frame.
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 
-thread_local! {
-    static IS_PROGRESS_THREAD: Cell<bool> = const { Cell::new(false) };
-}
-
-/// Whether this is a progress thread.
-pub fn is_progress_thread() -> bool {
-    IS_PROGRESS_THREAD.get()
-}
+/// One round of housekeeping in so many also visits the peers that the application keeps busy.
+const ROUNDS_PER_FULL_VISIT: u32 = 64;
 
 /// Starts the thread of `client`'s worker. It takes no signals.
 pub fn start_progress_thread<C: Client>(client: &Arc<C>) -> io::Result<()> {
     let shared = client.clone();
     let thread = thread::spawn(c"photon", move || {
-        IS_PROGRESS_THREAD.set(true);
-        let mut thread =
-            ProgressThread { client: &*shared, tended: Instant::now(), next_review: None };
+        let mut thread = ProgressThread {
+            client: &*shared,
+            tended: Instant::now(),
+            rounds: 0,
+            next_review: None,
+        };
         let outcome = panic::catch_unwind(AssertUnwindSafe(|| thread.run()));
         if let Ok(Err(error)) = &outcome {
             log!(Error, "the progress thread cannot wait for events: {error}");
@@ -141,6 +137,7 @@ struct ProgressThread<'a, C> {
     client: &'a C,
     /// When the worker was last tended, or its channels unwatched.
     tended: Instant,
+    rounds: u32,
     /// When to look again at what is waiting for peers, if anything is.
     next_review: Option<Instant>,
 }
@@ -211,7 +208,7 @@ impl<C: Client> ProgressThread<'_, C> {
                 return Ok(());
             }
         }
-        if wakeup.is_polled() || self.poll_thoroughly() || worker.tend() {
+        if wakeup.is_polled() || self.poll_thoroughly() || worker.tend(true) {
             return Ok(());
         }
         self.wait(None)?;
@@ -232,7 +229,8 @@ impl<C: Client> ProgressThread<'_, C> {
     fn tend_if_due(&mut self) -> bool {
         let is_due = self.tended.elapsed() >= GRACE;
         if is_due {
-            self.client.worker().tend();
+            self.rounds = self.rounds.wrapping_add(1);
+            self.client.worker().tend(self.rounds.is_multiple_of(ROUNDS_PER_FULL_VISIT));
             self.client.advance(false);
             self.tended = Instant::now();
         }

@@ -14,7 +14,8 @@ use super::{Connection, Locked, Peer, Session, Status, Wakeup};
 use crate::PeerId;
 use crate::error::Fault;
 use crate::peer_set::PeerSet;
-use crate::sys::lock::{Mutex, poll_lock, wait_until};
+use crate::sys::lock::{Mutex, note_missed_lock, wait_until};
+use crate::sys::membarrier;
 use crate::sys::poller::Poller;
 use crate::sys::thread::Thread;
 use crate::transport::{Attention, Transport, Transports};
@@ -62,6 +63,7 @@ impl<S: Session> Worker<S> {
         wakeup: Arc<Wakeup>,
         new_session: impl Fn(PeerId) -> S + Send + Sync + 'static,
     ) -> io::Result<Self> {
+        membarrier::prepare();
         let poller = Arc::new(Poller::new()?);
         poller.add(&wakeup.doorbell, DOORBELL)?;
         Ok(Self {
@@ -138,7 +140,11 @@ impl<S: Session> Worker<S> {
     /// Locks `peer` unless another thread has it, for a caller that will keep trying.
     #[inline(always)]
     pub fn try_lock_peer<'a>(&'a self, peer: &'a Peer<S>) -> Option<Locked<'a, S>> {
-        poll_lock(&peer.connection).map(|guard| Locked::new(self, peer, guard))
+        let Some(guard) = peer.connection.try_lock() else {
+            note_missed_lock();
+            return None;
+        };
+        Some(Locked::new(self, peer, guard))
     }
 
     /// See [`ActiveSet`].
@@ -231,6 +237,12 @@ impl<S: Session> Worker<S> {
         any
     }
 
+    /// Whether [`gather_ready`](Self::gather_ready) is known to find nothing.
+    #[inline(always)]
+    pub fn has_nothing_to_gather(&self) -> bool {
+        self.transports.are_idle()
+    }
+
     /// Has the next poll visit a peer.
     pub(super) fn note_ready(&self, id: PeerId) {
         if let Some(peer) = self.known_peer(id) {
@@ -285,18 +297,24 @@ impl<S: Session> Worker<S> {
     /// One round: polls the links that nobody else has, and lets idle peers drop out of sight. Rounds
     /// must be at least [`GRACE`](crate::sys::sync::GRACE) apart, and that far from
     /// [`unwatch_all`](Self::unwatch_all). Says whether anything moved.
-    pub(super) fn tend(&self) -> bool {
+    ///
+    /// Unless it `visits_all`, it spares the peers whose locks it would have to take from an owner.
+    pub(super) fn tend(&self, visits_all: bool) -> bool {
         self.gather_ready();
         let mut has_moved = false;
         for peer in self.active_peers() {
+            let is_neglected = !peer.signal.take_polled() && peer.is_due();
+            if peer.connection.has_owner() && !(is_neglected || visits_all) {
+                continue;
+            }
             let Some(guard) = peer.connection.try_lock() else { continue };
             let connection = &mut *Locked::new(self, peer, guard);
-            if !connection.activity.is_polled && peer.is_due() && connection.poll() {
+            if is_neglected && connection.poll() {
                 has_moved = true;
             } else {
                 self.age(peer, connection);
             }
-            connection.activity.is_polled = false;
+            peer.signal.take_polled();
         }
         has_moved
     }

@@ -8,27 +8,16 @@ use std::ops::Deref;
 use std::ptr::{self, NonNull};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicPtr, compiler_fence, fence};
-
-use rustix::thread::{MembarrierCommand, membarrier};
+use std::sync::atomic::{AtomicBool, AtomicPtr, compiler_fence};
 
 use super::lock::wait_until;
-use super::sync::{GRACE, rarely};
-use super::thread::sleep;
+use super::membarrier::fence_all_threads;
+use super::sync::rarely;
 use super::thread_slot::ThreadSlot;
 
 /// Whether this thread holds a [`Pass`], as it may in a signal handler or an allocator's hook.
 pub fn is_inside() -> bool {
-    ThreadSlot::own_if_taken().is_some_and(|seat| seat.passes.load(Relaxed) > 0)
-}
-
-/// Acts as a full fence on every thread of the process.
-fn fence_all_threads() {
-    fence(SeqCst);
-    if membarrier(MembarrierCommand::PrivateExpedited).is_err() {
-        sleep(10 * GRACE);
-    }
-    fence(SeqCst);
+    ThreadSlot::own_if_taken().is_some_and(|slot| slot.passes.load(Relaxed) > 0)
 }
 
 /// Holds a value while open.
@@ -49,11 +38,11 @@ struct Presence(&'static ThreadSlot);
 
 impl Presence {
     #[inline(always)]
-    fn announce(seat: &'static ThreadSlot) -> Self {
-        seat.passes.store(seat.passes.load(Relaxed) + 1, Relaxed);
+    fn announce(slot: &'static ThreadSlot) -> Self {
+        slot.passes.store(slot.passes.load(Relaxed) + 1, Relaxed);
         // `fence_all_threads` makes a real fence of this when it matters.
         compiler_fence(SeqCst);
-        Self(seat)
+        Self(slot)
     }
 }
 
@@ -72,12 +61,6 @@ impl<T> Gate<T> {
             is_sealed: AtomicBool::new(false),
             owned: PhantomData,
         }
-    }
-
-    /// Readies the process for [`close`](Self::close). It is quickest while there is one thread.
-    pub fn prepare(&self) {
-        // Where this is refused, closing waits a little instead.
-        let _ = membarrier(MembarrierCommand::RegisterPrivateExpedited);
     }
 
     /// Lets threads use `value`. The gate must be closed.
@@ -100,8 +83,8 @@ impl<T> Gate<T> {
     }
 
     #[inline(always)]
-    fn pass(&self, seat: &'static ThreadSlot) -> Option<Pass<'_, T>> {
-        let presence = Presence::announce(seat);
+    fn pass(&self, slot: &'static ThreadSlot) -> Option<Pass<'_, T>> {
+        let presence = Presence::announce(slot);
         // Acquires the value that `open` released.
         let Some(value) = NonNull::new(self.value.load(Acquire)) else { return rarely(None) };
         Some(Pass { value, _presence: presence, gate: PhantomData })
@@ -113,9 +96,9 @@ impl<T> Gate<T> {
         // SAFETY: the gate's reference keeps the value alive.
         evict(unsafe { value.as_ref() });
         fence_all_threads();
-        for seat in ThreadSlot::all() {
+        for slot in ThreadSlot::all() {
             // Acquires what the thread did before its `Presence` was dropped.
-            wait_until(|| seat.passes.load(Acquire) == 0);
+            wait_until(|| slot.passes.load(Acquire) == 0);
         }
         // SAFETY: this is the reference that `open` kept, and no pass to it is left.
         Some(unsafe { Arc::from_raw(value.as_ptr()) })
@@ -162,7 +145,7 @@ mod tests {
     #[test]
     fn closing_waits_for_those_inside() {
         let gate = Gate::<AtomicU32>::closed();
-        gate.prepare();
+        crate::sys::membarrier::prepare();
         for _ in 0..100 {
             gate.open(Arc::new(AtomicU32::new(0)));
             thread::scope(|scope| {

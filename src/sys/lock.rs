@@ -1,8 +1,8 @@
 //! Locks that never allocate, so that an allocator's hook may take them.
 //!
-//! [`Mutex`] is the standard library's. [`Lock`] is for the state of a peer, which every message
-//! locks: releasing it is a plain store. The standard mutex needs an atomic exchange there, which
-//! waits for the cache miss of the store to the peer's ring just before it.
+//! [`Mutex`] is the standard library's. [`Lock`] can be reset in the child of a `fork`, and releasing
+//! it is a plain store. The standard mutex needs an atomic exchange there, which waits for the cache
+//! miss of any store to a peer's ring just before it.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
@@ -113,7 +113,7 @@ unsafe impl lock_api::RawMutex for RawLock {
 
     type GuardMarker = lock_api::GuardSend;
 
-    #[inline]
+    #[inline(always)]
     fn lock(&self) {
         if self.waiters.load(Relaxed) != 0 {
             self.give_way();
@@ -123,12 +123,12 @@ unsafe impl lock_api::RawMutex for RawLock {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn try_lock(&self) -> bool {
         self.waiters.load(Relaxed) == 0 && self.held.swap(1, Acquire) == 0
     }
 
-    #[inline]
+    #[inline(always)]
     unsafe fn unlock(&self) {
         self.held.store(0, Release);
         light_fence();

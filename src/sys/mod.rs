@@ -2,6 +2,7 @@
 
 pub mod ancestors;
 pub mod atomic;
+pub mod biased_lock;
 pub mod blocking;
 pub mod bytes;
 pub mod cancellation;
@@ -18,6 +19,7 @@ pub mod interfaces;
 pub mod listener;
 pub mod lock;
 pub mod mapping;
+pub mod membarrier;
 pub mod pages;
 pub mod poller;
 pub mod ports;

@@ -82,6 +82,15 @@ fn stack_overhead(attributes: *const pthread_attr_t) -> usize {
     KNOWN.load(Relaxed)
 }
 
+thread_local! {
+    static IS_OURS: std::cell::Cell<bool> = const { std::cell::Cell::new(false) };
+}
+
+/// Whether the library has started this thread.
+pub fn is_ours() -> bool {
+    IS_OURS.get()
+}
+
 /// Starts a thread that takes no signals.
 pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::Result<Thread> {
     extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {
@@ -89,6 +98,7 @@ pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::
         // SAFETY: `spawn` has given this box up.
         let (name, _in_use, body) =
             *unsafe { Box::from_raw(start.cast::<(&CStr, Arc<InUse>, F)>()) };
+        IS_OURS.set(true);
         let _ = rustix::thread::set_name(name);
         let table = valgrind::thread_table();
         black_box(&table);

@@ -1,7 +1,7 @@
 //! A cache line for each thread, which other threads can find.
 //!
 //! A shared library reaches a thread-local through a call to the loader, which would be a tenth of
-//! the cost of a short put. So a thread sits, if it can, where its thread pointer hashes to.
+//! the cost of a short put. So a thread takes the slot that its thread pointer hashes to, if it can.
 
 use std::cell::Cell;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
@@ -9,7 +9,6 @@ use std::sync::atomic::{AtomicU32, AtomicUsize};
 
 use zerocopy::FromZeros;
 
-use super::checkers::sanitizers;
 use super::pages::StableArray;
 use super::thread::AtExit;
 
@@ -18,15 +17,16 @@ use super::thread::AtExit;
 pub struct ThreadSlot {
     /// How many passes the owner holds. Only it writes this.
     pub passes: AtomicU32,
+    /// The address of the [`BiasedLock`](super::biased_lock::BiasedLock) that it is inside as the
+    /// owner, or 0. Only it writes this.
+    pub entered_lock: AtomicUsize,
     /// The thread, or 0.
     owner: AtomicUsize,
 }
 
 const HASH_BITS: u32 = 8;
 
-static HASHED: [ThreadSlot; 1 << HASH_BITS] =
-    [const { ThreadSlot { owner: AtomicUsize::new(0), passes: AtomicU32::new(0) } };
-        1 << HASH_BITS];
+static HASHED: [ThreadSlot; 1 << HASH_BITS] = [const { ThreadSlot::vacant() }; 1 << HASH_BITS];
 
 /// For the threads that find their place taken.
 static SPARE: StableArray<ThreadSlot> = StableArray::empty();
@@ -37,12 +37,12 @@ thread_local! {
 
 /// Nonzero, and different for every thread that is alive.
 #[inline(always)]
-fn thread_pointer() -> usize {
+pub fn thread_pointer() -> usize {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: the ABI keeps the thread pointer at this address.
     unsafe {
         let pointer;
-        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(nostack, readonly, preserves_flags));
+        std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nostack, nomem, preserves_flags));
         pointer
     }
     #[cfg(not(target_arch = "x86_64"))]
@@ -53,22 +53,32 @@ fn thread_pointer() -> usize {
 }
 
 #[inline(always)]
-fn hashed_seat(thread: usize) -> &'static ThreadSlot {
+fn hashed_slot(thread: usize) -> &'static ThreadSlot {
     const GOLDEN_RATIO: u32 = 0x9e37_79b9;
     &HASHED[((thread as u32).wrapping_mul(GOLDEN_RATIO) >> (u32::BITS - HASH_BITS)) as usize]
 }
 
 impl ThreadSlot {
-    /// This thread's seat.
-    #[inline(always)]
-    pub fn own() -> &'static Self {
-        Self::own_if_hashed().unwrap_or_else(Self::own_by_thread_local)
+    /// One that no thread has.
+    pub const fn vacant() -> Self {
+        Self {
+            passes: AtomicU32::new(0),
+            entered_lock: AtomicUsize::new(0),
+            owner: AtomicUsize::new(0),
+        }
     }
 
+    /// Whether it is this thread's.
     #[inline(always)]
-    pub fn own_if_hashed() -> Option<&'static Self> {
-        let thread = thread_pointer();
-        Some(hashed_seat(thread)).filter(|seat| seat.owner.load(Relaxed) == thread)
+    pub fn is_own(&self) -> bool {
+        self.owner.load(Relaxed) == thread_pointer()
+    }
+
+    /// This thread's slot.
+    #[inline(always)]
+    pub fn own() -> &'static Self {
+        let hashed = hashed_slot(thread_pointer());
+        if hashed.is_own() { hashed } else { Self::own_by_thread_local() }
     }
 
     pub fn own_if_taken() -> Option<&'static Self> {
@@ -85,30 +95,28 @@ impl ThreadSlot {
         HASHED.iter().chain((0..).map_while(|index| SPARE.get(index)))
     }
 
-    /// Frees the seats of the threads that a `fork` left behind.
+    /// Frees the slots of the threads that a `fork` left behind.
     pub fn vacate_others() {
-        let absent = |seat: &&Self| ![0, thread_pointer()].contains(&seat.owner.load(Relaxed));
-        for seat in Self::all().filter(absent) {
-            seat.passes.store(0, Relaxed);
-            seat.owner.store(0, Relaxed);
+        let absent = |slot: &&Self| ![0, thread_pointer()].contains(&slot.owner.load(Relaxed));
+        for slot in Self::all().filter(absent) {
+            slot.passes.store(0, Relaxed);
+            slot.entered_lock.store(0, Relaxed);
+            slot.owner.store(0, Relaxed);
         }
     }
 
     fn take() -> &'static Self {
         static VACATE: AtExit =
-            AtExit::new(|| OWN.take().iter().for_each(|seat| seat.owner.store(0, Release)));
+            AtExit::new(|| OWN.take().iter().for_each(|slot| slot.owner.store(0, Release)));
 
         let thread = thread_pointer();
-        // The short paths tell ThreadSanitizer nothing, and are not taken without a hashed seat.
-        let hashed = Some(hashed_seat(thread)).filter(|_| !sanitizers::checks_threads());
-        let seat = hashed
-            .into_iter()
+        let slot = std::iter::once(hashed_slot(thread))
             .chain((0..).map_while(|index| SPARE.get_or_grow(index)))
-            .find(|seat| seat.owner.compare_exchange(0, thread, SeqCst, Relaxed).is_ok())
+            .find(|slot| slot.owner.compare_exchange(0, thread, SeqCst, Relaxed).is_ok())
             .expect("there is no memory for another thread's state");
-        OWN.set(Some(seat));
+        OWN.set(Some(slot));
         VACATE.arm();
-        seat
+        slot
     }
 }
 
@@ -121,22 +129,22 @@ mod tests {
     use super::*;
 
     #[test]
-    fn more_threads_than_hashed_seats_each_keep_one_of_their_own() {
+    fn more_threads_than_hashed_slots_each_keep_one_of_their_own() {
         const THREADS: usize = HASHED.len() + 20;
-        let all_seated = Barrier::new(THREADS);
-        let sit = || {
-            let seat = ThreadSlot::own();
-            all_seated.wait();
+        let all_have_one = Barrier::new(THREADS);
+        let take = || {
+            let slot = ThreadSlot::own();
+            all_have_one.wait();
             assert!(
-                ptr::eq(seat, ThreadSlot::own())
-                    && ThreadSlot::all().any(|other| ptr::eq(seat, other))
+                ptr::eq(slot, ThreadSlot::own())
+                    && ThreadSlot::all().any(|other| ptr::eq(slot, other))
             );
-            ptr::from_ref(seat).addr()
+            ptr::from_ref(slot).addr()
         };
-        let seats: BTreeSet<usize> = thread::scope(|scope| {
-            let threads = Vec::from_iter((0..THREADS).map(|_| scope.spawn(sit)));
+        let slots: BTreeSet<usize> = thread::scope(|scope| {
+            let threads = Vec::from_iter((0..THREADS).map(|_| scope.spawn(take)));
             threads.into_iter().map(|thread| thread.join().unwrap()).collect()
         });
-        assert_eq!(seats.len(), THREADS);
+        assert_eq!(slots.len(), THREADS);
     }
 }

@@ -9,8 +9,8 @@ use std::ops::{Deref, DerefMut};
 use super::shm::ShmChannel;
 use super::{Capabilities, Channel, Costs, Frame, Header, Reach};
 use crate::error::{Fault, Refusal};
-use crate::memory::Remote;
-use crate::sys::bytes::Source;
+use crate::memory::{Remote, Right};
+use crate::sys::bytes::{Destination, Source};
 
 /// Owns a [`Channel`]. The methods that every message uses bypass the vtable where they can.
 pub struct AnyChannel(Inner);
@@ -84,6 +84,21 @@ impl AnyChannel {
         fn reach(remote: Remote) -> Reach;
         fn costs() -> Costs;
         fn is_busy() -> bool;
+    }
+
+    /// See [`Channel::with_mapped`].
+    #[inline(always)]
+    pub fn with_mapped(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        right: Right,
+        mut act: impl FnMut(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        match &mut self.0 {
+            Inner::Shm(channel) => channel.with_pool(remote, len, act),
+            Inner::Other(channel) => channel.with_mapped(remote, len, right, &mut act),
+        }
     }
 }
 

@@ -81,6 +81,12 @@ impl Transports {
         !self.has_slow_channels.load(Relaxed)
     }
 
+    /// Whether a [`poll`](Self::poll) is known to find nothing.
+    #[inline(always)]
+    pub fn are_idle(&self) -> bool {
+        self.are_cheap_to_poll() && self.shm.get().is_none_or(|shm| !shm.has_ready_peers())
+    }
+
     /// See [`Transport::poll`].
     #[inline(always)]
     pub fn poll(&self, ready: &mut dyn FnMut(PeerId)) {

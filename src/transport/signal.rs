@@ -11,6 +11,7 @@ pub struct Signal {
     is_raised: AtomicBool,
     is_held: AtomicBool,
     is_poisoned: AtomicBool,
+    is_polled: AtomicBool,
     /// Over shared memory, the ring itself shows whether a frame has come.
     pub(super) inbound: InboundSegment,
 }
@@ -47,7 +48,15 @@ impl Signal {
     /// Lowers it at the start of a poll, and says whether it was raised.
     #[inline(always)]
     pub fn take(&self) -> bool {
+        if !self.is_polled.load(Relaxed) {
+            self.is_polled.store(true, Relaxed);
+        }
         self.is_raised.load(Relaxed) && self.is_raised.swap(false, Acquire)
+    }
+
+    /// Says whether there has been a poll since the last call.
+    pub fn take_polled(&self) -> bool {
+        self.is_polled.swap(false, Relaxed)
     }
 
     /// Whether a poll may find something.

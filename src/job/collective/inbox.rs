@@ -164,7 +164,7 @@ impl Stimulus {
     }
 
     #[inline(always)]
-    pub(super) fn is_raised(&self) -> bool {
+    pub fn is_raised(&self) -> bool {
         self.is_raised.load(Relaxed)
     }
 

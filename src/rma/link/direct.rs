@@ -48,7 +48,7 @@ impl<T> Transfers<T> {
 
 impl<T: Token> Link<T> {
     /// Hands the access of `operation` to the channel.
-    pub(super) fn post_direct(&mut self, operation: &Operation<'_>) -> Result<Step, Refusal> {
+    pub(super) fn post_direct(&mut self, operation: Operation<'_>) -> Result<Step, Refusal> {
         let (local, remote) =
             operation.access.as_transfer().expect("only a transfer goes directly");
         let is_posted = self.may_bypass_frames()
@@ -65,7 +65,7 @@ impl<T: Token> Link<T> {
         mut queued: Queued<T>,
         handler: &mut impl Handler<Token = T>,
     ) {
-        let operation = &queued.operation.get();
+        let operation = queued.operation.get();
         let is_ordered = self.capabilities.orders_frames_after_writes
             && matches!(operation.access, Access::Put(..))
             && !self.transfers.holds_frames_back;
@@ -73,7 +73,7 @@ impl<T: Token> Link<T> {
             .message
             .as_ref()
             .is_none_or(|it| it.body.bytes().len() <= self.capabilities.frame_len);
-        let message = Stage::Message { offset: 0, is_awaited: false };
+        let message = Stage::MESSAGE;
         if is_ordered
             && fits
             && (operation.message.is_none()
@@ -102,9 +102,7 @@ impl<T: Token> Link<T> {
             };
             let (position, oldest) = self.transfers.posted.pop_front().expect("there is one");
             let outcome = match end {
-                TransferEnd::Landed
-                    if self.send_message_after_transfer(&oldest.operation.get()) =>
-                {
+                TransferEnd::Landed if self.send_message_after_transfer(oldest.operation.get()) => {
                     Ok(())
                 }
                 TransferEnd::Landed => return self.transfers.posted.push_front((position, oldest)),
@@ -114,7 +112,7 @@ impl<T: Token> Link<T> {
                         self.backlog.push_front(position, later);
                     }
                     self.stage = None;
-                    match check_pages(&oldest.operation.get().access) {
+                    match check_pages(oldest.operation.get().access) {
                         Err(refusal) => Err(refusal),
                         Ok(()) => {
                             // A get starts again, since one frame asks for all of it.
@@ -125,7 +123,7 @@ impl<T: Token> Link<T> {
                                 0
                             };
                             self.stage =
-                                Some(self.in_frames(&oldest.operation.get().access, offset));
+                                Some(self.in_frames(oldest.operation.get().access, offset));
                             self.backlog.push_front(position, oldest);
                             break;
                         }
@@ -139,9 +137,8 @@ impl<T: Token> Link<T> {
     }
 
     /// Says whether all of the message of the oldest transfer has gone, if it has one.
-    fn send_message_after_transfer(&mut self, operation: &Operation<'_>) -> bool {
-        let mut stage =
-            self.transfers.landed.take().unwrap_or(Stage::Message { offset: 0, is_awaited: false });
+    fn send_message_after_transfer(&mut self, operation: Operation<'_>) -> bool {
+        let mut stage = self.transfers.landed.take().unwrap_or(Stage::MESSAGE);
         while operation.message.is_some() {
             match (!self.target.has_left).then(|| self.send_frame_of(operation, stage)) {
                 Some(Step::Next(next)) => stage = next,

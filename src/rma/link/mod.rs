@@ -6,6 +6,8 @@
 
 mod direct;
 mod frame;
+mod framing;
+mod mapped;
 mod pending;
 mod receive;
 mod reply;

@@ -12,7 +12,6 @@ use crate::error::{Fault, Refusal};
 use crate::memory::{Region, Right};
 use crate::rma::{AtomicOp, Token};
 use crate::sys::bytes::{Destination, Source};
-use crate::sys::sync::rarely;
 use crate::transport::{Frame, Header, LAST_WORD};
 
 /// The bytes of a message that is kept. A few need no allocation.
@@ -84,37 +83,54 @@ pub struct Target {
 struct OpenRegion(Option<(u64, Region)>);
 
 impl OpenRegion {
-    /// The region that allows all the rest of a put, from `offset` within the body of a frame of it.
+    /// The region that allows `len` bytes to be written at `address`, under `key`.
     #[inline(always)]
     fn around(
         &mut self,
-        header: Header,
-        offset: usize,
-        body_len: usize,
+        key: u64,
+        address: u64,
+        len: u64,
         handler: &impl Handler,
-    ) -> Result<(&Region, u64), Refusal> {
-        let [rest, address, key] = header.words;
-        let rest =
-            if Tag(header.tag).has(MORE) { rest.max(body_len as u64) } else { body_len as u64 };
-        let (address, rest) = (address.wrapping_add(offset as u64), rest - offset as u64);
-        if !self
-            .0
-            .as_ref()
-            .is_some_and(|(open, region)| *open == key && region.contains(address, rest))
+    ) -> Result<&Region, Refusal> {
+        if !matches!(&self.0, Some((open, region)) if *open == key && region.contains(address, len))
         {
             self.0 = None;
-            self.0 = Some((key, handler.open(key, address, rest, Right::Write)?));
+            self.0 = Some((key, handler.open(key, address, len, Right::Write)?));
         }
-        Ok((&self.0.as_ref().expect("it has just been opened").1, address))
+        Ok(&self.0.as_ref().expect("it has just been opened").1)
     }
 
+    /// Writes `data` at `address`, if the `rest` of its put is allowed, which includes it.
     #[inline(always)]
-    fn apply_put(&mut self, frame: &Frame<'_>, handler: &impl Handler) -> Result<(), Refusal> {
-        let Frame { header, body, offset, missing } = *frame;
-        let (region, address) =
-            self.around(header, offset, offset + body.len() + missing, handler)?;
-        region.destination(address, body.len()).map(|target| target.land(body))
+    fn write(
+        &mut self,
+        key: u64,
+        address: u64,
+        rest: u64,
+        data: Source<'_>,
+        handler: &impl Handler,
+    ) -> Result<(), Refusal> {
+        self.around(key, address, rest, handler)?.destination(address, data.len())?.land(data);
+        Ok(())
     }
+}
+
+/// The key, the address and the length of all that is left of a put, from this `offset` within a
+/// frame's body of `body_len` bytes.
+fn rest_of_put(
+    Header { tag, words, .. }: Header,
+    offset: usize,
+    body_len: usize,
+) -> (u64, u64, u64) {
+    let [rest, address, key] = words;
+    let rest = if Tag(tag).has(MORE) { rest.max(body_len as u64) } else { body_len as u64 };
+    (key, address.wrapping_add(offset as u64), rest - offset as u64)
+}
+
+fn apply_put(frame: Frame<'_>, handler: &impl Handler) -> Result<(), Refusal> {
+    let Frame { header, body, offset, missing } = frame;
+    let (key, address, rest) = rest_of_put(header, offset, offset + body.len() + missing);
+    OpenRegion::default().write(key, address, rest, body, handler)
 }
 
 impl<T: Token> Link<T> {
@@ -126,47 +142,92 @@ impl<T: Token> Link<T> {
         handler: &mut H,
         enough: impl Fn(&H) -> bool,
     ) -> Result<bool, Fault> {
-        let (mut open, mut has_taken) = (OpenRegion::default(), false);
+        let (applied, mut has_taken) = (self.sequence.applied, false);
         let outcome = loop {
-            let frame = match self.channel.receive() {
-                Ok(Some(frame)) => frame,
-                Ok(None) => break Ok(()),
-                Err(fault) => break rarely(Err(fault)),
+            let taken = match self.take_short_puts(handler, &enough) {
+                Ok(true) => self.take_frame(handler),
+                ended => break ended.map(drop),
             };
-            // Most frames are short puts with an id. For those, nothing is called that may allocate,
-            // so the region can stay open.
-            let (Header { tag, acknowledged, words }, target) = (frame.header, &self.target);
-            let is_done = (tag & !AWAITED) as u8 == (Tag::new(Kind::Put, 0).0 | WITH_MESSAGE) as u8
-                && frame.missing == 0
-                && target.spoiled.is_none()
-                && self.sequence.applied >= target.applied_ahead
-                && handler.has_room_for_word(Tag(tag).code())
-                && open.apply_put(&frame, handler).is_ok();
-            if is_done {
-                handler.received_word(words[0]);
-                self.has_delivered = true;
-                self.pass(Tag(tag), acknowledged);
-                has_taken = true;
-            } else {
-                // Any other frame may change what the short paths rely on.
-                self.status |= Status::BUSY;
-                open.0 = None;
-                match self.take_frame(handler) {
-                    Ok(has_moved) => has_taken |= has_moved,
-                    Err(fault) => break Err(fault),
-                }
+            match taken {
+                Ok(has_moved) => has_taken |= has_moved,
+                Err(fault) => break Err(fault),
             }
             if enough(handler) && !self.channel.expects_more() {
                 break Ok(());
             }
         };
-        drop(open);
+        has_taken |= self.sequence.applied > applied;
         if has_taken {
-            self.sent_at_last_arrival = self.sequence.sent;
-            self.release();
+            self.end_batch();
         }
         self.target.is_starved = matches!(outcome, Err(Fault::Exhausted));
         if self.target.is_starved { Ok(has_taken) } else { outcome.map(|()| has_taken) }
+    }
+
+    /// The first part of a [`poll`](Self::poll), for a link that has nothing else to do. It takes
+    /// only short puts with an id, and says whether there were any. Anything else makes the link busy.
+    #[inline(always)]
+    pub fn poll_for_puts<H: Handler<Token = T>>(
+        &mut self,
+        is_signalled: bool,
+        handler: &mut H,
+        enough: impl Fn(&H) -> bool,
+    ) -> bool {
+        let applied = self.sequence.applied;
+        self.channel.progress(is_signalled);
+        // The next poll meets an error again.
+        let has_failed = self.take_short_puts(handler, &enough).is_err();
+        let has_taken = self.sequence.applied > applied;
+        if has_taken {
+            self.end_batch();
+        }
+        if has_failed || self.is_acknowledgement_due() || self.channel.is_busy() {
+            self.status |= Status::BUSY;
+        }
+        has_taken
+    }
+
+    /// Takes frames for as long as they are short puts with an id, as most are. For those nothing
+    /// is called that may allocate, so their region can stay open. Says whether it has stopped at
+    /// another frame.
+    #[inline(always)]
+    fn take_short_puts<H: Handler<Token = T>>(
+        &mut self,
+        handler: &mut H,
+        enough: &impl Fn(&H) -> bool,
+    ) -> Result<bool, Fault> {
+        let is_usual =
+            self.target.spoiled.is_none() && self.sequence.applied >= self.target.applied_ahead;
+        let mut open = OpenRegion::default();
+        loop {
+            let Some(Frame { header, body, offset, missing }) = self.channel.receive()? else {
+                return Ok(false);
+            };
+            let (tag, [word, address, key]) = (Tag(header.tag), header.words);
+            let is_done = is_usual
+                && (tag.0 & !AWAITED) as u8 == (Tag::new(Kind::Put, 0).0 | WITH_MESSAGE) as u8
+                && offset | missing == 0
+                && handler.has_room_for_word(tag.code())
+                && open.write(key, address, body.len() as u64, body, handler).is_ok();
+            if !is_done {
+                break;
+            }
+            handler.received_word(word);
+            self.has_delivered = true;
+            self.pass(tag, header.acknowledged);
+            if enough(handler) && !self.channel.expects_more() {
+                return Ok(false);
+            }
+        }
+        // Any other frame may change what the short paths rely on.
+        self.status |= Status::BUSY;
+        Ok(true)
+    }
+
+    #[inline(always)]
+    fn end_batch(&mut self) {
+        self.sent_at_last_arrival = self.sequence.sent;
+        self.release();
     }
 
     /// Moves past a frame that has been applied or refused.
@@ -211,7 +272,7 @@ impl<T: Token> Link<T> {
             _ if is_spoilable && target.spoiled.is_some() => {}
             Kind::Put => {
                 if number > target.applied_ahead {
-                    target.spoiled = OpenRegion::default().apply_put(&frame, handler).err();
+                    target.spoiled = apply_put(frame, handler).err();
                 }
                 if tag.has(WITH_MESSAGE) && missing == 0 && target.spoiled.is_none() {
                     // If the message must wait for memory, the put must not be applied again.
@@ -274,9 +335,8 @@ impl<T: Token> Link<T> {
                 self.pending.place_reply(len, |into| self.channel.receive_in_place(into))
             }
             false if self.target.spoiled.is_none() => {
-                let mut open = OpenRegion::default();
-                let place = open.around(header, received, received + missing, handler);
-                let placed = place.and_then(|(region, address)| {
+                let (key, address, rest) = rest_of_put(header, received, received + missing);
+                let placed = handler.open(key, address, rest, Right::Write).and_then(|region| {
                     self.channel.receive_in_place(region.unchecked(address, len))
                 });
                 self.target.spoiled = placed.err();
@@ -297,7 +357,7 @@ impl<T: Token> Link<T> {
             let is_passed = match tag.kind() {
                 _ if target.spoiled.is_some() || tag.has(FETCH) => false,
                 _ if number <= target.applied_ahead => true,
-                Ok(Kind::Put) => OpenRegion::default().apply_put(&frame, handler).is_ok(),
+                Ok(Kind::Put) => apply_put(frame, handler).is_ok(),
                 Ok(Kind::Atomic) => {
                     matches!(apply_atomic(tag, words, frame.body, handler), Ok(Ok(_)))
                 }

@@ -23,9 +23,9 @@ const OVERLAPPING_FRAGMENTS: usize = 4;
 impl<T: Token> Link<T> {
     /// The first stage of `operation`. It fails if the peer is known to refuse the access.
     #[inline(always)]
-    pub(super) fn route(&mut self, operation: &Operation<'_>) -> Result<Stage, Refusal> {
+    pub(super) fn route(&mut self, operation: Operation<'_>) -> Result<Stage, Refusal> {
         let Some((remote, len)) = operation.access.target() else {
-            return Ok(Stage::Message { offset: 0, is_awaited: false });
+            return Ok(Stage::MESSAGE);
         };
         self.channel.check(remote, len)?;
         // Its message needs a frame anyway.
@@ -36,11 +36,11 @@ impl<T: Token> Link<T> {
             (Reach::Mapped, None)
                 if matches!(operation.access, Access::Put(..)) && self.has_unapplied_frames() =>
             {
-                self.in_frames(&operation.access, 0)
+                self.in_frames(operation.access, 0)
             }
             (Reach::Mapped, _) => Stage::Mapped { offset: 0 },
             (Reach::Direct, Some((local, _))) if !self.are_frames_quicker(local) => Stage::Direct,
-            _ => self.in_frames(&operation.access, 0),
+            _ => self.in_frames(operation.access, 0),
         })
     }
 
@@ -66,7 +66,7 @@ impl<T: Token> Link<T> {
 
     /// The stage that sends `access` in frames, from this `offset` on.
     #[inline(always)]
-    pub(super) fn in_frames(&self, access: &Access<'_>, offset: usize) -> Stage {
+    pub(super) fn in_frames(&self, access: Access<'_>, offset: usize) -> Stage {
         let fragment = match access {
             Access::Put(Data::Stable(bytes), _) => {
                 self.fragment_len(bytes.len() - offset, self.capabilities.in_place_len)
@@ -93,9 +93,10 @@ impl<T: Token> Link<T> {
 /// Fails unless the processor can use the caller's memory as `access` needs. The kernel and
 /// adapters check for themselves, so a direct transfer is spared this.
 #[inline(always)]
-pub fn check_pages(access: &Access<'_>) -> Result<(), Refusal> {
+pub fn check_pages(access: Access<'_>) -> Result<(), Refusal> {
     match access {
-        Access::Put(Data::Transient(bytes), _) => accessible::check_read(*bytes),
-        _ => access.as_transfer().map_or(Ok(()), |(local, _)| local.check_pages()),
+        Access::Put(data, _) => accessible::check_read(data.bytes()),
+        Access::Get(into, _) => accessible::check_write(into),
+        _ => Ok(()),
     }
 }

@@ -1,18 +1,14 @@
 //! The initiator's side: starting operations, in order, as far as there is room.
 
-use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE, words_for};
-use super::pending::{MOST_UNANSWERED, Wait};
+use super::frame::{AWAITED, Kind, Tag};
+use super::mapped::LARGEST_MAPPED;
+use super::pending::Wait;
 use super::route::check_pages;
 use super::{Handler, Link, Status};
 use crate::error::{Fault, Refusal};
-use crate::memory::Right;
-use crate::rma::{Access, Data, Operation, Queued, Token};
-use crate::sys::bytes::{Destination, Source};
+use crate::rma::{Access, Message, Operation, Queued, Token};
+use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
-use crate::transport::{Header, next_piece};
-
-/// The most that is copied through a mapping at once, while the peer is kept from releasing it.
-const LARGEST_MAPPED: usize = 4 << 20;
 
 /// How far an operation has got, and by which route.
 #[derive(Clone, Copy)]
@@ -28,6 +24,9 @@ pub enum Stage {
 }
 
 impl Stage {
+    /// The start of a message that follows no frame of its own operation.
+    pub const MESSAGE: Self = Self::Message { offset: 0, is_awaited: false };
+
     /// Whether some of `operation` has been done already.
     pub fn has_begun(self, operation: &Operation<'_>) -> bool {
         match self {
@@ -64,58 +63,70 @@ impl<T: Token> Link<T> {
         handler: &mut impl Handler<Token = T>,
     ) -> Result<(), Fault> {
         self.try_post(operation, || token, handler)
-            .or_else(|token| self.queue(operation, token(), handler))
+            .map_or_else(|token| self.queue(operation, token(), handler), |_| Ok(()))
     }
 
-    /// [`post`](Self::post) if the operation can leave now as one frame, as nearly every short one
-    /// can. Otherwise nothing has happened. The token is made only once it is needed.
+    /// [`post`](Self::post) if the operation can be done in one step, as nearly every short one
+    /// can, and says whether it has completed. Otherwise nothing has happened. The token is made
+    /// only once it is needed.
     #[inline(always)]
     pub fn try_post<F: FnOnce() -> T>(
         &mut self,
         operation: Operation<'_>,
         token: F,
         handler: &mut impl Handler<Token = T>,
-    ) -> Result<(), F> {
-        let step = match self.route(&operation) {
-            Ok(stage)
-                if self.is_clear
-                    && self.fits_one_frame(&operation, stage)
-                    && check_pages(&operation.access).is_ok() =>
-            {
-                self.send_frame_of(&operation, stage)
-            }
+    ) -> Result<bool, F> {
+        let step = match self.route(operation) {
+            _ if !self.is_clear => Step::Blocked,
+            Ok(Stage::Frames { fragment, .. }) => self.send_in_one_frame(operation, fragment),
+            Ok(Stage::Message { .. }) => self.send_short_message(operation),
+            Ok(Stage::Mapped { .. }) if !operation.is_packed() => self.map_and_send(operation),
             _ => Step::Blocked,
         };
-        if let Step::Blocked = step {
-            return rarely(Err(token));
-        }
+        let has_completed = match step {
+            Step::Done => {
+                handler.completed(token(), Ok(()));
+                true
+            }
+            Step::Awaits(wait) => {
+                self.pending.push(token(), self.sequence.sent, wait);
+                self.status |= self.status_while_pending();
+                self.is_clear = !matches!(wait, Wait::Data(_));
+                false
+            }
+            Step::Next(_) => {
+                self.queue_message(operation.message, token());
+                false
+            }
+            Step::Blocked | Step::Posted => return rarely(Err(token)),
+        };
         if self.channel.flush(true) {
             self.status |= Status::BUSY;
         }
-        if let Step::Awaits(wait) = step {
-            self.pending.push(token(), self.sequence.sent, wait);
-            self.status |= self.status_while_pending();
-            self.is_clear = !matches!(wait, Wait::Data(_));
-        } else {
-            handler.completed(token(), Ok(()));
-        }
-        Ok(())
+        Ok(has_completed)
     }
 
+    /// Does a whole access through a mapping, and sends its message if there is room.
     #[inline(always)]
-    fn fits_one_frame(&self, Operation { access, message }: &Operation<'_>, stage: Stage) -> bool {
-        let body_len = message.as_ref().map(|message| message.body.bytes().len());
-        match (stage, access) {
-            (Stage::Frames { fragment, .. }, Access::Put(data, _)) => {
-                data.bytes().len() <= fragment && body_len.is_none_or(|len| len == 0)
-            }
-            (Stage::Frames { fragment, .. }, Access::Atomic(_, data, _)) => {
-                data.bytes().len() <= fragment && body_len.is_none()
-            }
-            (Stage::Frames { .. }, _) => true,
-            (_, Access::None) => body_len <= Some(self.capabilities.frame_len),
-            _ => false,
+    fn map_and_send(&mut self, Operation { access, message }: Operation<'_>) -> Step {
+        let may_wait =
+            |it: Message<'_>| it.body.bytes().is_empty() && self.backlog.reserve(1).is_ok();
+        if !(message.is_none_or(may_wait) && self.try_mapped(access)) {
+            return Step::Blocked;
         }
+        self.has_only_mapped = message.is_none();
+        match self.send_message(message, 0, false) {
+            Step::Blocked => Step::Next(Stage::MESSAGE),
+            sent => sent,
+        }
+    }
+
+    /// Queues what is left of an operation whose access is done. There must be room.
+    #[cold]
+    fn queue_message(&mut self, message: Option<Message<'_>>, token: T) {
+        let operation = Operation { access: Access::None, message }.into_owned();
+        self.push(Queued { operation: operation.expect("it has nothing to copy"), token });
+        self.settle();
     }
 
     #[inline(never)]
@@ -125,21 +136,8 @@ impl<T: Token> Link<T> {
         token: T,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<(), Fault> {
-        let stage = self.route(&operation)?;
-        let is_one_copy = matches!(stage, Stage::Mapped { .. })
-            && operation.message.is_none()
-            && operation.len() <= LARGEST_MAPPED;
-        if !matches!(stage, Stage::Direct) && operation.len() <= LARGEST_MAPPED {
-            check_pages(&operation.access)?;
-        }
-        let is_first = self.backlog.is_empty() && !self.has_unapplied_frames();
-        if is_one_copy
-            && is_first
-            && let Step::Done = self.copy_mapped(&operation, 0)?
-        {
-            self.has_only_mapped = true;
-            handler.completed(token, Ok(()));
-            return Ok(());
+        if !matches!(self.route(operation)?, Stage::Direct) && operation.len() <= LARGEST_MAPPED {
+            check_pages(operation.access)?;
         }
         self.reserve(1)?;
         self.push(Queued { operation: operation.into_owned()?, token });
@@ -175,7 +173,7 @@ impl<T: Token> Link<T> {
             && let Some((position, queued)) = self.backlog.pop()
         {
             let mut stage = self.stage.take();
-            let step = self.advance(&queued.operation.get(), &mut stage);
+            let step = self.advance(queued.operation.get(), &mut stage);
             if let Ok(Step::Blocked) = step {
                 self.stage = stage;
                 self.backlog.push_front(position, queued);
@@ -194,18 +192,18 @@ impl<T: Token> Link<T> {
     /// Takes `operation` from its `stage`, or from its beginning, as far as it can go now.
     fn advance(
         &mut self,
-        operation: &Operation<'_>,
+        operation: Operation<'_>,
         stage: &mut Option<Stage>,
     ) -> Result<Step, Refusal> {
         loop {
-            let step = match (&operation.access, *stage) {
+            let step = match (operation.access, *stage) {
                 (Access::Flush, _) => self.start_flush(),
                 (Access::Get(..), _) if self.discards_outputs => Step::Done,
                 (_, None) => match self.route(operation)? {
                     Stage::Direct => Step::Next(Stage::Direct),
-                    other => check_pages(&operation.access).map(|()| Step::Next(other))?,
+                    other => check_pages(operation.access).map(|()| Step::Next(other))?,
                 },
-                (_, Some(Stage::Mapped { offset })) => self.copy_mapped(operation, offset)?,
+                (_, Some(Stage::Mapped { offset })) => self.step_mapped(operation, offset)?,
                 (_, Some(Stage::Direct)) => self.post_direct(operation)?,
                 (access, Some(_)) if !self.may_send_frame(access) => Step::Blocked,
                 (_, Some(stage)) => self.send_frame_of(operation, stage),
@@ -217,144 +215,10 @@ impl<T: Token> Link<T> {
 
     /// Whether a frame of `access` would overtake nothing. The peer reads the memory of a get only
     /// when it has room for the reply, so anything but another get waits for that.
-    pub(super) fn may_send_frame(&self, access: &Access<'_>) -> bool {
+    pub(super) fn may_send_frame(&self, access: Access<'_>) -> bool {
         (self.pending.gets == 0 || matches!(access, Access::Get(..)))
             && !self.transfers.holds_frames_back
             && !self.target.has_left
-    }
-
-    /// Whether another frame may be sent. A peer that only receives sends no frame that could bring
-    /// an acknowledgement, so a window that seems full may have been opened from the side.
-    #[inline(always)]
-    pub(super) fn has_room_in_window(&mut self) -> bool {
-        self.sequence.has_room(self.capabilities.window) || self.reopen_window()
-    }
-
-    #[cold]
-    fn reopen_window(&mut self) -> bool {
-        self.read_side_acknowledgement() && self.sequence.has_room(self.capabilities.window)
-    }
-
-    /// Sends the next frame of `operation`.
-    #[inline(always)]
-    pub(super) fn send_frame_of(&mut self, operation: &Operation<'_>, stage: Stage) -> Step {
-        let Operation { access, message } = operation;
-        let (offset, fragment, is_awaited) = match stage {
-            Stage::Frames { offset, fragment } => (offset, fragment, !operation.is_packed()),
-            Stage::Message { offset, is_awaited } => {
-                (offset, self.capabilities.frame_len, is_awaited)
-            }
-            Stage::Mapped { .. } | Stage::Direct => unreachable!("those stages send no frame"),
-        };
-        if !self.has_room_in_window() || (is_awaited && !self.pending.make_room()) {
-            return Step::Blocked;
-        }
-        let last = if is_awaited { Step::Awaits(Wait::Acknowledgement) } else { Step::Done };
-        let (tag, words, body, step) = match (stage, access) {
-            (Stage::Frames { .. }, Access::Put(data, at) | Access::Atomic(_, data, at)) => {
-                let rest = data.bytes().len() - offset;
-                let len = next_piece(rest, fragment);
-                let tag = match access {
-                    Access::Atomic(op, ..) => Tag::new(Kind::Atomic, op.code()),
-                    _ => Tag::new(Kind::Put, 0),
-                };
-                let (tag, word, step) = match message {
-                    _ if len < rest => (
-                        tag,
-                        rest as u64,
-                        Step::Next(Stage::Frames { offset: offset + len, fragment }),
-                    ),
-                    None => (tag, 0, last),
-                    Some(it) if tag.is(Kind::Put) && it.body.bytes().is_empty() => {
-                        (Tag::new(Kind::Put, it.kind).with(WITH_MESSAGE, true), it.word, last)
-                    }
-                    Some(_) => {
-                        (tag, rest as u64, Step::Next(Stage::Message { offset: 0, is_awaited }))
-                    }
-                };
-                (tag, words_for(word, at.offset(offset)), data.bytes().part(offset, len), step)
-            }
-            (Stage::Frames { .. }, _) if self.pending.replies == MOST_UNANSWERED => {
-                return Step::Blocked;
-            }
-            (Stage::Frames { .. }, &Access::Get(into, from)) => (
-                Tag::new(Kind::Get, 0),
-                words_for(into.len() as u64, from),
-                Source::EMPTY,
-                Step::Awaits(Wait::Data(into)),
-            ),
-            (Stage::Frames { .. }, Access::Fetch(op, operands, at, into)) => {
-                let tag = Tag::new(Kind::Atomic, op.code()).with(FETCH, true);
-                (tag, words_for(0, *at), operands.bytes(), Step::Awaits(Wait::Value(*into)))
-            }
-            (_, Access::Goodbye) => {
-                (Tag::new(Kind::Goodbye, 0).with(AWAITED, true), [0; 3], Source::EMPTY, Step::Done)
-            }
-            _ => {
-                let Some(message) = message else { return Step::Done };
-                let (body, tag) = (message.body.bytes(), Tag::new(Kind::Message, message.kind));
-                let end = body.len().min(offset + fragment);
-                let step = if end < body.len() {
-                    Step::Next(Stage::Message { offset: end, is_awaited })
-                } else {
-                    last
-                };
-                (tag, [message.word, body.len() as u64, 0], body.part(offset, end - offset), step)
-            }
-        };
-        let tag = tag
-            .with(MORE, matches!(step, Step::Next(_)))
-            .with(AWAITED, matches!(step, Step::Awaits(Wait::Acknowledgement)));
-        let is_sent = match (stage, access) {
-            (Stage::Frames { .. }, Access::Put(Data::Stable(data), _)) => {
-                let header = self.header(tag, words);
-                self.channel.send_in_place(header, data.part(offset, body.len()))
-                    && self.count_frame(tag)
-            }
-            _ => self.send(tag, words, body),
-        };
-        if !is_sent {
-            return Step::Blocked;
-        }
-        let (is_write, sent) = (
-            matches!(stage, Stage::Frames { .. }) && !tag.is(Kind::Get) && !tag.has(FETCH),
-            self.sequence.sent,
-        );
-        if is_write {
-            self.sequence.last_access = sent;
-        }
-        if is_write || message.as_ref().is_some_and(|message| message.is_flushed) {
-            self.sequence.last_flushed = sent;
-            self.unconfirmed += u64::from(matches!(step, Step::Done));
-            self.status |= Status::UNCONFIRMED;
-        }
-        step
-    }
-
-    #[inline(always)]
-    fn header(&self, tag: Tag, words: [u64; 3]) -> Header {
-        Header { tag: tag.0, acknowledged: self.sequence.tellable() as u16, words }
-    }
-
-    /// Gives true, for the sake of `&&`.
-    #[inline(always)]
-    fn count_frame(&mut self, tag: Tag) -> bool {
-        #[cfg(test)]
-        crate::testing::panic_point(crate::testing::Layer::Rma);
-        let sequence = &mut self.sequence;
-        sequence.sent += 1;
-        sequence.told = sequence.tellable();
-        if tag.has(AWAITED) {
-            sequence.last_awaited = sequence.sent;
-        }
-        true
-    }
-
-    /// Sends one frame, whatever the window says, unless the channel has no room.
-    #[inline(always)]
-    pub(super) fn send(&mut self, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
-        let header = self.header(tag, words);
-        self.channel.send(header, body) && self.count_frame(tag)
     }
 
     /// Makes sure that we will hear when the peer has applied so many `frames`, and says whether so.
@@ -395,40 +259,5 @@ impl<T: Token> Link<T> {
     pub(super) fn may_bypass_frames(&mut self) -> bool {
         self.request_acknowledgement(self.sequence.last_access);
         !self.has_unapplied_frames()
-    }
-
-    /// Does the next part of an access through a mapping.
-    fn copy_mapped(&mut self, operation: &Operation<'_>, offset: usize) -> Result<Step, Refusal> {
-        let (remote, total) = operation.access.target().expect("only an access is mapped");
-        if !(self.transfers.is_empty() && self.may_bypass_frames()) {
-            return Ok(Step::Blocked);
-        }
-        // A copy within this process may overlap itself, and so cannot be cut.
-        let len = next_piece(
-            total - offset,
-            if self.capabilities.is_loopback { total } else { LARGEST_MAPPED },
-        );
-        let is_wanted = !self.discards_outputs;
-        let mut act = |there: Destination<'_>| match &operation.access {
-            Access::Put(data, _) => there.land(data.bytes().part(offset, len)),
-            Access::Get(into, _) if is_wanted => into.part(offset, len).land(there.as_source()),
-            Access::Atomic(op, operands, _) => {
-                _ = op.apply(operands.bytes().part(offset, len), there)
-            }
-            Access::Fetch(op, operands, _, into) => {
-                let previous = op.apply(operands.bytes(), there);
-                is_wanted.then(|| into.copy_from(previous.to_ne_bytes()[..].into()));
-            }
-            _ => {}
-        };
-        let right = if let Access::Get(..) = operation.access { Right::Read } else { Right::Write };
-        Ok(match self.channel.with_mapped(remote.offset(offset), len, right, &mut act)? {
-            false => Step::Next(self.in_frames(&operation.access, offset)),
-            true if offset + len < total => Step::Next(Stage::Mapped { offset: offset + len }),
-            true if operation.message.is_some() => {
-                Step::Next(Stage::Message { offset: 0, is_awaited: false })
-            }
-            true => Step::Done,
-        })
     }
 }

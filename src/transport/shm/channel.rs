@@ -73,9 +73,16 @@ impl ShmChannel {
         }
     }
 
+    /// [`Channel::with_mapped`], in a form that can be inlined.
     #[inline(always)]
-    fn trusted(&self) -> Option<&TrustedPeer> {
-        if let Peer::Trusted(peer) = &self.peer { Some(peer) } else { None }
+    pub fn with_pool(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        act: impl FnOnce(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        let Peer::Trusted(peer) = &mut self.peer else { return Ok(false) };
+        peer.with_pool(&self.ours, remote, len, act)
     }
 
     /// Makes sure that the peer notices what was just published.
@@ -313,7 +320,7 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn is_busy(&self) -> bool {
-        self.trusted().is_some_and(TrustedPeer::is_copying)
+        matches!(&self.peer, Peer::Trusted(peer) if peer.is_copying())
     }
 
     fn set_watched(&mut self, watched: bool) {
@@ -325,12 +332,12 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
-        self.trusted().map_or(Ok(()), |peer| peer.check(remote, len))
+        if let Peer::Trusted(peer) = &self.peer { peer.check(remote, len) } else { Ok(()) }
     }
 
     #[inline(always)]
     fn reach(&self, remote: Remote) -> Reach {
-        self.trusted().map_or(Reach::Frames, |peer| peer.reach(remote))
+        if let Peer::Trusted(peer) = &self.peer { peer.reach(remote) } else { Reach::Frames }
     }
 
     #[inline(always)]
@@ -345,8 +352,7 @@ impl Channel for ShmChannel {
         _: Right,
         act: &mut dyn FnMut(Destination<'_>),
     ) -> Result<bool, Refusal> {
-        let Peer::Trusted(peer) = &mut self.peer else { return Ok(false) };
-        peer.with_mapped(&self.ours, remote, len, act)
+        self.with_pool(remote, len, act)
     }
 
     fn post_transfer(&mut self, local: Local, remote: Remote, _: bool) -> Result<bool, Refusal> {
@@ -403,7 +409,9 @@ fn take_requests<'a>(
 impl Drop for ShmChannel {
     fn drop(&mut self) {
         // The buffer of our copy is about to be given back, so the peer must take no more of it.
-        self.trusted().into_iter().for_each(|peer| peer.withdraw_request(&self.ours));
+        if let Peer::Trusted(peer) = &self.peer {
+            peer.withdraw_request(&self.ours);
+        }
     }
 }
 

@@ -67,6 +67,12 @@ pub struct Shm {
 }
 
 impl Shm {
+    /// Whether a peer has written to a ring that nobody is watching.
+    #[inline(always)]
+    pub fn has_ready_peers(&self) -> bool {
+        !self.directory.ready.is_empty()
+    }
+
     /// The transport for `rank` of `size`. It must be attached to `registry` before it is used.
     pub fn new(rank: Rank, size: u32, registry: &'static Registry) -> io::Result<Self> {
         let (directory, directory_file) = Shared::<Directory>::create(c"photon-directory")?;

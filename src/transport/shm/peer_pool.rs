@@ -28,6 +28,7 @@ impl PeerPool {
 
     /// Has `act` use the `len` bytes at `remote`. Says whether it did: they may not be in the pool,
     /// or that may not be mappable.
+    #[inline(always)]
     pub fn with(
         &mut self,
         directory: &Directory,
@@ -36,23 +37,29 @@ impl PeerPool {
         act: impl FnOnce(Destination<'_>),
     ) -> Result<bool, Refusal> {
         let Some(offset) = offset_of(directory, remote, len)? else { return Ok(false) };
-        let is_mapped = self.part(offset, len).map(act).is_some();
-        self.file.take_if(|_| !is_mapped);
-        Ok(is_mapped)
+        let end = offset.saturating_add(len);
+        if self.mapping.as_ref().is_none_or(|mapping| mapping.bytes().len() < end) {
+            self.map_up_to(end);
+        }
+        let Some(mapping) = &self.mapping else { return Ok(false) };
+        act(mapping.bytes().part(offset, len));
+        Ok(true)
     }
 
-    fn part(&mut self, offset: usize, len: usize) -> Option<Destination<'_>> {
-        let end = offset.checked_add(len)?;
-        if self.mapping.as_ref().is_none_or(|mapping| mapping.bytes().len() < end) {
-            let file = self.file.as_ref()?;
+    /// Gives the file up unless it can be mapped that far.
+    #[cold]
+    fn map_up_to(&mut self, end: usize) {
+        let map = |file: &MemoryFile| {
             let size = usize::try_from(file.size().ok()?).ok().filter(|&size| size >= end)?;
-            self.mapping = Some(Mapping::of_file(file, 0, size).ok()?.undumped());
-        }
-        Some(self.mapping.as_ref()?.bytes().part(offset, len))
+            Mapping::of_file(file, 0, size).ok().map(Mapping::undumped)
+        };
+        self.mapping = self.file.as_ref().and_then(map);
+        self.file.take_if(|_| self.mapping.is_none());
     }
 }
 
 /// Checks an access, and gives its offset in the pool's file if it lies there.
+#[inline(always)]
 fn offset_of(
     directory: &Directory,
     Remote { address, key }: Remote,

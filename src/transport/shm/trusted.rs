@@ -80,8 +80,11 @@ impl TrustedPeer {
 
     #[inline(always)]
     pub fn check(&self, Remote { address, key }: Remote, len: usize) -> Result<(), Refusal> {
-        match self.directory.grant(key).filter(|_| key != Key::NONE) {
-            Some(grant) => grant.check(key.fingerprint(), address, len as u64).map(drop),
+        match self.directory.grant(key) {
+            // A key that is to be looked up is the target's to check.
+            Some(grant) => grant
+                .foresee(key.fingerprint(), address, len as u64)
+                .or_else(|refusal| if key == Key::NONE { Ok(()) } else { Err(refusal) }),
             None => Ok(()),
         }
     }
@@ -102,14 +105,16 @@ impl TrustedPeer {
         Costs { direct_setup, is_peer_polling: self.is_polling() }
     }
 
-    pub fn with_mapped(
+    #[inline(always)]
+    pub fn with_pool(
         &mut self,
         ours: &Segment,
         remote: Remote,
         len: usize,
-        act: &mut dyn FnMut(Destination<'_>),
+        act: impl FnOnce(Destination<'_>),
     ) -> Result<bool, Refusal> {
-        holding(ours, remote.key, || self.pool.with(&self.directory, remote, len, act))
+        let _in_use = KeyInUse::announce(ours, remote.key);
+        self.pool.with(&self.directory, remote, len, act)
     }
 
     #[inline(always)]
@@ -142,20 +147,15 @@ impl TrustedPeer {
     pub fn step_copy(&mut self, ours: &Segment) -> bool {
         let Self { copy: Some(copy), directory, process, .. } = self else { return false };
         let step = copy.step(&ours.claims, |local, remote, is_last| {
-            holding(ours, remote.key, || {
-                let grant = directory.grant(remote.key).ok_or(Refusal::StaleKey)?;
-                grant.check(
-                    remote.key.fingerprint(),
-                    remote.address,
-                    local.bytes().len() as u64,
-                )?;
-                let process = process.ok_or(Errno::SRCH)?;
-                Ok(match local {
-                    Local::Put(source) if is_last => process.land(source, remote.address),
-                    Local::Put(source) => process.write(source, remote.address),
-                    Local::Get(destination) => process.read(destination, remote.address),
-                }?)
-            })
+            let _in_use = KeyInUse::announce(ours, remote.key);
+            let grant = directory.grant(remote.key).ok_or(Refusal::StaleKey)?;
+            grant.check(remote.key.fingerprint(), remote.address, local.bytes().len() as u64)?;
+            let process = process.ok_or(Errno::SRCH)?;
+            Ok(match local {
+                Local::Put(source) if is_last => process.land(source, remote.address),
+                Local::Put(source) => process.write(source, remote.address),
+                Local::Get(destination) => process.read(destination, remote.address),
+            }?)
         });
         self.copy_end = Some(match step {
             Step::Waited => return false,
@@ -219,14 +219,23 @@ impl TrustedPeer {
     }
 }
 
-/// Keeps the peer from releasing the registration of `key` while `act` checks and uses it.
-#[inline]
-fn holding<T>(ours: &Segment, key: Key, act: impl FnOnce() -> T) -> T {
-    // Either the peer's `drain` sees this, or the check sees the grant revoked.
-    ours.key_in_use.store(key.fingerprint(), SeqCst);
-    let outcome = act();
-    ours.key_in_use.store(0, Release);
-    outcome
+/// Keeps the peer from releasing a registration while we check and use it.
+struct KeyInUse<'a>(&'a Segment);
+
+impl<'a> KeyInUse<'a> {
+    #[inline(always)]
+    fn announce(ours: &'a Segment, key: Key) -> Self {
+        // Either the peer's `drain` sees this, or the check sees the grant revoked.
+        ours.key_in_use.store(key.fingerprint(), SeqCst);
+        Self(ours)
+    }
+}
+
+impl Drop for KeyInUse<'_> {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.key_in_use.store(0, Release);
+    }
 }
 
 /// The cost of the system call differs threefold between processors and hypervisors. This gives the

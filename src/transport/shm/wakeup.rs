@@ -44,10 +44,15 @@ impl<const WORDS: usize> ReadyPeers<WORDS> {
         PeerBitmap::new(&self.summary, &self.peers[..words_for(size)])
     }
 
+    #[inline(always)]
+    pub fn is_empty(&self) -> bool {
+        self.summary.load(Relaxed) == 0
+    }
+
     /// Takes each peer of a job of `size` out, and gives it to `visit`.
     #[inline(always)]
     pub fn drain(&self, size: u32, visit: &mut dyn FnMut(Rank)) {
-        if self.summary.load(Relaxed) != 0 {
+        if !self.is_empty() {
             self.drain_some(size, visit);
         }
     }

@@ -1,0 +1,92 @@
+//! Accesses to memory that the channel has mapped, which are plain loads and stores.
+
+use super::Link;
+use super::route::check_pages;
+use super::send::{Stage, Step};
+use crate::error::Refusal;
+use crate::memory::Right;
+use crate::rma::{Access, Operation, Token};
+use crate::sys::bytes::Destination;
+use crate::transport::next_piece;
+
+/// The most that is copied through a mapping at once, while the peer is kept from releasing it.
+pub const LARGEST_MAPPED: usize = 4 << 20;
+
+impl<T: Token> Link<T> {
+    /// [`try_post`](Self::try_post) for an access with no message, by a mapping or not at all. Says
+    /// whether it is done.
+    #[inline(always)]
+    pub fn try_post_mapped(&mut self, access: Access<'_>) -> bool {
+        self.is_clear
+            && matches!(self.route(access.into()), Ok(Stage::Mapped { .. }))
+            && self.try_mapped(access)
+    }
+
+    /// Does all of `access` now, if that overtakes nothing, and says whether it has.
+    #[inline(always)]
+    pub(super) fn try_mapped(&mut self, access: Access<'_>) -> bool {
+        let Some((_, len)) = access.target() else { return false };
+        len <= LARGEST_MAPPED
+            && self.transfers.is_empty()
+            && (!self.has_unapplied_frames() || self.were_frames_just_applied())
+            && check_pages(access).is_ok()
+            && self.access_mapped(access, 0, len) == Ok(true)
+    }
+
+    #[inline(never)]
+    fn were_frames_just_applied(&mut self) -> bool {
+        self.pending.is_empty() && self.read_side_acknowledgement() && !self.has_unapplied_frames()
+    }
+
+    /// Does the next part of the access of `operation`.
+    pub(super) fn step_mapped(
+        &mut self,
+        operation: Operation<'_>,
+        offset: usize,
+    ) -> Result<Step, Refusal> {
+        let (_, total) = operation.access.target().expect("only an access is mapped");
+        if !(self.transfers.is_empty() && self.may_bypass_frames()) {
+            return Ok(Step::Blocked);
+        }
+        // A copy within this process may overlap itself, and so cannot be cut.
+        let most = if self.capabilities.is_loopback { total } else { LARGEST_MAPPED };
+        let len = next_piece(total - offset, most);
+        Ok(match self.access_mapped(operation.access, offset, len)? {
+            false => Step::Next(self.in_frames(operation.access, offset)),
+            true if offset + len < total => Step::Next(Stage::Mapped { offset: offset + len }),
+            true if operation.message.is_some() => Step::Next(Stage::MESSAGE),
+            true => Step::Done,
+        })
+    }
+
+    /// Does `len` bytes of `access` from this `offset` on, and says whether they could be mapped.
+    #[inline(always)]
+    fn access_mapped(
+        &mut self,
+        access: Access<'_>,
+        offset: usize,
+        len: usize,
+    ) -> Result<bool, Refusal> {
+        let Some((remote, _)) = access.target() else { return Ok(false) };
+        let right = if let Access::Get(..) = access { Right::Read } else { Right::Write };
+        let is_wanted = !self.discards_outputs;
+        self.channel.with_mapped(
+            remote.offset(offset),
+            len,
+            right,
+            #[inline(always)]
+            move |there: Destination<'_>| match access {
+                Access::Put(data, _) => there.land(data.bytes().part(offset, len)),
+                Access::Get(into, _) if is_wanted => into.part(offset, len).land(there.as_source()),
+                Access::Atomic(op, operands, _) => {
+                    op.apply(operands.bytes().part(offset, len), there);
+                }
+                Access::Fetch(op, operands, _, into) => {
+                    let previous = op.apply(operands.bytes(), there);
+                    is_wanted.then(|| into.copy_from(previous.to_ne_bytes()[..].into()));
+                }
+                _ => {}
+            },
+        )
+    }
+}
