@@ -172,7 +172,7 @@ CASE(finalize_drops_requests_events_and_offers) {
     post_send_request(next_rank, 8, 3);
     wait_recv(previous_rank, 1);
     PUT(next_rank, ring.source, ring.next_target, 4, 5, 0);
-    await_pattern(ring.target, pattern(previous_rank, 0));
+    await_announced_pattern(ring.target, pattern(previous_rank, 0));
     barrier();
     finalize();
 

@@ -122,7 +122,7 @@ CASE(only_ids_wait_at_the_bound_on_unprobed_events) {
             BOUND + i, 0);
     release_handle(handle, next_rank);
     await_done(posted);
-    await_pattern(ring.target, pattern(previous_rank, 0));
+    await_announced_pattern(ring.target, pattern(previous_rank, 0));
     linger();
     expect_no_event(EVQ);
     CHECK_EQ(probe(next_rank, EVQ).remaining, BEYOND);

@@ -17,7 +17,7 @@ static void check_awake_and_asleep(void (*check)(struct ring)) {
 
 static void put_and_watch_memory(struct ring ring) {
     PUT(next_rank, ring.source, ring.next_target, 1, 2, 0);
-    await_pattern(ring.target, pattern(previous_rank, 0));
+    await_announced_pattern(ring.target, pattern(previous_rank, 0));
     barrier();
     expect_local(1);
     expect_remote(2, previous_rank);
@@ -57,7 +57,7 @@ CASE(long_queue_drains_while_both_sides_watch_memory) {
     struct ring ring = start_ring(count * SIZE);
     for (size_t i = 0; i < count; i++)
         PUT(next_rank, slot(ring.source, i, SIZE), slot(ring.next_target, i, SIZE), i, i, 0);
-    await_pattern(ring.target, pattern(previous_rank, 0));
+    await_announced_pattern(ring.target, pattern(previous_rank, 0));
     barrier();
     expect_locals(count);
     expect_remotes(count, previous_rank);
@@ -183,7 +183,7 @@ CASE(no_wake_up_is_lost_at_any_pause, EXACTLY(2)) {
             PUT(next_rank, fill(ring.source, pattern(my_rank, round)), ring.next_target, 0, round,
                 NO_LCE);
         } else {
-            await_pattern(ring.target, pattern(previous_rank, round));
+            await_announced_pattern(ring.target, pattern(previous_rank, round));
             expect_remote(round, previous_rank);
         }
     }

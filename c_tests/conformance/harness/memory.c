@@ -158,3 +158,7 @@ void await_pattern(buffer range, uint64_t expected) {
     await_each_byte(slice(range, last_word, range.size - last_word), expected + last_word);
     check_pattern(range, expected);
 }
+
+void await_announced_pattern(buffer range, uint64_t expected) {
+    (list_has(settings.transport, "fabric") ? await_each_byte : await_pattern)(range, expected);
+}

@@ -52,6 +52,9 @@ void check_blank(buffer range);
 /* Watches the last word of a put, without calling Photon. Once that is there, all of it must be. */
 void await_pattern(buffer range, uint64_t expected);
 
+/* The same for puts with a remote id, which an adapter that keeps no order may land in any. */
+void await_announced_pattern(buffer range, uint64_t expected);
+
 /* The same for bytes that may land in any order: those of a get. */
 void await_each_byte(buffer range, uint64_t expected);
 
