@@ -197,9 +197,10 @@ test-aarch64: packages-for-test-aarch64 ## Build for aarch64, and run what qemu-
 nightly := $(cargo) +nightly
 host = $(shell rustc +nightly --print host-tuple)
 
+# The sanitizer must see each munmap, or it takes the next mapping at that address for the same memory.
 test-tsan: ## Jobs and endpoints in one process, under ThreadSanitizer; needs nightly Rust, so not part of `make test`
 	rustup +nightly component add rust-src
-	RUSTFLAGS=-Zsanitizer=thread $(nightly) test -Zbuild-std --target $(host) \
+	RUSTFLAGS="-Zsanitizer=thread --cfg rustix_use_libc" $(nightly) test -Zbuild-std --target $(host) \
 	  --target-dir "$(CARGO_TARGET_DIR)/tsan" --package photon --no-default-features --lib -- \
 	  job::tests endpoint::tests abi::tests --skip fabric
 
