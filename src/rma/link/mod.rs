@@ -106,6 +106,8 @@ pub struct Link<T> {
     backlog: Queue<T>,
     /// That of the first in the backlog, once it has a route.
     stage: Option<Stage>,
+    /// What is before this position in the backlog is the rest of an operation whose access is done.
+    withdrawable: u64,
     transfers: Transfers<T>,
     pending: Pending<T>,
     target: Target,
@@ -130,6 +132,7 @@ impl<T: Token> Default for Link<T> {
             draining: None,
             backlog: Queue::default(),
             stage: None,
+            withdrawable: 0,
             transfers: Transfers::default(),
             pending: Pending::default(),
             target: Target::default(),
@@ -459,7 +462,7 @@ impl<T: Token> Link<T> {
             .stage
             .zip(self.backlog.front())
             .is_some_and(|(stage, it)| stage.has_begun(&it.operation.get()));
-        let first = self.backlog.start() + u64::from(has_begun);
+        let first = self.withdrawable.max(self.backlog.start() + u64::from(has_begun));
         self.backlog.positions_of(request).map(|all| all.start.max(first)..all.end)
     }
 

@@ -125,7 +125,8 @@ impl<T: Token> Link<T> {
     #[cold]
     fn queue_message(&mut self, message: Option<Message<'_>>, token: T) {
         let operation = Operation { access: Access::None, message }.into_owned();
-        self.push(Queued { operation: operation.expect("it has nothing to copy"), token });
+        let operation = operation.expect("it has nothing to copy");
+        self.withdrawable = self.backlog.push(Queued { operation, token }) + 1;
         self.settle();
     }
 

@@ -82,6 +82,16 @@ fn a_put_is_not_applied_again_while_its_message_waits_for_memory() {
 }
 
 #[test]
+fn a_mapped_put_cannot_be_withdrawn_while_its_message_waits_for_room() {
+    let mut pair = Pair::new(Abilities { reach: Reach::Mapped, depth: 1, ..Abilities::FRAMES }, 0);
+    let (end, source) = (&mut pair.ends[0], leaked(100).as_source());
+    end.post(0, message(0));
+    let access = Access::Put(Data::Stable(source), Memory::remote(0));
+    end.post(1, crate::rma::Operation { access, message: Some(message(1)) });
+    assert!(end.link.has_backlog() && end.link.unstarted(1).unwrap().is_empty());
+}
+
+#[test]
 fn discarded_outputs_are_never_written() {
     for reach in [Reach::Frames, Reach::Mapped] {
         let mut pair = Pair::new(Abilities { reach, ..Abilities::FRAMES }, 0);
