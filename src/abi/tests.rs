@@ -13,7 +13,7 @@ use super::types::{PHOTON_ERROR, PHOTON_OK, photon_buffer_priv_t, photon_buffer_
 use crate::error::{Error, Fault};
 use crate::job::{Job, Queues};
 use crate::memory::Remote;
-use crate::rma::{Client};
+use crate::rma::Client;
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
 use crate::testing::Arena;

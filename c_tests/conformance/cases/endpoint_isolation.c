@@ -42,7 +42,7 @@ static void inspect_call(const struct seccomp_data *call) {
         return;
     struct msghdr *message = (struct msghdr *)(uintptr_t)call->args[1];
     for (struct cmsghdr *part = CMSG_FIRSTHDR(message); part; part = CMSG_NXTHDR(message, part))
-        for (size_t i = 0; part->cmsg_type == SCM_RIGHTS && CMSG_LEN(i * sizeof(int)) < part->cmsg_len; i++)
+        for (size_t i = 0; CMSG_LEN(i * sizeof(int)) < part->cmsg_len; i++)
             inspect_descriptor(((int *)CMSG_DATA(part))[i]);
 }
 

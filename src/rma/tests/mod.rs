@@ -213,6 +213,8 @@ impl Pair {
 
     /// Steps until nothing moves. As in a worker, a link is polled only if it is busy or signalled.
     fn run_until_quiet(&mut self) {
+        // A poll may hand work to an adapter without counting that as movement.
+        let mut had_moved = true;
         for _ in 0..100_000 {
             let mut has_moved = false;
             for (side, end) in self.ends.iter_mut().enumerate() {
@@ -222,9 +224,10 @@ impl Pair {
                     has_moved |= end.poll(false);
                 }
             }
-            if !has_moved {
+            if !(has_moved || had_moved) {
                 return;
             }
+            had_moved = has_moved;
         }
         panic!("the links never come to rest");
     }
