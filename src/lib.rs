@@ -56,4 +56,4 @@ type PeerId = u32;
 const MOST_RANKS: u32 = 1 << 20;
 
 /// The version of everything that ranks say to each other. All ranks of a job must have the same.
-const WIRE_VERSION: u16 = 8;
+const WIRE_VERSION: u16 = 9;

@@ -234,6 +234,9 @@ fn probe(begin: impl FnOnce() -> Result<Probe, Error>) -> c_int {
                 job.found_nothing(|| Awaited::Event(peer, probe.queues));
                 return Ok(());
             };
+            if probe.queues.remote {
+                job.found_something();
+            }
             // The callback may do anything, even finalize.
             drop(job);
             probe.report(event)

@@ -47,6 +47,7 @@ pub unsafe extern "C" fn photon_test(
                 describe(&status, id.other_end(), tag, size);
                 set_member!(status, count, 1);
                 set_member!(status, error, 0);
+                job.found_something();
                 flag.set(1);
             }
             RequestStatus::Pending(class) => {

@@ -201,7 +201,7 @@ impl rma::Session for Session {
         self.outgoing.has_unmarked() || self.is_credit_due()
     }
 
-    fn push_due(&mut self, link: &mut Link<Token>) {
+    fn push_due(&mut self, link: &mut Link<Token>) -> bool {
         self.outgoing.mark_ends(link.frames_sent());
         if self.is_credit_due() && link.reserve(1).is_ok() {
             let Amount { messages, bytes } = self.incoming.take_credit();
@@ -212,6 +212,7 @@ impl rma::Session for Session {
             link.push(Queued { operation, token: Token::Credit });
             self.is_credit_queued = true;
         }
+        !self.is_credit_due()
     }
 
     /// The messages that have arrived stay.

@@ -153,8 +153,8 @@ impl Windows {
             self.0.get(&fingerprint).ok_or(Refusal::StaleKey)?;
         let region = Region::window(window.offset, *bytes);
         match right {
-            Right::Read if !permission.read => Err(Refusal::Protected),
-            Right::Write if !permission.write => Err(Refusal::Protected),
+            Right::Read | Right::Update if !permission.read => Err(Refusal::Protected),
+            Right::Write | Right::Update if !permission.write => Err(Refusal::Protected),
             _ if !region.contains(address, len) => Err(Refusal::OutOfRange),
             _ => Ok(region),
         }

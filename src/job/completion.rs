@@ -73,15 +73,25 @@ impl Job {
             len if len <= self.limits.packed_len && ids.remote.is_some() => {
                 self.try_post(peer, Access::Put(Data::Transient(data), to), ids)
             }
-            _ => {
-                let has_keys = has_key && to.key != Key::NONE;
-                has_keys && self.try_post(peer, Access::Put(Data::Stable(data), to), ids)
-            }
+            _ => has_key && self.try_put_in_place(peer, data, to, ids.local, ids.remote),
         };
         if is_posted {
             return Ok(());
         }
         rarely(self.put_or_queue(peer, data, has_key, to, ids.local, ids.remote))
+    }
+
+    #[inline(never)]
+    fn try_put_in_place(
+        &self,
+        peer: Rank,
+        data: Source<'static>,
+        to: Remote,
+        local: Option<Id<'_>>,
+        remote: Option<Id<'_>>,
+    ) -> bool {
+        let access = Access::Put(Data::Stable(data), to);
+        to.key != Key::NONE && self.try_post(peer, access, Ids { local, remote })
     }
 
     /// Posts an access whose ids are by value, if nothing is in its way: it has room, credit, and a
@@ -98,7 +108,18 @@ impl Job {
             #[inline(always)]
             move |connection| connection.try_post_with_ids(access, ids, peer.live()),
         );
+        // A program with no local ids may never poll, and its operations must still be retired.
+        const RETIRED_AT_ONCE: u32 = 128;
+        if ids.local.is_none() && peer.live() % RETIRED_AT_ONCE == RETIRED_AT_ONCE - 1 {
+            self.poll_rarely();
+        }
         posted.is_some()
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn poll_rarely(&self) {
+        self.poll();
     }
 
     #[inline(never)]
@@ -151,6 +172,7 @@ impl Job {
 
     /// Posts an atomic, with ids as for a put. As with a put, short operands are copied during the
     /// call.
+    #[inline]
     pub fn atomic_with_completion(
         &self,
         peer: Rank,
@@ -306,7 +328,10 @@ impl Connection {
     /// Ends an operation that needs nothing of the link.
     pub(super) fn complete_now(&mut self, then: Continuation) {
         self.session.succeed(then);
-        self.send_due();
+        self.has_changed = true;
+        if self.session.outbox.is_due || self.link.has_backlog() {
+            self.send_due();
+        }
     }
 
     /// Sends a message that needs no credit or room.

@@ -10,10 +10,9 @@ use zerocopy::little_endian::U64;
 use super::collective::{Failure, Inquiry, Label, Notice};
 use super::flow::{Charge, Lane};
 use super::id::Id;
-use super::session::Continuation;
 use crate::error::Fault;
 use crate::memory::{Key, Remote};
-use crate::rma::{self, Data, Link, Operation, OwnedOperation, Queued};
+use crate::rma::{self, Data, Operation, OwnedOperation};
 use crate::sys::bytes::Source;
 
 /// The meaning of an [`rma::Message`].
@@ -217,14 +216,14 @@ impl Outbox {
         self.is_due = true;
     }
 
-    /// Moves the messages to the backlog of `link`, as far as there is memory.
-    pub fn move_to(&mut self, link: &mut Link<Continuation>) {
-        while let Some(message) = self.messages.front()
-            && let Ok(operation) = link.reserve(1).and_then(|()| message.to_operation())
-        {
-            link.push(Queued { operation, token: Continuation::Nothing });
-            self.messages.pop_front();
-        }
-        self.is_due = !self.messages.is_empty();
+    /// Takes the oldest message.
+    pub fn pop(&mut self) -> Option<Message<'static>> {
+        self.messages.pop_front()
+    }
+
+    /// Undoes a [`pop`](Self::pop).
+    pub fn put_back(&mut self, message: Message<'static>) {
+        self.messages.push_front(message);
+        self.is_due = true;
     }
 }

@@ -24,6 +24,7 @@ mod probe;
 mod rendezvous;
 mod report;
 mod requests;
+mod serial_table;
 mod session;
 mod startup;
 #[cfg(test)]

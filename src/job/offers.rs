@@ -5,6 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use super::flow::Charge;
 use super::message::Terms;
 use crate::memory::Remote;
+use crate::rma::{self, Payload};
 
 /// The two queues of offers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -41,7 +42,7 @@ pub struct Label {
 pub enum Offered {
     Buffer(Remote),
     /// It came with the offer.
-    Eager(Box<[u8]>),
+    Eager(Payload),
 }
 
 impl Offered {
@@ -75,6 +76,8 @@ impl<K: Copy + Ord> Ages<K> {
 /// The offers of one sort, found in logarithmic time by age, tag, size, or tag and size.
 #[derive(Default)]
 struct Index {
+    /// Most offers are taken before another comes, so the newest is kept out of the trees.
+    newest: Option<(u64, Offer)>,
     by_age: BTreeMap<u64, Offer>,
     by_tag: Ages<i32>,
     by_size: Ages<u64>,
@@ -83,22 +86,40 @@ struct Index {
 
 impl Index {
     /// The age of the oldest that matches. Any negative tag matches all.
+    #[inline]
     fn find(&self, tag: i32, size: Option<u64>) -> Option<u64> {
-        match (tag, size) {
+        let older = match (tag, size) {
+            _ if self.by_age.is_empty() => None,
             (..0, None) => self.by_age.keys().next().copied(),
             (..0, Some(size)) => self.by_size.oldest(size),
             (_, None) => self.by_tag.oldest(tag),
             (_, Some(size)) => self.by_both.oldest((tag, size)),
+        };
+        older.or_else(|| {
+            let (age, Offer { label, .. }) = self.newest.as_ref()?;
+            ((tag < 0 || tag == label.tag) && size.is_none_or(|it| it == label.size))
+                .then_some(*age)
+        })
+    }
+
+    fn oldest(&self) -> Option<(&u64, &Offer)> {
+        self.by_age.first_key_value().or(self.newest.as_ref().map(|(age, offer)| (age, offer)))
+    }
+
+    #[inline]
+    fn add(&mut self, age: u64, offer: Offer) {
+        if let Some((age, older)) = self.newest.replace((age, offer)) {
+            self.set_indexed(age, older.label, true);
+            self.by_age.insert(age, older);
         }
     }
 
-    fn add(&mut self, age: u64, offer: Offer) {
-        self.set_indexed(age, offer.label, true);
-        self.by_age.insert(age, offer);
-    }
-
+    #[inline]
     fn take(&mut self, age: u64) -> Option<Offer> {
-        self.by_age.remove(&age).inspect(|offer| self.set_indexed(age, offer.label, false))
+        match self.newest.take_if(|(newest, _)| *newest == age) {
+            Some((_, offer)) => Some(offer),
+            None => self.by_age.remove(&age).inspect(|it| self.set_indexed(age, it.label, false)),
+        }
     }
 
     fn set_indexed(&mut self, age: u64, Label { tag, size, .. }: Label, is_present: bool) {
@@ -131,7 +152,7 @@ impl Offers {
             Terms::Eager(data) => (
                 Ledger::Send as usize,
                 data.len() as u64,
-                Some(Offered::Eager(data.to_vec().into())),
+                Some(Offered::Eager(rma::payload_of(data))),
             ),
             Terms::SendRequest(size) => (SEND_REQUESTS, size, None),
         };
@@ -142,7 +163,7 @@ impl Offers {
     pub fn oldest(&self, ledger: Ledger) -> Option<Label> {
         let indexes =
             [ledger as usize].into_iter().chain((ledger == Ledger::Send).then_some(SEND_REQUESTS));
-        let firsts = indexes.filter_map(|index| self.indexes[index].by_age.first_key_value());
+        let firsts = indexes.filter_map(|index| self.indexes[index].oldest());
         firsts.min_by_key(|&(age, _)| age).map(|(_, offer)| offer.label)
     }
 

@@ -29,17 +29,20 @@ impl Job {
         buffer: Source<'static>,
         tag: i32,
     ) -> Result<RequestId, Error> {
-        let at = Remote { address: buffer.address() as u64, key: self.key_of(buffer)? };
+        let connection = &mut *self.worker.lock(peer);
+        let at = || self.key_of(buffer).map(|key| Remote { address: buffer.address() as u64, key });
         let size = buffer.len() as u64;
         let terms = match ledger {
-            Ledger::Receive => Terms::Receive(at, size),
+            Ledger::Receive => Terms::Receive(at()?, size),
             Ledger::Send if Some(buffer.len()) <= self.limits.eager_len => {
+                connection.session.check_registered(buffer)?;
                 check_pages(peer, Local::Put(buffer))?;
                 Terms::Eager(buffer)
             }
-            Ledger::Send => Terms::Send(at, size),
+            Ledger::Send => Terms::Send(at()?, size),
         };
-        self.issue(peer, Request::awaiting(Class::Posted, tag, size), |connection, serial| {
+        connection.reopen()?;
+        connection.issue(Request::awaiting(Class::Posted, tag, size), |connection, serial| {
             let offer = Message::Offer { serial, tag, terms };
             connection.send_event(offer, Continuation::Offered(serial))
         })

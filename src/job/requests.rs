@@ -1,12 +1,10 @@
 //! Requests that have an id, from their creation to their release.
 
 use std::collections::VecDeque;
-use std::collections::hash_map::Entry;
-
-use rustc_hash::FxHashMap;
 
 use super::message::{Message, Outbox};
 use super::offers::Offered;
+use super::serial_table::SerialTable;
 use super::session::{OTHER_EVENTS, Session};
 use super::{Connection, Job};
 use crate::Rank;
@@ -156,10 +154,13 @@ struct Ended {
 }
 
 impl Ended {
+    #[inline(always)]
     fn note(&mut self, serial: u32, request: &mut Request, had_ended: bool) {
         self.count = self.count + usize::from(request.has_ended()) - usize::from(had_ended);
         if request.has_ended() && !std::mem::replace(&mut request.is_listed, true) {
             self.listed.push_back(serial);
+        } else if !request.has_ended() && self.listed.pop_back_if(|it| *it == serial).is_some() {
+            request.is_listed = false;
         }
     }
 }
@@ -167,12 +168,10 @@ impl Ended {
 /// The requests towards one peer.
 #[derive(Default)]
 pub struct Requests {
-    table: FxHashMap<u32, Request>,
+    table: SerialTable<Request>,
     /// For each class, those that have ended and are not yet reported.
     ended: [Ended; 2],
     live: u32,
-    /// How many serial numbers have been passed.
-    issued: u64,
 }
 
 impl Requests {
@@ -192,41 +191,31 @@ impl Requests {
         self.ended[0].count + self.ended[1].count
     }
 
+    #[inline(always)]
     pub fn add(&mut self, request: Request) -> Result<u32, Error> {
         let (listed, table) = (&mut self.ended[request.class as usize].listed, &mut self.table);
         if listed.len() > 2 * table.len() + 16 {
-            listed.retain(|serial| table.contains_key(serial));
+            listed.retain(|&serial| table.get(serial).is_some());
         }
-        listed
-            .try_reserve(table.len() + 1)
-            .and(table.try_reserve(1))
-            .map_err(|_| Error::OutOfMemory)?;
-        loop {
-            self.issued += 1;
-            let serial = self.issued as u32;
-            if serial != 0
-                && let Entry::Vacant(slot) = self.table.entry(serial)
-            {
-                slot.insert(request);
-                self.live += 1;
-                return Ok(serial);
-            }
-        }
+        let added = listed.try_reserve(table.len() + 1).and_then(|()| table.add(request));
+        added.inspect(|_| self.live += 1).map_err(|_| Error::OutOfMemory)
     }
 
     /// Undoes an [`add`](Self::add) whose operation was not accepted.
     pub fn withdraw(&mut self, serial: u32) {
-        self.table.remove(&serial);
+        self.table.remove(serial);
         self.live -= 1;
     }
 
+    #[inline(always)]
     pub fn get(&self, serial: u32) -> Option<&Request> {
-        self.table.get(&serial)
+        self.table.get(serial)
     }
 
     /// Every change to a request goes through here, which keeps the counts and sets in step.
+    #[inline(always)]
     pub fn update<T>(&mut self, serial: u32, change: impl FnOnce(&mut Request) -> T) -> Option<T> {
-        let request = self.table.get_mut(&serial)?;
+        let request = self.table.get_mut(serial)?;
         let (was_live, had_ended) = (request.phase != Phase::Released, request.has_ended());
         let result = change(request);
         let is_live = request.phase != Phase::Released;
@@ -234,7 +223,7 @@ impl Requests {
         self.ended[request.class as usize].note(serial, request, had_ended);
         let owes_fin = request.handle.as_ref().is_some_and(|handle| handle.fin != Fin::Sent);
         if !is_live && request.pending == 0 && !owes_fin {
-            self.table.remove(&serial);
+            self.table.remove(serial);
         }
         Some(result)
     }
@@ -261,7 +250,7 @@ impl Requests {
     /// No FIN will come any more. Gives the number of requests that were waiting for one.
     pub fn fail_posted(&mut self, fault: Fault) -> u64 {
         let (ended, mut failed) = (&mut self.ended[Class::Posted as usize], 0);
-        for (&serial, request) in &mut self.table {
+        for (serial, request) in self.table.iter_mut() {
             if end_post(request, Some(fault)) {
                 ended.note(serial, request, false);
                 failed += 1;
@@ -272,7 +261,7 @@ impl Requests {
 
     /// See [`Handle::disconnected`].
     pub fn disconnect_handles(&mut self, fault: Fault) {
-        let handles = self.table.values_mut().filter_map(|request| request.handle.as_mut());
+        let handles = self.table.iter_mut().filter_map(|(_, request)| request.handle.as_mut());
         handles.for_each(|handle| handle.disconnected = Some(fault));
     }
 
@@ -280,7 +269,7 @@ impl Requests {
     fn take_ended(&mut self, class: Class) -> Option<u32> {
         loop {
             let serial = self.ended[class as usize].listed.pop_front()?;
-            if let Some(request) = self.table.get_mut(&serial) {
+            if let Some(request) = self.table.get_mut(serial) {
                 request.is_listed = false;
                 if request.has_ended() {
                     return Some(serial);
@@ -290,6 +279,7 @@ impl Requests {
     }
 
     /// Reports on a request, and releases it if it has failed.
+    #[inline(always)]
     fn report(&mut self, id: RequestId, claim: Claim) -> Result<RequestStatus, Error> {
         let report = |request: &mut Request| {
             let Request { class, tag, size, .. } = *request;
@@ -318,9 +308,9 @@ impl Requests {
 
     /// Gives back the memory of a past burst, and says whether there was one.
     pub fn trim(&mut self, keep: usize) -> bool {
-        let is_oversized = self.table.is_empty() && self.table.capacity() > keep;
+        let is_oversized = self.table.trim(keep);
         if is_oversized {
-            (self.table, self.ended) = Default::default();
+            self.ended = Default::default();
         }
         is_oversized
     }
@@ -372,11 +362,12 @@ impl Job {
     }
 
     /// Locks the request's peer, if the id could be a request's.
+    #[inline(always)]
     pub(super) fn lock_request(&self, id: RequestId) -> Result<Locked<'_, Session>, Error> {
         let plausible = id.serial() != 0 && id.peer() < self.size();
         let in_range = |connection: &Locked<'_, Session>| {
             u64::from(id.serial())
-                <= connection.session.requests.issued + u64::from(self.limits.request_slots)
+                <= connection.session.requests.table.issued() + u64::from(self.limits.request_slots)
         };
         let connection = plausible.then(|| self.worker.lock(id.peer())).filter(in_range);
         connection.ok_or(id.error("is not a request id"))

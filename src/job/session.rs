@@ -23,10 +23,10 @@ use crate::sys::heap;
 use crate::{Rank, log};
 
 /// The bits of a peer's status that say what its session has for the program.
-pub const LOCAL_EVENTS: Status = Status::from_bits_retain(1 << 8);
-pub const REMOTE_EVENTS: Status = Status::from_bits_retain(1 << 9);
+pub const LOCAL_EVENTS: Status = Status::from_bits_retain(1 << 3);
+pub const REMOTE_EVENTS: Status = Status::from_bits_retain(1 << 4);
 /// Offers, messages, or requests that have ended.
-pub const OTHER_EVENTS: Status = Status::from_bits_retain(1 << 10);
+pub const OTHER_EVENTS: Status = Status::from_bits_retain(1 << 5);
 
 /// What is to happen when an operation ends.
 pub enum Continuation {
@@ -48,6 +48,10 @@ pub enum Continuation {
 impl Token for Continuation {
     fn request(&self) -> Option<u32> {
         if let Self::Offered(serial) | Self::Request(serial) = *self { Some(serial) } else { None }
+    }
+
+    fn is_reported(&self) -> bool {
+        !matches!(self, Self::Report { local: None, has_spent_credit: false })
     }
 }
 
@@ -375,11 +379,19 @@ impl rma::Session for Session {
         self.outbox.is_due
     }
 
-    fn push_due(&mut self, link: &mut Link<Continuation>) {
+    fn push_due(&mut self, link: &mut Link<Continuation>) -> bool {
+        self.outbox.is_due = false;
         if self.sender.held_count() > 0 {
             self.sender.release(link, &mut self.outbox, self.shared.is_leaving.load(Relaxed));
         }
-        self.outbox.move_to(link);
+        while let Some(message) = self.outbox.pop() {
+            let scratch = &mut message::Scratch::default();
+            if link.post(message.encode(scratch).into(), Continuation::Nothing, self).is_err() {
+                self.outbox.put_back(message);
+                return false;
+            }
+        }
+        true
     }
 
     /// What the peer had sent stays, and everything that needs the peer fails.

@@ -269,7 +269,7 @@ fn launch(
     })?;
     // Listening cannot be tried again, so this has kept the one descriptor that it needs.
     drop(placeholder);
-    job.worker.is_crowded = neighbours().count() > processors.count();
+    job.worker.crowding = crate::rma::Crowding::new(neighbours().count() > processors.count());
     rma::with_wireup(&job, |wireup, _| job.directory.listen(listeners, wireup))?;
     let job = Arc::new(job);
     rma::start_progress_thread(&job).map(|()| job)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::collective::CollectiveId;
 use super::flush::Flush;
-use super::session::Continuation;
+use super::session::{Continuation, OTHER_EVENTS};
 use super::{Awaited, Class, Event, Job, Ledger, Queues, RequestId, Share, Wanted};
 use crate::error::Error;
 use crate::log::{STUCK, Stuck};
@@ -123,7 +123,11 @@ impl Job {
     /// Waits for a request to end, and releases it.
     pub fn wait_request(&self, id: RequestId) -> Result<(), Error> {
         let awaited = || Awaited::Request(id, self.class_of(id));
-        self.wait_for(&awaited, |_| Ok(self.reap(id)?.then_some(())))?;
+        if !self.reap(id)? {
+            self.wait_for(&awaited, |is_slow| {
+                Ok(((is_slow || self.has_other_events(id.peer())) && self.reap(id)?).then_some(()))
+            })?;
+        }
         self.check_output_was_written()
     }
 
@@ -167,8 +171,26 @@ impl Job {
 
     /// Waits for a matching offer from `peer`, and gives a handle to it.
     pub fn wait_offer(&self, peer: Rank, wanted: Wanted) -> Result<RequestId, Error> {
+        // Most often the offer has come already.
+        if self.has_other_events(peer)
+            && let Ok(Some(handle)) = self.take_offer(peer, wanted)
+        {
+            return Ok(handle);
+        }
         self.reopen(peer);
-        self.wait_for(&|| Awaited::Offer(peer, wanted), |_| self.take_offer(peer, wanted))
+        let mut is_new = true;
+        self.wait_for(&|| Awaited::Offer(peer, wanted), |is_slow| {
+            match mem::take(&mut is_new) || is_slow || self.has_other_events(peer) {
+                true => self.take_offer(peer, wanted),
+                false => Ok(None),
+            }
+        })
+    }
+
+    /// Whether `peer` has offers, messages, or requests that have ended. It takes no lock.
+    #[inline]
+    fn has_other_events(&self, peer: Rank) -> bool {
+        self.worker.known_peer(peer).is_none_or(|it| it.status().intersects(OTHER_EVENTS))
     }
 
     /// Waits for a send request with `tag`, and names its sender.

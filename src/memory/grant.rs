@@ -114,6 +114,12 @@ impl Grant {
         self.key.store(0, SeqCst);
     }
 
+    /// Where its range starts, or has started.
+    #[inline(always)]
+    pub fn start(&self) -> u64 {
+        self.start.load(Relaxed)
+    }
+
     /// A quicker [`check`](Self::check), whose answer may be either while the key is being revoked.
     #[inline(always)]
     pub fn foresee(&self, fingerprint: u64, address: u64, len: u64) -> Result<(), Refusal> {

@@ -14,6 +14,8 @@ pub enum Right {
     Read,
     /// Write it.
     Write,
+    /// Both, as an atomic does.
+    Update,
 }
 
 /// Counts as one user of a registration, which unregistering waits for.

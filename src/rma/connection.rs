@@ -18,8 +18,8 @@ pub trait Session: Handler + Send + Sized + 'static {
     fn has_due(&self) -> bool;
 
     /// Gives `link` the operations that its reports have made due, such as the return of credits. A
-    /// handler cannot post those itself.
-    fn push_due(&mut self, link: &mut Link<Self::Token>);
+    /// handler cannot post those itself. Says whether there was memory for them.
+    fn push_due(&mut self, link: &mut Link<Self::Token>) -> bool;
 
     /// The connection has ended with `fault`, or could not be made. It must
     /// [disconnect](Link::disconnect) the link. Says whether the peer is lost for good.
@@ -188,8 +188,9 @@ impl<S: Session> Connection<S> {
     pub fn send_due(&mut self) {
         self.has_changed = true;
         while self.failure().is_none() {
-            self.session.push_due(&mut self.link);
-            if !(self.link.send_queued(&mut self.session, true) && self.session.has_due()) {
+            let had_memory = self.session.push_due(&mut self.link);
+            let has_moved = self.link.send_queued(&mut self.session, true);
+            if !((had_memory || has_moved) && self.session.has_due()) {
                 break;
             }
         }

@@ -39,7 +39,7 @@ impl<S: Session> Peer<S> {
     /// The status of its link and of its session.
     #[inline(always)]
     pub fn status(&self) -> Status {
-        Status::from_bits_retain(self.summary.load(Acquire) as u32)
+        Status::from_bits_retain(self.summary.load(Acquire) as u8)
     }
 
     /// How many operations its program has yet to be told the end of.

@@ -42,7 +42,10 @@ pub fn start_progress_thread<C: Client>(client: &Arc<C>) -> io::Result<()> {
             rounds: 0,
             next_review: None,
         };
-        let outcome = panic::catch_unwind(AssertUnwindSafe(|| thread.run()));
+        let mut outcome = Ok(Ok(()));
+        shared.worker().transports.show_life_during(&mut || {
+            outcome = panic::catch_unwind(AssertUnwindSafe(|| thread.run()));
+        });
         if let Ok(Err(error)) = &outcome {
             log!(Error, "the progress thread cannot wait for events: {error}");
         }
@@ -177,7 +180,7 @@ impl<C: Client> ProgressThread<'_, C> {
         while !wakeup.is_polled() && !wakeup.is_stopping() {
             if self.client.progress() {
                 (moves, moved_at) = (moves + 1, Instant::now());
-            } else if worker.is_crowded || moves < 2 || moved_at.elapsed() > LINGER {
+            } else if worker.crowding.is_crowded() || moves < 2 || moved_at.elapsed() > LINGER {
                 return Ok(true);
             }
             if self.tend_if_due() {

@@ -13,6 +13,11 @@ pub trait Token: Send {
     fn request(&self) -> Option<u32> {
         None
     }
+
+    /// Whether anybody hears of the operation's success.
+    fn is_reported(&self) -> bool {
+        true
+    }
 }
 
 /// An operation that can wait, with its token.

@@ -3,7 +3,6 @@
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::compiler_fence;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use super::Client;
@@ -61,7 +60,7 @@ pub fn poll_until<T>(
             return Some(value);
         }
         polls = polls.wrapping_add(1);
-        if !(worker.is_crowded
+        if !(worker.crowding.is_crowded()
             || timeout.is_some()
             || polls.is_multiple_of(POLLS_PER_CLOCK_READING))
         {
@@ -80,8 +79,8 @@ pub fn poll_until<T>(
             return None;
         }
         match now - *idle_since.get_or_insert(now) {
-            idle if idle < SPIN && !worker.is_crowded => {}
-            idle if idle < YIELD => between_polls(thread::yield_now),
+            idle if idle < SPIN && !worker.crowding.is_crowded() => {}
+            idle if idle < YIELD => between_polls(|| worker.crowding.yield_now()),
             _ => {
                 match sleep(client, waiters, timeout.map(|timeout| started + timeout), &mut attempt)
                 {

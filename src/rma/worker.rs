@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 
 use super::active_set::ActiveSet;
 use super::connection::Activity;
-use super::{Connection, Locked, Peer, Session, Status, Wakeup};
+use super::{Connection, Crowding, Locked, Peer, Session, Status, Wakeup};
 use crate::PeerId;
 use crate::error::Fault;
 use crate::peer_set::PeerSet;
@@ -52,8 +52,8 @@ pub struct Worker<S: Session> {
     /// It is locked before any peer.
     pub(super) wireup: Mutex<Wireup>,
     pub(super) thread: Mutex<Option<Thread>>,
-    /// There are more busy threads on this host than processors for them.
-    pub is_crowded: bool,
+    /// Whether its threads must share their processors.
+    pub crowding: Crowding,
 }
 
 impl<S: Session> Worker<S> {
@@ -78,7 +78,7 @@ impl<S: Session> Worker<S> {
             wireup: Mutex::new(Wireup::new(Tokens::new(poller.clone(), DOORBELL + 1))),
             poller,
             thread: Mutex::default(),
-            is_crowded: false,
+            crowding: Crowding::default(),
         })
     }
 
@@ -220,9 +220,10 @@ impl<S: Session> Worker<S> {
         self.transports.note_polling();
     }
 
-    /// Whether a poll that finds nothing makes no system call.
-    pub fn is_cheap_to_poll(&self) -> bool {
-        self.transports.are_cheap_to_poll()
+    /// A call that polls has found nothing. Another thread may need this processor to change that.
+    #[inline(always)]
+    pub fn note_empty_poll(&self) {
+        self.crowding.note_empty_poll(self.transports.are_cheap_to_poll());
     }
 
     /// Makes the peers active whose channels have become ready, and says whether there were any. It

@@ -6,12 +6,21 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::bytes::Destination;
 
+/// The one aligned word that `element` consists of.
+#[inline(always)]
+pub fn word<'a>(element: &'a Destination<'_>) -> &'a AtomicU64 {
+    let address = element.as_source().address();
+    assert!(element.len() == size_of::<u64>() && address.is_multiple_of(size_of::<u64>()));
+    // SAFETY: the word is writable and aligned, and nothing else has a reference to it.
+    unsafe { AtomicU64::from_ptr(ptr::with_exposed_provenance_mut(address)) }
+}
+
 /// Has `change` rewrite the bytes of `element` in one atomic step, and gives what it held before.
 /// It may be asked several times. The element must be of 1, 2, 4 or 8 bytes, and aligned to that.
 #[inline]
 pub fn update(element: Destination<'_>, change: impl Fn(&mut [u8])) -> u64 {
     let address = element.as_source().address();
-    assert!(address.is_multiple_of(element.len()));
+    assert!(address & (element.len() - 1) == 0);
     macro_rules! update_as {
         ($atomic:ty, $integer:ty) => {{
             // SAFETY: the element is writable and aligned, and nothing has a reference to it.

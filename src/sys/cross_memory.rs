@@ -78,9 +78,18 @@ impl Process {
         unsafe { self.copy(libc::process_vm_readv, local.as_source(), remote, 0) }
     }
 
-    /// Reads one byte of the identity page, which shows whether copying works.
-    pub fn copy_one_byte(self) -> Result<(), Errno> {
-        self.read(Destination::from(&mut [0][..]), self.identity_page)
+    /// [`read`](Self::read) from whichever process has the id now.
+    pub fn read_unverified(self, local: Destination<'_>, remote: u64) -> Result<(), Errno> {
+        let (here, there) = (
+            vector(local.as_source().address(), local.len()),
+            vector(remote as usize, local.len()),
+        );
+        // SAFETY: a `Destination` may be written, and the kernel checks `there`.
+        match unsafe { libc::process_vm_readv(self.id.as_raw_pid(), &here, 1, &there, 1, 0) } {
+            moved if moved.cast_unsigned() == local.len() => Ok(()),
+            // That tells the causes of a failure apart, and carries on after a short read.
+            _ => self.read(local, remote),
+        }
     }
 
     /// The last `tail` bytes are a remote range of their own.
@@ -94,10 +103,6 @@ impl Process {
         remote: u64,
         tail: usize,
     ) -> Result<(), Errno> {
-        let vector = |start, iov_len| libc::iovec {
-            iov_base: ptr::with_exposed_provenance_mut(start),
-            iov_len,
-        };
         let (mut byte, mut done) = (0_u8, 0);
         let byte = (&raw mut byte).expose_provenance();
         loop {
@@ -129,6 +134,10 @@ impl Process {
     }
 }
 
+fn vector(start: usize, iov_len: usize) -> libc::iovec {
+    libc::iovec { iov_base: ptr::with_exposed_provenance_mut(start), iov_len }
+}
+
 /// Whether the system keeps us out of the memory of the process `id`.
 pub fn is_refused(id: Pid) -> bool {
     // Permission is checked first, so a failure to find the identity page means that access is
@@ -157,7 +166,7 @@ mod tests {
     }
 
     #[test]
-    fn a_process_without_the_landmark_is_neither_written_nor_read() {
+    fn a_process_without_the_identity_page_is_neither_written_nor_read() {
         let (identity_page, mut memory) = (IdentityPage::new().unwrap(), [0_u8; 4]);
         let process = Process { id: getpid(), identity_page: identity_page.address() };
         let address = memory.as_mut_ptr().expose_provenance() as u64;

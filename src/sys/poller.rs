@@ -9,6 +9,7 @@ use rustix::event::epoll::{self, CreateFlags, Event, EventData, EventFlags};
 use rustix::event::{EventfdFlags, Timespec, eventfd};
 use rustix::io::Errno;
 
+use super::checkers::valgrind;
 use super::fd::{Fd, forward_as_fd};
 
 const DAY: Duration = Duration::from_secs(24 * 60 * 60);
@@ -50,7 +51,8 @@ impl Poller {
         let mut events = [MaybeUninit::<Event>::uninit(); 64];
         // A wait of weeks would take a call that kernels before 5.11 lack.
         let timeout = timeout.and_then(|timeout| Timespec::try_from(timeout.min(DAY)).ok());
-        match epoll::wait(&self.0, &mut events, timeout.as_ref()) {
+        // rustix leaves the register of an unused argument as it is, which Valgrind may report.
+        match valgrind::unreported(|| epoll::wait(&self.0, &mut events, timeout.as_ref())) {
             Ok((events, _)) => events.iter().map(|event| event.data.u64()).for_each(ready),
             Err(Errno::INTR) => {}
             Err(error) => return Err(error.into()),

@@ -64,6 +64,19 @@ impl<T> Deref for Isolated<T> {
     }
 }
 
+/// Hints that the cache line at `_address` is about to be read.
+#[inline(always)]
+pub fn prefetch(_address: usize) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    #[cfg(not(miri))]
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht0 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl1keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Hints that the cache line at `_address` is about to be written.
 #[inline(always)]
 pub fn prefetch_for_writing(_address: usize) {

@@ -17,6 +17,8 @@ use super::thread::AtExit;
 pub struct ThreadSlot {
     /// How many passes the owner holds. Only it writes this.
     pub passes: AtomicU32,
+    /// How long the owner has polled in vain. Only it uses this.
+    pub empty_polls: AtomicU32,
     /// The address of the [`BiasedLock`](super::biased_lock::BiasedLock) that it is inside as the
     /// owner, or 0. Only it writes this.
     pub entered_lock: AtomicUsize,
@@ -38,14 +40,14 @@ thread_local! {
 /// Nonzero, and different for every thread that is alive.
 #[inline(always)]
 pub fn thread_pointer() -> usize {
-    #[cfg(target_arch = "x86_64")]
+    #[cfg(all(target_arch = "x86_64", not(miri)))]
     // SAFETY: the ABI keeps the thread pointer at this address.
     unsafe {
         let pointer;
         std::arch::asm!("mov {}, fs:0", out(reg) pointer, options(pure, nostack, nomem, preserves_flags));
         pointer
     }
-    #[cfg(not(target_arch = "x86_64"))]
+    #[cfg(any(not(target_arch = "x86_64"), miri))]
     // SAFETY: this call has no conditions.
     unsafe {
         libc::pthread_self() as usize
@@ -63,6 +65,7 @@ impl ThreadSlot {
     pub const fn vacant() -> Self {
         Self {
             passes: AtomicU32::new(0),
+            empty_polls: AtomicU32::new(0),
             entered_lock: AtomicUsize::new(0),
             owner: AtomicUsize::new(0),
         }

@@ -13,6 +13,9 @@ use crate::sys::bytes::{Destination, Source};
 /// The length of the end of a put, which must land after all the rest.
 pub const LAST_WORD: usize = size_of::<u64>();
 
+/// What a peer has done that asks for a [pull](Channel::pull) where there are none.
+pub const NO_PULLS: Fault = Fault::Protocol("it asks us to read its memory");
+
 /// How many of the `rest` of a transfer's bytes go in its next piece, which holds at `most` so
 /// many. The last word is never divided between two pieces.
 #[inline(always)]
@@ -88,12 +91,16 @@ pub struct Capabilities {
     /// The receiver can copy one frame out while the sender copies the next in, so it pays to cut
     /// a transfer into fragments that are not shorter than this.
     pub overlap_len: Option<usize>,
+    /// In how many [styles](Channel::set_copy_style) it can copy a body.
+    pub copy_styles: u8,
     /// The most frames that may be unacknowledged.
     pub window: u16,
     /// Acknowledgements come through [`Channel::acknowledged`], and need no frames.
     pub has_side_acknowledgements: bool,
     /// A frame that is sent after a direct write arrives after its data, or not at all.
     pub orders_frames_after_writes: bool,
+    /// [`Channel::receive`] and [`Channel::advance`] may call the allocator.
+    pub allocates_to_receive: bool,
     /// The peer is this very worker, so that mapping is always quicker than a frame.
     pub is_loopback: bool,
 }
@@ -110,9 +117,11 @@ impl Capabilities {
             copied_len: frame_len,
             in_place_len: frame_len,
             overlap_len: None,
+            copy_styles: 1,
             window: Self::LARGEST_WINDOW,
             has_side_acknowledgements: false,
             orders_frames_after_writes: false,
+            allocates_to_receive: false,
             is_loopback: false,
         }
     }
@@ -132,10 +141,12 @@ pub enum Reach {
 /// What a direct transfer costs at present, compared with frames.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Costs {
-    /// The time that it takes before its first byte moves, beyond what a frame takes.
-    pub direct_setup: Duration,
+    /// It takes a system call, where a frame does not.
+    pub has_direct_setup: bool,
     /// The peer's application is polling, so it would apply a frame at once.
     pub is_peer_polling: bool,
+    /// The peer can [pull](Channel::pull) from our memory.
+    pub can_peer_pull: bool,
 }
 
 /// Our end of a transfer. The application keeps it valid until the transfer is reported.
@@ -242,6 +253,10 @@ pub trait Channel: Send {
         self.send(header, body)
     }
 
+    /// Chooses how it copies bodies from now on. The styles differ only in speed, and it takes a
+    /// trial to tell which is quickest.
+    fn set_copy_style(&mut self, _style: u8) {}
+
     /// How many of the latest frames it has yet to finish reading in place.
     fn frames_in_use(&self) -> u64 {
         0
@@ -281,6 +296,17 @@ pub trait Channel: Send {
         Ok(0)
     }
 
+    /// Reads the source of the current frame's put from an `address` of the peer's, and says whether
+    /// it is all `into` its place. If not, it is asked again at a later poll. With no bytes to read,
+    /// it gives up what it has begun of that put.
+    fn pull(
+        &mut self,
+        _into: Destination<'_>,
+        _address: u64,
+    ) -> Result<Result<bool, Refusal>, Fault> {
+        Err(NO_PULLS)
+    }
+
     /// Shows `visit` the whole frames that have arrived, until it gives false, and takes none of
     /// them. An allocator's hook may call this, so it must not allocate.
     fn look_ahead(&mut self, _visit: &mut dyn FnMut(Frame<'_>) -> bool) {}
@@ -300,6 +326,11 @@ pub trait Channel: Send {
     /// What a direct transfer costs.
     fn costs(&mut self) -> Costs {
         Costs::default()
+    }
+
+    /// For how long our processor has done direct transfers with hardly a pause, up to now.
+    fn time_in_direct_burst(&self) -> Duration {
+        Duration::ZERO
     }
 
     /// Has `act` use `len` bytes of mapped memory in place. Says whether it did: mapping can fail,
@@ -324,6 +355,11 @@ pub trait Channel: Send {
         _: Remote,
         _is_announcing: bool,
     ) -> Result<bool, Refusal> {
+        Ok(false)
+    }
+
+    /// Writes to the peer's memory with our own processor, in no set order, and says whether it could.
+    fn write_now(&mut self, _: Source<'_>, _: Remote) -> Result<bool, Refusal> {
         Ok(false)
     }
 

@@ -83,6 +83,7 @@ impl AnyChannel {
         fn check(remote: Remote, len: usize) -> Result<(), Refusal>;
         fn reach(remote: Remote) -> Reach;
         fn costs() -> Costs;
+        fn set_copy_style(style: u8);
         fn is_busy() -> bool;
     }
 

@@ -64,7 +64,7 @@ impl Channel for Loopback {
             Right::Read => {
                 region.source(address, len).map(|_| act(region.unchecked(address, len)))?
             }
-            Right::Write => region.destination(address, len).map(act)?,
+            Right::Write | Right::Update => region.destination(address, len).map(act)?,
         }
         Ok(true)
     }

@@ -132,6 +132,14 @@ impl Transports {
         }
     }
 
+    /// Runs the `body` of the progress thread, so that peers which can see it know when that ends.
+    pub fn show_life_during(&self, body: &mut dyn FnMut()) {
+        match self.shm.get() {
+            Some(shm) => shm.liveness().hold_during(body),
+            None => body(),
+        }
+    }
+
     /// See [`Transport::halt`].
     pub fn halt(&self) {
         self.iter().for_each(|each| each.halt());

@@ -172,10 +172,7 @@ CASE(stalled_transfers_write_nothing_once_failed, EXACTLY(3), OVER_FABRIC, .only
             expect_no_event(EVQ);
         check_blank(fetched);
         check_blank(ring.target);
-        notify(BYSTANDER, 2);
     }
-    if (my_rank == BYSTANDER)
-        expect_remote(2, 0);
     if (my_rank == VICTIM)
         await_exit_of(0);
     barrier();

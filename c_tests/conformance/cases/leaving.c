@@ -296,7 +296,9 @@ static void signal_then_resume(int rank) {
     resume_soon(rank);
 }
 
-CASE(exit_from_a_signal_handler_during_a_wait_delivers, EXACTLY(2)) {
+/* An adapter delivers to a stopped peer, so there the exit could end before it has been resumed. */
+CASE(exit_from_a_signal_handler_during_a_wait_delivers, EXACTLY(2),
+     .transports = "shm,tcp,fabric") {
     const size_t count = scaled(1000);
     ring = start_ring(count * MEDIUM);
     check_transport_to(next_rank);

@@ -200,7 +200,7 @@ impl Job {
         let number = group.joined();
         group.runs.push_back(run);
         if group.runs.len() == 1 {
-            let spins = if is_blocking && !self.worker.is_crowded {
+            let spins = if is_blocking && !self.worker.crowding.is_crowded() {
                 SpinBudget::SOME
             } else {
                 SpinBudget::NONE

@@ -4,7 +4,7 @@
 //! An operation takes one frame, or several of which all but the last have [`MORE`]. If the target
 //! refuses one of them, it ignores the rest, and reports that for the last.
 
-use crate::error::{Fault, Refusal};
+use crate::error::Refusal;
 use crate::memory::Remote;
 
 /// A frame's kind and flags in the low byte, and a code in the high one.
@@ -33,6 +33,8 @@ pub enum Kind {
     Ack,
     /// The sender is leaving, and must be sent nothing more but acknowledgements.
     Goodbye,
+    /// A whole put, whose body only says where its [source](super::pull::PullSource) is.
+    Pull,
 }
 
 /// More frames of the same operation, or of the same reply, follow.
@@ -56,6 +58,12 @@ impl Tag {
         Self(if wanted { self.0 | flag } else { self.0 })
     }
 
+    /// That of a put which a message of this `kind` follows.
+    #[inline(always)]
+    pub const fn with_message(self, kind: u8) -> Self {
+        Self(self.0 | WITH_MESSAGE | (kind as u16) << 8)
+    }
+
     #[inline(always)]
     pub fn has(self, flag: u16) -> bool {
         self.0 & flag != 0
@@ -67,13 +75,9 @@ impl Tag {
     }
 
     #[inline(always)]
-    pub fn kind(self) -> Result<Kind, Fault> {
+    pub fn kind(self) -> Kind {
         use Kind::*;
-        let kinds = [Put, Message, Get, Atomic, Reply, Ack, Goodbye];
-        kinds
-            .get(usize::from(self.0 & 7))
-            .copied()
-            .ok_or(Fault::Protocol("a frame is of an unknown kind"))
+        [Put, Message, Get, Atomic, Reply, Ack, Goodbye, Pull][usize::from(self.0 & 7)]
     }
 
     #[inline(always)]

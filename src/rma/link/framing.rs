@@ -1,6 +1,6 @@
 //! Turning an operation into frames, one at a time.
 
-use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE, words_for};
+use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, words_for};
 use super::pending::{MOST_UNANSWERED, Wait};
 use super::route::check_pages;
 use super::send::{Stage, Step};
@@ -12,12 +12,12 @@ use crate::transport::{Header, next_piece};
 
 /// What is left to send of a put, or of an atomic that fetches nothing.
 #[derive(Clone, Copy)]
-struct Write<'a> {
-    tag: Tag,
-    data: Data<'a>,
-    at: Remote,
+pub struct Write<'a> {
+    pub tag: Tag,
+    pub data: Data<'a>,
+    pub at: Remote,
     /// It completes only with the acknowledgement of its last frame.
-    is_awaited: bool,
+    pub is_awaited: bool,
 }
 
 impl<'a> Write<'a> {
@@ -56,7 +56,10 @@ impl<T: Token> Link<T> {
             Stage::Message { offset, is_awaited } => {
                 return self.send_message(operation.message, offset, is_awaited);
             }
-            Stage::Mapped { .. } | Stage::Direct => unreachable!("those stages send no frame"),
+            Stage::Pull { written } => return self.send_pull(operation, written),
+            Stage::Mapped { .. } | Stage::Split | Stage::Direct => {
+                unreachable!("those stages send no frame")
+            }
         };
         let Some(write) = Write::of(operation, offset) else {
             return self.send_read(operation.access);
@@ -102,9 +105,13 @@ impl<T: Token> Link<T> {
 
     /// Ends an operation with the last frame of its `write`, which carries any `message`.
     #[inline(always)]
-    fn send_last_write(&mut self, write: Write<'_>, message: Option<Message<'_>>) -> Step {
+    pub(super) fn send_last_write(
+        &mut self,
+        write: Write<'_>,
+        message: Option<Message<'_>>,
+    ) -> Step {
         let (tag, word) = match message {
-            Some(it) => (Tag::new(Kind::Put, it.kind).with(WITH_MESSAGE, true), it.word),
+            Some(it) => (write.tag.with_message(it.kind), it.word),
             None => (write.tag, 0),
         };
         if !self.send_write(write, tag.with(AWAITED, write.is_awaited), word) {
@@ -131,6 +138,11 @@ impl<T: Token> Link<T> {
         if is_sent {
             self.count_frame(tag);
             self.sequence.last_access = self.sequence.sent;
+            self.unapplied.note_write(
+                self.sequence.sent,
+                write.at.address,
+                write.data.bytes().len(),
+            );
             self.include_in_flushes();
         }
         is_sent

@@ -2,18 +2,20 @@
 //!
 //! An operation passes through up to two of three queues. It waits in the *backlog* until it can
 //! start. It is then among the *transfers* if the channel carries it out directly, or *pending* if it
-//! has gone in frames and needs the peer's answer. Nothing here waits, locks or reads a clock.
+//! has gone in frames and needs the peer's answer. Nothing here waits or locks.
 
 mod direct;
 mod frame;
 mod framing;
 mod mapped;
 mod pending;
+mod pull;
 mod receive;
 mod reply;
 mod route;
 mod send;
 mod sequence;
+mod tuner;
 
 use std::mem;
 
@@ -21,10 +23,12 @@ use bitflags::bitflags;
 
 use self::direct::Transfers;
 use self::pending::Pending;
+use self::pull::Unapplied;
 use self::receive::Target;
-pub use self::receive::{Body, Payload, Received};
+pub use self::receive::{Body, Payload, Received, payload_of};
 use self::send::Stage;
 use self::sequence::Sequence;
+use self::tuner::Tuner;
 use super::{Access, Queue, Queued, Token};
 use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, MemoryWindow, Permission, Region, Right};
@@ -71,7 +75,7 @@ pub trait Handler {
 bitflags! {
     /// How things stand with a peer. A session may use the bits that have no name here.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-    pub struct Status: u32 {
+    pub struct Status: u8 {
         /// Polling can advance something, whatever the signal says.
         const BUSY = 1;
         /// Some operations have not completed.
@@ -111,6 +115,10 @@ pub struct Link<T> {
     transfers: Transfers<T>,
     pending: Pending<T>,
     target: Target,
+    unapplied: Unapplied,
+    tuner: Tuner,
+    /// The tuner has counted what is before this position in the backlog.
+    counted: u64,
 }
 
 impl<T: Token> Default for Link<T> {
@@ -136,6 +144,9 @@ impl<T: Token> Default for Link<T> {
             transfers: Transfers::default(),
             pending: Pending::default(),
             target: Target::default(),
+            unapplied: Unapplied::default(),
+            tuner: Tuner::default(),
+            counted: 0,
         }
     }
 }
@@ -144,6 +155,9 @@ impl<T: Token> Link<T> {
     /// Starts using `channel`. A poll must follow.
     pub fn connect(&mut self, channel: AnyChannel) {
         (self.capabilities, self.channel) = (channel.capabilities(), channel);
+        if self.capabilities.copy_styles > 1 {
+            self.tuner = Tuner::new(route::usual_route);
+        }
         self.settle();
     }
 
@@ -230,13 +244,17 @@ impl<T: Token> Link<T> {
         self.steps += u64::from(has_progressed && !self.transfers.is_empty());
         let (steps, sent) = (self.steps, self.sequence.sent);
         self.send_replies(handler);
-        self.retire_transfers(handler);
+        if !self.transfers.is_empty() {
+            self.retire_transfers(handler);
+        }
         self.complete_pending(handler);
         if !(self.pending.is_empty() && self.backlog.is_empty()) && self.read_side_acknowledgement()
         {
             self.complete_pending(handler);
         }
-        self.advance_backlog(handler);
+        if !self.backlog.is_empty() {
+            self.advance_backlog(handler);
+        }
         if !(may_defer && self.has_delivered) {
             self.send_acknowledgement();
         }
@@ -485,5 +503,8 @@ impl<T: Token> Link<T> {
     pub fn trim(&mut self, keep: usize) {
         self.backlog.trim(keep);
         self.pending.trim(keep);
+        if !self.has_unapplied_frames() {
+            self.unapplied = Unapplied::default();
+        }
     }
 }

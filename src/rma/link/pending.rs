@@ -57,6 +57,11 @@ impl<T> Pending<T> {
         self.entries.is_empty()
     }
 
+    #[inline(always)]
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
     /// Whether one more can be pushed.
     #[inline(always)]
     pub fn make_room(&mut self) -> bool {

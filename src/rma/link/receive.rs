@@ -7,7 +7,7 @@ use smallvec::SmallVec;
 use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE};
 use super::pending::MOST_UNANSWERED;
 use super::reply::Reply;
-use super::{Handler, Link, Status};
+use super::{Handler, Link, Status, pull};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Region, Right};
 use crate::rma::{AtomicOp, Token};
@@ -15,7 +15,20 @@ use crate::sys::bytes::{Destination, Source};
 use crate::transport::{Frame, Header, LAST_WORD};
 
 /// The bytes of a message that is kept. A few need no allocation.
-pub type Payload = SmallVec<[u8; 32]>;
+pub type Payload = SmallVec<[u8; SHORT_PAYLOAD]>;
+
+const SHORT_PAYLOAD: usize = 32;
+
+/// A copy of `bytes`, which must be few enough for the heap's reserve.
+#[inline]
+pub fn payload_of(bytes: Source<'_>) -> Payload {
+    if bytes.len() > SHORT_PAYLOAD {
+        return Payload::from_vec(bytes.to_vec());
+    }
+    let mut payload = Payload::from_buf_and_len([0; SHORT_PAYLOAD], bytes.len());
+    Destination::from(&mut payload[..]).copy_from(bytes);
+    payload
+}
 
 /// A message that has arrived.
 pub struct Received<'a> {
@@ -49,11 +62,7 @@ impl Body<'_> {
     #[inline]
     pub fn into_payload(self) -> Result<Payload, Fault> {
         match self {
-            Self::InFrame(bytes) if bytes.len() <= 32 => {
-                let mut payload = Payload::from_buf_and_len([0; 32], bytes.len());
-                Destination::from(&mut payload[..]).copy_from(bytes);
-                Ok(payload)
-            }
+            Self::InFrame(bytes) if bytes.len() <= SHORT_PAYLOAD => Ok(payload_of(bytes)),
             Self::InFrame(bytes) => {
                 bytes.try_to_vec().map(Payload::from_vec).ok_or(Fault::Exhausted)
             }
@@ -149,8 +158,8 @@ impl<T: Token> Link<T> {
                 ended => break ended.map(drop),
             };
             match taken {
-                Ok(has_moved) => has_taken |= has_moved,
-                Err(fault) => break Err(fault),
+                Ok(Some(has_moved)) => has_taken |= has_moved,
+                ended => break ended.map(drop),
             }
             if enough(handler) && !self.channel.expects_more() {
                 break Ok(());
@@ -165,7 +174,7 @@ impl<T: Token> Link<T> {
     }
 
     /// The first part of a [`poll`](Self::poll), for a link that has nothing else to do. It takes
-    /// only short puts with an id, and says whether there were any. Anything else makes the link busy.
+    /// only puts that are one frame each, and says whether there were any. Anything else makes the link busy.
     #[inline(always)]
     pub fn poll_for_puts<H: Handler<Token = T>>(
         &mut self,
@@ -187,7 +196,7 @@ impl<T: Token> Link<T> {
         has_taken
     }
 
-    /// Takes frames for as long as they are short puts with an id, as most are. For those nothing
+    /// Takes frames for as long as they are whole puts, as most are. For those nothing
     /// is called that may allocate, so their region can stay open. Says whether it has stopped at
     /// another frame.
     #[inline(always)]
@@ -205,15 +214,20 @@ impl<T: Token> Link<T> {
             };
             let (tag, [word, address, key]) = (Tag(header.tag), header.words);
             let is_done = is_usual
-                && (tag.0 & !AWAITED) as u8 == (Tag::new(Kind::Put, 0).0 | WITH_MESSAGE) as u8
+                && (tag.0 & !(AWAITED | WITH_MESSAGE)) as u8 == Kind::Put as u8
                 && offset | missing == 0
-                && handler.has_room_for_word(tag.code())
+                && (!tag.has(WITH_MESSAGE) || handler.has_room_for_word(tag.code()))
                 && open.write(key, address, body.len() as u64, body, handler).is_ok();
             if !is_done {
                 break;
             }
-            handler.received_word(word);
-            self.has_delivered = true;
+            if self.capabilities.allocates_to_receive {
+                open.0 = None;
+            }
+            if tag.has(WITH_MESSAGE) {
+                handler.received_word(word);
+                self.has_delivered = true;
+            }
             self.pass(tag, header.acknowledged);
             if enough(handler) && !self.channel.expects_more() {
                 return Ok(false);
@@ -252,26 +266,35 @@ impl<T: Token> Link<T> {
     }
 
     /// Acts on the next frame, of any kind, or on as much of it as has come. Says whether that was
-    /// anything. After [`Fault::Exhausted`] it can be called again.
+    /// anything, unless it must wait for a later poll. After [`Fault::Exhausted`] it can be called again.
     #[inline(never)]
-    fn take_frame(&mut self, handler: &mut impl Handler<Token = T>) -> Result<bool, Fault> {
+    fn take_frame(&mut self, handler: &mut impl Handler<Token = T>) -> Result<Option<bool>, Fault> {
         let Self { channel, sequence, target, pending, capabilities, .. } = self;
-        let Some(frame) = channel.receive()? else { return Ok(false) };
-        let Frame { header: header @ Header { words, .. }, body, offset, missing } = frame;
+        let Some(mut frame) = channel.receive()? else { return Ok(None) };
+        let Frame { header: header @ Header { words, .. }, offset, missing, .. } = frame;
         let (tag, number) = (Tag(header.tag), sequence.applied + 1);
-        let kind = tag.kind()?;
+        let kind = tag.kind();
         if missing > 0 && !matches!(kind, Kind::Put | Kind::Reply) {
             return Err(Fault::Protocol("a frame is too long"));
         }
-        let is_spoilable =
-            matches!(kind, Kind::Put | Kind::Message | Kind::Atomic) && !tag.has(FETCH);
+        let is_spoilable = matches!(kind, Kind::Put | Kind::Pull | Kind::Message | Kind::Atomic)
+            && !tag.has(FETCH);
         if is_spoilable && (target.spoiled.is_some() || kind != Kind::Message) {
             sequence.reserve_refusal(capabilities.window)?;
         }
+        if kind == Kind::Pull && target.spoiled.is_none() && number > target.applied_ahead {
+            let source = frame.body.read().ok_or(Fault::Protocol("a pull is malformed"))?;
+            frame = Frame::whole(header, Source::EMPTY);
+            match pull::apply(channel, words, source, handler)? {
+                Ok(false) => return Ok(None),
+                ended => target.spoiled = ended.err(),
+            }
+        }
+        let body = frame.body;
         match kind {
             _ if is_spoilable && target.spoiled.is_some() => {}
-            Kind::Put => {
-                if number > target.applied_ahead {
+            Kind::Put | Kind::Pull => {
+                if number > target.applied_ahead && kind == Kind::Put {
                     target.spoiled = apply_put(frame, handler).err();
                 }
                 if tag.has(WITH_MESSAGE) && missing == 0 && target.spoiled.is_none() {
@@ -309,7 +332,7 @@ impl<T: Token> Link<T> {
             let received = offset + body.len();
             self.channel.advance();
             let placed = self.receive_in_place(header, received, missing, handler);
-            return Ok(received + placed > offset);
+            return Ok(Some(received + placed > offset));
         }
         if let Some(refusal) = target.spoiled.take_if(|_| is_spoilable && !tag.has(MORE)) {
             sequence.refusals.push_back((number, refusal));
@@ -317,7 +340,7 @@ impl<T: Token> Link<T> {
         }
         self.has_delivered |= kind == Kind::Message || tag.has(WITH_MESSAGE);
         self.pass(tag, header.acknowledged);
-        Ok(true)
+        Ok(Some(true))
     }
 
     /// Has the channel put what is `missing` of a frame straight in its place, and says how much it
@@ -357,12 +380,12 @@ impl<T: Token> Link<T> {
             let is_passed = match tag.kind() {
                 _ if target.spoiled.is_some() || tag.has(FETCH) => false,
                 _ if number <= target.applied_ahead => true,
-                Ok(Kind::Put) => apply_put(frame, handler).is_ok(),
-                Ok(Kind::Atomic) => {
+                Kind::Put => apply_put(frame, handler).is_ok(),
+                Kind::Atomic => {
                     matches!(apply_atomic(tag, words, frame.body, handler), Ok(Ok(_)))
                 }
-                Ok(Kind::Get) | Err(_) => false,
-                Ok(_) => true,
+                Kind::Get | Kind::Pull => false,
+                _ => true,
             };
             target.applied_ahead = target.applied_ahead.max(number - u64::from(!is_passed));
             is_passed
@@ -424,9 +447,7 @@ fn apply_atomic(
     let shape = op.and_then(|op| Some((op, op.target_len(address, operands.len()).ok()?)));
     let (op, len) = shape.ok_or(Fault::Protocol("an atomic is malformed"))?;
     let apply = || {
-        // It reads as well as writes.
-        drop(handler.open(key, address, rest.max(len as u64), Right::Read)?);
-        let region = handler.open(key, address, len as u64, Right::Write)?;
+        let region = handler.open(key, address, rest.max(len as u64), Right::Update)?;
         let target = region.destination(address, len)?;
         // A window may start at any address, whatever its offsets are.
         op.target_len(target.as_source().address() as u64, operands.len())

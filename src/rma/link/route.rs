@@ -1,21 +1,29 @@
 //! Choosing how an operation reaches the peer's memory, from what the channel says of itself.
 
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
 use super::Link;
 use super::send::Stage;
+use super::tuner::{self, Route, Routes};
 use crate::error::Refusal;
 use crate::memory::accessible;
 use crate::rma::{Access, Data, Operation, Token};
-use crate::transport::{Costs, Local, Reach};
+use crate::transport::{Local, Reach};
 
-/// Where a direct transfer costs anything to set up, frames are always quicker for this much, and
-/// never quicker for that much.
+/// Where a direct transfer takes a system call, frames are quicker for a get of up to this much.
+/// They are also the first guess for such a put.
 const SHORT: usize = 8 << 10;
-const LONG: usize = 80 << 10;
 
-/// How many bytes the two copies of a frame gain on the one of a direct transfer, for each
-/// nanosecond that it takes to set up. They gain more in a stream, where they overlap throughout.
-const GAIN_ALONE: u128 = 12;
-const GAIN_IN_A_STREAM: u128 = 40;
+/// The lengths of put for which it is worth trying a pull, and a direct transfer. A longer one is
+/// always direct if it can be, so that it needs nothing of a target that stops polling.
+const PULLED: RangeInclusive<usize> = 2 << 10..=512 << 10;
+const SHORTEST_DIRECT: usize = 16 << 10;
+
+/// From this length on, the first guess is that both ends should share the copy.
+const LONG: usize = 128 << 10;
+
+const COST_OF_WAKING: Duration = Duration::from_micros(30);
 
 /// Into how many fragments a lone transfer is cut, so that its two copies overlap.
 const OVERLAPPING_FRAGMENTS: usize = 4;
@@ -39,29 +47,59 @@ impl<T: Token> Link<T> {
                 self.in_frames(operation.access, 0)
             }
             (Reach::Mapped, _) => Stage::Mapped { offset: 0 },
-            (Reach::Direct, Some((local, _))) if !self.are_frames_quicker(local) => Stage::Direct,
+            (Reach::Direct, Some((local, _))) if self.must_be_direct(local) => Stage::Direct,
+            (_, Some((Local::Put(_), _)))
+                if len >= tuner::SHORTEST && self.capabilities.copy_styles > 1 =>
+            {
+                self.tuned_route(operation, len, reach == Reach::Direct)
+            }
             _ => self.in_frames(operation.access, 0),
         })
     }
 
     #[inline(always)]
-    fn are_frames_quicker(&mut self, local: Local) -> bool {
-        let (Costs { direct_setup, is_peer_polling }, len) =
-            (self.channel.costs(), local.bytes().len());
+    fn must_be_direct(&mut self, local: Local) -> bool {
+        let (costs, len) = (self.channel.costs(), local.bytes().len());
         match local {
-            _ if direct_setup.is_zero() => false,
+            _ if !costs.has_direct_setup => true,
             // A direct transfer would have to wait for the frames ahead of it.
-            _ if len <= SHORT => is_peer_polling || self.has_unapplied_frames(),
-            Local::Put(_) if is_peer_polling && len <= LONG => {
-                let gain = if self.sequence.sent > self.sent_at_last_arrival {
-                    GAIN_IN_A_STREAM
-                } else {
-                    GAIN_ALONE
-                };
-                len as u128 <= direct_setup.as_nanos() * gain
-            }
-            _ => false,
+            _ if len <= SHORT => !(costs.is_peer_polling || self.has_unapplied_frames()),
+            Local::Put(_) => !costs.is_peer_polling || len > *PULLED.end(),
+            Local::Get(_) => true,
         }
+    }
+
+    /// The first stage of a put of `len` bytes, by the route that has been quickest for such.
+    #[inline(always)]
+    fn tuned_route(&mut self, operation: Operation<'_>, len: usize, can_be_direct: bool) -> Stage {
+        let may_pull = can_be_direct
+            && PULLED.contains(&len)
+            && operation.message.is_none_or(|it| it.body.bytes().is_empty())
+            && self.channel.costs().can_peer_pull;
+        let may_be_direct = can_be_direct && len >= SHORTEST_DIRECT;
+        let is_in_stream = self.sequence.sent > self.sent_at_last_arrival;
+        // Only a put with a message may show any of its bytes before earlier puts have landed.
+        let may_split = may_pull && may_be_direct && is_in_stream && operation.message.is_some();
+        let allowed = Routes::frames(self.capabilities.copy_styles)
+            .with(Route::Pull, may_pull)
+            .with(Route::Split, may_split)
+            .with(Route::Direct, may_be_direct);
+        match self.tuner.choose(len, is_in_stream, allowed) {
+            Route::Pull => Stage::Pull { written: 0 },
+            Route::Split => Stage::Split,
+            Route::Direct => Stage::Direct,
+            Route::Frames(style) => {
+                self.channel.set_copy_style(style);
+                self.in_frames(operation.access, 0)
+            }
+        }
+    }
+
+    /// Whether `access` is one of so many short puts in a row that waking the peer's progress thread
+    /// would cost less than a direct transfer for each.
+    pub(super) fn is_flood(&mut self, access: Access<'_>) -> bool {
+        matches!(access, Access::Put(data, _) if data.bytes().len() <= SHORT)
+            && self.channel.time_in_direct_burst() > COST_OF_WAKING
     }
 
     /// The stage that sends `access` in frames, from this `offset` on.
@@ -87,6 +125,15 @@ impl<T: Token> Link<T> {
         let cuts = if self.has_unapplied_frames() { 1 } else { OVERLAPPING_FRAGMENTS };
         let count = (total / shortest).clamp(1, cuts).max(total.div_ceil(most));
         total.div_ceil(count).next_multiple_of(64).min(most)
+    }
+}
+
+/// The route to begin with for puts of `len` bytes, or up to twice that.
+pub fn usual_route(len: usize) -> Route {
+    match len {
+        ..SHORT => Route::Frames(0),
+        SHORT..LONG => Route::Pull,
+        LONG.. => Route::Direct,
     }
 }
 

@@ -6,7 +6,7 @@ use super::pending::Wait;
 use super::route::check_pages;
 use super::{Handler, Link, Status};
 use crate::error::{Fault, Refusal};
-use crate::rma::{Access, Message, Operation, Queued, Token};
+use crate::rma::{Access, Data, Message, Operation, Queued, Token};
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 
@@ -17,6 +17,10 @@ pub enum Stage {
     Frames { offset: usize, fragment: usize },
     /// Its access goes through a mapping.
     Mapped { offset: usize },
+    /// The target is to pull its put, but for so many bytes that have been written.
+    Pull { written: usize },
+    /// Its put is to be written in part, and then pulled.
+    Split,
     /// Its access is to be a direct transfer.
     Direct,
     /// Only its message is left. It `is_awaited` if its access has yet to be acknowledged.
@@ -32,7 +36,8 @@ impl Stage {
         match self {
             Self::Message { offset, .. } => offset > 0 || operation.access.target().is_some(),
             Self::Frames { offset, .. } | Self::Mapped { offset } => offset > 0,
-            Self::Direct => false,
+            Self::Pull { written } => written > 0,
+            Self::Split | Self::Direct => false,
         }
     }
 }
@@ -76,10 +81,12 @@ impl<T: Token> Link<T> {
         token: F,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<bool, F> {
+        let sent = self.sequence.sent;
         let step = match self.route(operation) {
             _ if !self.is_clear => Step::Blocked,
             Ok(Stage::Frames { fragment, .. }) => self.send_in_one_frame(operation, fragment),
             Ok(Stage::Message { .. }) => self.send_short_message(operation),
+            Ok(Stage::Pull { .. }) => self.send_pull(operation, 0),
             Ok(Stage::Mapped { .. }) if !operation.is_packed() => self.map_and_send(operation),
             _ => Step::Blocked,
         };
@@ -100,7 +107,10 @@ impl<T: Token> Link<T> {
             }
             Step::Blocked | Step::Posted => return rarely(Err(token)),
         };
-        if self.channel.flush(true) {
+        if let Access::Put(Data::Stable(_), _) = operation.access {
+            self.tuner.count_start();
+        }
+        if self.sequence.sent != sent && self.channel.flush(true) {
             self.status |= Status::BUSY;
         }
         Ok(has_completed)
@@ -155,11 +165,12 @@ impl<T: Token> Link<T> {
     /// Queues an operation for which there is room. [`send_queued`](Self::send_queued) must follow.
     pub fn push(&mut self, queued: Queued<T>) {
         self.backlog.push(queued);
+        self.is_clear = false;
     }
 
     /// Starts as much of the backlog as can go now, and says whether that was anything.
     pub fn send_queued(&mut self, handler: &mut impl Handler<Token = T>, may_batch: bool) -> bool {
-        let has_moved = self.advance_backlog(handler);
+        let has_moved = !self.backlog.is_empty() && self.advance_backlog(handler);
         if has_moved {
             self.channel.flush(may_batch);
         }
@@ -174,7 +185,12 @@ impl<T: Token> Link<T> {
             && let Some((position, queued)) = self.backlog.pop()
         {
             let mut stage = self.stage.take();
-            let step = self.advance(queued.operation.get(), &mut stage);
+            let step = self.advance(queued.operation.get(), queued.token.is_reported(), &mut stage);
+            // One that has come back to the backlog is routed a second time.
+            if position >= self.counted {
+                self.counted = position + 1;
+                self.tuner.count_start();
+            }
             if let Ok(Step::Blocked) = step {
                 self.stage = stage;
                 self.backlog.push_front(position, queued);
@@ -194,6 +210,7 @@ impl<T: Token> Link<T> {
     fn advance(
         &mut self,
         operation: Operation<'_>,
+        is_reported: bool,
         stage: &mut Option<Stage>,
     ) -> Result<Step, Refusal> {
         loop {
@@ -201,12 +218,22 @@ impl<T: Token> Link<T> {
                 (Access::Flush, _) => self.start_flush(),
                 (Access::Get(..), _) if self.discards_outputs => Step::Done,
                 (_, None) => match self.route(operation)? {
-                    Stage::Direct => Step::Next(Stage::Direct),
+                    Stage::Direct if is_reported || !self.is_flood(operation.access) => {
+                        Step::Next(Stage::Direct)
+                    }
+                    Stage::Direct => {
+                        check_pages(operation.access)?;
+                        Step::Next(self.in_frames(operation.access, 0))
+                    }
                     other => check_pages(operation.access).map(|()| Step::Next(other))?,
                 },
                 (_, Some(Stage::Mapped { offset })) => self.step_mapped(operation, offset)?,
                 (_, Some(Stage::Direct)) => self.post_direct(operation)?,
                 (access, Some(_)) if !self.may_send_frame(access) => Step::Blocked,
+                (Access::Put(data, at), Some(Stage::Split)) => match self.transfers.is_empty() {
+                    true => self.start_split(data.bytes(), at)?,
+                    false => Step::Blocked,
+                },
                 (_, Some(stage)) => self.send_frame_of(operation, stage),
             };
             let Step::Next(next) = step else { return Ok(step) };

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use super::completion_queue::{ChannelKey, CompletionQueue, Completions};
 use super::send_queue::SendQueue;
@@ -21,6 +22,10 @@ use crate::transport::{
 /// How far out of order a healthy peer's frames can be. It covers the peer's window of frames and
 /// its answers to ours.
 const MOST_EARLY: u32 = 4 * WINDOW as u32;
+
+/// A provider that runs over sockets fails its work as soon as the peer has ended. Only the control
+/// socket can tell that this is why, so it gets so long to do that.
+const WAIT_FOR_CAUSE: Duration = Duration::from_millis(200);
 
 /// The receiving side of a channel. It takes completions from the peer's completion queue, and puts
 /// the frames in order.
@@ -130,6 +135,7 @@ pub struct AdapterChannel {
     frame_len: usize,
     sent: u32,
     is_binding: bool,
+    failed_at: Option<Instant>,
     pub dedicated: Option<Dedicated>,
 }
 
@@ -150,6 +156,7 @@ impl AdapterChannel {
             frame_len,
             sent: 0,
             is_binding: false,
+            failed_at: None,
             dedicated: None,
         }
     }
@@ -195,6 +202,7 @@ impl Channel for AdapterChannel {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             window: WINDOW,
+            allocates_to_receive: !self.queue.capacity.in_order,
             orders_frames_after_writes: self.queue.capacity.in_order,
             ..Capabilities::frames_only(self.receiver.transport.kind().c_name(), self.frame_len)
         }
@@ -262,7 +270,11 @@ impl Channel for AdapterChannel {
     }
 
     fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        self.receiver.peek()
+        let (failed_at, may_wait) = (&mut self.failed_at, !self.queue.capacity.in_order);
+        self.receiver.peek().or_else(|fault| {
+            let since = failed_at.get_or_insert_with(Instant::now);
+            if may_wait && since.elapsed() < WAIT_FOR_CAUSE { Ok(None) } else { Err(fault) }
+        })
     }
 
     fn advance(&mut self) {

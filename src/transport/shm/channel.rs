@@ -1,28 +1,32 @@
 //! One end of a connection over shared memory: a ring each way.
 
+use std::hint::black_box;
 use std::time::{Duration, Instant};
 
 use zerocopy::IntoBytes;
 
 use super::inbound::Attachment;
+use super::lap::{Growth, Style};
 use super::layout::{HELP, LONGEST_FRAGMENT, Segment};
 use super::pacing::{self, Pacing};
-use super::ring::{self, INLINE, Reader, Writer};
-use super::store_tuner::StoreTuner;
+use super::ring::{self, IN_FIRST_LINE, INLINE, Reader, Writer};
 use super::trusted::TrustedPeer;
 use crate::error::{Fault, Refusal};
 use crate::memory::{Remote, Right};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::shared::Shared;
-use crate::transport::{Capabilities, Channel, Costs, Frame, Header, Local, Reach, TransferEnd};
+use crate::sys::sync::{prefetch, prefetch_for_writing};
+use crate::transport::{
+    Capabilities, Channel, Costs, Frame, Header, Local, NO_PULLS, Reach, TransferEnd,
+};
 
 /// In a burst, the writer asks for cache lines this far ahead of their use.
 const CELLS_AHEAD: u16 = 16;
 const BYTES_AHEAD: u32 = 2 << 10;
 
-/// For less than this, the fence after streaming stores costs more than they can save.
-const SHORTEST_STREAMED: usize = (2 << 10) + 1;
+/// For less than this, the fence after uncached stores costs more than they can save.
+const SHORTEST_UNCACHED: usize = 1 << 10;
 
 /// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
 const SHORTEST_FRAGMENT: usize = 4 << 10;
@@ -46,7 +50,8 @@ pub struct ShmChannel {
     /// We have written since the peer last did.
     in_burst: bool,
     stall: Stall,
-    stores: StoreTuner<SHORTEST_STREAMED>,
+    style: Style,
+    growth: Growth,
 
     reader: Reader,
     /// How many more frames this poll may take.
@@ -65,7 +70,8 @@ impl ShmChannel {
             writer: Writer::default(),
             in_burst: false,
             stall: Stall::default(),
-            stores: StoreTuner::default(),
+            style: Style::default(),
+            growth: Growth::default(),
             reader: Reader::default(),
             frames_left: 0,
             pacing: Pacing::default(),
@@ -120,13 +126,13 @@ impl ShmChannel {
     fn write(&mut self, tag: u32, words: [u64; 3], body: Source<'_>) -> bool {
         let len = body.len();
         loop {
-            let (ring, stores) = (&self.ours.ring, &mut self.stores);
-            let fill = |to: Destination<'_>| match len {
-                ..SHORTEST_STREAMED => to.copy_from(body),
-                _ => stores.copy(to, body),
+            let (ring, is_cached) = (&self.ours.ring, self.style != Style::Uncached);
+            let fill = |to: Destination<'_>| match is_cached || len < SHORTEST_UNCACHED {
+                true => to.copy_from(body),
+                false => to.stream_from(body),
             };
             if self.writer.write(ring, tag, words, len, fill) {
-                if (INLINE + 1..SHORTEST_STREAMED).contains(&len) {
+                if is_cached && len > INLINE {
                     self.writer.prepare_body(
                         ring,
                         if self.in_burst { BYTES_AHEAD } else { 0 },
@@ -172,7 +178,13 @@ impl ShmChannel {
         let (ring, first) = (&self.theirs.ring, self.reader.next());
         let (batch, awaited) = self.pacing.batch();
         if ring.has(first) && self.pacing.wait(|| ring.has(first.wrapping_add(awaited - 1))) {
-            ring.fetch(first, batch);
+            // That word is the address of a put or an atomic, which is likely to miss too.
+            match self.peer {
+                Peer::Trusted(_) => {
+                    ring.fetch(first, batch, |to| prefetch_for_writing(to as usize))
+                }
+                Peer::Isolated(_) => ring.fetch(first, batch, |it| _ = black_box(it)),
+            }
             self.frames_left = batch;
         }
     }
@@ -205,6 +217,7 @@ impl Channel for ShmChannel {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
             overlap_len: Some(SHORTEST_FRAGMENT),
+            copy_styles: Style::COUNT,
             has_side_acknowledgements: true,
             ..Capabilities::frames_only(TransportKind::Shm.c_name(), LONGEST_FRAGMENT)
         }
@@ -260,9 +273,13 @@ impl Channel for ShmChannel {
         let Some(frame) = next else { return Ok(None) };
         let (tag, acknowledged, len) =
             (frame.tag as u16, (frame.tag >> 16) as u16, frame.body.len());
-        if self.in_burst && len <= INLINE {
-            // In a conversation we are about to answer, and the cache miss of that store can pass
-            // while the application decides to.
+        if self.in_burst {
+            // In a conversation, the cache misses of this body can pass while it is checked, and
+            // that of our answer while the application decides on one.
+            if len > IN_FIRST_LINE {
+                let start = frame.body.address();
+                (0..len.min(BYTES_AHEAD as usize)).step_by(64).for_each(|at| prefetch(start + at));
+            }
             self.writer.prepare_cell(&self.ours.ring, 0, len);
         }
         self.pacing.extend_run(len);
@@ -295,6 +312,13 @@ impl Channel for ShmChannel {
 
     #[inline]
     fn acknowledged(&mut self) -> Option<u16> {
+        if matches!(self.peer, Peer::Trusted(_))
+            && self.ours.pulls.owes_piece_to(&self.theirs.pulls)
+        {
+            // SAFETY: the peer is trusted.
+            unsafe { self.ours.pulls.give_piece_to(&self.theirs.pulls) };
+            self.announce();
+        }
         let (_, acknowledged) = self.reclaim();
         (!self.theirs.ring.has(self.reader.next())).then_some(acknowledged)
     }
@@ -342,7 +366,36 @@ impl Channel for ShmChannel {
 
     #[inline(always)]
     fn costs(&mut self) -> Costs {
-        if let Peer::Trusted(peer) = &mut self.peer { peer.costs() } else { Costs::default() }
+        let Peer::Trusted(peer) = &self.peer else { return Costs::default() };
+        Costs {
+            has_direct_setup: true,
+            is_peer_polling: peer.is_polling(),
+            can_peer_pull: self.theirs.pulls.is_allowed(),
+        }
+    }
+
+    #[inline(always)]
+    fn set_copy_style(&mut self, style: u8) {
+        if style != self.style as u8 {
+            self.style = Style::from_repr(style).unwrap_or_default();
+            self.writer.lap = self.growth.lap(self.style);
+        }
+    }
+
+    fn pull(
+        &mut self,
+        into: Destination<'_>,
+        address: u64,
+    ) -> Result<Result<bool, Refusal>, Fault> {
+        let Peer::Trusted(peer) = &mut self.peer else { return Err(NO_PULLS) };
+        let pulled = peer.pull((&self.ours, &self.theirs), into, address);
+        // The program should hear of this put before the next long copy begins.
+        self.frames_left = 1;
+        Ok(pulled)
+    }
+
+    fn time_in_direct_burst(&self) -> Duration {
+        if let Peer::Trusted(peer) = &self.peer { peer.time_in_burst() } else { Duration::ZERO }
     }
 
     fn with_mapped(
@@ -362,6 +415,11 @@ impl Channel for ShmChannel {
             self.step_copies();
         }
         Ok(has_begun)
+    }
+
+    fn write_now(&mut self, bytes: Source<'_>, remote: Remote) -> Result<bool, Refusal> {
+        let Peer::Trusted(peer) = &mut self.peer else { return Ok(false) };
+        peer.write_now(&self.ours, bytes, remote)
     }
 
     fn next_transfer_end(&mut self) -> Option<TransferEnd> {
@@ -411,6 +469,7 @@ impl Drop for ShmChannel {
         // The buffer of our copy is about to be given back, so the peer must take no more of it.
         if let Peer::Trusted(peer) = &self.peer {
             peer.withdraw_request(&self.ours);
+            self.ours.pulls.close();
         }
     }
 }

@@ -4,7 +4,7 @@ use std::io;
 use std::ops::Deref;
 use std::ptr::NonNull;
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
-use std::sync::atomic::{AtomicBool, AtomicU16};
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::sync::{Arc, OnceLock};
 
 use super::layout::Segment;
@@ -18,7 +18,7 @@ use crate::transport::Signal;
 pub struct InboundSegment {
     mapping: OnceLock<Shared<Segment>>,
     /// The number of the next frame that the channel will read.
-    next_frame: AtomicU16,
+    next_frame: AtomicU32,
     is_attached: AtomicBool,
 }
 
@@ -26,7 +26,7 @@ impl InboundSegment {
     /// Whether the next frame has been written.
     #[inline(always)]
     pub fn has_frame(&self) -> bool {
-        self.segment().is_some_and(|segment| segment.ring.has(self.next_frame.load(Relaxed)))
+        self.segment().is_some_and(|segment| segment.ring.has(self.next_frame.load(Relaxed) as u16))
     }
 
     /// Whether a channel is using it.
@@ -69,7 +69,7 @@ impl Attachment {
     /// Has the signal look for the frame with this `number`.
     #[inline(always)]
     pub fn await_frame(&self, number: u16) {
-        self.signal.inbound.next_frame.store(number, Relaxed);
+        self.signal.inbound.next_frame.store(number.into(), Relaxed);
     }
 }
 

@@ -3,11 +3,13 @@
 use static_assertions::const_assert;
 
 use super::claims::Claims;
+use super::pull::Pulls;
 use super::ring;
 use super::wakeup::{ReadyPeers, Watch};
 use crate::MOST_RANKS;
 use crate::memory::{Grant, Key};
 use crate::peer_set::words_for;
+use crate::sys::liveness::Liveness;
 use crate::sys::shared::Shareable;
 use crate::sys::sync::{AtomicU32, AtomicU64, Isolated};
 
@@ -19,7 +21,7 @@ pub const PUBLISHED_SLOTS: usize = 1 << 18;
 pub const LONGEST_FRAGMENT: usize = 32 << 10;
 
 /// The room in a ring for bodies that do not fit in their cells.
-pub const BULK: usize = 128 << 10;
+pub const BULK: usize = 4 << 20;
 
 pub type Ring = ring::Ring<512, BULK>;
 
@@ -32,6 +34,8 @@ pub struct Directory {
     pub is_polling: Isolated<AtomicU32>,
     /// The address of the rank's [`IdentityPage`](crate::sys::cross_memory::IdentityPage).
     pub identity_page: Isolated<AtomicU64>,
+    /// The rank's progress thread holds it.
+    pub liveness: Isolated<Liveness>,
     /// The ranks that have written to a ring which this rank was not watching.
     pub ready: ReadyPeers<{ words_for(MOST_RANKS) }>,
     grants: [Grant; PUBLISHED_SLOTS],
@@ -61,6 +65,7 @@ pub struct Segment {
     pub key_in_use: Isolated<AtomicU64>,
     /// This end's current large copy.
     pub claims: Isolated<Claims>,
+    pub pulls: Pulls,
     /// What this end sends.
     pub ring: Ring,
 }

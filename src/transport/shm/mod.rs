@@ -8,13 +8,14 @@ mod channel;
 mod claims;
 mod copy;
 mod inbound;
+mod lap;
 mod layout;
 #[cfg(all(test, loom))]
 mod loom_models;
 mod pacing;
 mod peer_pool;
+mod pull;
 mod ring;
-mod store_tuner;
 mod trusted;
 mod wakeup;
 
@@ -42,6 +43,7 @@ use crate::peer_set::PeerSet;
 use crate::settings::TransportKind;
 use crate::sys::checkers::valgrind;
 use crate::sys::cross_memory::{self, IdentityPage, Process};
+use crate::sys::liveness::Liveness;
 use crate::sys::lock::wait_until;
 use crate::sys::mapping::MemoryFile;
 use crate::sys::poller::Doorbell;
@@ -98,6 +100,11 @@ impl Shm {
         self.pool_file.clone()
     }
 
+    /// What shows peers that this process is still the one that they have met.
+    pub(super) fn liveness(&self) -> &Liveness {
+        &self.directory.liveness
+    }
+
     /// Tells peers whether the application is polling.
     pub(super) fn set_polling(&self, is_polling: bool) {
         // Every sender reads this line, so it is left alone unless it changes.
@@ -143,7 +150,7 @@ impl Transport for Shm {
     }
 
     fn prepare(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
-        Ok(Box::new(Half::new(Some(self), setup)?))
+        Ok(Box::new(ConnectingChannel::new(Some(self), setup)?))
     }
 
     #[inline(always)]
@@ -225,12 +232,12 @@ impl Transport for IsolatedShm {
     }
 
     fn prepare(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
-        Ok(Box::new(Half::new(None, setup)?))
+        Ok(Box::new(ConnectingChannel::new(None, setup)?))
     }
 }
 
 /// Our segment, before the peer's has come.
-struct Half {
+struct ConnectingChannel {
     /// Unless the peer is not trusted.
     job: Option<Arc<Shm>>,
     file: MemoryFile,
@@ -241,7 +248,7 @@ struct Half {
     channel: Option<ShmChannel>,
 }
 
-impl Half {
+impl ConnectingChannel {
     fn new(job: Option<Arc<Shm>>, setup: Setup) -> io::Result<Self> {
         let (segment, file) = Shared::create(c"photon-ring")?;
         let is_shut_out = job.is_some() && setup.process.is_some_and(cross_memory::is_refused);
@@ -255,7 +262,7 @@ impl Half {
     }
 }
 
-impl Connecting for Half {
+impl Connecting for ConnectingChannel {
     fn describe(&self) -> (&[u8], Vec<BorrowedFd<'_>>) {
         let of_job = self.job.iter().flat_map(|shm| {
             [shm.directory_file.as_fd(), shm.doorbell.as_fd(), shm.pool_file.as_fd()]

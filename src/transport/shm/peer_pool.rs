@@ -1,12 +1,13 @@
 //! The peer's pool, mapped here, so that access to it is a plain copy.
 
-use std::sync::atomic::Ordering::Acquire;
+use std::sync::atomic::Ordering::{Acquire, Relaxed};
 
 use super::layout::Directory;
 use crate::error::Refusal;
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::Destination;
 use crate::sys::mapping::{Mapping, MemoryFile};
+use crate::sys::sync::prefetch;
 
 pub struct PeerPool {
     /// Unless the system would not map it.
@@ -24,6 +25,18 @@ impl PeerPool {
     #[inline(always)]
     pub fn may_have(&self, directory: &Directory, key: Key) -> bool {
         directory.place_in_pool(key).is_some_and(|it| it.load(Acquire) != 0) && self.file.is_some()
+    }
+
+    /// Starts fetching the line at `remote`. An atomic instruction does not begin its own cache miss
+    /// until all before it is done.
+    #[inline(always)]
+    pub fn prefetch(&self, directory: &Directory, Remote { address, key }: Remote) {
+        if let Some(mapping) = &self.mapping
+            && let Some((grant, place)) = directory.grant(key).zip(directory.place_in_pool(key))
+        {
+            let offset = address.wrapping_sub(grant.start()).wrapping_add(place.load(Relaxed));
+            prefetch(mapping.address().wrapping_add(offset as usize).wrapping_sub(1));
+        }
     }
 
     /// Has `act` use the `len` bytes at `remote`. Says whether it did: they may not be in the pool,

@@ -2,6 +2,7 @@
 //!
 //! A frame is a *cell* of two cache lines: a header that is stored last, three words, and a short
 //! body. A longer body goes in the *bulk* area, where both sides find it by the same arithmetic.
+//! The writer goes round only as much of that area as it chooses, and the rest takes no memory.
 //! The reader watches the next cell's header and never a shared cursor, so a frame that ends within the
 //! first line costs one cache miss.
 
@@ -18,7 +19,7 @@ pub const INLINE: usize = 96;
 const LINE: u32 = 64;
 
 /// The longest that leaves its second line alone.
-const IN_FIRST_LINE: usize = INLINE - LINE as usize;
+pub const IN_FIRST_LINE: usize = INLINE - LINE as usize;
 
 /// Bytes whose ownership passes back and forth with the frames.
 #[repr(C)]
@@ -46,7 +47,8 @@ impl<const N: usize> Bytes<N> {
 
 #[repr(C, align(128))]
 struct Cell {
-    /// The frame's number, its body's length and its tag, in 16, 16 and 32 bits.
+    /// The frame's number, whether its body starts a lap, that body's length, and the frame's tag,
+    /// in 15, 1, 16 and 32 bits.
     header: AtomicU64,
     words: [AtomicU64; 3],
     body: Bytes<INLINE>,
@@ -77,10 +79,21 @@ pub struct Ring<const CELLS: usize, const BULK: usize> {
 }
 
 /// Counts cells and bulk bytes from the start, wrapping.
+///
+/// Only 16 bits of the cells count. They are kept as 32 because the compiler loads that many, and a
+/// load that is wider than the last store waits for every store before it.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 struct Cursor {
-    cells: u16,
+    cells: u32,
     bulk: u32,
+}
+
+impl Cursor {
+    /// That of the next frame.
+    #[inline(always)]
+    fn number(self) -> u16 {
+        self.cells as u16
+    }
 }
 
 /// Where a frame is in a ring.
@@ -93,27 +106,37 @@ struct Place {
 }
 
 impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
-    /// Any body up to this fits once three quarters of the ring are free.
-    pub const LONGEST_BODY: usize = BULK * 3 / 8;
+    /// The least of the bulk area that a writer may go round.
+    pub const SHORTEST_LAP: usize = if BULK < 128 << 10 { BULK } else { 128 << 10 };
+
+    /// Any body up to this fits once three quarters of a lap are free.
+    pub const LONGEST_BODY: usize = Self::SHORTEST_LAP * 3 / 8;
 
     #[inline(always)]
     fn cell(&self, number: u16) -> &Cell {
         &self.cells[usize::from(number) % CELLS]
     }
 
-    /// Where a body of `len` bytes goes, and the cursor after it. A body never wraps.
+    /// Where a body of `len` bytes goes, and the cursor after it. One that `starts_lap` goes to the
+    /// start of the bulk area.
     #[inline(always)]
-    fn locate(at: Cursor, len: u16) -> (Place, Cursor) {
+    fn locate(at: Cursor, len: u16, starts_lap: bool) -> (Place, Cursor) {
         let (mut start, mut size) = (at.bulk, 0);
         if usize::from(len) > INLINE {
             size = u32::from(len).next_multiple_of(LINE);
-            let before_the_end = BULK as u32 - start % BULK as u32;
-            if size > before_the_end {
-                start = start.wrapping_add(before_the_end);
+            if starts_lap || Self::overruns(at, len.into(), BULK) {
+                start = start.wrapping_add(start.wrapping_neg() % BULK as u32);
             }
         }
-        let after = Cursor { cells: at.cells.wrapping_add(1), bulk: start.wrapping_add(size) };
-        (Place { number: at.cells, len, bulk: start }, after)
+        let after =
+            Cursor { cells: at.number().wrapping_add(1).into(), bulk: start.wrapping_add(size) };
+        (Place { number: at.number(), len, bulk: start }, after)
+    }
+
+    /// Whether a body of `len` bytes would pass the end of a `lap` of that length.
+    #[inline(always)]
+    fn overruns(at: Cursor, len: usize, lap: usize) -> bool {
+        len > INLINE && at.bulk as usize % BULK + len > lap
     }
 
     /// The body of the frame at `place`, for the side that owns that frame now.
@@ -125,10 +148,12 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
         }
     }
 
-    /// Starts fetching `count` frames that are known to be written, so that their misses overlap.
-    pub fn fetch(&self, first: u16, count: u16) {
+    /// Fetches `count` frames that are known to be written, so that their misses overlap, and shows
+    /// `visit` the middle word of each.
+    #[inline(always)]
+    pub fn fetch(&self, first: u16, count: u16, visit: impl Fn(u64)) {
         for offset in 0..count {
-            std::hint::black_box(self.cell(first.wrapping_add(offset)).header.load(Relaxed));
+            visit(self.cell(first.wrapping_add(offset)).words[1].load(Relaxed));
         }
     }
 
@@ -151,18 +176,21 @@ impl<const CELLS: usize, const BULK: usize> Ring<CELLS, BULK> {
 
 /// Numbers are stored plus one, so that zeroed memory holds no first frame.
 #[inline(always)]
-fn header(number: u16, len: u16, tag: u32) -> u64 {
-    u64::from(number.wrapping_add(1)) << 48 | u64::from(len) << 32 | u64::from(tag)
+fn header(number: u16, starts_lap: bool, len: u16, tag: u32) -> u64 {
+    let high = number.wrapping_add(1) << 1 | u16::from(starts_lap);
+    u64::from(high) << 48 | u64::from(len) << 32 | u64::from(tag)
 }
 
 #[inline(always)]
 fn is_header_of(number: u16, header: u64) -> bool {
-    (header >> 48) as u16 == number.wrapping_add(1)
+    (header >> 48) as u16 & !1 == number.wrapping_add(1) << 1
 }
 
 /// The writer's private state.
 #[derive(Default)]
 pub struct Writer {
+    /// How much of the bulk area it goes round, if that is more than the least.
+    pub lap: usize,
     written: Cursor,
     reclaimed: Cursor,
 }
@@ -180,8 +208,10 @@ impl Writer {
         fill: impl FnOnce(Destination<'_>),
     ) -> bool {
         assert!(len <= Ring::<CELLS, BULK>::LONGEST_BODY);
-        let (place, after) = Ring::<CELLS, BULK>::locate(self.written, len as u16);
-        if usize::from(after.cells.wrapping_sub(self.reclaimed.cells)) > CELLS
+        let lap = self.lap.max(Ring::<CELLS, BULK>::SHORTEST_LAP);
+        let starts_lap = Ring::<CELLS, BULK>::overruns(self.written, len, lap);
+        let (place, after) = Ring::<CELLS, BULK>::locate(self.written, len as u16, starts_lap);
+        if usize::from(after.number().wrapping_sub(self.reclaimed.number())) > CELLS
             || (len > INLINE && after.bulk.wrapping_sub(self.reclaimed.bulk) as usize > BULK)
         {
             return rarely(false);
@@ -190,7 +220,7 @@ impl Writer {
         fill(ring.body(place));
         let cell = ring.cell(place.number);
         cell.set_words(words);
-        cell.publish(header(place.number, place.len, tag));
+        cell.publish(header(place.number, starts_lap, place.len, tag));
         self.written = after;
         true
     }
@@ -204,7 +234,7 @@ impl Writer {
         ahead: u16,
         len: usize,
     ) {
-        ring.prepare_cell(self.written.cells.wrapping_add(ahead), len);
+        ring.prepare_cell(self.written.number().wrapping_add(ahead), len);
     }
 
     /// Asks for the room of a body of `len` bytes that is so far `ahead` of the next.
@@ -215,8 +245,10 @@ impl Writer {
         ahead: u32,
         len: usize,
     ) {
-        let start = self.written.bulk.wrapping_add(ahead) as usize % BULK;
-        ring.bulk.at(start, len.min(BULK - start)).prefetch();
+        let lap = self.lap.max(Ring::<CELLS, BULK>::SHORTEST_LAP);
+        let start = self.written.bulk as usize % BULK + ahead as usize;
+        let start = if start + len <= lap { start } else { 0 };
+        ring.bulk.at(start, len).prefetch();
     }
 
     /// Whether every frame that was written has been taken back.
@@ -235,10 +267,11 @@ impl Writer {
     ) -> (bool, u16) {
         // Acquires what `Reader::release` released.
         let released = ring.released.load(Acquire);
-        let now = Cursor { cells: (released >> 48) as u16, bulk: released as u32 };
+        let now = Cursor { cells: (released >> 48) as u32, bulk: released as u32 };
         let (before, written) = (self.reclaimed, self.written);
         let has_moved = now != before
-            && now.cells.wrapping_sub(before.cells) <= written.cells.wrapping_sub(before.cells)
+            && now.number().wrapping_sub(before.number())
+                <= written.number().wrapping_sub(before.number())
             && now.bulk.wrapping_sub(before.bulk) <= written.bulk.wrapping_sub(before.bulk);
         if has_moved {
             self.reclaimed = now;
@@ -271,7 +304,7 @@ impl Reader {
     /// The number of the next frame.
     #[inline(always)]
     pub fn next(&self) -> u16 {
-        self.read.cells
+        self.read.number()
     }
 
     /// The next frame, if it has been written.
@@ -280,17 +313,17 @@ impl Reader {
         &mut self,
         ring: &'a Ring<CELLS, BULK>,
     ) -> Result<Option<Frame<'a>>, Fault> {
-        let cell = ring.cell(self.read.cells);
+        let cell = ring.cell(self.read.number());
         // Acquires what `Writer::write` released.
         let header = cell.header.load(Acquire);
-        if !is_header_of(self.read.cells, header) {
+        if !is_header_of(self.read.number(), header) {
             return Ok(None);
         }
         let len = (header >> 32) as u16;
         if usize::from(len) > Ring::<CELLS, BULK>::LONGEST_BODY {
             return Err(Fault::Protocol("a frame is too long"));
         }
-        let (place, after) = Ring::<CELLS, BULK>::locate(self.read, len);
+        let (place, after) = Ring::<CELLS, BULK>::locate(self.read, len, header >> 48 & 1 != 0);
         let words = cell.words.each_ref().map(|word| word.load(Relaxed));
         self.peeked = after;
         Ok(Some(Frame { tag: header as u32, words, body: ring.body(place).as_source() }))
@@ -302,15 +335,16 @@ impl Reader {
         self.read = self.peeked;
     }
 
-    /// Whether reading has entered another quarter of the ring since the last release. A writer
+    /// Whether reading has entered another quarter of the cells, or of the shortest lap, since the last release. A writer
     /// that is short of room gets enough by such a release, so only these need to wake it.
     #[inline(always)]
     pub fn is_at_milestone<const CELLS: usize, const BULK: usize>(
         &self,
         _: &Ring<CELLS, BULK>,
     ) -> bool {
-        usize::from(self.read.cells ^ self.released.cells) >= CELLS / 4
-            || (self.read.bulk ^ self.released.bulk) as usize >= BULK / 4
+        (self.read.cells ^ self.released.cells) as usize >= CELLS / 4
+            || (self.read.bulk ^ self.released.bulk) as usize
+                >= Ring::<CELLS, BULK>::SHORTEST_LAP / 4
     }
 
     /// Gives the frames read so far back to the writer, with an acknowledgement.

@@ -1,5 +1,6 @@
 //! What ranks of one job can do besides exchanging frames: use each other's memory.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release, SeqCst};
 use std::time::{Duration, Instant};
@@ -10,13 +11,14 @@ use super::Shm;
 use super::copy::{Copy, Help, Obstacle, Plan, Step};
 use super::layout::{Directory, Segment};
 use super::peer_pool::PeerPool;
+use super::pull::BufferedPull;
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::cross_memory::Process;
 use crate::sys::poller::Doorbell;
 use crate::sys::shared::Shared;
-use crate::transport::{Costs, Local, Reach, TransferEnd};
+use crate::transport::{Local, Reach, TransferEnd};
 use crate::{Rank, log};
 
 pub struct TrustedPeer {
@@ -27,11 +29,13 @@ pub struct TrustedPeer {
     pool: PeerPool,
     /// Unless it is hidden from us, or the system has refused a copy.
     process: Option<Process>,
-    /// What a copy through the kernel costs before it has moved anything.
-    call_time: Option<Duration>,
+    buffered_pull: BufferedPull,
     /// Ours. Only one is under way at a time, which keeps the order.
     copy: Option<Copy>,
     copy_end: Option<TransferEnd>,
+    /// When our latest copy began and ended, and when the first of those in a row with it began.
+    latest_copy: Range<Instant>,
+    burst_start: Instant,
     /// The number of the latest copy that was shared.
     last_job: u16,
     /// The peer's, which it has asked us to share.
@@ -45,7 +49,8 @@ impl TrustedPeer {
         (directory, doorbell, pool): (Shared<Directory>, Doorbell, PeerPool),
         process: Option<Process>,
     ) -> Self {
-        let (call_time, copy, copy_end, last_job, help) = Default::default();
+        let (buffered_pull, copy, copy_end, last_job, help) = Default::default();
+        let now = Instant::now();
         Self {
             transport,
             rank,
@@ -53,9 +58,11 @@ impl TrustedPeer {
             doorbell,
             pool,
             process,
-            call_time,
+            buffered_pull,
             copy,
             copy_end,
+            latest_copy: now..now,
+            burst_start: now,
             last_job,
             help,
         }
@@ -99,10 +106,41 @@ impl TrustedPeer {
         }
     }
 
-    #[inline(always)]
-    pub fn costs(&mut self) -> Costs {
-        let direct_setup = *self.call_time.get_or_insert_with(|| time_call(self.process));
-        Costs { direct_setup, is_peer_polling: self.is_polling() }
+    /// See [`Channel::pull`](crate::transport::Channel::pull).
+    pub fn pull(
+        &mut self,
+        (ours, theirs): (&Segment, &Segment),
+        into: Destination<'_>,
+        address: u64,
+    ) -> Result<bool, Refusal> {
+        let is_source_gone =
+            |it: &Self| !theirs.pulls.was_open() || it.directory.liveness.has_ended();
+        if is_source_gone(self) {
+            return Ok(false);
+        }
+        // The identity page would add a fifth to the cost, and a look afterwards does as well.
+        let is_alive = self.directory.liveness.is_held();
+        let read = |it: Process| {
+            if is_alive { it.read_unverified(into, address) } else { it.read(into, address) }
+        };
+        let outcome = match self.process.map(|it| read(it).map_err(Obstacle::from)) {
+            Some(Ok(())) => Ok(true),
+            Some(Err(Obstacle::Refused(refusal))) => Err(refusal),
+            denied => {
+                if let Some(Err(Obstacle::Denied(error))) = denied {
+                    self.give_up_copying(error);
+                }
+                ours.pulls.deny();
+                let mut pull = std::mem::take(&mut self.buffered_pull);
+                let outcome =
+                    pull.step((&ours.pulls, &theirs.pulls), into, address, || self.wake());
+                if outcome == Ok(false) {
+                    self.buffered_pull = pull;
+                }
+                outcome
+            }
+        };
+        if is_source_gone(self) { Ok(false) } else { outcome }
     }
 
     #[inline(always)]
@@ -113,6 +151,7 @@ impl TrustedPeer {
         len: usize,
         act: impl FnOnce(Destination<'_>),
     ) -> Result<bool, Refusal> {
+        self.pool.prefetch(&self.directory, remote);
         let _in_use = KeyInUse::announce(ours, remote.key);
         self.pool.with(&self.directory, remote, len, act)
     }
@@ -122,11 +161,23 @@ impl TrustedPeer {
         self.copy.is_some() | self.help.is_some()
     }
 
+    /// See [`Channel::time_in_direct_burst`](crate::transport::Channel::time_in_direct_burst).
+    pub fn time_in_burst(&self) -> Duration {
+        // A program that waits for an answer pauses for at least the peer's own copy.
+        let Range { start, end } = self.latest_copy;
+        if end.elapsed() < end - start { end - self.burst_start } else { Duration::ZERO }
+    }
+
     /// Says whether it could take the copy on.
     pub fn begin_copy(&mut self, local: Local, remote: Remote) -> bool {
         let is_free = self.copy.is_none() && self.copy_end.is_none();
         if is_free {
             self.copy = Some(Copy::new(local, remote));
+            let (is_first, now) = (self.time_in_burst().is_zero(), Instant::now());
+            self.latest_copy = now..now;
+            if is_first {
+                self.burst_start = now;
+            }
         }
         is_free
     }
@@ -143,19 +194,33 @@ impl TrustedPeer {
         }
     }
 
+    /// See [`Channel::write_now`](crate::transport::Channel::write_now).
+    pub fn write_now(
+        &mut self,
+        ours: &Segment,
+        bytes: Source<'_>,
+        remote: Remote,
+    ) -> Result<bool, Refusal> {
+        let write = |process: Process| process.write(bytes, remote.address);
+        match access(ours, &self.directory, self.process, remote, bytes.len(), write) {
+            Ok(()) => Ok(true),
+            Err(Obstacle::Refused(refusal)) => Err(refusal),
+            Err(Obstacle::Denied(error)) => {
+                self.give_up_copying(error);
+                Ok(false)
+            }
+        }
+    }
+
     /// Copies at most one chunk of ours, and says whether anything moved.
     pub fn step_copy(&mut self, ours: &Segment) -> bool {
         let Self { copy: Some(copy), directory, process, .. } = self else { return false };
         let step = copy.step(&ours.claims, |local, remote, is_last| {
-            let _in_use = KeyInUse::announce(ours, remote.key);
-            let grant = directory.grant(remote.key).ok_or(Refusal::StaleKey)?;
-            grant.check(remote.key.fingerprint(), remote.address, local.bytes().len() as u64)?;
-            let process = process.ok_or(Errno::SRCH)?;
-            Ok(match local {
+            access(ours, directory, *process, remote, local.bytes().len(), |process| match local {
                 Local::Put(source) if is_last => process.land(source, remote.address),
                 Local::Put(source) => process.write(source, remote.address),
                 Local::Get(destination) => process.read(destination, remote.address),
-            }?)
+            })
         });
         self.copy_end = Some(match step {
             Step::Waited => return false,
@@ -168,7 +233,7 @@ impl TrustedPeer {
                 TransferEnd::Declined(0)
             }
         });
-        self.copy = None;
+        (self.copy, self.latest_copy.end) = (None, Instant::now());
         true
     }
 
@@ -210,13 +275,29 @@ impl TrustedPeer {
     #[cold]
     fn give_up_copying(&mut self, error: Errno) {
         if self.process.take().is_some() {
-            let rank = self.rank;
+            // A region may be open, and putting the error into words would allocate.
+            let (rank, errno) = (self.rank, error.raw_os_error());
             log!(
                 Info,
-                "process_vm_writev to rank {rank} is refused: {error}; copying through the ring"
+                "process_vm_writev or readv to rank {rank} is refused (errno {errno}); copying through the ring"
             );
         }
     }
+}
+
+/// Has `copy` use `len` bytes of the peer's memory, if its `directory` allows that.
+fn access(
+    ours: &Segment,
+    directory: &Directory,
+    process: Option<Process>,
+    remote: Remote,
+    len: usize,
+    copy: impl FnOnce(Process) -> Result<(), Errno>,
+) -> Result<(), Obstacle> {
+    let _in_use = KeyInUse::announce(ours, remote.key);
+    let grant = directory.grant(remote.key).ok_or(Refusal::StaleKey)?;
+    grant.check(remote.key.fingerprint(), remote.address, len as u64)?;
+    Ok(copy(process.ok_or(Errno::SRCH)?)?)
 }
 
 /// Keeps the peer from releasing a registration while we check and use it.
@@ -236,16 +317,4 @@ impl Drop for KeyInUse<'_> {
     fn drop(&mut self) {
         self.0.key_in_use.store(0, Release);
     }
-}
-
-/// The cost of the system call differs threefold between processors and hypervisors. This gives the
-/// least of a few tries, since a call is never quick by accident.
-#[cold]
-fn time_call(process: Option<Process>) -> Duration {
-    const TRIES: usize = 8;
-    let time = |_| {
-        let since = Instant::now();
-        process?.copy_one_byte().ok().map(|()| since.elapsed())
-    };
-    (0..TRIES).map_while(time).min().unwrap_or(Duration::from_secs(1))
 }

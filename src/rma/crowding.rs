@@ -1,0 +1,109 @@
+//! Noticing that a polling thread shares its processor with the one that it waits for.
+//!
+//! That can begin at any time, as when the system moves two ranks onto one processor. So a thread
+//! that has long polled in vain yields, and times that to see whether another wanted to run.
+
+use std::sync::atomic::AtomicU32;
+use std::sync::atomic::Ordering::Relaxed;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use crate::sys::thread_slot::ThreadSlot;
+
+/// The empty polls before a yield: some 30 µs of them, or as many as a yield costs.
+const PATIENT: u32 = 2048;
+const IMPATIENT: u32 = 64;
+
+/// A poll that makes a system call counts as so many.
+const SLOW_POLL: u32 = IMPATIENT;
+
+/// A yield that takes less has found nobody to run. One that takes more has let a thread compute,
+/// and yielding sooner would only give that one more of our time.
+const BRIEF_TURN: std::ops::Range<Duration> = Duration::from_micros(3)..Duration::from_micros(500);
+
+/// After so many yields in a row that were no brief turns, the processor counts as ours again.
+const YIELDS_TO_FORGET: u32 = 4;
+
+/// Whether a worker's threads should give their processors up when they have nothing to do.
+#[derive(Default)]
+pub struct Crowding {
+    /// The host had more ranks than processors when the job began.
+    is_known: bool,
+    /// How many more yields it takes to forget the latest brief turn.
+    memory: AtomicU32,
+}
+
+impl Crowding {
+    /// That of a host which has more busy threads than processors, if that `is_known`.
+    pub fn new(is_known: bool) -> Self {
+        Self { is_known, memory: AtomicU32::new(if is_known { YIELDS_TO_FORGET } else { 0 }) }
+    }
+
+    /// Whether a wait should yield rather than spin.
+    #[inline(always)]
+    pub fn is_crowded(&self) -> bool {
+        self.is_known || self.memory.load(Relaxed) > 0
+    }
+
+    /// A poll has found something.
+    #[inline(always)]
+    pub fn note_success(&self) {
+        ThreadSlot::own().empty_polls.store(0, Relaxed);
+    }
+
+    /// A poll has found nothing. It `is_cheap` if it made no system call.
+    #[inline(always)]
+    pub fn note_empty_poll(&self, is_cheap: bool) {
+        let polls = &ThreadSlot::own().empty_polls;
+        let count = polls.load(Relaxed) + if is_cheap { 1 } else { SLOW_POLL };
+        polls.store(count, Relaxed);
+        if count >= IMPATIENT && count >= self.patience() {
+            polls.store(0, Relaxed);
+            self.yield_now();
+        }
+    }
+
+    #[inline(always)]
+    fn patience(&self) -> u32 {
+        match self.memory.load(Relaxed) {
+            0 if self.is_known => PATIENT / 2,
+            0 => PATIENT,
+            _ => IMPATIENT,
+        }
+    }
+
+    /// Lets another thread run, and learns from how long that takes.
+    #[cold]
+    pub fn yield_now(&self) {
+        let since = Instant::now();
+        thread::yield_now();
+        self.learn(since.elapsed());
+    }
+
+    fn learn(&self, turn: Duration) {
+        let is_wanted = BRIEF_TURN.contains(&turn) || (self.is_known && turn > BRIEF_TURN.start);
+        let before = self.memory.load(Relaxed);
+        let after = if is_wanted { YIELDS_TO_FORGET } else { before.saturating_sub(1) };
+        if after != before {
+            self.memory.store(after, Relaxed);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_brief_turns_of_another_thread_show_crowding_and_it_passes() {
+        let crowding = Crowding::default();
+        let after = |micros: &[u64]| {
+            micros.iter().for_each(|&it| crowding.learn(Duration::from_micros(it)));
+            (crowding.is_crowded(), crowding.patience())
+        };
+        assert_eq!(after(&[0, 3000]), (false, PATIENT));
+        assert_eq!(after(&[30]), (true, IMPATIENT));
+        assert_eq!(after(&[0, 0, 0, 5, 0, 0, 3000]), (true, IMPATIENT));
+        assert_eq!(after(&[0]), (false, PATIENT));
+    }
+}
