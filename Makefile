@@ -229,11 +229,12 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel sweep bench-transfers bench-collectives bench-pool bench-windows bench-load \
-  bench-scale bench-verbs bench-fabric
+.PHONY: bench duel sweep bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
+  bench-windows bench-load bench-scale bench-verbs bench-fabric
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
-	@$(MAKE) -j1 bench-transfers bench-collectives bench-pool bench-windows bench-load bench-scale
+	@$(MAKE) -j1 bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
+	  bench-windows bench-load bench-scale
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
   --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2
@@ -244,10 +245,16 @@ bench-collectives: packages-for-bench $(BUILD)/programs/collectives ## Race Open
 bench-transfers: packages-for-bench $(BUILD)/programs/transfers ## Gets and rendezvous, beside puts and Open MPI
 	$(open_mpi_pair) $(BUILD)/programs/transfers
 
-$(BUILD)/programs/collectives $(BUILD)/programs/transfers: $(BUILD)/programs/%: benches/%.c benches/rounds.h \
+bench-updates: packages-for-bench $(BUILD)/programs/updates ## Random atomics, beside Open MPI's shared windows
+	$(open_mpi_pair) $(BUILD)/programs/updates
+
+$(addprefix $(BUILD)/programs/,collectives transfers updates): $(BUILD)/programs/%: benches/%.c benches/rounds.h \
   $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	mpicc.openmpi $(CFLAGS) $< $(link_photon) -o $@
+
+bench-neighbours: packages-for-bench $(BUILD)/programs/neighbours ## A target that makes no call, and a shared processor
+	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/neighbours
 
 bench-pool: packages-for-bench $(BUILD)/programs/pool ## Compare the pool with allocating and registering
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/pool
@@ -258,7 +265,7 @@ bench-windows: packages-for-bench $(BUILD)/programs/windows ## Compare an endpoi
 bench-load: packages-for-bench $(BUILD)/programs/load ## What ten times the registrations, requests and bytes cost
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/load
 
-$(addprefix $(BUILD)/programs/,pool windows load): $(BUILD)/programs/%: benches/%.c benches/rounds.h $(HEADERS) \
+$(addprefix $(BUILD)/programs/,neighbours pool windows load): $(BUILD)/programs/%: benches/%.c benches/rounds.h $(HEADERS) \
   $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@

@@ -86,6 +86,19 @@ static void our_round_trip(void) {
   for (int sender = 0; sender < 2; sender++) out_of_offered_buffer(sender);
 }
 
+static void receivers_first(void) {
+  for (int sender = 0; sender < 2; sender++) into_offered_buffer(sender);
+}
+
+// As many as two of those need: the offer, the data and the FIN, each waited for.
+static void six_messages(void) {
+  const photon_cid id = {.u64 = 1};
+  for (int message = 0; message < 6; message++) {
+    if (rank != message % 2) await_id();
+    else TRY(photon_put_with_completion(peer, size, &source, &peer_target, id, id, PHOTON_REQ_PWC_NO_LCE));
+  }
+}
+
 static void their_round_trip(void) {
   for (int sender = 0; sender < 2; sender++) {
     if (rank == sender) MPI_Send(address(source), size, MPI_BYTE, peer, TAG, MPI_COMM_WORLD);
@@ -118,8 +131,11 @@ int main(int argc, char **argv) {
   const size_t sizes[] = {8, 1 << 10, 64 << 10, 1 << 20};
   for (size_t i = 0; i < sizeof sizes / sizeof *sizes; i++) {
     size = sizes[i];
-    compare("round trip", our_round_trip, their_round_trip, 0);
+    compare("round trip", our_round_trip, their_round_trip, size < 1 << 10 ? 0.9 : 1);
   }
+  if (rank == 0) print_heading("Photon", "3 puts each");
+  size = 8;
+  compare("receiver first", receivers_first, six_messages, 1);
   TRY(photon_finalize());
   MPI_Finalize();
   return EXIT_SUCCESS;
