@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::sys::thread::has_been_displaced;
 use crate::sys::thread_slot::ThreadSlot;
 
 /// The empty polls before a yield: some 30 µs of them, or as many as a yield costs.
@@ -77,7 +78,10 @@ impl Crowding {
     pub fn yield_now(&self) {
         let since = Instant::now();
         thread::yield_now();
-        self.learn(since.elapsed());
+        let turn = since.elapsed();
+        // In a sandbox the call itself may take that long.
+        let has_run_another = turn > BRIEF_TURN.start && (cfg!(miri) || has_been_displaced());
+        self.learn(if has_run_another { turn } else { Duration::ZERO });
     }
 
     fn learn(&self, turn: Duration) {

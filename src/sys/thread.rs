@@ -91,6 +91,20 @@ pub fn is_ours() -> bool {
     IS_OURS.get()
 }
 
+/// Whether this thread has given its processor up while it could have run, since it last asked.
+pub fn has_been_displaced() -> bool {
+    thread_local! {
+        static SWITCHES: std::cell::Cell<libc::c_long> = const { std::cell::Cell::new(0) };
+    }
+    let mut usage = MaybeUninit::<libc::rusage>::zeroed();
+    // SAFETY: the call fills the structure in, and zeroes are a valid one if it fails.
+    let switches = unsafe {
+        libc::getrusage(libc::RUSAGE_THREAD, usage.as_mut_ptr());
+        usage.assume_init().ru_nivcsw
+    };
+    SWITCHES.replace(switches) != switches
+}
+
 /// Starts a thread that takes no signals.
 pub fn spawn<F: FnOnce() + Send + 'static>(name: &'static CStr, body: F) -> io::Result<Thread> {
     extern "C" fn run<F: FnOnce()>(start: *mut c_void) -> *mut c_void {

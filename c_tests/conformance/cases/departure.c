@@ -94,8 +94,11 @@ CASE(finalize_gives_up_on_a_peer_stopped_in_a_copy, EXACTLY(2), .transports = "s
     shorten_timeout();
     struct ring ring = start_ring(scaled(32 * MIB));
     if (my_rank == LEAVER) {
-        for (int i = 0; i < 32; i++)
-            PUT(SURVIVOR, ring.source, ring.next_target, i, i, NO_LCE | NO_RCE);
+        /* A put fails if this rank was stopped before it, since the other has then left. */
+        PUT(SURVIVOR, ring.source, ring.next_target, 0, 0, NO_LCE | NO_RCE);
+        for (int i = 1; i < 32; i++)
+            if (try_put(SURVIVOR, ring.source, ring.next_target, i, i, NO_LCE | NO_RCE) != PHOTON_OK)
+                break;
     } else {
         await_pattern(slice(ring.target, 0, 8), pattern(LEAVER, 0));
         stop_rank(LEAVER);

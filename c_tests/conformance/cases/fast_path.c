@@ -12,7 +12,8 @@ static atomic_int other_call = -1;
 /* A rank that loses its processor is rightly woken, waited for, or written to directly. */
 static void count_call(const struct seccomp_data *call) {
     if (call->nr == SYS_write || call->nr == SYS_futex || call->nr == SYS_sched_yield ||
-        call->nr == SYS_process_vm_writev || call->nr == SYS_process_vm_readv)
+        call->nr == SYS_getrusage || call->nr == SYS_process_vm_writev ||
+        call->nr == SYS_process_vm_readv)
         excusable_calls++;
     else
         other_call = call->nr;
