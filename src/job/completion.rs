@@ -14,6 +14,8 @@ use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::Local;
 
+const RETIRED_AT_ONCE: u32 = 128;
+
 /// The ids that an operation is to report.
 #[derive(Clone, Copy, Debug)]
 pub struct Ids<'a> {
@@ -69,7 +71,7 @@ impl Job {
         ids: Ids<'_>,
     ) -> Result<(), Error> {
         let is_posted = match data.len() {
-            0 => false,
+            0 => ids.remote.is_some() && self.try_notify(peer, ids.local, ids.remote),
             len if len <= self.limits.packed_len && ids.remote.is_some() => {
                 self.try_post(peer, Access::Put(Data::Transient(data), to), ids)
             }
@@ -79,6 +81,11 @@ impl Job {
             return Ok(());
         }
         rarely(self.put_or_queue(peer, data, has_key, to, ids.local, ids.remote))
+    }
+
+    #[inline(never)]
+    fn try_notify(&self, peer: Rank, local: Option<Id<'_>>, remote: Option<Id<'_>>) -> bool {
+        self.try_post(peer, Access::None, Ids { local, remote })
     }
 
     #[inline(never)]
@@ -109,8 +116,9 @@ impl Job {
             move |connection| connection.try_post_with_ids(access, ids, peer.live()),
         );
         // A program with no local ids may never poll, and its operations must still be retired.
-        const RETIRED_AT_ONCE: u32 = 128;
-        if ids.local.is_none() && peer.live() % RETIRED_AT_ONCE == RETIRED_AT_ONCE - 1 {
+        if ids.local.is_none()
+            && (peer.live() + u32::from(posted.is_none())) % RETIRED_AT_ONCE == RETIRED_AT_ONCE - 1
+        {
             self.poll_rarely();
         }
         posted.is_some()

@@ -263,7 +263,7 @@ impl<S: Session> Connection<S> {
         self.activity.is_active
     }
 
-    /// Takes in the short puts that come next, if the link has nothing else to do, and gives its
+    /// Takes in the puts and ids that come next, if the link has nothing else to do, and gives its
     /// status. Once the session has `enough`, it may stop.
     #[inline(always)]
     pub fn try_receive(&mut self, enough: impl Fn(&S) -> bool) -> Option<Status> {
@@ -271,7 +271,7 @@ impl<S: Session> Connection<S> {
         if !(is_quiet && self.activity.is_watched) || self.signal.is_poisoned() {
             return None;
         }
-        if self.link.poll_for_puts(self.signal.take(), &mut self.session, enough) {
+        if self.link.poll_for_simple_frames(self.signal.take(), &mut self.session, enough) {
             self.activity.idle_rounds = 0;
         }
         Some(self.link.status())

@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use crate::error::{Fault, PinFailure, Refusal};
-use crate::memory::{Extent, MemoryWindow, Permission, Remote, Right, accessible};
+use crate::memory::{Extent, Key, MemoryWindow, Permission, Remote, Right, accessible};
 use crate::sys::bytes::{Destination, Source};
 
 /// The length of the end of a put, which must land after all the rest.
@@ -314,12 +314,12 @@ pub trait Channel: Send {
     // Access to the peer's memory without its help
 
     /// Fails if it is known already that the peer would refuse an access of `len` bytes.
-    fn check(&self, _: Remote, _len: usize) -> Result<(), Refusal> {
+    fn check(&self, _address: u64, _: Key, _len: usize) -> Result<(), Refusal> {
         Ok(())
     }
 
-    /// How it can reach that memory.
-    fn reach(&self, _: Remote) -> Reach {
+    /// How it can reach the memory of a key.
+    fn reach(&self, _: Key) -> Reach {
         Reach::Frames
     }
 

@@ -9,7 +9,7 @@ use std::ops::{Deref, DerefMut};
 use super::shm::ShmChannel;
 use super::{Capabilities, Channel, Costs, Frame, Header, Reach};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Remote, Right};
+use crate::memory::{Key, Remote, Right};
 use crate::sys::bytes::{Destination, Source};
 
 /// Owns a [`Channel`]. The methods that every message uses bypass the vtable where they can.
@@ -80,8 +80,8 @@ impl AnyChannel {
         fn acknowledged() -> Option<u16>;
         fn expects_more() -> bool;
         fn frames_in_use() -> u64;
-        fn check(remote: Remote, len: usize) -> Result<(), Refusal>;
-        fn reach(remote: Remote) -> Reach;
+        fn check(address: u64, key: Key, len: usize) -> Result<(), Refusal>;
+        fn reach(key: Key) -> Reach;
         fn costs() -> Costs;
         fn set_copy_style(style: u8);
         fn is_busy() -> bool;

@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 
 use super::{Capabilities, Channel, Frame, Header, Reach};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Registry, Remote, Right};
+use crate::memory::{Key, Registry, Remote, Right};
 use crate::sys::bytes::{Destination, Source};
 
 /// Reaches this process's own memory in place, and keeps frames until it is polled.
@@ -48,7 +48,7 @@ impl Channel for Loopback {
         !self.frames.is_empty()
     }
 
-    fn reach(&self, _: Remote) -> Reach {
+    fn reach(&self, _: Key) -> Reach {
         Reach::Mapped
     }
 

@@ -85,6 +85,9 @@ bitflags! {
     }
 }
 
+/// A flood is over once the last operations that were pending have been fewer than this.
+const LEAST_IN_A_FLOOD: usize = 8;
+
 /// See the [module](self).
 pub struct Link<T> {
     channel: AnyChannel,
@@ -97,6 +100,8 @@ pub struct Link<T> {
     unconfirmed: u64,
     /// Tells a stream from a conversation.
     sent_at_last_arrival: u64,
+    /// Short puts that nobody waits for keep coming, and go in frames.
+    is_flooded: bool,
     /// This poll has delivered a message.
     has_delivered: bool,
     /// An operation has just been done through a mapping, and has left nothing to poll for.
@@ -133,6 +138,7 @@ impl<T: Token> Default for Link<T> {
             sequence: Sequence::default(),
             unconfirmed: 0,
             sent_at_last_arrival: 0,
+            is_flooded: false,
             has_delivered: false,
             has_only_mapped: false,
             discards_outputs: false,
@@ -272,10 +278,12 @@ impl<T: Token> Link<T> {
             // A peer that acknowledges what it cannot have had must not release the caller's memory.
             let acknowledged =
                 self.sequence.acknowledged.min(self.sequence.sent - self.channel.frames_in_use());
+            let before = self.pending.len();
             while let Some((token, outcome)) = self.pending.pop_ended(acknowledged) {
                 self.steps += 1;
                 handler.completed(token, outcome);
             }
+            self.is_flooded &= !self.pending.is_empty() || before >= LEAST_IN_A_FLOOD;
         }
     }
 
@@ -503,6 +511,7 @@ impl<T: Token> Link<T> {
     pub fn trim(&mut self, keep: usize) {
         self.backlog.trim(keep);
         self.pending.trim(keep);
+        self.is_flooded = false;
         if !self.has_unapplied_frames() {
             self.unapplied = Unapplied::default();
         }

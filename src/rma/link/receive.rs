@@ -153,7 +153,7 @@ impl<T: Token> Link<T> {
     ) -> Result<bool, Fault> {
         let (applied, mut has_taken) = (self.sequence.applied, false);
         let outcome = loop {
-            let taken = match self.take_short_puts(handler, &enough) {
+            let taken = match self.take_simple_frames(handler, &enough) {
                 Ok(true) => self.take_frame(handler),
                 ended => break ended.map(drop),
             };
@@ -174,9 +174,9 @@ impl<T: Token> Link<T> {
     }
 
     /// The first part of a [`poll`](Self::poll), for a link that has nothing else to do. It takes
-    /// only puts that are one frame each, and says whether there were any. Anything else makes the link busy.
+    /// only the simplest frames, and says whether there were any. Anything else makes the link busy.
     #[inline(always)]
-    pub fn poll_for_puts<H: Handler<Token = T>>(
+    pub fn poll_for_simple_frames<H: Handler<Token = T>>(
         &mut self,
         is_signalled: bool,
         handler: &mut H,
@@ -185,7 +185,7 @@ impl<T: Token> Link<T> {
         let applied = self.sequence.applied;
         self.channel.progress(is_signalled);
         // The next poll meets an error again.
-        let has_failed = self.take_short_puts(handler, &enough).is_err();
+        let has_failed = self.take_simple_frames(handler, &enough).is_err();
         let has_taken = self.sequence.applied > applied;
         if has_taken {
             self.end_batch();
@@ -196,11 +196,11 @@ impl<T: Token> Link<T> {
         has_taken
     }
 
-    /// Takes frames for as long as they are whole puts, as most are. For those nothing
+    /// Takes frames for as long as they are whole puts or bare words, as most are. For those nothing
     /// is called that may allocate, so their region can stay open. Says whether it has stopped at
     /// another frame.
     #[inline(always)]
-    fn take_short_puts<H: Handler<Token = T>>(
+    fn take_simple_frames<H: Handler<Token = T>>(
         &mut self,
         handler: &mut H,
         enough: &impl Fn(&H) -> bool,
@@ -213,18 +213,27 @@ impl<T: Token> Link<T> {
                 return Ok(false);
             };
             let (tag, [word, address, key]) = (Tag(header.tag), header.words);
+            let is_put = (tag.0 & !(AWAITED | WITH_MESSAGE)) as u8 == Kind::Put as u8;
+            let is_word = || {
+                (tag.0 & !AWAITED) as u8 == Kind::Message as u8
+                    && body.is_empty()
+                    && self.target.assembly.is_none()
+            };
+            let has_message = !is_put || tag.has(WITH_MESSAGE);
             let is_done = is_usual
-                && (tag.0 & !(AWAITED | WITH_MESSAGE)) as u8 == Kind::Put as u8
                 && offset | missing == 0
-                && (!tag.has(WITH_MESSAGE) || handler.has_room_for_word(tag.code()))
-                && open.write(key, address, body.len() as u64, body, handler).is_ok();
+                && (!has_message || handler.has_room_for_word(tag.code()))
+                && match is_put {
+                    true => open.write(key, address, body.len() as u64, body, handler).is_ok(),
+                    false => is_word(),
+                };
             if !is_done {
                 break;
             }
             if self.capabilities.allocates_to_receive {
                 open.0 = None;
             }
-            if tag.has(WITH_MESSAGE) {
+            if has_message {
                 handler.received_word(word);
                 self.has_delivered = true;
             }

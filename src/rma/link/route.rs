@@ -7,7 +7,7 @@ use super::Link;
 use super::send::Stage;
 use super::tuner::{self, Route, Routes};
 use crate::error::Refusal;
-use crate::memory::accessible;
+use crate::memory::{Remote, accessible};
 use crate::rma::{Access, Data, Operation, Token};
 use crate::transport::{Local, Reach};
 
@@ -32,13 +32,13 @@ impl<T: Token> Link<T> {
     /// The first stage of `operation`. It fails if the peer is known to refuse the access.
     #[inline(always)]
     pub(super) fn route(&mut self, operation: Operation<'_>) -> Result<Stage, Refusal> {
-        let Some((remote, len)) = operation.access.target() else {
+        let Some((Remote { address, key }, len)) = operation.access.target() else {
             return Ok(Stage::MESSAGE);
         };
-        self.channel.check(remote, len)?;
+        self.channel.check(address, key, len)?;
         // Its message needs a frame anyway.
         let is_packed = operation.is_packed() && !self.capabilities.is_loopback;
-        let reach = if is_packed { Reach::Frames } else { self.channel.reach(remote) };
+        let reach = if is_packed { Reach::Frames } else { self.channel.reach(key) };
         Ok(match (reach, operation.access.as_transfer()) {
             // A few bytes had better follow earlier frames than wait for them.
             (Reach::Mapped, None)
@@ -63,7 +63,9 @@ impl<T: Token> Link<T> {
         match local {
             _ if !costs.has_direct_setup => true,
             // A direct transfer would have to wait for the frames ahead of it.
-            _ if len <= SHORT => !(costs.is_peer_polling || self.has_unapplied_frames()),
+            _ if len <= SHORT => {
+                !(costs.is_peer_polling || self.has_unapplied_frames() || self.is_flooded)
+            }
             Local::Put(_) => !costs.is_peer_polling || len > *PULLED.end(),
             Local::Get(_) => true,
         }

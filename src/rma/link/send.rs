@@ -223,6 +223,7 @@ impl<T: Token> Link<T> {
                     }
                     Stage::Direct => {
                         check_pages(operation.access)?;
+                        self.is_flooded = true;
                         Step::Next(self.in_frames(operation.access, 0))
                     }
                     other => check_pages(operation.access).map(|()| Step::Next(other))?,

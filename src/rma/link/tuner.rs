@@ -26,6 +26,9 @@ const FIRST_PAUSE: u16 = 8;
 const PAUSE_AFTER_CHANGE: u16 = 32;
 const LONGEST_PAUSE: u16 = 512;
 
+/// A route that has taken twice as long sits so many rounds out, unless the pace doubles or halves.
+const MOST_ROUNDS_SKIPPED: u8 = 8;
+
 /// A way for the bytes of a put to travel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Route {
@@ -98,6 +101,9 @@ struct Class {
     untried: Routes,
     /// Those that have ever been tried.
     known: Routes,
+    /// Those that have lost by far, and how many rounds have passed them over.
+    hopeless: Routes,
+    rounds_skipped: u8,
     /// The samples since the latest round, and how many are to pass before the next.
     waited: u16,
     pause: u16,
@@ -122,6 +128,8 @@ impl Class {
             cost: 0,
             untried: Routes::default(),
             known: Routes(route.bit()),
+            hopeless: Routes::default(),
+            rounds_skipped: 0,
             waited: 0,
             pause: 0,
             puts: 0,
@@ -147,6 +155,7 @@ impl Class {
         // A trial ends as soon as it has clearly been lost.
         let limit = self.cost + if self.settling_blocks > 0 { self.cost } else { self.cost / 4 };
         if self.current != self.best && cost > limit {
+            self.hopeless = self.hopeless.with(self.current, cost > 2 * self.cost);
             return self.switch_to(self.best);
         }
         if self.settling_blocks > 0 {
@@ -170,12 +179,17 @@ impl Class {
             // Noise may have made it look better, so the next round comes soon.
             (self.best, self.cost, self.pause) = (self.current, cost, FIRST_PAUSE);
         }
-        if cost.abs_diff(self.cost) > self.cost.min(cost) / 3 {
+        let change = cost.abs_diff(self.cost);
+        if change > self.cost.min(cost) / 2 {
             self.pause = self.pause.min(PAUSE_AFTER_CHANGE);
+        }
+        if change > self.cost.min(cost) || self.rounds_skipped == MOST_ROUNDS_SKIPPED {
+            (self.hopeless, self.rounds_skipped) = Default::default();
         }
         (self.cost, self.waited) = (cost, self.waited + 1);
         if self.waited > self.pause {
-            self.untried = Routes(allowed.0 & !self.best.bit());
+            self.untried = Routes(allowed.0 & !(self.best.bit() | self.hopeless.0));
+            self.rounds_skipped += 1;
             self.pause = (2 * self.pause).clamp(FIRST_PAUSE, LONGEST_PAUSE);
         }
         if let Some(route) = self.untried.pop() {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::{Memory, Wire};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Remote, Right};
+use crate::memory::{Key, Remote, Right};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::{
     Capabilities, Channel, Frame, Header, LAST_WORD, Local, Reach, TransferEnd, next_piece,
@@ -229,7 +229,7 @@ impl Channel for Simulated {
         (frames_before <= theirs.frames_taken).then_some(count)
     }
 
-    fn reach(&self, _: Remote) -> Reach {
+    fn reach(&self, _: Key) -> Reach {
         self.abilities.reach
     }
 

@@ -317,14 +317,14 @@ impl Channel for AdapterChannel {
             .then(|| self.queue.driver.to_string())
     }
 
-    fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
+    fn check(&self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
         // A range that is not pinned has no adapter's key, and frames can still reach it.
-        let is_pinned = self.reach(remote) == Reach::Direct;
-        if is_pinned { Transfers::check(remote, len, &self.queue) } else { Ok(()) }
+        let is_pinned = self.reach(key) == Reach::Direct;
+        if is_pinned { Transfers::check(Remote { address, key }, len, &self.queue) } else { Ok(()) }
     }
 
-    fn reach(&self, remote: Remote) -> Reach {
-        let has_key = remote.key != Key::NONE && remote.key.adapter_key() != Key::UNPINNED;
+    fn reach(&self, key: Key) -> Reach {
+        let has_key = key != Key::NONE && key.adapter_key() != Key::UNPINNED;
         if self.queue.capacity.is_direct && has_key { Reach::Direct } else { Reach::Frames }
     }
 

@@ -12,7 +12,7 @@ use super::pacing::{self, Pacing};
 use super::ring::{self, IN_FIRST_LINE, INLINE, Reader, Writer};
 use super::trusted::TrustedPeer;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Remote, Right};
+use crate::memory::{Key, Remote, Right};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::shared::Shared;
@@ -355,13 +355,13 @@ impl Channel for ShmChannel {
     }
 
     #[inline(always)]
-    fn check(&self, remote: Remote, len: usize) -> Result<(), Refusal> {
-        if let Peer::Trusted(peer) = &self.peer { peer.check(remote, len) } else { Ok(()) }
+    fn check(&self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
+        if let Peer::Trusted(peer) = &self.peer { peer.check(address, key, len) } else { Ok(()) }
     }
 
     #[inline(always)]
-    fn reach(&self, remote: Remote) -> Reach {
-        if let Peer::Trusted(peer) = &self.peer { peer.reach(remote) } else { Reach::Frames }
+    fn reach(&self, key: Key) -> Reach {
+        if let Peer::Trusted(peer) = &self.peer { peer.reach(key) } else { Reach::Frames }
     }
 
     #[inline(always)]

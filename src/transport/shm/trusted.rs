@@ -86,7 +86,7 @@ impl TrustedPeer {
     }
 
     #[inline(always)]
-    pub fn check(&self, Remote { address, key }: Remote, len: usize) -> Result<(), Refusal> {
+    pub fn check(&self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
         match self.directory.grant(key) {
             // A key that is to be looked up is the target's to check.
             Some(grant) => grant
@@ -97,7 +97,7 @@ impl TrustedPeer {
     }
 
     #[inline(always)]
-    pub fn reach(&self, Remote { key, .. }: Remote) -> Reach {
+    pub fn reach(&self, key: Key) -> Reach {
         match self.directory.grant(key) {
             Some(_) if key == Key::NONE => Reach::Frames,
             Some(_) if self.pool.may_have(&self.directory, key) => Reach::Mapped,
