@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE};
 use super::pending::MOST_UNANSWERED;
+use super::pull::PullSource;
 use super::reply::Reply;
 use super::{Handler, Link, Status, pull};
 use crate::error::{Fault, Refusal};
@@ -213,20 +214,22 @@ impl<T: Token> Link<T> {
                 return Ok(false);
             };
             let (tag, [word, address, key]) = (Tag(header.tag), header.words);
-            let is_put = (tag.0 & !(AWAITED | WITH_MESSAGE)) as u8 == Kind::Put as u8;
-            let is_word = || {
-                (tag.0 & !AWAITED) as u8 == Kind::Message as u8
-                    && body.is_empty()
-                    && self.target.assembly.is_none()
-            };
-            let has_message = !is_put || tag.has(WITH_MESSAGE);
-            let is_done = is_usual
+            let is = |kind| (tag.0 & !(AWAITED | WITH_MESSAGE)) as u8 == kind as u8;
+            let has_message = tag.has(WITH_MESSAGE) || is(Kind::Message);
+            let may_take = is_usual
                 && offset | missing == 0
-                && (!has_message || handler.has_room_for_word(tag.code()))
-                && match is_put {
-                    true => open.write(key, address, body.len() as u64, body, handler).is_ok(),
-                    false => is_word(),
-                };
+                && (!has_message || handler.has_room_for_word(tag.code()));
+            let is_done = match () {
+                () if !may_take => false,
+                () if is(Kind::Put) => {
+                    open.write(key, address, body.len() as u64, body, handler).is_ok()
+                }
+                () if is(Kind::Pull) => match body.read() {
+                    Some(source) => self.take_pull(header.words, source, handler)?,
+                    None => false,
+                },
+                () => is(Kind::Message) && body.is_empty() && self.target.assembly.is_none(),
+            };
             if !is_done {
                 break;
             }
@@ -245,6 +248,19 @@ impl<T: Token> Link<T> {
         // Any other frame may change what the short paths rely on.
         self.status |= Status::BUSY;
         Ok(true)
+    }
+
+    /// Says whether the put has landed. A refusal is left for [`take_frame`](Self::take_frame) to send.
+    #[inline(never)]
+    fn take_pull(
+        &mut self,
+        words: [u64; 3],
+        source: PullSource,
+        handler: &impl Handler,
+    ) -> Result<bool, Fault> {
+        let outcome = pull::apply(&mut self.channel, words, source, handler)?;
+        self.target.spoiled = outcome.err();
+        Ok(outcome == Ok(true))
     }
 
     #[inline(always)]
