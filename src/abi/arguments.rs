@@ -13,6 +13,7 @@ use crate::memory::{Extent, Key, Remote, accessible};
 use crate::numeric::Element;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::protection;
+use crate::sys::sync::rarely;
 use crate::transport::Local;
 
 /// From this length on, a system call to check a range is worth it.
@@ -35,7 +36,7 @@ impl<T> Out<T> {
     #[inline]
     pub unsafe fn required(pointer: *mut T, what: &'static str) -> Result<Self, Error> {
         // SAFETY: the caller's condition is the same.
-        unsafe { Self::optional(pointer) }.ok_or(Error::Null(what))
+        unsafe { Self::optional(pointer) }.ok_or_else(|| rarely(Error::Null(what)))
     }
 
     #[inline]
@@ -98,7 +99,7 @@ pub fn address_of(pointer: *mut c_void) -> usize {
 #[inline]
 pub unsafe fn place(descriptor: photonBuffer, what: &'static str) -> Result<Remote, Error> {
     if descriptor.is_null() {
-        return Err(Error::Null(what));
+        return rarely(Err(Error::Null(what)));
     }
     // SAFETY: the caller's condition.
     unsafe {

@@ -9,7 +9,7 @@ use super::probe::Probe;
 use super::process::JOB;
 use super::types::*;
 use crate::error::Error;
-use crate::job::{Awaited, Ids, Job};
+use crate::job::{Ids, Job};
 use crate::memory::{Extent, Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 
@@ -175,7 +175,7 @@ pub unsafe extern "C" fn photon_probe_completion(
     flags: c_int,
 ) -> c_int {
     // The commonest arguments get a copy of the code in which they are constants.
-    let is_plain = proc == PHOTON_ANY_SOURCE && remaining.is_null() && cb.is_none();
+    let is_plain = remaining.is_null() && cb.is_none() && proc == PHOTON_ANY_SOURCE;
     // SAFETY: the caller's pointers are null or writable, and its callback is a function.
     unsafe {
         match flags {
@@ -228,18 +228,23 @@ fn probe(begin: impl FnOnce() -> Result<Probe, Error>) -> c_int {
             let probe = begin()?;
             let Some(job) = JOB.enter() else { return Ok(()) };
             let peer = probe.peer(&job)?;
-            let event = job.probe(peer, probe.queues);
-            probe.count_remaining(&job, peer);
-            let Some(event) = event else {
-                job.found_nothing(|| Awaited::Event(peer, probe.queues));
-                return Ok(());
-            };
-            if probe.queues.remote {
-                job.found_something();
+            if probe.has_callback() {
+                let event = job.probe(peer, probe.queues);
+                probe.note_outcome(&job, peer, event.is_some());
+                // The callback may do anything, even finalize.
+                drop(job);
+                return event.map_or(Ok(()), |event| probe.report(event));
             }
-            // The callback may do anything, even finalize.
-            drop(job);
-            probe.report(event)
+            job.probe_and(
+                peer,
+                probe.queues,
+                #[inline(always)]
+                |event| {
+                    probe.note_outcome(&job, peer, event.is_some());
+                    let Some(event) = event else { return Ok(()) };
+                    probe.report(event)
+                },
+            )
         },
     )
 }

@@ -10,7 +10,7 @@ use super::types::*;
 use crate::Rank;
 use crate::error::Error;
 use crate::job::Job;
-use crate::job::{Completion, Event, Id, Queues};
+use crate::job::{Awaited, Completion, Event, Id, Queues};
 use crate::sys::cancellation;
 use crate::sys::checkers::sanitizers;
 use crate::sys::thread::AtExit;
@@ -78,6 +78,22 @@ impl Probe {
     pub fn count_remaining(&self, job: &Job, peer: Option<Rank>) {
         if let Some(remaining) = &self.remaining {
             remaining.set(job.remaining(peer).try_into().unwrap_or(c_int::MAX));
+        }
+    }
+
+    #[inline(always)]
+    pub fn has_callback(&self) -> bool {
+        self.callback.is_some()
+    }
+
+    /// Does what follows a probe that does not wait, whether or not it `has_found` an event.
+    #[inline(always)]
+    pub fn note_outcome(&self, job: &Job, peer: Option<Rank>, has_found: bool) {
+        self.count_remaining(job, peer);
+        match has_found {
+            true if self.queues.remote => job.found_something(),
+            true => {}
+            false => job.found_nothing(|| Awaited::Event(peer, self.queues)),
         }
     }
 

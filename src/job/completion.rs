@@ -14,6 +14,9 @@ use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::Local;
 
+/// A packed put of up to so many bytes is copied with no call, so its whole path is one function.
+const INLINED: usize = 96;
+
 const RETIRED_AT_ONCE: u32 = 128;
 
 /// The ids that an operation is to report.
@@ -71,34 +74,15 @@ impl Job {
         ids: Ids<'_>,
     ) -> Result<(), Error> {
         let is_posted = match data.len() {
-            0 => ids.remote.is_some() && self.try_notify(peer, ids.local, ids.remote),
-            len if len <= self.limits.packed_len && ids.remote.is_some() => {
-                self.try_post(peer, Access::Put(Data::Transient(data), to), ids)
+            len @ 1..=INLINED if len <= self.limits.packed_len && ids.remote.is_some() => {
+                self.try_post(peer, Access::Put(Data::Transient(data), to), ids) || rarely(false)
             }
-            _ => has_key && self.try_put_in_place(peer, data, to, ids.local, ids.remote),
+            _ => false,
         };
         if is_posted {
             return Ok(());
         }
-        rarely(self.put_or_queue(peer, data, has_key, to, ids.local, ids.remote))
-    }
-
-    #[inline(never)]
-    fn try_notify(&self, peer: Rank, local: Option<Id<'_>>, remote: Option<Id<'_>>) -> bool {
-        self.try_post(peer, Access::None, Ids { local, remote })
-    }
-
-    #[inline(never)]
-    fn try_put_in_place(
-        &self,
-        peer: Rank,
-        data: Source<'static>,
-        to: Remote,
-        local: Option<Id<'_>>,
-        remote: Option<Id<'_>>,
-    ) -> bool {
-        let access = Access::Put(Data::Stable(data), to);
-        to.key != Key::NONE && self.try_post(peer, access, Ids { local, remote })
+        self.put_any(peer, data, has_key, to, ids.local, ids.remote)
     }
 
     /// Posts an access whose ids are by value, if nothing is in its way: it has room, credit, and a
@@ -131,7 +115,7 @@ impl Job {
     }
 
     #[inline(never)]
-    fn put_or_queue(
+    fn put_any(
         &self,
         peer: Rank,
         data: Source<'static>,
@@ -140,18 +124,28 @@ impl Job {
         local: Option<Id<'_>>,
         remote: Option<Id<'_>>,
     ) -> Result<(), Error> {
-        self.post_paced(local.is_some(), || {
+        let ids = Ids { local, remote };
+        let is_packed = data.len() <= self.limits.packed_len && remote.is_some();
+        let (packed, in_place) =
+            (Access::Put(Data::Transient(data), to), Access::Put(Data::Stable(data), to));
+        let is_posted = match data.len() {
+            0 => remote.is_some() && self.try_post(peer, Access::None, ids),
+            len if is_packed => len > INLINED && self.try_post(peer, packed, ids),
+            _ => has_key && to.key != Key::NONE && self.try_post(peer, in_place, ids),
+        };
+        if is_posted {
+            return Ok(());
+        }
+        rarely(self).post_paced(local.is_some(), || {
             let connection = &mut *self.worker.lock(peer);
             let access = match data.len() {
                 0 => Access::None,
-                len if len <= self.limits.packed_len && remote.is_some() => {
-                    Access::Put(Data::Transient(data), to)
-                }
+                _ if is_packed => Access::Put(Data::Transient(data), to),
                 _ => connection
                     .check_transfer(data, has_key, to)
                     .map(|()| Access::Put(Data::Stable(data), to))?,
             };
-            connection.post_with_ids(access, Ids { local, remote })
+            connection.post_with_ids(access, ids)
         })
     }
 

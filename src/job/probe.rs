@@ -9,7 +9,7 @@ use super::session::{LOCAL_EVENTS, REMOTE_EVENTS, Session};
 use super::{Connection, Job};
 use crate::Rank;
 use crate::rma::{Change, Peer, Status};
-use crate::sys::sync::Isolated;
+use crate::sys::sync::{Isolated, rarely};
 
 /// Which events a probe wants.
 #[derive(Clone, Copy, Debug)]
@@ -31,6 +31,16 @@ pub struct Event {
     pub completion: Completion,
 }
 
+/// What a look at one peer shows. Most probes need no more.
+enum Glance {
+    /// It had this id by value, which has been taken.
+    Id(Rank, u64),
+    /// No peer has anything.
+    Nothing,
+    /// It takes a search to tell.
+    Unknown,
+}
+
 /// For each kind of event, the position among the active peers at which one was last found. The
 /// next search starts after it, so that no peer starves another.
 #[derive(Default)]
@@ -45,19 +55,50 @@ impl Job {
     /// Makes some progress, and takes one event. A remote one must be from `sender`, if given.
     #[inline(always)]
     pub fn probe(&self, sender: Option<Rank>, queues: Queues) -> Option<Event> {
-        self.worker.note_polling();
-        if queues.local
-            && let event @ Some(_) = self.next_event::<true>(None)
-        {
-            return event;
-        }
-        if queues.remote { self.next_event::<false>(sender) } else { None }
+        self.probe_and(
+            sender,
+            queues,
+            #[inline(always)]
+            |event| event,
+        )
     }
 
-    /// Takes a local event, or else a remote one. Most often it is an id by value, from the peer
-    /// whose turn it is.
+    /// [`probe`](Self::probe) that gives its result to `report`. That is inlined at each way out, and
+    /// so knows at the commonest that the id is by value.
     #[inline(always)]
-    fn next_event<const IS_LOCAL: bool>(&self, only: Option<Rank>) -> Option<Event> {
+    pub fn probe_and<T>(
+        &self,
+        sender: Option<Rank>,
+        queues: Queues,
+        report: impl FnOnce(Option<Event>) -> T,
+    ) -> T {
+        let plain =
+            |is_local, peer, id| Some(Event { is_local, peer, completion: Id::Value(id).into() });
+        self.worker.note_polling();
+        if queues.local {
+            match self.glance::<true>(None) {
+                Glance::Id(peer, id) => return report(plain(true, peer, id)),
+                Glance::Nothing => {}
+                Glance::Unknown => {
+                    if let Some((peer, completion)) = self.search_local() {
+                        return report(Some(Event { is_local: true, peer, completion }));
+                    }
+                }
+            }
+        }
+        match if queues.remote { self.glance::<false>(sender) } else { Glance::Nothing } {
+            Glance::Id(peer, id) => report(plain(false, peer, id)),
+            Glance::Nothing => report(None),
+            Glance::Unknown => {
+                let found = self.search_remote(sender);
+                report(found.map(|(peer, completion)| Event { is_local: false, peer, completion }))
+            }
+        }
+    }
+
+    /// Looks for a local event, or else a remote one, at the peer whose turn it is.
+    #[inline(always)]
+    fn glance<const IS_LOCAL: bool>(&self, only: Option<Rank>) -> Glance {
         let (turn, wanted) = if IS_LOCAL {
             (&self.turns.local, LOCAL_EVENTS)
         } else {
@@ -65,42 +106,37 @@ impl Job {
         };
         let worker = &self.worker;
         let (position, rank, has_others) = worker.active().next_after(turn.load(Relaxed));
-        let lively = |peer: &&Peer<Session>| {
-            peer.status().intersects(wanted | Status::BUSY) || peer.signal().is_ready()
-        };
-        match worker.known_peer(rank).filter(lively) {
-            Some(peer) if only.is_none_or(|only| only == rank) => {
-                let id = match peer.status().intersects(wanted) {
-                    true => worker.try_briefly(
-                        peer,
-                        #[inline(always)]
-                        |it| it.session.take_plain_id(IS_LOCAL),
-                    ),
-                    false if IS_LOCAL => None,
-                    false => self.receive_plain_id(peer),
-                };
-                if let Some(id) = id {
-                    if has_others && only.is_none() {
-                        turn.store(position, Relaxed);
-                    }
-                    return Some(Event {
-                        is_local: IS_LOCAL,
-                        peer: rank,
-                        completion: Id::Value(id).into(),
-                    });
-                }
+        if let Some(peer) = worker.known_peer(rank) {
+            let (status, is_eligible) = (peer.status(), only.is_none_or(|only| only == rank));
+            let id = if status.intersects(wanted) && is_eligible {
+                worker.try_briefly(
+                    peer,
+                    #[inline(always)]
+                    |it| it.session.take_plain_id(IS_LOCAL),
+                )
+            } else if !(status.contains(Status::BUSY) || peer.signal().is_ready()) {
+                return self.glance_elsewhere(has_others);
+            } else if !IS_LOCAL && is_eligible {
+                self.receive_plain_id(peer)
+            } else {
+                None
+            };
+            let Some(id) = id else { return rarely(Glance::Unknown) };
+            if has_others && only.is_none() {
+                turn.store(position, Relaxed);
             }
-            None if !has_others
-                && worker.has_nothing_to_gather()
-                && !self.shared.stimulus.is_raised() =>
-            {
-                return None;
-            }
-            _ => {}
+            return Glance::Id(rank, id);
         }
-        let (peer, completion) =
-            if IS_LOCAL { self.search_local() } else { self.search_remote(only) }?;
-        Some(Event { is_local: IS_LOCAL, peer, completion })
+        self.glance_elsewhere(has_others)
+    }
+
+    /// The peer whose turn it is has nothing.
+    #[inline(always)]
+    fn glance_elsewhere(&self, has_other_peers: bool) -> Glance {
+        let is_idle = !has_other_peers
+            && self.worker.has_nothing_to_gather()
+            && !self.shared.stimulus.is_raised();
+        if is_idle { Glance::Nothing } else { Glance::Unknown }
     }
 
     /// Takes in the puts that have come from `peer`, and takes the first one's id.

@@ -7,7 +7,6 @@ use zerocopy::FromZeros;
 
 use super::Extent;
 use crate::error::Refusal;
-use crate::sys::sync::rarely;
 
 const GOLDEN_RATIO: u64 = 0x9e37_79b9_7f4a_7c15;
 
@@ -118,19 +117,6 @@ impl Grant {
     #[inline(always)]
     pub fn start(&self) -> u64 {
         self.start.load(Relaxed)
-    }
-
-    /// A quicker [`check`](Self::check), whose answer may be either while the key is being revoked.
-    #[inline(always)]
-    pub fn foresee(&self, fingerprint: u64, address: u64, len: u64) -> Result<(), Refusal> {
-        if self.key.load(Acquire) != fingerprint {
-            return rarely(Err(Refusal::StaleKey));
-        }
-        let (start, end) = (self.start.load(Relaxed), self.end.load(Relaxed));
-        if address < start || address.saturating_add(len) > end {
-            return rarely(Err(Refusal::OutOfRange));
-        }
-        Ok(())
     }
 
     /// Checks an access of `len` bytes at `address` under the key with this `fingerprint`, and

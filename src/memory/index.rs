@@ -27,6 +27,9 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// Every address.
+    pub const ALL: Self = Self { start: 0, end: u64::MAX };
+
     /// The `len` bytes at `address`.
     #[inline]
     pub fn new(address: u64, len: u64) -> Result<Self, Error> {

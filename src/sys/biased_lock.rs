@@ -15,6 +15,7 @@ use lock_api::RawMutex;
 
 use super::checkers::sanitizers;
 use super::lock::{RawLock, wait_until};
+use super::sync::rarely;
 use super::thread_slot::{self, ThreadSlot};
 use super::{membarrier, thread};
 
@@ -74,7 +75,7 @@ impl<T> BiasedLock<T> {
     pub fn lock(&self) -> BiasedGuard<'_, T> {
         let slot = self.enter_as_owner();
         if slot.is_none() {
-            self.lock_raw();
+            rarely(self).lock_raw();
         }
         BiasedGuard { lock: self, slot, stays_on_thread: PhantomData }
     }
@@ -119,7 +120,7 @@ impl<T> BiasedLock<T> {
     fn enter_as_owner(&self) -> Option<&'static ThreadSlot> {
         let slot = self.owner();
         if !slot.is_own() || slot.entered_lock.load(Relaxed) != 0 {
-            return None;
+            return rarely(None);
         }
         slot.entered_lock.store(ptr::from_ref(self).addr(), Relaxed);
         // A revocation makes a real fence of this: either it sees us inside, or we see it.
@@ -227,7 +228,7 @@ impl<T> Drop for BiasedGuard<'_, T> {
         match self.slot {
             Some(slot) => slot.entered_lock.store(0, Release),
             // SAFETY: a guard with no slot holds `raw`.
-            None => unsafe { self.lock.unlock_raw() },
+            None => unsafe { rarely(self.lock).unlock_raw() },
         }
     }
 }

@@ -92,8 +92,12 @@ pub fn prefetch_for_writing(_address: usize) {
 /// Tells the compiler that this path is rare, so that it spends registers on the others.
 #[inline(always)]
 pub fn rarely<T>(value: T) -> T {
+    // An empty function would be removed, and the hint with it.
     #[cold]
-    fn cold() {}
+    #[inline(never)]
+    fn cold() {
+        std::hint::black_box(());
+    }
     cold();
     value
 }

@@ -313,9 +313,10 @@ pub trait Channel: Send {
 
     // Access to the peer's memory without its help
 
-    /// Fails if it is known already that the peer would refuse an access of `len` bytes.
-    fn check(&self, _address: u64, _: Key, _len: usize) -> Result<(), Refusal> {
-        Ok(())
+    /// Fails if it is known already that the peer would refuse an access of `len` bytes. Otherwise it
+    /// gives a range around them of which the same can be said.
+    fn check(&self, _address: u64, _: Key, _len: usize) -> Result<Extent, Refusal> {
+        Ok(Extent::ALL)
     }
 
     /// How it can reach the memory of a key.

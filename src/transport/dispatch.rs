@@ -9,8 +9,9 @@ use std::ops::{Deref, DerefMut};
 use super::shm::ShmChannel;
 use super::{Capabilities, Channel, Costs, Frame, Header, Reach};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Key, Remote, Right};
+use crate::memory::{Extent, Key, Remote, Right};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::rarely;
 
 /// Owns a [`Channel`]. The methods that every message uses bypass the vtable where they can.
 pub struct AnyChannel(Inner);
@@ -62,7 +63,7 @@ macro_rules! forward {
         pub fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
             match &mut self.0 {
                 Inner::Shm(channel) => channel.$name($($argument),*),
-                Inner::Other(channel) => channel.$name($($argument),*),
+                Inner::Other(channel) => rarely(channel).$name($($argument),*),
             }
         }
     )*};
@@ -70,7 +71,6 @@ macro_rules! forward {
 
 impl AnyChannel {
     forward! {
-        fn send(header: Header, body: Source<'_>) -> bool;
         fn send_in_place(header: Header, body: Source<'static>) -> bool;
         fn flush(may_batch: bool) -> bool;
         fn progress(is_signalled: bool) -> bool;
@@ -80,11 +80,35 @@ impl AnyChannel {
         fn acknowledged() -> Option<u16>;
         fn expects_more() -> bool;
         fn frames_in_use() -> u64;
-        fn check(address: u64, key: Key, len: usize) -> Result<(), Refusal>;
+        fn check(address: u64, key: Key, len: usize) -> Result<Extent, Refusal>;
         fn reach(key: Key) -> Reach;
         fn costs() -> Costs;
         fn set_copy_style(style: u8);
         fn is_busy() -> bool;
+    }
+
+    /// See [`Channel::send`].
+    #[inline(always)]
+    pub fn send(&mut self, header: Header, body: Source<'_>) -> bool {
+        // The vtable takes a header by its address. This keeps ours in registers.
+        #[inline(never)]
+        fn send(
+            channel: &mut dyn Channel,
+            tag: u16,
+            acknowledged: u16,
+            words: (u64, u64),
+            last: u64,
+            body: Source<'_>,
+        ) -> bool {
+            channel.send(Header { tag, acknowledged, words: [words.0, words.1, last] }, body)
+        }
+        let Header { tag, acknowledged, words: [first, second, last] } = header;
+        match &mut self.0 {
+            Inner::Shm(channel) => channel.send(header, body),
+            Inner::Other(channel) => {
+                send(rarely(&mut **channel), tag, acknowledged, (first, second), last, body)
+            }
+        }
     }
 
     /// See [`Channel::with_mapped`].

@@ -130,13 +130,13 @@ impl<T: Token> Link<T> {
         if !self.has_room_in_window() || (write.is_awaited && !self.pending.make_room()) {
             return false;
         }
-        let header = self.header(tag, words_for(word, write.at));
+        let (header, told) = self.header(tag, words_for(word, write.at));
         let is_sent = match write.data {
             Data::Stable(bytes) if tag.is(Kind::Put) => self.channel.send_in_place(header, bytes),
             data => self.channel.send(header, data.bytes()),
         };
         if is_sent {
-            self.count_frame(tag);
+            self.count_frame(tag, told);
             self.sequence.last_access = self.sequence.sent;
             self.unapplied.note_write(
                 self.sequence.sent,
@@ -220,18 +220,20 @@ impl<T: Token> Link<T> {
         self.read_side_acknowledgement() && self.sequence.has_room(self.capabilities.window)
     }
 
+    /// It comes with the count of frames that it acknowledges.
     #[inline(always)]
-    fn header(&self, tag: Tag, words: [u64; 3]) -> Header {
-        Header { tag: tag.0, acknowledged: self.sequence.tellable() as u16, words }
+    fn header(&self, tag: Tag, words: [u64; 3]) -> (Header, u64) {
+        let told = self.sequence.tellable();
+        (Header { tag: tag.0, acknowledged: told as u16, words }, told)
     }
 
     #[inline(always)]
-    fn count_frame(&mut self, tag: Tag) {
+    fn count_frame(&mut self, tag: Tag, told: u64) {
         #[cfg(test)]
         crate::testing::panic_point(crate::testing::Layer::Rma);
         let sequence = &mut self.sequence;
         sequence.sent += 1;
-        sequence.told = sequence.tellable();
+        sequence.told = told;
         if tag.has(AWAITED) {
             sequence.last_awaited = sequence.sent;
         }
@@ -240,10 +242,10 @@ impl<T: Token> Link<T> {
     /// Sends one frame, whatever the window says, unless the channel has no room.
     #[inline(always)]
     pub(super) fn send(&mut self, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
-        let header = self.header(tag, words);
+        let (header, told) = self.header(tag, words);
         let is_sent = self.channel.send(header, body);
         if is_sent {
-            self.count_frame(tag);
+            self.count_frame(tag, told);
         }
         is_sent
     }

@@ -31,7 +31,7 @@ use self::sequence::Sequence;
 use self::tuner::Tuner;
 use super::{Access, Queue, Queued, Token};
 use crate::error::{Fault, PinFailure, Refusal};
-use crate::memory::{Extent, MemoryWindow, Permission, Region, Right};
+use crate::memory::{Extent, Key, MemoryWindow, Permission, Region, Right};
 use crate::transport::{AnyChannel, Capabilities};
 
 /// Takes what a link has to report, and says what its peer may use.
@@ -85,6 +85,8 @@ bitflags! {
     }
 }
 
+const UNCHECKED: (Key, Extent) = (Key::NONE, Extent::ALL);
+
 /// A flood is over once the last operations that were pending have been fewer than this.
 const LEAST_IN_A_FLOOD: usize = 8;
 
@@ -102,6 +104,8 @@ pub struct Link<T> {
     sent_at_last_arrival: u64,
     /// Short puts that nobody waits for keep coming, and go in frames.
     is_flooded: bool,
+    /// The key of the latest packed put, and the range that it was found to allow.
+    checked: (Key, Extent),
     /// This poll has delivered a message.
     has_delivered: bool,
     /// An operation has just been done through a mapping, and has left nothing to poll for.
@@ -139,6 +143,7 @@ impl<T: Token> Default for Link<T> {
             unconfirmed: 0,
             sent_at_last_arrival: 0,
             is_flooded: false,
+            checked: UNCHECKED,
             has_delivered: false,
             has_only_mapped: false,
             discards_outputs: false,
@@ -511,7 +516,7 @@ impl<T: Token> Link<T> {
     pub fn trim(&mut self, keep: usize) {
         self.backlog.trim(keep);
         self.pending.trim(keep);
-        self.is_flooded = false;
+        (self.is_flooded, self.checked) = (false, UNCHECKED);
         if !self.has_unapplied_frames() {
             self.unapplied = Unapplied::default();
         }

@@ -7,7 +7,7 @@ use super::Link;
 use super::send::Stage;
 use super::tuner::{self, Route, Routes};
 use crate::error::Refusal;
-use crate::memory::{Remote, accessible};
+use crate::memory::{Extent, Key, Remote, accessible};
 use crate::rma::{Access, Data, Operation, Token};
 use crate::transport::{Local, Reach};
 
@@ -35,7 +35,14 @@ impl<T: Token> Link<T> {
         let Some((Remote { address, key }, len)) = operation.access.target() else {
             return Ok(Stage::MESSAGE);
         };
-        self.channel.check(address, key, len)?;
+        // The target checks a packed put in any case, so a run of them is spared looking each time.
+        let (checked_key, Extent { start, end }) = self.checked;
+        if !operation.is_packed() {
+            self.channel.check(address, key, len)?;
+        } else if key != checked_key || address < start || address.saturating_add(len as u64) > end
+        {
+            self.check_afresh(address, key, len)?;
+        }
         // Its message needs a frame anyway.
         let is_packed = operation.is_packed() && !self.capabilities.is_loopback;
         let reach = if is_packed { Reach::Frames } else { self.channel.reach(key) };
@@ -55,6 +62,12 @@ impl<T: Token> Link<T> {
             }
             _ => self.in_frames(operation.access, 0),
         })
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn check_afresh(&mut self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
+        self.channel.check(address, key, len).map(|extent| self.checked = (key, extent))
     }
 
     #[inline(always)]

@@ -81,13 +81,16 @@ impl<T: Token> Link<T> {
         token: F,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<bool, F> {
-        let sent = self.sequence.sent;
+        let mut has_frame = true;
         let step = match self.route(operation) {
             _ if !self.is_clear => Step::Blocked,
             Ok(Stage::Frames { fragment, .. }) => self.send_in_one_frame(operation, fragment),
             Ok(Stage::Message { .. }) => self.send_short_message(operation),
             Ok(Stage::Pull { .. }) => self.send_pull(operation, 0),
-            Ok(Stage::Mapped { .. }) if !operation.is_packed() => self.map_and_send(operation),
+            Ok(Stage::Mapped { .. }) if !operation.is_packed() => {
+                has_frame = operation.message.is_some();
+                self.map_and_send(operation)
+            }
             _ => Step::Blocked,
         };
         let has_completed = match step {
@@ -110,7 +113,7 @@ impl<T: Token> Link<T> {
         if let Access::Put(Data::Stable(_), _) = operation.access {
             self.tuner.count_start();
         }
-        if self.sequence.sent != sent && self.channel.flush(true) {
+        if has_frame && self.channel.flush(true) {
             self.status |= Status::BUSY;
         }
         Ok(has_completed)

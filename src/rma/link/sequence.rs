@@ -6,6 +6,7 @@
 use std::collections::VecDeque;
 
 use crate::error::{Fault, Refusal};
+use crate::sys::sync::rarely;
 
 /// Each number is a count of frames from the start of the connection.
 #[derive(Default)]
@@ -53,7 +54,7 @@ impl Sequence {
     /// take that operation for a success.
     #[inline(always)]
     pub fn tellable(&self) -> u64 {
-        self.refusals.front().map_or(self.applied, |&(frames, _)| frames - 1)
+        self.refusals.front().map_or(self.applied, |&(frames, _)| rarely(frames - 1))
     }
 
     /// Whether the peer needs to hear that count.

@@ -317,10 +317,13 @@ impl Channel for AdapterChannel {
             .then(|| self.queue.driver.to_string())
     }
 
-    fn check(&self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
+    fn check(&self, address: u64, key: Key, len: usize) -> Result<Extent, Refusal> {
         // A range that is not pinned has no adapter's key, and frames can still reach it.
         let is_pinned = self.reach(key) == Reach::Direct;
-        if is_pinned { Transfers::check(Remote { address, key }, len, &self.queue) } else { Ok(()) }
+        if is_pinned {
+            Transfers::check(Remote { address, key }, len, &self.queue)?;
+        }
+        Ok(Extent::ALL)
     }
 
     fn reach(&self, key: Key) -> Reach {

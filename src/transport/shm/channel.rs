@@ -12,11 +12,11 @@ use super::pacing::{self, Pacing};
 use super::ring::{self, IN_FIRST_LINE, INLINE, Reader, Writer};
 use super::trusted::TrustedPeer;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Key, Remote, Right};
+use crate::memory::{Extent, Key, Remote, Right};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::shared::Shared;
-use crate::sys::sync::{prefetch, prefetch_for_writing};
+use crate::sys::sync::{prefetch, prefetch_for_writing, rarely};
 use crate::transport::{
     Capabilities, Channel, Costs, Frame, Header, Local, NO_PULLS, Reach, TransferEnd,
 };
@@ -226,9 +226,13 @@ impl Channel for ShmChannel {
     #[inline(always)]
     fn send(&mut self, Header { tag, acknowledged, words }: Header, body: Source<'_>) -> bool {
         let tag = u32::from(acknowledged) << 16 | u32::from(tag);
-        if !(body.len() <= INLINE && self.write_short(tag, words, body)
-            || self.write(tag, words, body))
-        {
+        let is_written = match body.len() {
+            ..=INLINE => {
+                self.write_short(tag, words, body) || rarely(&mut *self).write(tag, words, body)
+            }
+            _ => self.write(tag, words, body),
+        };
+        if !is_written {
             return false;
         }
         if self.in_burst {
@@ -355,8 +359,12 @@ impl Channel for ShmChannel {
     }
 
     #[inline(always)]
-    fn check(&self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
-        if let Peer::Trusted(peer) = &self.peer { peer.check(address, key, len) } else { Ok(()) }
+    fn check(&self, address: u64, key: Key, len: usize) -> Result<Extent, Refusal> {
+        if let Peer::Trusted(peer) = &self.peer {
+            peer.check(address, key, len)
+        } else {
+            Ok(Extent::ALL)
+        }
     }
 
     #[inline(always)]

@@ -13,7 +13,7 @@ use super::layout::{Directory, Segment};
 use super::peer_pool::PeerPool;
 use super::pull::BufferedPull;
 use crate::error::{Fault, Refusal};
-use crate::memory::{Key, Remote};
+use crate::memory::{Extent, Key, Remote};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::cross_memory::Process;
 use crate::sys::poller::Doorbell;
@@ -86,13 +86,11 @@ impl TrustedPeer {
     }
 
     #[inline(always)]
-    pub fn check(&self, address: u64, key: Key, len: usize) -> Result<(), Refusal> {
+    pub fn check(&self, address: u64, key: Key, len: usize) -> Result<Extent, Refusal> {
         match self.directory.grant(key) {
             // A key that is to be looked up is the target's to check.
-            Some(grant) => grant
-                .foresee(key.fingerprint(), address, len as u64)
-                .or_else(|refusal| if key == Key::NONE { Ok(()) } else { Err(refusal) }),
-            None => Ok(()),
+            Some(grant) if key != Key::NONE => grant.check(key.fingerprint(), address, len as u64),
+            _ => Ok(Extent::ALL),
         }
     }
 
