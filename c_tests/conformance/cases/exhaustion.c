@@ -157,6 +157,8 @@ CASE(what_is_past_a_limit_is_refused_without_memory_to_match, EXACTLY(1), SHORT_
     check_contains(photon_last_error(), "no memory");
     OK(photon_cancel(request, 0));
 
+    /* The job has used most of that allowance, and how much depends on the build. */
+    allow_more_memory(3 * MIB);
     size_t count = 0;
     while (photon_register_buffer(bytes_of(vast) + count, 1) == PHOTON_OK)
         count++;

@@ -26,7 +26,7 @@ const FIRST_PAUSE: u16 = 8;
 const PAUSE_AFTER_CHANGE: u16 = 32;
 const LONGEST_PAUSE: u16 = 512;
 
-/// A route that has taken twice as long sits so many rounds out, unless the pace doubles or halves.
+/// A hopeless route sits so many rounds out, unless the best one's pace changes.
 const MOST_ROUNDS_SKIPPED: u8 = 8;
 
 /// A way for the bytes of a put to travel.
@@ -101,7 +101,9 @@ struct Class {
     untried: Routes,
     /// Those that have ever been tried.
     known: Routes,
-    /// Those that have lost by far, and how many rounds have passed them over.
+    /// Those that took twice as long as the best at their latest trial. Once may be a preemption.
+    outrun: Routes,
+    /// Those that did at their last two, and how many rounds have passed them over.
     hopeless: Routes,
     rounds_skipped: u8,
     /// The samples since the latest round, and how many are to pass before the next.
@@ -128,6 +130,7 @@ impl Class {
             cost: 0,
             untried: Routes::default(),
             known: Routes(route.bit()),
+            outrun: Routes::default(),
             hopeless: Routes::default(),
             rounds_skipped: 0,
             waited: 0,
@@ -155,8 +158,7 @@ impl Class {
         // A trial ends as soon as it has clearly been lost.
         let limit = self.cost + if self.settling_blocks > 0 { self.cost } else { self.cost / 4 };
         if self.current != self.best && cost > limit {
-            self.hopeless = self.hopeless.with(self.current, cost > 2 * self.cost);
-            return self.switch_to(self.best);
+            return self.end_trial(cost);
         }
         if self.settling_blocks > 0 {
             self.settling_blocks -= 1;
@@ -174,17 +176,17 @@ impl Class {
     fn take_sample(&mut self, cost: u64, allowed: Routes) {
         if self.current != self.best {
             if cost + cost / 32 >= self.cost {
-                return self.switch_to(self.best);
+                return self.end_trial(cost);
             }
             // Noise may have made it look better, so the next round comes soon.
             (self.best, self.cost, self.pause) = (self.current, cost, FIRST_PAUSE);
         }
-        let change = cost.abs_diff(self.cost);
-        if change > self.cost.min(cost) / 2 {
+        let has_pace_changed = cost.abs_diff(self.cost) > self.cost.min(cost) / 3;
+        if has_pace_changed {
             self.pause = self.pause.min(PAUSE_AFTER_CHANGE);
         }
-        if change > self.cost.min(cost) || self.rounds_skipped == MOST_ROUNDS_SKIPPED {
-            (self.hopeless, self.rounds_skipped) = Default::default();
+        if has_pace_changed || self.rounds_skipped == MOST_ROUNDS_SKIPPED {
+            (self.outrun, self.hopeless, self.rounds_skipped) = Default::default();
         }
         (self.cost, self.waited) = (cost, self.waited + 1);
         if self.waited > self.pause {
@@ -196,6 +198,14 @@ impl Class {
             self.waited = 0;
             self.switch_to(route);
         }
+    }
+
+    /// The current route has lost its trial, at this `cost`.
+    fn end_trial(&mut self, cost: u64) {
+        let (route, is_outrun) = (self.current, cost > 2 * self.cost);
+        self.hopeless = self.hopeless.with(route, is_outrun && self.outrun.contains(route));
+        self.outrun = Routes(self.outrun.0 & !route.bit()).with(route, is_outrun);
+        self.switch_to(self.best);
     }
 
     fn switch_to(&mut self, route: Route) {
