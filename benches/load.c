@@ -138,14 +138,14 @@ static void compare_both_ways(const char *name, void (*work)(int)) {
     is_reversed = 0;
 }
 
-// Requests can be cancelled while they wait behind a long message to a stopped peer.
+// Requests can be cancelled while they wait for credits, which ids to a stopped peer have used up.
 static void compare_cancels(pid_t peer) {
-    photon_rid message;
     TRY(kill(peer, SIGSTOP));
-    TRY(photon_send(&(photon_addr){.global = {0, 1}}, memory, 128 << 20, 0, &message));
+    for (int i = 0; i < FEW; i++)
+        TRY(photon_put_with_completion(1, 0, NULL, NULL, (photon_cid){.u64 = 0},
+                                       (photon_cid){.u64 = 0}, PHOTON_REQ_PWC_NO_LCE));
     compare_both_ways("cancels", cancel_requests);
     TRY(kill(peer, SIGCONT));
-    TRY(photon_wait(message));
 }
 
 static void compare_all(pid_t peer) {
