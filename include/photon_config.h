@@ -59,7 +59,7 @@ typedef struct {
    */
   int use_ud;
   /**
-   * The number of shared receive queues.
+   * Ignored: each peer has a receive queue of its own.
    */
   int num_srq;
   /**

@@ -69,7 +69,6 @@ impl Config {
                 devices,
                 interface,
                 use_manager: member!(ibv.use_cma) != 0,
-                receive_queues: count(member!(ibv.num_srq)),
                 completion_queues: count(member!(cap.num_cq)),
             },
         };

@@ -36,8 +36,6 @@ pub struct VerbsPreferences {
     pub interface: LazyText,
     /// Whether to connect through rdma_cm.
     pub use_manager: bool,
-    /// How many times the usual number of receive buffers to share.
-    pub receive_queues: usize,
     /// How many completion queues to spread the peers over.
     pub completion_queues: usize,
 }

@@ -108,7 +108,7 @@ static void release_completions_late(int unused) {
     (void)unused;
     sleep_ms(2000);
     has_released = true;
-    shim_withhold_send_completions(false);
+    shim_withhold_completions(false);
 }
 
 /* The put uses the region that peers use, so the key works for as long as the put lasts. */
@@ -117,7 +117,7 @@ CASE(unregister_waits_for_its_own_put_however_long, OVER_VERBS, .adapter = "plai
     check_get_round(ring);
     if (my_rank == 0) {
         size_t pinned = pinned_bytes();
-        shim_withhold_send_completions(true);
+        shim_withhold_completions(true);
         pthread_t releaser = spawn(release_completions_late, 0);
         PUT(1, ring.source, ring.next_target, 1, 0, NO_RCE);
         unregister_range(ring.source);

@@ -24,9 +24,9 @@ int ibv_query_device(struct ibv_context *context, struct ibv_device_attr *device
     int error = REAL(ibv_query_device)(context, device);
     if (error)
         return error;
-    device->max_qp_wr = MIN(device->max_qp_wr, model->send_depth);
+    device->max_qp_wr = MIN(device->max_qp_wr, model->queue_depth);
     device->max_cqe = MIN(device->max_cqe, model->completion_depth);
-    device->max_srq_wr = MIN(device->max_srq_wr, model->receive_depth);
+    device->max_srq = device->max_srq_wr = 0;
     device->max_qp_rd_atom = MIN(device->max_qp_rd_atom, model->reads);
     device->max_qp_init_rd_atom = MIN(device->max_qp_init_rd_atom, model->reads);
     if (!model->has_windows)

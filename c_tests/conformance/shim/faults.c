@@ -19,11 +19,11 @@ void shim_limit_path_mtu(uint32_t bytes) {
     path_mtu = bytes;
 }
 
-void shim_withhold_send_completions(bool withhold) {
+void shim_withhold_completions(bool withhold) {
     withholding = withhold;
 }
 
-bool are_send_completions_withheld(void) {
+bool are_completions_withheld(void) {
     return withholding;
 }
 
@@ -40,7 +40,7 @@ void inject_into_request(struct ibv_send_wr *request) {
 }
 
 void inject_into_completion(struct ibv_wc *completion) {
-    if (completion->status != IBV_WC_SUCCESS && atomic_exchange(&has_dropped, false))
+    if (completion->status == IBV_WC_LOC_PROT_ERR && atomic_exchange(&has_dropped, false))
         completion->status = IBV_WC_RETRY_EXC_ERR;
 }
 

@@ -12,7 +12,7 @@
 struct model {
     const char *name;
     uint32_t message_size, inline_size;
-    int send_depth, completion_depth, receive_depth;
+    int queue_depth, completion_depth;
     int reads; /* outstanding, in each direction */
     enum ibv_mtu mtu;
     bool infiniband, has_windows;
@@ -42,6 +42,6 @@ void count_cm_connection(void);
 /* faults.c: alters a request or a completion as the faults that were asked for require. */
 void inject_into_request(struct ibv_send_wr *request);
 void inject_into_completion(struct ibv_wc *completion);
-bool are_send_completions_withheld(void);
+bool are_completions_withheld(void);
 
 #endif

@@ -8,16 +8,16 @@
 #include <string.h>
 
 static const struct model MODELS[] = {
-    /* name, message, inline, sends, completions, receives, reads, MTU, InfiniBand, windows */
-    {"plain", ANY, ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, true},
-    {"infiniband", ANY, ANY, ANY, ANY, ANY, ANY, IBV_MTU_2048, true, true},
-    {"no-windows", ANY, ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, false},
+    /* name, message, inline, queues, completions, reads, MTU, InfiniBand, windows */
+    {"plain", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, true},
+    {"infiniband", ANY, ANY, ANY, ANY, ANY, IBV_MTU_2048, true, true},
+    {"no-windows", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, false},
     /* Its port is down. */
-    {"unusable", 0, 0, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, true},
+    {"unusable", 0, 0, ANY, ANY, ANY, IBV_MTU_4096, false, true},
     /* Longer messages must be cut, and none may go inline. */
-    {"short-messages", 16384, 0, ANY, ANY, ANY, ANY, IBV_MTU_1024, false, true},
+    {"short-messages", 16384, 0, ANY, ANY, ANY, IBV_MTU_1024, false, true},
     /* Any burst fills every queue. */
-    {"shallow-queues", 65536, 32, 16, 127, 32, 1, IBV_MTU_4096, false, true},
+    {"shallow-queues", 65536, 32, 16, 127, 1, IBV_MTU_4096, false, true},
 };
 
 const struct model *model;

@@ -7,7 +7,6 @@
 #include <errno.h>
 #include <pthread.h>
 #include <stdlib.h>
-#include <sys/param.h>
 
 enum { MAX_PAIRS = 64 };
 
@@ -17,6 +16,7 @@ struct pair {
     bool signals_all;
     bool failed; /* from then on every request completes, signalled or not */
     uint64_t posted, retired;
+    uint32_t receives; /* posted, and not yet polled */
     bool *signalled; /* for each place in the send queue */
 };
 
@@ -27,9 +27,6 @@ static struct shim_counts counts;
 static struct pair pairs[MAX_PAIRS];
 static struct ibv_qp *newest;
 static _Atomic enum ibv_wc_status first_failure;
-
-/* Photon has one shared receive queue, unless its config asks for more. */
-static uint32_t receive_room, receives_posted;
 
 static void unlock(int *unused) {
     (void)unused;
@@ -85,20 +82,13 @@ int ibv_resize_cq(struct ibv_cq *queue, int size) {
     return error;
 }
 
-struct ibv_srq *ibv_create_srq(struct ibv_pd *domain, struct ibv_srq_init_attr *wanted) {
-    uint32_t depth = wanted->attr.max_wr;
-    REQUIRE(depth <= (uint32_t)model->receive_depth, "a receive queue of %u is too deep", depth);
-    struct ibv_srq *queue = REAL(ibv_create_srq)(domain, wanted);
-    LOCK_UNTIL_RETURN;
-    receive_room = wanted->attr.max_wr = depth;
-    receives_posted = 0;
-    return queue;
-}
-
 struct ibv_qp *ibv_create_qp(struct ibv_pd *domain, struct ibv_qp_init_attr *wanted) {
     struct ibv_qp_cap room = wanted->cap;
-    REQUIRE(room.max_send_wr <= (uint32_t)model->send_depth, "a send queue of %u is too deep",
+    REQUIRE(room.max_send_wr <= (uint32_t)model->queue_depth, "a send queue of %u is too deep",
             room.max_send_wr);
+    REQUIRE(room.max_recv_wr <= (uint32_t)model->queue_depth, "a receive queue of %u is too deep",
+            room.max_recv_wr);
+    REQUIRE(!wanted->srq, "not every adapter has shared receive queues");
     /* No query gives the inline limit, so asking for too much is how one finds it. */
     if (room.max_inline_data > model->inline_size) {
         errno = EINVAL;
@@ -137,8 +127,8 @@ static void check_completions_fit(const struct ibv_cq *queue) {
     for (const struct pair *pair = pairs; pair < pairs + MAX_PAIRS; pair++) {
         if (pair->real && pair->real->send_cq == queue && !pair->failed)
             sends += pair->posted - pair->retired;
-        if (pair->real && pair->real->recv_cq == queue)
-            receives = receives_posted;
+        if (pair->real && pair->real->recv_cq == queue && !pair->failed)
+            receives += pair->receives;
     }
     REQUIRE(sends + receives <= (uint64_t)queue->cqe,
             "%zu sends and %zu receives could overflow a completion queue of %d", (size_t)sends,
@@ -182,29 +172,27 @@ static int post_send(struct ibv_qp *real, struct ibv_send_wr *first, struct ibv_
     return real_ops.post_send(real, first, refused);
 }
 
-static int post_receives(struct ibv_srq *queue, struct ibv_recv_wr *first,
+static int post_receives(struct ibv_qp *real, struct ibv_recv_wr *first,
                          struct ibv_recv_wr **refused) {
     LOCK_UNTIL_RETURN;
+    struct pair *pair = find_pair(real->qp_num);
     for (struct ibv_recv_wr *request = first; request; request = request->next)
-        REQUIRE(++receives_posted <= receive_room, "a receive queue of %u has overflowed",
-                receive_room);
-    for (const struct pair *pair = pairs; pair < pairs + MAX_PAIRS; pair++)
-        if (pair->real)
-            check_completions_fit(pair->real->recv_cq);
-    return real_ops.post_srq_recv(queue, first, refused);
+        REQUIRE(++pair->receives <= pair->room.max_recv_wr, "a receive queue of %u has overflowed",
+                pair->room.max_recv_wr);
+    check_completions_fit(real->recv_cq);
+    return real_ops.post_recv(real, first, refused);
 }
 
 static void retire(const struct ibv_wc *completion) {
     struct pair *pair = find_pair(completion->qp_num);
     if (completion->status != IBV_WC_SUCCESS) {
-        if (first_failure == IBV_WC_SUCCESS)
+        if (first_failure == IBV_WC_SUCCESS || first_failure == IBV_WC_WR_FLUSH_ERR)
             first_failure = completion->status;
-        /* A failure does not say which queue it came from, so it may have been a receive. */
-        receives_posted -= MIN(receives_posted, 1);
         if (pair)
             pair->failed = true;
     } else if (completion->opcode & IBV_WC_RECV) {
-        receives_posted -= MIN(receives_posted, 1);
+        if (pair)
+            pair->receives--;
     } else {
         counts.send_completions++;
         while (pair && !pair->failed && !pair->signalled[pair->retired++ % pair->room.max_send_wr]) {
@@ -214,7 +202,7 @@ static void retire(const struct ibv_wc *completion) {
 
 static int poll(struct ibv_cq *queue, int most, struct ibv_wc *completions) {
     LOCK_UNTIL_RETURN;
-    if (are_send_completions_withheld() && newest && queue == newest->send_cq)
+    if (are_completions_withheld() && newest && queue == newest->send_cq)
         return 0;
     int count = real_ops.poll_cq(queue, most, completions);
     for (int i = 0; i < count; i++) {
@@ -228,6 +216,6 @@ void watch_queues(struct ibv_context *context) {
     LOCK_UNTIL_RETURN;
     real_ops = context->ops;
     context->ops.post_send = post_send;
-    context->ops.post_srq_recv = post_receives;
+    context->ops.post_recv = post_receives;
     context->ops.poll_cq = poll;
 }

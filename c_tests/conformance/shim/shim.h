@@ -41,7 +41,7 @@ struct shim_address {
 #pragma weak shim_break_newest_queue_pair
 #pragma weak shim_newest_remote_key
 #pragma weak shim_replace_next_remote_key
-#pragma weak shim_withhold_send_completions
+#pragma weak shim_withhold_completions
 #pragma weak shim_limit_path_mtu
 
 struct shim_counts shim_counts(void);
@@ -57,7 +57,7 @@ uint32_t shim_newest_remote_key(void);
 void shim_replace_next_remote_key(uint32_t key);
 
 /* While this is on, work seems not to end. */
-void shim_withhold_send_completions(bool withhold);
+void shim_withhold_completions(bool withhold);
 
 /* From now on a longer request goes unanswered, as behind a switch that drops long packets. */
 void shim_limit_path_mtu(uint32_t bytes);

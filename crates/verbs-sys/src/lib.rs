@@ -36,8 +36,8 @@ driver_calls! {
     fn ibv_req_notify_cq = req_notify_cq(queue: *mut ibv_cq, solicited_only: c_int);
     /// Posts a list of work requests to a send queue.
     fn ibv_post_send = post_send(pair: *mut ibv_qp, first: *mut ibv_send_wr, refused: *mut *mut ibv_send_wr);
-    /// Posts a list of buffers to a shared receive queue.
-    fn ibv_post_srq_recv = post_srq_recv(queue: *mut ibv_srq, first: *mut ibv_recv_wr, refused: *mut *mut ibv_recv_wr);
+    /// Posts a list of buffers to a receive queue.
+    fn ibv_post_recv = post_recv(pair: *mut ibv_qp, first: *mut ibv_recv_wr, refused: *mut *mut ibv_recv_wr);
 }
 
 /// Makes a memory window. It gives null if that fails, or if the driver has none.

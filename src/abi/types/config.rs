@@ -36,7 +36,7 @@ pub struct photon_cfg_ibv_t {
     pub use_cma: c_int,
     /// Whether to use unreliable datagrams.
     pub use_ud: c_int,
-    /// The number of shared receive queues.
+    /// Ignored: each peer has a receive queue of its own.
     pub num_srq: c_int,
     /// The multicast prefix for unreliable datagrams.
     pub ud_gid_prefix: *const c_char,

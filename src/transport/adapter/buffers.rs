@@ -1,5 +1,6 @@
 //! Pinned buffers of the library's own, one frame each.
 
+use super::driver::Receive;
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::sys::bytes::Destination;
@@ -9,6 +10,7 @@ pub struct Buffers {
     /// Declared first, so that it is dropped before its memory.
     pin: Pin,
     memory: Mapping,
+    count: usize,
     size: usize,
 }
 
@@ -19,7 +21,16 @@ impl Buffers {
         let memory = Mapping::private(len as usize);
         let memory = memory.map_err(|_| PinFailure { len, cause: OsError(libc::ENOMEM) })?;
         let start = memory.address() as u64;
-        Ok(Self { pin: pinner.pin(Extent { start, end: start + len }, rights)?, memory, size })
+        Ok(Self {
+            pin: pinner.pin(Extent { start, end: start + len }, rights)?,
+            memory,
+            count,
+            size,
+        })
+    }
+
+    pub fn count(&self) -> usize {
+        self.count
     }
 
     pub fn key(&self) -> u64 {
@@ -28,6 +39,12 @@ impl Buffers {
 
     pub fn get(&self, index: usize) -> Destination<'_> {
         self.memory.bytes().part(index * self.size, self.size)
+    }
+
+    /// A buffer for the adapter to fill. Whoever posts it must see that it outlives that.
+    pub fn receive(&self, index: u16) -> Receive {
+        // SAFETY: nothing but the unsafe functions that post it use the bytes of a `Receive`.
+        Receive { index, bytes: unsafe { self.lend(index.into()) }, key: self.key() }
     }
 
     /// A buffer to give to the adapter.

@@ -1,121 +1,25 @@
 //! One end of a connection through an adapter.
 
-use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::completion_queue::{ChannelKey, CompletionQueue, Completions};
+use super::completion_queue::ChannelKey;
+use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::transfers::Transfers;
-use super::{AdapterTransport, Event, Prefix, UNANSWERED, WINDOW};
-use crate::PeerId;
-use crate::error::{Fault, OsError, PinFailure, Refusal};
+use super::{Address, Event, UNANSWERED};
+use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, Key, MemoryWindow, Permission, Remote};
 use crate::sys::bytes::Source;
-use crate::sys::random;
 use crate::transport::{
     Attention, Capabilities, Channel, Frame, Header, Local, PollSet, Reach, Signal, TransferEnd,
-    Transport,
+    Transport, WireHeader,
 };
-
-/// How far out of order a healthy peer's frames can be. It covers the peer's window of frames and
-/// its answers to ours.
-const MOST_EARLY: u32 = 4 * WINDOW as u32;
 
 /// A provider that runs over sockets fails its work as soon as the peer has ended. Only the control
 /// socket can tell that this is why, so it gets so long to do that.
 const WAIT_FOR_CAUSE: Duration = Duration::from_millis(200);
-
-/// The receiving side of a channel. It takes completions from the peer's completion queue, and puts
-/// the frames in order.
-pub struct ReceiveQueue {
-    pub transport: Arc<AdapterTransport>,
-    completion_queue: Arc<CompletionQueue>,
-    /// The key that the peer's frames must carry.
-    pub channel_key: ChannelKey,
-    completions: Completions,
-    /// How many of the oldest arrivals have been taken, and not yet given back.
-    taken: usize,
-    /// The number of the next frame.
-    next: u32,
-    /// Copies of the frames that arrived early, by number. If they kept their receive buffers, none
-    /// might be left for the frames that they overtook.
-    early: BTreeMap<u32, Vec<u8>>,
-}
-
-impl ReceiveQueue {
-    /// Opens the completion queue with this `index`.
-    pub fn open(
-        transport: Arc<AdapterTransport>,
-        index: PeerId,
-        signal: Arc<Signal>,
-    ) -> Result<Self, Fault> {
-        let new_queue = || Arc::new(CompletionQueue::new(transport.receive_count, signal));
-        let completion_queue =
-            transport.completion_queues[index as usize].get_or_init(new_queue).clone();
-        let channel_key = completion_queue.open(index, u32::from_ne_bytes(random::bytes()?));
-        let channel_key = channel_key.ok_or(Fault::Connect(OsError(libc::EISCONN)))?;
-        let completions = Completions::with_room_for(transport.receive_count);
-        Ok(Self {
-            transport,
-            completion_queue,
-            channel_key,
-            completions,
-            taken: 0,
-            next: 0,
-            early: BTreeMap::new(),
-        })
-    }
-
-    /// The prefix and the body of the collected frame at this `position`.
-    fn arrival(&self, position: usize) -> Option<(Prefix, Source<'_>)> {
-        Prefix::split_off(self.transport.frame(*self.completions.arrivals.get(position)?))
-    }
-
-    fn peek(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        while !self.early.contains_key(&self.next)
-            && let Some((prefix, _)) = self.arrival(self.taken)
-            && prefix.number != self.next
-        {
-            let copy = self.transport.frame(self.completions.arrivals[self.taken]).to_vec();
-            let number = prefix.number.get();
-            if number.wrapping_sub(self.next) >= MOST_EARLY
-                || self.early.insert(number, copy).is_some()
-            {
-                return Err(Fault::Protocol("a frame is far out of order"));
-            }
-            self.taken += 1;
-            self.repost();
-        }
-        let early = self.early.get(&self.next).and_then(|copy| Prefix::split_off(copy[..].into()));
-        match early.or_else(|| self.arrival(self.taken)) {
-            Some((prefix, body)) => Ok(Some(Frame::whole(prefix.header.into(), body))),
-            None => self.completions.failure.map_or(Ok(None), Err),
-        }
-    }
-
-    fn advance(&mut self) {
-        self.taken += usize::from(self.early.remove(&self.next).is_none());
-        self.next = self.next.wrapping_add(1);
-    }
-
-    /// Returns the buffers of the frames that have been taken.
-    fn repost(&mut self) {
-        if self.taken > 0 {
-            let taken = self.completions.arrivals.drain(..mem::take(&mut self.taken));
-            self.transport.repost(taken.map(|arrival| arrival.index));
-        }
-    }
-}
-
-impl Drop for ReceiveQueue {
-    fn drop(&mut self) {
-        self.completion_queue.close(&mut self.completions);
-        self.taken = self.completions.arrivals.len();
-        self.repost();
-    }
-}
 
 /// How a channel that has its adapter to itself is polled: all the time while it is watched, and
 /// otherwise when the adapter's event descriptor shows in the poll set.
@@ -125,14 +29,21 @@ pub struct Dedicated {
     pub is_watched: bool,
 }
 
+/// What the two ends have agreed.
+pub struct Terms {
+    /// The key that our frames must carry, if they land in shared buffers.
+    pub their_key: ChannelKey,
+    /// The buffers of both have at least so many bytes.
+    pub buffer_size: usize,
+    pub window: u16,
+}
+
 pub struct AdapterChannel {
-    /// Declared first, so that it stops before the pins of its work are released.
+    /// Declared first, so that it stops before its receive buffers and its pins are released.
     pub queue: SendQueue,
     transfers: Transfers,
     receiver: ReceiveQueue,
-    /// The key that our frames must carry.
-    their_key: ChannelKey,
-    frame_len: usize,
+    terms: Terms,
     sent: u32,
     is_binding: bool,
     failed_at: Option<Instant>,
@@ -140,25 +51,13 @@ pub struct AdapterChannel {
 }
 
 impl AdapterChannel {
-    /// A channel whose buffers, and whose peer's, have at least `buffer_size` bytes.
-    pub fn new(
-        receiver: ReceiveQueue,
-        queue: SendQueue,
-        their_key: ChannelKey,
-        buffer_size: usize,
-    ) -> Self {
-        let (transfers, frame_len) = (Transfers::default(), buffer_size - size_of::<Prefix>());
-        Self {
-            queue,
-            transfers,
-            receiver,
-            their_key,
-            frame_len,
-            sent: 0,
-            is_binding: false,
-            failed_at: None,
-            dedicated: None,
-        }
+    pub fn new(queue: SendQueue, receiver: ReceiveQueue, terms: Terms) -> Self {
+        let (transfers, sent, is_binding, failed_at, dedicated) = Default::default();
+        Self { queue, transfers, receiver, terms, sent, is_binding, failed_at, dedicated }
+    }
+
+    fn frame_len(&self) -> usize {
+        self.terms.buffer_size - size_of::<Address>() - size_of::<WireHeader>()
     }
 
     /// Says whether the path is known to work. The end that `dialed` sends a frame to find out, and
@@ -167,13 +66,13 @@ impl AdapterChannel {
     pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
         self.receiver.transport.drain_completions();
         self.progress(false);
-        if self.receiver.next == 0 && self.receiver.peek()?.is_some() {
+        if !self.receiver.has_heard() && self.receiver.peek()?.is_some() {
             self.receiver.advance();
-            self.receiver.repost();
+            self.release(0, false);
         }
-        let has_heard = self.receiver.next > 0;
+        let has_heard = self.receiver.has_heard();
         if self.sent == 0 && (dialed || has_heard) {
-            self.send(Header::default(), vec![0; self.frame_len][..].into());
+            self.send(Header::default(), vec![0; self.frame_len()][..].into());
             self.flush(false);
         }
         self.receiver
@@ -201,10 +100,10 @@ impl AdapterChannel {
 impl Channel for AdapterChannel {
     fn capabilities(&self) -> Capabilities {
         Capabilities {
-            window: WINDOW,
+            window: self.terms.window,
             allocates_to_receive: !self.queue.capacity.in_order,
             orders_frames_after_writes: self.queue.capacity.in_order,
-            ..Capabilities::frames_only(self.receiver.transport.kind().c_name(), self.frame_len)
+            ..Capabilities::frames_only(self.receiver.transport.kind().c_name(), self.frame_len())
         }
     }
 
@@ -218,12 +117,9 @@ impl Channel for AdapterChannel {
             && !self.transfers.is_staging()
             && self.receiver.completions.failure.is_none();
         if has_room {
-            let prefix = Prefix {
-                channel_key: self.their_key.0.into(),
-                number: self.sent.into(),
-                header: header.into(),
-            };
-            self.queue.stage_frame(&prefix, body);
+            let (channel_key, number) = (self.terms.their_key.0.into(), self.sent.into());
+            let address = self.receiver.is_shared().then_some(Address { channel_key, number });
+            self.queue.stage_frame(address, header.into(), body);
             self.sent = self.sent.wrapping_add(1);
         }
         has_room
@@ -282,24 +178,19 @@ impl Channel for AdapterChannel {
     }
 
     fn release(&mut self, _: u16, _: bool) {
-        self.receiver.repost();
+        self.receiver.repost(&mut *self.queue.driver);
     }
 
     fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {
         let receiver = &mut self.receiver;
         receiver.completion_queue.collect(&mut receiver.completions);
-        let frames = (receiver.taken..).map_while(|position| receiver.arrival(position));
-        let in_order = (0..)
-            .zip(frames)
-            .take_while(|(ahead, (prefix, _))| prefix.number == receiver.next.wrapping_add(*ahead));
-        in_order.map(|(_, (prefix, body))| Frame::whole(prefix.header.into(), body)).all(visit);
+        receiver.frames().all(visit);
     }
 
     fn is_busy(&self) -> bool {
-        let ReceiveQueue { completions, taken, .. } = &self.receiver;
         self.queue.has_staged()
-            || completions.failure.is_some()
-            || completions.arrivals.len() > *taken
+            || self.receiver.completions.failure.is_some()
+            || self.receiver.has_arrivals()
     }
 
     fn set_watched(&mut self, watched: bool) {

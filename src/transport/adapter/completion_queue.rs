@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
 
-use super::driver::{DEEPEST_QUEUE, QueueId};
+use super::driver::{DEEPEST_QUEUE, FLUSHED, QueueId};
 use crate::PeerId;
 use crate::error::Fault;
 use crate::memory::Pin;
@@ -39,7 +39,7 @@ impl Completions {
     }
 
     pub fn fail(&mut self, fault: Fault) {
-        self.failure.get_or_insert(fault);
+        self.failure = self.failure.filter(|&earlier| earlier != FLUSHED).or(Some(fault));
     }
 }
 
@@ -145,6 +145,6 @@ impl CompletionQueue {
         taken.arrivals.extend(completions.arrivals.drain(..));
         taken.done |= mem::take(&mut completions.done);
         taken.is_bound |= mem::take(&mut completions.is_bound);
-        taken.failure = taken.failure.or(completions.failure.take());
+        completions.failure.take().into_iter().for_each(|fault| taken.fail(fault));
     }
 }

@@ -8,9 +8,10 @@ use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::buffers::Buffers;
-use super::channel::{AdapterChannel, Dedicated, ReceiveQueue};
+use super::channel::{AdapterChannel, Dedicated, Terms};
 use super::completion_queue::ChannelKey;
 use super::driver::Queue;
+use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::{AdapterTransport, USUAL_BUFFER};
 use crate::PeerId;
@@ -29,6 +30,7 @@ const TIMED_OUT: Fault = Fault::Adapter(
 struct Parameters {
     channel_key: U64,
     buffer_size: U16,
+    window: U16,
 }
 
 #[expect(clippy::large_enum_variant, reason = "one exists at a time, while connecting")]
@@ -61,11 +63,13 @@ impl ConnectingChannel {
     ) -> Result<Self, Fault> {
         let _reserved = StandardReserved::enter();
         let receiver = ReceiveQueue::open(transport.clone(), index, setup.signal.clone())?;
-        let queue =
-            transport.adapter.clone().open_queue(receiver.channel_key.queue(), setup.dialed)?;
+        let (id, own) = (receiver.channel_key.queue(), Vec::from_iter(receiver.own_receives()));
+        // SAFETY: wherever the two are kept, the queue is declared first, and so is dropped first.
+        let queue = unsafe { transport.adapter.clone().open_queue(id, setup.dialed, &own) }?;
         let ours = Parameters {
             channel_key: receiver.channel_key.0.into(),
             buffer_size: (transport.buffer_size as u16).into(),
+            window: receiver.window().into(),
         };
         let description = [ours.as_bytes(), queue.describe()].concat();
         let stage = Some(Stage::Connecting(queue, receiver));
@@ -90,13 +94,13 @@ impl ConnectingChannel {
             let Some(Stage::Connecting(queue, receiver)) = self.stage.take() else {
                 unreachable!()
             };
+            let terms = Terms {
+                their_key: ChannelKey(theirs.channel_key.get()),
+                buffer_size: size,
+                window: receiver.window().min(theirs.window.get()),
+            };
             let queue = SendQueue::new(queue, buffers, capacity);
-            self.stage = Some(Stage::Trying(AdapterChannel::new(
-                receiver,
-                queue,
-                ChannelKey(theirs.channel_key.get()),
-                size,
-            )));
+            self.stage = Some(Stage::Trying(AdapterChannel::new(queue, receiver, terms)));
         }
         let Some(Stage::Trying(channel)) = &mut self.stage else { return Ok(false) };
         let works = channel.try_path(self.setup.dialed)?;
@@ -114,8 +118,9 @@ impl Connecting for ConnectingChannel {
 
     fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
         let parsed = Parameters::read_from_prefix(theirs).ok();
-        let parsed =
-            parsed.filter(|(terms, _)| usize::from(terms.buffer_size.get()) >= USUAL_BUFFER);
+        let parsed = parsed.filter(|(terms, _)| {
+            usize::from(terms.buffer_size.get()) >= USUAL_BUFFER && terms.window > 0
+        });
         let (Some((terms, theirs)), Some(Stage::Connecting(queue, _))) = (parsed, &mut self.stage)
         else {
             return Err(Fault::Protocol("its end of the channel is malformed"));

@@ -21,6 +21,11 @@ pub const UNANSWERED: Fault = Fault::Adapter(
      up and on one fabric, and that every switch between them allows their MTU",
 );
 
+/// The fault of work that was posted to a queue which has failed. It may be reported ahead of the
+/// cause.
+pub const FLUSHED: Fault =
+    Fault::Adapter("the queue pair has failed, as it does when it refuses an access of the peer's");
+
 /// Identifies one queue by its peer and a generation, so that late completions of an earlier queue
 /// to that peer are recognised.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -64,7 +69,7 @@ pub struct Work {
     pub slot: u8,
     /// What it does.
     pub action: Action,
-    /// Never empty.
+    /// Only an inline write to a queue that keeps its work in order may have none.
     pub bytes: Source<'static>,
     /// The key of the pin around the bytes, or `None` if they are to go inline.
     pub key: Option<u64>,
@@ -74,10 +79,10 @@ pub struct Work {
     pub signalled: bool,
 }
 
-/// A buffer for the next send of any peer.
+/// A buffer for a peer's send.
 #[derive(Clone, Copy, Debug)]
 pub struct Receive {
-    /// Comes back in [`Event::Received`].
+    /// Comes back in [`Event::Received`] or [`Event::Arrived`].
     pub index: u16,
     /// Where the adapter puts the frame.
     pub bytes: Destination<'static>,
@@ -88,13 +93,15 @@ pub struct Receive {
 /// What an adapter reports.
 #[derive(Clone, Copy, Debug)]
 pub enum Event {
-    /// A receive buffer has come back with this many bytes, which are none if it failed.
+    /// A shared receive buffer has come back with this many bytes, which are none if it failed.
     Received {
         /// As it was posted.
         index: u16,
         /// At most its length.
         len: usize,
     },
+    /// The next of a queue's own receive buffers, which has this index, holds so many bytes.
+    Arrived(QueueId, u16, u16),
     /// The work in this slot of a queue has succeeded.
     Done(QueueId, u8),
     /// A queue's pending [`MemoryWindow`] has taken effect.
@@ -145,16 +152,32 @@ pub trait Adapter: Pinner {
     /// The device.
     fn device(&self) -> Device;
 
-    /// Makes a queue, of which the end that `dialed` is the active one.
-    fn open_queue(self: Arc<Self>, id: QueueId, dialed: bool) -> Result<Box<dyn Queue>, Fault>;
+    /// Whether all peers' sends land in the same buffers. Otherwise each queue has its own, and
+    /// must keep its work [in order](Capacity::in_order).
+    fn shares_receives(&self) -> bool;
 
-    /// Posts up to [`RECEIVE_BATCH`](super::RECEIVE_BATCH) receive buffers, in order, and returns
-    /// how many the adapter took.
+    /// Makes a queue, of which the end that `dialed` is the active one. It posts its `own` receive
+    /// buffers as soon as it can.
+    ///
+    /// # Safety
+    /// Those must stay valid until the queue is dropped, and each must be used by nothing else
+    /// until it comes back in [`Event::Arrived`].
+    unsafe fn open_queue(
+        self: Arc<Self>,
+        id: QueueId,
+        dialed: bool,
+        own: &[Receive],
+    ) -> Result<Box<dyn Queue>, Fault>;
+
+    /// Posts a few shared receive buffers, in order, and
+    /// returns how many the adapter took.
     ///
     /// # Safety
     /// Each buffer must stay valid, and be used by nothing else, until it comes back in
     /// [`Event::Received`], or until the adapter has been stopped and the buffer's pin dropped.
-    unsafe fn post_receives(&self, receives: &[Receive]) -> usize;
+    unsafe fn post_receives(&self, _: &[Receive]) -> usize {
+        0
+    }
 
     /// Reports a batch of events, and says whether there may be more. One thread at a time polls.
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool;
@@ -192,6 +215,14 @@ pub trait Queue: Send + Display {
     /// [cancelled](Self::cancel), or [hold](Self::hold) the bytes, or they must stay valid until
     /// the adapter has stopped.
     unsafe fn post(&mut self, batch: &[Work]) -> Result<usize, Fault>;
+
+    /// Posts again the oldest `count` of its own receive buffers that have come back.
+    ///
+    /// # Safety
+    /// So many must have come back, and nothing else may use them until they do so again.
+    unsafe fn repost_receives(&mut self, _count: usize) -> Result<(), Fault> {
+        Ok(())
+    }
 
     /// Returns only once no read or write that was posted can touch its memory again. The queue is
     /// then of no more use. It may `poll` the adapter meanwhile.

@@ -51,6 +51,8 @@ struct Side {
     queue: Option<QueueId>,
     flights: VecDeque<Flight>,
     receives: VecDeque<Receive>,
+    /// The queue's own buffers that have come back, oldest first.
+    filled: VecDeque<Receive>,
     /// Each with the number of its work, if it is a completion.
     events: VecDeque<(Event, usize)>,
     /// How much work has been posted, and how much of it the queue's owner may know to be done.
@@ -100,12 +102,16 @@ impl Network {
         let queue = ours.queue.expect("a queue has work");
         match work.action {
             Action::Send => {
-                let Receive { index, bytes, key } = theirs.receives.pop_front().unwrap();
+                let receive @ Receive { index, bytes, key } = theirs.receives.pop_front().unwrap();
                 if theirs.pins.contains_key(&key) {
                     bytes.part(0, len).copy_from(source);
-                    theirs.events.push_back((Event::Received { index, len }, 0));
+                    theirs.filled.push_back(receive);
+                    let own = theirs.queue.filter(|_| self.capacity.in_order);
+                    let arrived = own.map(|queue| Event::Arrived(queue, index, len as u16));
+                    theirs.events.push_back((arrived.unwrap_or(Event::Received { index, len }), 0));
                 }
             }
+            Action::Write(_) if len == 0 => {}
             Action::Write(at) | Action::Read(at) => {
                 let memory = &self.memories[1 - from];
                 if !memory.contains(at.address, len as u64) {
@@ -233,9 +239,21 @@ impl Adapter for Mock {
         Device::local(c"mock")
     }
 
-    fn open_queue(self: Arc<Self>, id: QueueId, _: bool) -> Result<Box<dyn Queue>, Fault> {
-        self.network.lock().sides[self.side].queue = Some(id);
-        Ok(Box::new(MockQueue(self)))
+    fn shares_receives(&self) -> bool {
+        !self.network.lock().capacity.in_order
+    }
+
+    unsafe fn open_queue(
+        self: Arc<Self>,
+        id: QueueId,
+        _: bool,
+        own: &[Receive],
+    ) -> Result<Box<dyn Queue>, Fault> {
+        let side = &mut self.network.lock().sides[self.side];
+        (side.queue, side.posted, side.known_done) = (Some(id), 0, 0);
+        side.filled.clear();
+        side.receives.extend(own);
+        Ok(Box::new(MockQueue(self.clone())))
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> usize {
@@ -291,7 +309,7 @@ impl Queue for MockQueue {
             side.known_done += usize::from(!capacity.in_order && !work.signalled);
             let is_reading =
                 side.flights.iter().any(|it| matches!(it.work.action, Action::Read(_)));
-            let is_write = matches!(work.action, Action::Write(_));
+            let is_write = matches!(work.action, Action::Write(_)) && !work.bytes.is_empty();
             assert!(!(is_reading && is_write), "a write may overtake a read");
             let longest = match (work.key, work.action) {
                 (None, Action::Read(_)) => 0,
@@ -299,12 +317,18 @@ impl Queue for MockQueue {
                 (Some(_), Action::Send) => USUAL_BUFFER,
                 (Some(_), _) => capacity.longest_transfer,
             };
-            assert!((1..=longest).contains(&work.bytes.len()), "{work:?} is beyond the limits");
+            assert!(work.bytes.len() <= longest, "{work:?} is beyond the limits");
             let copy = work.key.is_none().then(|| work.bytes.to_vec());
             let flight = Flight { work, copy, number: side.posted, is_end_placed: false };
             side.flights.extend(side.queue.map(|_| flight));
         }
         Ok(taken)
+    }
+
+    unsafe fn repost_receives(&mut self, count: usize) -> Result<(), Fault> {
+        let side = &mut self.0.network.lock().sides[self.0.side];
+        side.receives.extend(side.filled.drain(..count));
+        Ok(())
     }
 
     fn cancel(&mut self, _: &dyn Fn()) -> Result<(), Fault> {
@@ -323,6 +347,8 @@ impl Drop for MockQueue {
     fn drop(&mut self) {
         let is_send = |flight: &Flight| matches!(flight.work.action, Action::Send);
         // As with a real adapter, only cancelling ends a transfer.
-        self.0.network.lock().sides[self.0.side].flights.retain(|flight| !is_send(flight));
+        let Network { sides, capacity, .. } = &mut *self.0.network.lock();
+        sides[self.0.side].flights.retain(|flight| !is_send(flight));
+        sides[self.0.side].receives.retain(|_| !capacity.in_order);
     }
 }

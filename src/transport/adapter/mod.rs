@@ -1,7 +1,7 @@
 //! Channels through a network adapter, written once for every library that drives one.
 //!
-//! Frames are sends, into receive buffers that all peers share. Where the adapter can be trusted
-//! with keys, direct transfers are its writes and reads, straight between the callers' pinned
+//! Frames are sends, into receive buffers of the channel's own, or into some that all peers share.
+//! Where the adapter can be trusted with keys, direct transfers are its writes and reads, straight between the callers' pinned
 //! buffers. Whichever thread polls the adapter dispatches its completions into the channels'
 //! completion queues.
 
@@ -12,13 +12,15 @@ mod connecting;
 mod driver;
 #[cfg(test)]
 pub mod mock;
+mod receive_queue;
 mod send_queue;
+mod shared_receives;
 mod transfers;
 
 use std::os::fd::BorrowedFd;
+use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock};
 
-use arrayvec::ArrayVec;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -26,9 +28,12 @@ use self::buffers::Buffers;
 use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions};
 use self::connecting::ConnectingChannel;
 pub use self::driver::{
-    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, Queue, QueueId, Receive, UNANSWERED, Work,
+    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, FLUSHED, Queue, QueueId, Receive, UNANSWERED,
+    Work,
 };
-use super::{Attention, Connecting, Device, Setup, Transport, WireHeader};
+use self::receive_queue::FEWEST_RECEIVES;
+use self::shared_receives::SharedReceives;
+use super::{Attention, Connecting, Device, Setup, Transport};
 use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, Pin, Pinner, Registry, Rights};
 use crate::peer_set::ReadySet;
@@ -40,37 +45,30 @@ use crate::{PeerId, log};
 /// The size of a send or receive buffer, where long transfers do not go through them.
 pub const USUAL_BUFFER: usize = 2048;
 
-/// The receive buffers that a rank has unless the config or the device says otherwise.
+/// The receive buffers that a rank has where all its peers share them.
 pub const USUAL_RECEIVES: usize = 512;
 
-/// The most frames that may be unacknowledged, which bounds how many of the peer's receive buffers
-/// one sender can fill.
+/// The most frames that may be unacknowledged, which bounds how many of the peer's shared receive
+/// buffers one sender can fill.
 const WINDOW: u16 = 128;
 
-/// The receive buffers that one peer can fill, with some to spare.
-pub const DEDICATED_RECEIVES: usize = WINDOW as usize + 2 * RECEIVE_BATCH;
-
-/// Receive buffers go back to the adapter so many at a time.
-pub const RECEIVE_BATCH: usize = 16;
-
-/// What precedes the body in a send. A change here needs a new
+/// What precedes the header of a frame that lands in a shared buffer. A change here needs a new
 /// [`WIRE_VERSION`](crate::WIRE_VERSION).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct Prefix {
+struct Address {
     /// The key that the receiver gave this channel while connecting. It identifies the sender, and
     /// nobody else knows it.
     channel_key: U64,
-    /// How many frames the sender had sent before, since not every adapter keeps their order.
+    /// How many frames the sender had sent before, since such an adapter may not keep their order.
     number: U32,
-    header: WireHeader,
 }
 
-impl Prefix {
-    /// The prefix of `frame`, and its body.
+impl Address {
+    /// The address of `frame`, and the rest of it.
     fn split_off(frame: Source<'_>) -> Option<(Self, Source<'_>)> {
-        let (prefix, body) = frame.split(size_of::<Self>().min(frame.len()));
-        Some((prefix.read()?, body))
+        let (address, rest) = frame.split(size_of::<Self>().min(frame.len()));
+        Some((address.read()?, rest))
     }
 }
 
@@ -89,7 +87,7 @@ pub fn does_fork_copy_pinned_pages() -> bool {
 pub struct Opened {
     /// The adapter.
     pub adapter: Arc<dyn Adapter>,
-    /// How many receive buffers it takes.
+    /// How many receive buffers it takes: in all if they are shared, and otherwise for each queue.
     pub receives: usize,
     /// The size of each.
     pub buffer_size: usize,
@@ -102,12 +100,11 @@ pub struct Opened {
 /// An adapter, and what its channels share.
 pub struct AdapterTransport {
     adapter: Arc<dyn Adapter>,
-    receives: Buffers,
+    shared: Option<SharedReceives>,
     receive_count: usize,
     buffer_size: usize,
-    /// The receive buffers that neither the adapter nor a channel has. It has capacity for all, so
-    /// it never allocates.
-    idle: Mutex<Vec<u16>>,
+    /// How many exist, or are being made.
+    channels: AtomicUsize,
     /// The registry whose pins are this adapter's, if there is one.
     registry: Option<&'static Registry>,
     polling: Mutex<()>,
@@ -122,23 +119,26 @@ impl AdapterTransport {
         peers: u32,
         registry: Option<&'static Registry>,
     ) -> Result<Self, PinFailure> {
-        let transport = Self {
-            receives: Buffers::new(receives, buffer_size, &*adapter)?,
+        let shared = match adapter.shares_receives() {
+            true => Some(SharedReceives::new(receives, buffer_size, &*adapter)?),
+            // One that cannot pin enough for any channel had better be passed over now.
+            false => Buffers::new(2 * FEWEST_RECEIVES, buffer_size, &*adapter).map(|_| None)?,
+        };
+        Ok(Self {
+            shared,
             adapter,
             receive_count: receives,
             buffer_size,
-            idle: Mutex::new(Vec::with_capacity(receives)),
+            channels: AtomicUsize::new(0),
             registry: registry.filter(|_| pins),
             polling: Mutex::default(),
             completion_queues: (0..peers).map(|_| OnceLock::new()).collect(),
             ready: ReadySet::new(peers),
-        };
-        transport.repost(0..receives as u16);
-        Ok(transport)
+        })
     }
 
     /// Makes our end of a channel that has the adapter to itself. Its peer can then use nothing
-    /// but the windows that it is lent, and can starve nobody else of receive buffers.
+    /// but the windows that it is lent.
     pub fn prepare_dedicated(opened: Opened, setup: Setup) -> Result<Box<dyn Connecting>, Fault> {
         Ok(Box::new(ConnectingChannel::new(Arc::new(Self::new(opened, 1, None)?), 0, setup, true)?))
     }
@@ -154,32 +154,6 @@ impl AdapterTransport {
         };
         let borrowed = self.registry.and_then(|registry| registry.pin_around(extent, write));
         borrowed.or_else(own).ok_or(Refusal::Unpinnable)
-    }
-
-    fn frame(&self, Arrival { index, len }: Arrival) -> Source<'_> {
-        self.receives.get(index.into()).as_source().part(0, len.into())
-    }
-
-    fn repost(&self, buffers: impl Iterator<Item = u16>) {
-        let mut idle = self.idle.lock();
-        idle.extend(buffers);
-        // With few buffers, none can be left waiting for a batch to fill.
-        while idle.len() > (self.receive_count / 8).min(RECEIVE_BATCH - 1) {
-            let receive = |&index: &u16| {
-                // SAFETY: the adapter uses no receive buffer once it is stopped and the pin
-                // dropped.
-                let bytes = unsafe { self.receives.lend(index.into()) };
-                Receive { index, bytes, key: self.receives.key() }
-            };
-            let batch = idle.iter().rev().take(RECEIVE_BATCH).map(receive);
-            let batch: ArrayVec<_, RECEIVE_BATCH> = batch.collect();
-            // SAFETY: the buffers were idle, and `drop` stops the adapter before it frees them.
-            let (taken, before) = (unsafe { self.adapter.post_receives(&batch) }, idle.len());
-            idle.truncate(before - taken);
-            if taken < batch.len() {
-                break;
-            }
-        }
     }
 
     /// Has `deliver` add to the completion queue of `peer`, and says whether it did.
@@ -201,19 +175,10 @@ impl AdapterTransport {
         };
         match event {
             Event::Received { index, len } => {
-                let arrival = Arrival { index, len: len.min(self.buffer_size) as u16 };
-                let is_delivered =
-                    Prefix::split_off(self.frame(arrival)).is_some_and(|(prefix, _)| {
-                        let shown = ChannelKey(prefix.channel_key.get());
-                        let write =
-                            |completions: &mut Completions| completions.arrivals.push_back(arrival);
-                        self.deliver(shown.queue().peer(), |it| {
-                            it.deliver(|channel_key| channel_key == shown, write)
-                        })
-                    });
-                if !is_delivered {
-                    self.repost([index].into_iter());
-                }
+                self.dispatch_shared(Arrival { index, len: len.min(self.buffer_size) as u16 })
+            }
+            Event::Arrived(id, index, len) => {
+                to_queue(id, &|completions| completions.arrivals.push_back(Arrival { index, len }))
             }
             Event::Done(id, slot) => _ = self.deliver(id.peer(), |it| it.deliver_done(id, slot)),
             Event::Bound(id) => to_queue(id, &|completions| completions.is_bound = true),
@@ -225,6 +190,19 @@ impl AdapterTransport {
                     });
                 }
             }
+        }
+    }
+
+    /// Gives a frame in a shared buffer to the channel whose key it shows, or else drops it.
+    fn dispatch_shared(&self, arrival: Arrival) {
+        let Some(shared) = &self.shared else { return };
+        let is_delivered = Address::split_off(shared.frame(arrival)).is_some_and(|(address, _)| {
+            let shown = ChannelKey(address.channel_key.get());
+            let write = |completions: &mut Completions| completions.arrivals.push_back(arrival);
+            self.deliver(shown.queue().peer(), |it| it.deliver(|key| key == shown, write))
+        });
+        if !is_delivered {
+            shared.repost([arrival.index].into_iter(), &*self.adapter);
         }
     }
 

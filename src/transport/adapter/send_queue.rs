@@ -4,11 +4,12 @@ use std::sync::Arc;
 
 use zerocopy::IntoBytes;
 
-use super::Prefix;
+use super::Address;
 use super::buffers::Buffers;
 use super::driver::{Action, Capacity, Queue, Target, Work};
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
+use crate::transport::WireHeader;
 
 /// Where work completes in order, only one request in this many is signalled.
 const SIGNAL_EVERY: usize = 32;
@@ -95,10 +96,17 @@ impl SendQueue {
         self.next
     }
 
-    pub fn stage_frame(&mut self, prefix: &Prefix, body: Source<'_>) {
-        let frame = self.next_buffer().part(0, size_of::<Prefix>() + body.len());
-        frame.part(0, size_of::<Prefix>()).copy_from(prefix.as_bytes().into());
-        frame.part(size_of::<Prefix>(), body.len()).copy_from(body);
+    #[inline]
+    pub fn stage_frame(&mut self, address: Option<Address>, header: WireHeader, body: Source<'_>) {
+        let (buffer, mut len) = (self.next_buffer(), 0);
+        let mut append = |bytes: Source<'_>| {
+            buffer.part(len, bytes.len()).copy_from(bytes);
+            len += bytes.len();
+        };
+        address.iter().for_each(|address| append(address.as_bytes().into()));
+        append(header.as_bytes().into());
+        append(body);
+        let frame = buffer.part(0, len);
         self.stage_send(frame);
         self.frames |= 1 << self.latest_slot();
     }
@@ -109,11 +117,11 @@ impl SendQueue {
     }
 
     /// How many frames are not known to be in the peer's buffers. The queue must keep its work in
-    /// order. If the latest are unsignalled, this stages a signalled send that the peer ignores, so
-    /// that a completion will come.
+    /// order. If the latest are unsignalled, this stages a signalled write of no bytes, which needs
+    /// no key and no receive buffer, so that a completion will come.
     pub fn unretired_frames(&mut self) -> u64 {
         if self.frames != 0 && self.unsignalled > 0 && self.has_room() {
-            self.stage_send(self.next_buffer().part(0, 1));
+            self.stage(Action::Write(Target { address: 0, key: 0 }), Source::EMPTY, None);
             self.signal();
         }
         self.frames.count_ones().into()

@@ -148,7 +148,16 @@ impl Adapter for Fabric {
         }
     }
 
-    fn open_queue(self: Arc<Self>, id: QueueId, _: bool) -> Result<Box<dyn Queue>, Fault> {
+    fn shares_receives(&self) -> bool {
+        true
+    }
+
+    unsafe fn open_queue(
+        self: Arc<Self>,
+        id: QueueId,
+        _: bool,
+        _: &[Receive],
+    ) -> Result<Box<dyn Queue>, Fault> {
         Ok(Box::new(PeerQueue::new(self, id)))
     }
 

@@ -18,52 +18,63 @@ use crate::error::{Fault, OsError};
 use crate::log;
 use crate::sys::cancellation;
 use crate::sys::poller::Poller;
-use crate::transport::adapter::{Event, QueueId, UNANSWERED};
+use crate::transport::adapter::{Event, FLUSHED, QueueId, UNANSWERED};
 
 const POLL_BATCH: usize = 16;
 
-/// The first queue for sends serves this many peers, and each later one as many as all before it.
-const FIRST_QUEUE_PEERS: usize = 8;
+/// The first queue has so many entries, and each later one as many as all before it.
+const FIRST_QUEUE_LEN: usize = 1536;
 
 /// The slot number in the work id of a memory window's binding. No other work uses it.
-pub const BIND_SLOT: u8 = u8::MAX;
+pub const BIND_SLOT: u16 = 1 << 8;
+
+/// Marks the slot number in a work id as the index of a receive buffer.
+pub const RECEIVE_FLAG: u16 = 1 << 15;
 
 /// The id of the work in `slot` of a queue pair.
-pub fn work_id(queue: QueueId, slot: u8) -> u64 {
-    u64::from(queue.0) << u8::BITS | u64::from(slot)
+#[inline]
+pub fn work_id(queue: QueueId, slot: u16) -> u64 {
+    u64::from(queue.0) << u16::BITS | u64::from(slot)
 }
 
-/// A completion queue for sends. It has an entry for every request that its queue pairs can hold,
-/// because a queue pair that fails reports even its unsignalled work. So it cannot overflow. The
-/// number of these queues grows as the logarithm of the number of peers.
-struct SendCompletions {
+/// It has an entry for every request that its queue pairs can hold, because a queue pair that fails
+/// reports even its unsignalled work. So it cannot overflow. The number of these queues grows as
+/// the logarithm of the number of peers.
+struct CompletionQueue {
     raw: Owned<ibv_cq>,
-    max_queue_pairs: usize,
-    taken: AtomicUsize,
-    next: OnceLock<Box<Self>>,
+    len: usize,
+    reserved: AtomicUsize,
+    next: OnceLock<Arc<Self>>,
+}
+
+/// A queue pair's share of a completion queue. It must be dropped before the [`Completions`].
+pub struct Reservation(Arc<CompletionQueue>, usize);
+
+impl Reservation {
+    pub fn queue(&self) -> *mut ibv_cq {
+        self.0.raw.as_ptr()
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.0.reserved.fetch_sub(self.1, Relaxed);
+    }
 }
 
 pub struct Completions {
-    sends: OnceLock<Box<SendCompletions>>,
-    receives: Owned<ibv_cq>,
+    first: OnceLock<Arc<CompletionQueue>>,
     /// Declared after its queues, and before its device.
     channel: Owned<ibv_comp_channel>,
     domain: Arc<Domain>,
     /// Watches the channel and the device.
     event_fd: Poller,
-    /// The depth of each send queue.
-    depth: usize,
     /// The number of queues that the config would like the peers spread over.
     spread: usize,
 }
 
 impl Completions {
-    pub fn new(
-        domain: Arc<Domain>,
-        receives: usize,
-        depth: usize,
-        spread: usize,
-    ) -> Result<Self, OsError> {
+    pub fn new(domain: Arc<Domain>, spread: usize) -> Result<Self, OsError> {
         let (verbs, context) = (domain.context.verbs, domain.context.as_ptr());
         let event_fd = Poller::new()?;
         // SAFETY: the device is open for as long as the channel, and each keeps its descriptor
@@ -81,66 +92,49 @@ impl Completions {
             channel
         };
         domain.silent_failures.iter().try_for_each(|checks| event_fd.add(&**checks, 0))?;
-        let receives = new_queue(&domain, &channel, receives)?;
-        Ok(Self { sends: OnceLock::new(), receives, channel, domain, event_fd, depth, spread })
+        Ok(Self { first: OnceLock::new(), channel, domain, event_fd, spread })
     }
 
-    pub fn for_receives(&self) -> *mut ibv_cq {
-        self.receives.as_ptr()
+    fn queues(&self) -> impl Iterator<Item = &Arc<CompletionQueue>> {
+        iter::successors(self.first.get(), |queue| queue.next.get())
     }
 
-    fn send_queues(&self) -> impl Iterator<Item = &SendCompletions> {
-        iter::successors(self.sends.get(), |queue| queue.next.get()).map(Box::as_ref)
-    }
-
-    /// A queue with room for the sends of one more queue pair. One thread at a time may ask.
-    pub fn reserve_send_completions(&self) -> Result<*mut ibv_cq, OsError> {
-        let with_room =
-            self.send_queues().filter(|queue| queue.taken.load(Relaxed) < queue.max_queue_pairs);
-        let emptiest = with_room.min_by_key(|queue| queue.taken.load(Relaxed));
-        let queue = match emptiest.filter(|_| self.send_queues().count() >= self.spread) {
+    /// Room for so many `entries` in one queue. One thread at a time may ask.
+    pub fn reserve(&self, entries: usize) -> Result<Reservation, OsError> {
+        let with_room = self.queues().filter(|it| it.reserved.load(Relaxed) + entries <= it.len);
+        let emptiest = with_room.min_by_key(|queue| queue.reserved.load(Relaxed));
+        let queue = match emptiest.filter(|_| self.queues().count() >= self.spread) {
             Some(queue) => queue,
             None => {
-                let taken: usize = self.send_queues().map(|queue| queue.taken.load(Relaxed)).sum();
-                let max_queue_pairs = taken
-                    .max(FIRST_QUEUE_PEERS)
-                    .min(self.domain.context.limits.completion_queue / self.depth);
-                let raw = new_queue(&self.domain, &self.channel, max_queue_pairs * self.depth)?;
-                let end = self.send_queues().last().map_or(&self.sends, |last| &last.next);
-                end.get_or_init(|| {
-                    Box::new(SendCompletions {
-                        raw,
-                        max_queue_pairs,
-                        taken: 0.into(),
-                        next: OnceLock::new(),
-                    })
-                })
+                let reserved: usize = self.queues().map(|it| it.reserved.load(Relaxed)).sum();
+                let len =
+                    reserved.max(FIRST_QUEUE_LEN).min(self.domain.context.limits.completion_queue);
+                let raw = new_queue(&self.domain, &self.channel, len)?;
+                let queue = CompletionQueue { raw, len, reserved: 0.into(), next: OnceLock::new() };
+                let end = self.queues().last().map_or(&self.first, |last| &last.next);
+                end.get_or_init(|| Arc::new(queue))
             }
         };
-        queue.taken.fetch_add(1, Relaxed);
-        Ok(queue.raw.as_ptr())
+        queue.reserved.fetch_add(entries, Relaxed);
+        Ok(Reservation(queue.clone(), entries))
     }
 
     /// Reports a batch from each queue, and says whether any may have more.
     pub fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {
-        let received = |completion: &ibv_wc| {
-            let succeeded = completion.status == ibv_wc_status::IBV_WC_SUCCESS;
-            let len = if succeeded { completion.byte_len as usize } else { 0 };
-            Event::Received { index: completion.wr_id as u16, len }
-        };
-        let sent = |completion: &ibv_wc| {
-            let queue = QueueId((completion.wr_id >> u8::BITS) as u32);
-            match completion.status {
-                ibv_wc_status::IBV_WC_SUCCESS if completion.wr_id as u8 == BIND_SLOT => {
-                    Event::Bound(queue)
+        let event = |completion: &ibv_wc| {
+            let queue = QueueId((completion.wr_id >> u16::BITS) as u32);
+            match (completion.status, completion.wr_id as u16) {
+                (ibv_wc_status::IBV_WC_SUCCESS, BIND_SLOT) => Event::Bound(queue),
+                (ibv_wc_status::IBV_WC_SUCCESS, slot @ RECEIVE_FLAG..) => {
+                    Event::Arrived(queue, slot - RECEIVE_FLAG, completion.byte_len as u16)
                 }
-                ibv_wc_status::IBV_WC_SUCCESS => Event::Done(queue, completion.wr_id as u8),
-                ibv_wc_status::IBV_WC_RETRY_EXC_ERR => Event::Failed(queue, UNANSWERED),
-                status => Event::Failed(queue, Fault::Adapter(self.explain(status))),
+                (ibv_wc_status::IBV_WC_SUCCESS, slot) => Event::Done(queue, slot as u8),
+                (ibv_wc_status::IBV_WC_RETRY_EXC_ERR, _) => Event::Failed(queue, UNANSWERED),
+                (ibv_wc_status::IBV_WC_WR_FLUSH_ERR, _) => Event::Failed(queue, FLUSHED),
+                (status, _) => Event::Failed(queue, Fault::Adapter(self.explain(status))),
             }
         };
-        let more = poll_queue(&self.receives, received, report);
-        self.send_queues().fold(more, |more, queue| poll_queue(&queue.raw, sent, report) | more)
+        self.queues().fold(false, |more, queue| poll_queue(&queue.raw, event, report) | more)
     }
 
     fn explain(&self, status: ibv_wc_status::Type) -> &'static str {
@@ -156,7 +150,7 @@ impl Completions {
 
     pub fn arm(&self) {
         let _uncancelled = cancellation::Disabled::enter();
-        for queue in self.send_queues().map(|queue| &queue.raw).chain([&self.receives]) {
+        for queue in self.queues().map(|queue| &queue.raw) {
             // SAFETY: the queue is live. If the device has failed, its own event says so.
             unsafe { ibv_req_notify_cq(queue.as_ptr(), 0) };
         }
@@ -196,14 +190,14 @@ impl Completions {
     /// # Safety
     /// The event must be the device's, and not yet acknowledged.
     unsafe fn interpret(&self, event: &AsyncEvent) -> Option<Event> {
-        let is_among = |kinds: [c_uint; 3]| kinds.contains(&event.kind);
+        let is_among = |kinds: &[c_uint]| kinds.contains(&event.kind);
         // SAFETY: the function has a constant text for every code.
         let text = unsafe { text_of(self.domain.context.verbs.ibv_event_type_str, event.kind) };
-        if is_among([IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR]) {
+        if is_among(&[IBV_EVENT_QP_FATAL, IBV_EVENT_QP_REQ_ERR, IBV_EVENT_QP_ACCESS_ERR]) {
             // SAFETY: such an event names a queue pair, which lives until it is acknowledged.
             let id = unsafe { (*event.element.cast::<ibv_qp>()).qp_context }.addr();
             Some(Event::Failed(QueueId(id as u32), Fault::Adapter(text)))
-        } else if is_among([IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR, IBV_EVENT_SRQ_ERR]) {
+        } else if is_among(&[IBV_EVENT_DEVICE_FATAL, IBV_EVENT_CQ_ERR]) {
             Some(Event::Broken(Fault::Adapter(text)))
         } else {
             // A port that goes down may come back in time. If not, the work that needs it fails.

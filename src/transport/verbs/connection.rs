@@ -17,7 +17,9 @@ use crate::error::{Fault, OsError, PinFailure};
 use crate::memory::{Extent, MemoryWindow, Permission};
 use crate::secret::Nonce;
 use crate::sys::{cancellation, interfaces, random};
-use crate::transport::adapter::{Capacity, Queue, QueueId, Work};
+use crate::transport::adapter::{Capacity, Queue, QueueId, Receive, Work};
+
+const TAKES_NO_WORK: Fault = Fault::Adapter("the queue pair takes no more work");
 
 /// A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -64,13 +66,18 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId, dialed: bool) -> Result<Self, OsError> {
+    pub fn new(
+        adapter: Arc<VerbsAdapter>,
+        id: QueueId,
+        dialed: bool,
+        own: &[Receive],
+    ) -> Result<Self, OsError> {
         const PACKET_NUMBERS: u32 = 1 << 24;
         let (port, limits) = (&adapter.port, adapter.domain.context.limits);
         let bind = |(manager, host)| CmConnection::bind(manager, host, adapter.timeout);
         let call = adapter.managed.map(bind).transpose()?;
         let listening = call.as_ref().filter(|_| !dialed).map(CmConnection::listen).transpose()?;
-        let queue = QueuePair::new(adapter.clone(), id)?;
+        let queue = QueuePair::new(adapter.clone(), id, own)?;
         let host =
             adapter.managed.map_or(Ipv6Addr::UNSPECIFIED, |(_, host)| interfaces::as_ipv6(host));
         let ours = Description {
@@ -125,7 +132,8 @@ impl Queue for Connection {
                     their_first_packet: theirs.first_packet.get(),
                     our_first_packet: self.ours.first_packet.get(),
                 };
-                self.queue.connect_along(&path, self.read_limits(&theirs))
+                let read_limits = self.read_limits(&theirs);
+                self.queue.connect_along(&path, read_limits)
             }
         };
         joined.map_err(Fault::Connect)
@@ -136,14 +144,14 @@ impl Queue for Connection {
         let (read_limits, listener) =
             (self.read_limits(&theirs), if self.dialed { theirs } else { self.ours });
         if let Some(call) = &mut self.call
-            && !call.advance(&self.queue, read_limits, &listener.password)?
+            && !call.advance(&mut self.queue, read_limits, &listener.password)?
         {
             return Ok(None);
         }
         let longest_transfer =
             self.ours.longest_message.get().min(theirs.longest_message.get()) as usize;
         Ok(Some(Capacity {
-            depth: self.adapter.depth - usize::from(self.adapter.binds_windows),
+            depth: self.queue.depth - usize::from(self.adapter.binds_windows),
             longest_inline: self.queue.longest_inline,
             // Some devices take a length of 2 GiB for none.
             longest_transfer: longest_transfer.min(1 << 30),
@@ -156,13 +164,17 @@ impl Queue for Connection {
     }
 
     unsafe fn post(&mut self, batch: &[Work]) -> Result<usize, Fault> {
-        let refused = |_| Fault::Adapter("the queue pair takes no more work");
         // SAFETY: the caller's condition.
-        unsafe { self.queue.post(batch) }.map(|()| batch.len()).map_err(refused)
+        unsafe { self.queue.post(batch) }.map(|()| batch.len()).map_err(|_| TAKES_NO_WORK)
     }
 
-    fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
-        self.queue.destroy(poll);
+    unsafe fn repost_receives(&mut self, count: usize) -> Result<(), Fault> {
+        // SAFETY: the caller's condition.
+        unsafe { self.queue.post_receives(count) }.map_err(|_| TAKES_NO_WORK)
+    }
+
+    fn cancel(&mut self, _: &dyn Fn()) -> Result<(), Fault> {
+        self.queue.destroy();
         Ok(())
     }
 

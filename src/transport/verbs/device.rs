@@ -23,9 +23,9 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 /// What a device can hold.
 #[derive(Clone, Copy, Debug)]
 pub struct Limits {
-    pub send_queue: usize,
+    /// The depth of a send queue, or of a receive queue.
+    pub queue: usize,
     pub completion_queue: usize,
-    pub shared_receive_queue: usize,
     /// Reads that one queue pair may have started.
     pub reads_out: u8,
     /// Reads that one may be answering.
@@ -110,9 +110,8 @@ impl Context {
         let count = |limit: c_int| usize::try_from(limit).unwrap_or(0);
         let reads = |limit: c_int| limit.clamp(0, u8::MAX.into()) as u8;
         let limits = Limits {
-            send_queue: count(attributes.max_qp_wr),
+            queue: count(attributes.max_qp_wr),
             completion_queue: count(attributes.max_cqe),
-            shared_receive_queue: count(attributes.max_srq_wr),
             reads_out: reads(attributes.max_qp_init_rd_atom),
             reads_in: reads(attributes.max_qp_rd_atom),
             has_windows: attributes.device_cap_flags & WINDOWS_OF_TYPE_2 != 0,
@@ -120,9 +119,6 @@ impl Context {
             may_fail_silently: attributes.vendor_id == SOFT_ROCE,
             may_post_through_kernel: attributes.vendor_id != MELLANOX,
         };
-        if attributes.max_srq <= 0 || limits.shared_receive_queue == 0 {
-            return Err("has no shared receive queue".into());
-        }
         if limits.reads_out == 0 || limits.reads_in == 0 {
             return Err("cannot do RDMA reads".into());
         }

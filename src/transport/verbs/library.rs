@@ -52,8 +52,6 @@ functions! {
         fn ibv_destroy_cq(*mut ibv_cq) -> c_int;
         fn ibv_get_cq_event(*mut ibv_comp_channel, *mut *mut ibv_cq, *mut *mut c_void) -> c_int;
         fn ibv_ack_cq_events(*mut ibv_cq, c_uint);
-        fn ibv_create_srq(*mut ibv_pd, *mut ibv_srq_init_attr) -> *mut ibv_srq;
-        fn ibv_destroy_srq(*mut ibv_srq) -> c_int;
         fn ibv_create_qp(*mut ibv_pd, *mut ibv_qp_init_attr) -> *mut ibv_qp;
         fn ibv_modify_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int) -> c_int;
         fn ibv_query_qp(*mut ibv_qp, *mut ibv_qp_attr, c_int, *mut ibv_qp_init_attr) -> c_int;
@@ -211,4 +209,4 @@ macro_rules! blank {
 }
 
 blank!(AsyncEvent, ibv_device_attr, ibv_gid, ibv_port_attr, ibv_qp_attr, ibv_qp_init_attr);
-blank!(ibv_recv_wr, ibv_send_wr, ibv_sge, ibv_srq_init_attr, rdma_conn_param);
+blank!(ibv_recv_wr, ibv_send_wr, ibv_sge, rdma_conn_param);

@@ -10,6 +10,7 @@ mod domain;
 mod library;
 mod queue_pair;
 mod rdma_cm;
+mod requests;
 mod setup;
 mod silent_failures;
 mod survey;
@@ -18,41 +19,33 @@ mod window;
 use std::ffi::CString;
 use std::net::IpAddr;
 use std::os::fd::BorrowedFd;
-use std::ptr;
 use std::sync::Arc;
 use std::time::Duration;
-
-use arrayvec::ArrayVec;
-use verbs_sys::{ibv_post_srq_recv, ibv_qp, ibv_recv_wr, ibv_sge, ibv_srq};
 
 use self::choice::{Gid, Port};
 use self::completions::Completions;
 use self::connection::Connection;
 pub use self::dedicated::DedicatedVerbs;
 use self::domain::Domain;
-use self::library::{Blank, Manager, Owned};
+use self::library::Manager;
 pub use self::setup::open;
 pub use self::survey::survey;
 use super::Device;
-use super::adapter::{Adapter, Event, Queue, QueueId, RECEIVE_BATCH, Receive};
+use super::adapter::{Adapter, Event, Queue, QueueId, Receive};
 use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
-use crate::sys::lock::Mutex;
 
 /// One port, and what its queue pairs share. Each member is dropped before those it was made from.
 struct VerbsAdapter {
-    /// The queue pairs of channels that have ended.
-    stopped: Mutex<Vec<Owned<ibv_qp>>>,
-    receives: Owned<ibv_srq>,
     completions: Completions,
     domain: Arc<Domain>,
     port: Port,
     gid: Gid,
     /// The connection manager and the port's IP address, if connections go through that.
     managed: Option<(&'static Manager, IpAddr)>,
-    /// The depth of each send queue.
+    /// The greatest depth of a send queue.
     depth: usize,
     /// It serves one peer, and keeps a place in the send queue for binding that peer's memory
     /// windows.
@@ -82,33 +75,23 @@ impl Adapter for VerbsAdapter {
         }
     }
 
-    fn open_queue(self: Arc<Self>, id: QueueId, dialed: bool) -> Result<Box<dyn Queue>, Fault> {
-        let len = self.depth * setup::BYTES_PER_ENTRY;
-        match Connection::new(self, id, dialed) {
+    fn shares_receives(&self) -> bool {
+        false
+    }
+
+    unsafe fn open_queue(
+        self: Arc<Self>,
+        id: QueueId,
+        dialed: bool,
+        own: &[Receive],
+    ) -> Result<Box<dyn Queue>, Fault> {
+        let len = (self.depth + own.len()) * setup::BYTES_PER_ENTRY;
+        match Connection::new(self, id, dialed, own) {
             Ok(connection) => Ok(Box::new(connection)),
             Err(cause) => {
                 Err(setup::as_pin_failure(cause, len).map_or(Fault::Connect(cause), Fault::Pin))
             }
         }
-    }
-
-    unsafe fn post_receives(&self, receives: &[Receive]) -> usize {
-        let describe = |&Receive { index, bytes, key }: &Receive| {
-            let (addr, length) = (bytes.as_source().address() as u64, bytes.len() as u32);
-            let request = ibv_recv_wr { wr_id: index.into(), num_sge: 1, ..Blank::blank() };
-            (request, ibv_sge { addr, length, lkey: key as u32 })
-        };
-        let mut requests: ArrayVec<_, RECEIVE_BATCH> = receives.iter().map(describe).collect();
-        let (mut first, mut refused) = (ptr::null_mut(), ptr::null_mut());
-        for (request, part) in requests.iter_mut().rev() {
-            (request.sg_list, request.next) = (part, first);
-            first = request;
-        }
-        // SAFETY: the chain is valid during the call, and the caller keeps its buffers valid.
-        if unsafe { ibv_post_srq_recv(self.receives.as_ptr(), first, &mut refused) } == 0 {
-            return requests.len();
-        }
-        requests.iter().position(|(request, _)| ptr::eq(request, refused)).unwrap_or(0)
     }
 
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {

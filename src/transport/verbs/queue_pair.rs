@@ -10,16 +10,19 @@ use verbs_sys::*;
 
 use super::VerbsAdapter;
 use super::choice::Addressing;
-use super::completions::{BIND_SLOT, work_id};
-use super::domain::device_address;
+use super::completions::{BIND_SLOT, Reservation, work_id};
 use super::library::{Blank, Owned, check};
+use super::requests::{Receives, Sends};
 use crate::error::OsError;
 use crate::sys::cancellation;
-use crate::transport::adapter::{Action, QueueId, Work};
+use crate::transport::adapter::{QueueId, Receive, Work};
 
 /// The sizes of inline data to ask for in turn, until the device accepts one. The first holds the
 /// usual packed put.
 const INLINE_SIZES: [u32; 4] = [188, 124, 60, 0];
+
+/// A send queue is half as deep as its receive queue, but no shallower than this.
+const SHALLOWEST: usize = 8;
 
 /// A sender that finds no receive buffer tries again after 0.64 ms, for ever: its peer is only
 /// slow.
@@ -42,37 +45,36 @@ pub struct Path {
     pub our_first_packet: u32,
 }
 
-/// The descriptions that the library is given, kept so that posting needs little stack.
-#[derive(Default)]
-struct Requests(Vec<(ibv_send_wr, ibv_sge)>);
-
-// SAFETY: its pointers are used only during one call of `post`.
-unsafe impl Send for Requests {}
-
 pub struct QueuePair {
     /// Until it is [destroyed](Self::destroy).
     raw: Option<Owned<ibv_qp>>,
+    _completions: Reservation,
     adapter: Arc<VerbsAdapter>,
     id: QueueId,
+    /// That of its send queue.
+    pub depth: usize,
     pub longest_inline: usize,
-    requests: Requests,
+    sends: Sends,
+    receives: Receives,
 }
 
 impl QueuePair {
-    pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId) -> Result<Self, OsError> {
+    /// Makes one that posts its `own` receive buffers as it connects.
+    pub fn new(adapter: Arc<VerbsAdapter>, id: QueueId, own: &[Receive]) -> Result<Self, OsError> {
         let _uncancelled = cancellation::Disabled::enter();
         let verbs = adapter.domain.context.verbs;
-        let send_cq = adapter.completions.reserve_send_completions()?;
+        let depth = adapter.depth.min((own.len() / 2).max(SHALLOWEST));
+        let completions = adapter.completions.reserve(depth + own.len())?;
         let create = |max_inline_data| {
             let mut wanted = ibv_qp_init_attr {
                 qp_context: ptr::without_provenance_mut(id.0 as usize),
-                send_cq,
-                recv_cq: adapter.completions.for_receives(),
-                srq: adapter.receives.as_ptr(),
+                send_cq: completions.queue(),
+                recv_cq: completions.queue(),
                 qp_type: ibv_qp_type::IBV_QPT_RC,
                 ..Blank::blank()
             };
-            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (adapter.depth as u32, 1);
+            (wanted.cap.max_send_wr, wanted.cap.max_send_sge) = (depth as u32, 1);
+            (wanted.cap.max_recv_wr, wanted.cap.max_recv_sge) = (own.len() as u32, 1);
             wanted.cap.max_inline_data = max_inline_data;
             // SAFETY: the adapter keeps the domain and the queues until it has destroyed this.
             let raw = unsafe {
@@ -91,7 +93,17 @@ impl QueuePair {
             // SAFETY: it is forgotten when it is stopped, which comes before its destruction.
             unsafe { checks.watch(id, raw.as_ptr()) };
         }
-        Ok(Self { raw: Some(raw), adapter, id, longest_inline, requests: Requests::default() })
+        let (sends, receives) = (Sends::new(id, depth), Receives::new(id, own));
+        Ok(Self {
+            raw: Some(raw),
+            _completions: completions,
+            adapter,
+            id,
+            depth,
+            longest_inline,
+            sends,
+            receives,
+        })
     }
 
     fn as_ptr(&self) -> *mut ibv_qp {
@@ -104,13 +116,14 @@ impl QueuePair {
     }
 
     /// Takes the queue pair through its states along `path`.
-    pub fn connect_along(&self, path: &Path, read_limits: ReadLimits) -> Result<(), OsError> {
-        let port_num = self.adapter.port.number;
+    pub fn connect_along(&mut self, path: &Path, read_limits: ReadLimits) -> Result<(), OsError> {
+        let adapter = self.adapter.clone();
+        let port_num = adapter.port.number;
         self.connect(read_limits, |attributes| {
             let mask = match attributes.qp_state {
                 IBV_QPS_INIT => {
                     (attributes.port_num, attributes.pkey_index) =
-                        (port_num, self.adapter.port.partition);
+                        (port_num, adapter.port.partition);
                     Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT
                 }
                 IBV_QPS_RTR => {
@@ -119,8 +132,7 @@ impl QueuePair {
                     if let Some(gid) = path.addressing.gid {
                         let header = &mut attributes.ah_attr.grh;
                         (header.dgid.raw, header.hop_limit) = (gid.octets(), u8::MAX);
-                        (header.sgid_index, attributes.ah_attr.is_global) =
-                            (self.adapter.gid.index, 1);
+                        (header.sgid_index, attributes.ah_attr.is_global) = (adapter.gid.index, 1);
                     }
                     attributes.path_mtu = path.mtu.into();
                     (attributes.dest_qp_num, attributes.rq_psn) =
@@ -142,7 +154,7 @@ impl QueuePair {
     /// Takes the queue pair through its states. For each, `route` fills in the attributes that
     /// depend on the path, and gives their mask.
     pub fn connect(
-        &self,
+        &mut self,
         read_limits: ReadLimits,
         route: impl Fn(&mut ibv_qp_attr) -> Result<c_int, OsError>,
     ) -> Result<(), OsError> {
@@ -173,7 +185,12 @@ impl QueuePair {
                 rnr_retry: RETRIES,
                 ..routed
             };
-            self.modify(attributes, mask)
+            self.modify(attributes, mask)?;
+            if qp_state == IBV_QPS_INIT {
+                // SAFETY: none has been posted yet, and `Adapter::open_queue` has vouched for them.
+                unsafe { self.post_receives(self.receives.count()) }?;
+            }
+            Ok(())
         })
     }
 
@@ -189,19 +206,25 @@ impl QueuePair {
     ///
     /// # Safety
     /// As for `Queue::post`.
+    #[inline]
     pub unsafe fn post(&mut self, batch: &[Work]) -> Result<(), OsError> {
-        let requests = &mut self.requests.0;
-        requests.clear();
-        requests.extend(batch.iter().map(|work| describe(self.id, work)));
-        let mut first = ptr::null_mut();
-        for (request, part) in requests.iter_mut().rev() {
-            (request.sg_list, request.next) = (part, first);
-            first = request;
-        }
+        let _uncancelled = self.guard_post();
+        // SAFETY: the queue pair is live, and the rest is the caller's condition.
+        unsafe { self.sends.post(self.as_ptr(), batch) }
+    }
+
+    /// # Safety
+    /// As for `Queue::repost_receives`.
+    pub unsafe fn post_receives(&mut self, count: usize) -> Result<(), OsError> {
+        let _uncancelled = self.guard_post();
+        // SAFETY: the queue pair is live, and the rest is the caller's condition.
+        unsafe { self.receives.post(self.as_ptr(), count) }
+    }
+
+    #[inline]
+    fn guard_post(&self) -> Option<cancellation::Disabled> {
         let limits = &self.adapter.domain.context.limits;
-        let _uncancelled = limits.may_post_through_kernel.then(cancellation::Disabled::enter);
-        // SAFETY: the chain is valid during the call, and the caller keeps its bytes valid.
-        check(unsafe { ibv_post_send(self.as_ptr(), first, &mut ptr::null_mut()) })
+        limits.may_post_through_kernel.then(cancellation::Disabled::enter)
     }
 
     /// Posts the binding of a window, in the place that is kept for one.
@@ -215,52 +238,16 @@ impl QueuePair {
         check(unsafe { ibv_post_send(self.as_ptr(), &mut request, &mut ptr::null_mut()) })
     }
 
-    fn stop(&self) -> Result<(), OsError> {
+    /// Destroys the queue pair, which ends its work at once. The error state does so only eventually.
+    pub fn destroy(&mut self) {
+        let _uncancelled = cancellation::Disabled::enter();
         self.adapter.domain.silent_failures.iter().for_each(|checks| checks.forget(self.id));
-        self.modify(ibv_qp_attr { qp_state: IBV_QPS_ERR, ..Blank::blank() }, 0)
-    }
-
-    /// Destroys the queue pair, which ends its work at once; the error state does so only
-    /// eventually. Destroying discards its completions, and with them the shared receive buffers
-    /// that it has taken, so `poll` is called first to collect those.
-    pub fn destroy(&mut self, poll: &dyn Fn()) {
-        let _ = self.stop();
-        poll();
         self.raw = None;
     }
 }
 
-fn describe(queue: QueueId, work: &Work) -> (ibv_send_wr, ibv_sge) {
-    let when = |wanted: bool, flag: ibv_send_flags| if wanted { flag.0 } else { 0 };
-    let (opcode, target) = match work.action {
-        Action::Send => (ibv_wr_opcode::IBV_WR_SEND, None),
-        Action::Write(target) => (ibv_wr_opcode::IBV_WR_RDMA_WRITE, Some(target)),
-        Action::Read(target) => (ibv_wr_opcode::IBV_WR_RDMA_READ, Some(target)),
-    };
-    let mut request = ibv_send_wr {
-        wr_id: work_id(queue, work.slot),
-        num_sge: 1,
-        opcode,
-        send_flags: when(work.signalled, ibv_send_flags::IBV_SEND_SIGNALED)
-            | when(work.key.is_none(), ibv_send_flags::IBV_SEND_INLINE),
-        ..Blank::blank()
-    };
-    if let Some(target) = target {
-        let remote_addr = device_address(target.address, target.key);
-        request.wr.rdma.remote_addr = remote_addr;
-        request.wr.rdma.rkey = target.key as u32;
-    }
-    let key = work.key.unwrap_or(0);
-    let addr = device_address(work.bytes.address() as u64, key);
-    (request, ibv_sge { addr, length: work.bytes.len() as u32, lkey: key as u32 })
-}
-
-/// Destroying a queue pair can lose a shared receive buffer that it has just taken. So one that has
-/// no transfer to end is only stopped here, and destroyed with the adapter.
 impl Drop for QueuePair {
     fn drop(&mut self) {
-        if self.raw.is_some() && self.stop().is_ok() {
-            self.adapter.stopped.lock().extend(self.raw.take());
-        }
+        self.destroy();
     }
 }

@@ -98,7 +98,7 @@ impl CmConnection {
     /// `password`, which the listener gave it over the control socket.
     pub fn advance(
         &mut self,
-        queue: &QueuePair,
+        queue: &mut QueuePair,
         read_limits: ReadLimits,
         password: &Nonce,
     ) -> Result<bool, Fault> {
@@ -108,7 +108,6 @@ impl CmConnection {
             initiator_depth: read_limits.reads_out,
             retry_count: RETRIES,
             rnr_retry_count: RETRIES,
-            srq: 1,
             qp_num: queue.number(),
             ..Blank::blank()
         };
@@ -117,7 +116,7 @@ impl CmConnection {
                 self.id = caller;
             }
             let id = self.id.as_ptr();
-            let connect_queue = || {
+            let mut connect_queue = || {
                 queue.connect(read_limits, |attributes| {
                     let mut mask = 0;
                     // SAFETY: the id is live, and both results are writable.

@@ -4,29 +4,23 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
-use verbs_sys::ibv_srq_init_attr;
-
 use super::VerbsAdapter;
 use super::choice::{self, Port};
 use super::completions::Completions;
 use super::device::{self, Context};
 use super::domain::Domain;
-use super::library::{Blank, Manager, Owned, Verbs, check};
+use super::library::{Manager, Verbs, check};
 use super::queue_pair::RETRIES;
 use super::rdma_cm::CmConnection;
 use crate::error::{OsError, PinFailure, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
-use crate::sys::lock::Mutex;
-use crate::transport::adapter::{
-    self, DEDICATED_RECEIVES, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES,
-};
+use crate::transport::adapter::{self, DEEPEST_QUEUE, Opened, USUAL_BUFFER};
 
 /// About what a device pins for each entry of a queue.
 pub(super) const BYTES_PER_ENTRY: usize = 256;
 
-const MOST_RECEIVE_QUEUES: usize = 8;
 const MOST_COMPLETION_QUEUES: usize = 16;
 
 /// What an adapter is opened for.
@@ -52,7 +46,7 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
         devices: preferred.devices.read(),
         named: named.collect(),
         use_manager: preferred.use_manager,
-        receives: USUAL_RECEIVES * preferred.receive_queues.clamp(1, MOST_RECEIVE_QUEUES),
+        receives: DEEPEST_QUEUE,
         depth: DEEPEST_QUEUE,
         spread: preferred.completion_queues.clamp(1, MOST_COMPLETION_QUEUES),
         reads: u8::MAX,
@@ -68,7 +62,7 @@ pub fn open_dedicated(settings: &Settings, near: IpAddr, reads: u8) -> Result<Op
         devices: String::new(),
         named: vec![near],
         use_manager: true,
-        receives: DEDICATED_RECEIVES,
+        receives: DEEPEST_QUEUE / 2,
         depth: 32,
         spread: 1,
         reads,
@@ -115,18 +109,16 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
     let limits = &mut context.limits;
     (limits.reads_in, limits.reads_out) =
         (limits.reads_in.min(plan.reads), limits.reads_out.min(plan.reads));
-    let receives = plan.receives.min(limits.shared_receive_queue).min(limits.completion_queue);
+    let receives = plan.receives.min(limits.queue).min(limits.completion_queue / 2);
     let depth = plan
         .depth
-        .min(limits.send_queue)
-        .min(limits.completion_queue)
+        .min(limits.queue)
+        .min(limits.completion_queue / 2)
         .max(1 + usize::from(binds_windows));
     let make = |context: Context| {
         let domain = Domain::new(context)?;
-        let completions = Completions::new(domain.clone(), receives, depth, spread)?;
+        let completions = Completions::new(domain.clone(), spread)?;
         Ok(VerbsAdapter {
-            stopped: Mutex::default(),
-            receives: shared_receive_queue(&domain, receives)?,
             completions,
             domain,
             // A GID is used only in a global route header, so naming one asks for that header.
@@ -190,18 +182,6 @@ fn find_managed_port<'a>(
     found
         .map(|(position, address)| (ports[position], manager, address))
         .ok_or("no RDMA port has an IP address".into())
-}
-
-fn shared_receive_queue(
-    domain: &Domain,
-    entries: usize,
-) -> Result<Owned<verbs_sys::ibv_srq>, OsError> {
-    let (verbs, mut wanted) = (domain.context.verbs, ibv_srq_init_attr::blank());
-    (wanted.attr.max_wr, wanted.attr.max_sge) = (entries as u32, 1);
-    // SAFETY: the adapter keeps the domain for as long as the queue.
-    unsafe {
-        Owned::new((verbs.ibv_create_srq)(domain.as_ptr(), &mut wanted), verbs.ibv_destroy_srq)
-    }
 }
 
 /// The exponent for which a packet waits 4.096 µs times two to that power: about a second, or less
