@@ -13,7 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let mut builder = bindgen::builder()
         .header_contents("verbs.h", "#include <infiniband/verbs.h>\n#include <rdma/rdma_cma.h>\n")
         .with_codegen_config(CodegenConfig::TYPES)
-        .allowlist_type("(ibv|rdma)_.*")
+        .allowlist_type("(ibv|rdma)_.*|verbs_context")
         // A newer kernel may report values that these headers lack, which a Rust enum cannot hold.
         .default_enum_style(EnumVariation::ModuleConsts)
         .bitfield_enum("ibv_(access_flags|qp_attr_mask|send_flags)")

@@ -70,8 +70,6 @@ fn explain_refusal(refusal: Refusal) -> &'static str {
         Refusal::StaleKey => "the window was revoked, or never lent to this endpoint",
         Refusal::OutOfRange => "the range is outside the window",
         Refusal::Protected => "the window lacks that right, or the memory is protected",
-        Refusal::Unpinnable => {
-            "the local range cannot be pinned: it is protected, or over the limit (ulimit -l)"
-        }
+        Refusal::Unpinnable => "the local range cannot be pinned",
     }
 }

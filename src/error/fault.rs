@@ -159,11 +159,8 @@ pub enum Refusal {
     /// The pages do not allow the access.
     #[error("the memory is unmapped or protected against this access")]
     Protected,
-    /// The adapter cannot use the local range.
-    #[error(
-        "the local range cannot be pinned: it is unmapped, protected against this access, or \
-         over the locked-memory limit (ulimit -l)"
-    )]
+    /// The adapter cannot use the local range, so the transfer must go in frames.
+    #[error("the local range cannot be pinned")]
     Unpinnable,
 }
 

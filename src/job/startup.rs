@@ -17,7 +17,7 @@ use crate::sys::host::{self, Processors};
 use crate::sys::listener::Listener;
 use crate::sys::poller::Doorbell;
 use crate::sys::{heap, random, retry};
-use crate::transport::{Placement, Selection, SocketNeed};
+use crate::transport::{Locality, Placement, Selection, SocketNeed};
 use crate::wireup::{Address, Callers, Network, PortChoice, RankSockets};
 use crate::{MOST_RANKS, Rank, WIRE_VERSION, log, rma};
 
@@ -99,11 +99,16 @@ impl Job {
 
         let is_spread =
             size > 1 && ranks.iter().any(|each| !each.is_placed() || !each.is_beside(&info));
+        let earlier = ranks[..rank as usize].iter().filter(|each| each.boot_id == info.boot_id);
         let placement = Placement {
             rank,
             size,
             is_spread,
             interface: network.choose(!is_spread).first().copied(),
+            locality: &Locality::new(
+                earlier.map(|each| each.processors).collect(),
+                info.processors,
+            ),
             deadline: settings.step_deadline(),
         };
         let opened = Selection::for_job(&placement, settings, &preferences, registry).and_then(

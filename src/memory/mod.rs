@@ -11,7 +11,7 @@ mod tree;
 
 pub use grant::{Grant, Key, Remote};
 pub use index::Extent;
-pub use pin::{MemoryWindow, Permission, Pin, Pinner, Rights};
+pub use pin::{MemoryWindow, Permission, Pin, Pinner, Rights, warn_of_copying};
 pub use pool::{CLASSES as POOL_CLASSES, Pool};
 pub use region::{Region, Right};
 pub use registry::{Exposure, KeyRecord, Registry};

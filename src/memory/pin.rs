@@ -1,9 +1,13 @@
 //! Pages that an adapter may use.
 
 use std::any::Any;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::Extent;
 use crate::error::PinFailure;
+use crate::log;
 
 /// What an adapter may do to pinned pages, besides reading them for this rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,14 +62,24 @@ pub trait Pinner: Send + Sync {
     fn release_finished(&self) {}
 }
 
-/// Pins a registration, for reading alone if its pages allow no more.
-pub(super) fn for_peers(pinner: &dyn Pinner, extent: Extent) -> Result<Pin, PinFailure> {
-    pinner.pin(extent, Rights { write: true, remote: true }).or_else(|failure| {
+/// Pins a registration, for reading alone if its pages allow no more. One that cannot be pinned is
+/// reached by frames.
+pub(super) fn for_peers(pinner: &dyn Pinner, extent: Extent) -> Option<Arc<Pin>> {
+    let pinned = pinner.pin(extent, Rights { write: true, remote: true }).or_else(|failure| {
         match failure.cause.0 {
             libc::EFAULT | libc::EACCES | libc::EPERM => {
                 pinner.pin(extent, Rights { write: false, remote: true })
             }
             _ => Err(failure),
         }
-    })
+    });
+    pinned.map_err(warn_of_copying).ok().map(Arc::new)
+}
+
+/// Says, once in a process, that some memory is copied because of this `failure`.
+pub fn warn_of_copying(failure: PinFailure) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    if !HAS_WARNED.swap(true, Relaxed) {
+        log!(Warn, "{failure}. Such memory is copied by both ends' processors, which is slower.");
+    }
 }

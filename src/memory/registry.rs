@@ -148,12 +148,11 @@ impl Registry {
         while extent.size() > 0 && address(&pinner) != address(&table.pinner) {
             let current = table.pinner.clone();
             drop(table);
-            pin =
-                current.as_deref().map(|it| pin::for_peers(it, extent)).transpose()?.map(Arc::new);
+            pin = current.as_deref().and_then(|it| pin::for_peers(it, extent));
             pinner = current;
             table = self.table.lock();
         }
-        let is_apart = pin.is_some() || registrant == Registrant::Library;
+        let is_apart = pinner.is_some() || registrant == Registrant::Library;
         let added = if is_apart {
             table.index.add_apart(extent, registrant)
         } else {
@@ -260,7 +259,7 @@ impl Registry {
         Ok(unsafe { Region::registered(extent, user) })
     }
 
-    /// Pins every registration, now and until the job ends. It comes before
+    /// Pins every registration that it can, now and until the job ends. It comes before
     /// [`attach`](Self::attach), because it changes the keys.
     pub fn pin_with(&self, pinner: Arc<dyn Pinner>) -> Result<(), PinFailure> {
         let _freed_after_unlocking = self.table.lock().pinner.replace(pinner.clone());
@@ -271,7 +270,7 @@ impl Registry {
         };
         let owners = iter::successors(next_owner(0), |&(number, ..)| next_owner(number + 1));
         for (number, extent, key) in owners.filter(|(_, extent, _)| extent.size() > 0) {
-            let mut pin = Some(Arc::new(pin::for_peers(&*pinner, extent)?));
+            let mut pin = pin::for_peers(&*pinner, extent);
             let (slot, mut table) = (self.slot(number), self.table.lock());
             // An allocator's hook may have released it meanwhile.
             if slot.grant.check(key.fingerprint(), extent.start, 0).is_ok() {
@@ -416,6 +415,35 @@ mod tests {
         fn release_finished(&self) {
             self.0.lock().unwrap().take_if(|_| Instant::now() > self.1);
         }
+    }
+
+    /// An adapter that pins at most so many bytes at a time.
+    struct LimitedAdapter(u64);
+
+    impl Pinner for LimitedAdapter {
+        fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
+            let pin = Pin { local_key: 1, remote_key: 1, rights, region: Box::new(()) };
+            let failure = PinFailure { len: extent.size(), cause: OsError(libc::ENOMEM) };
+            (extent.size() <= self.0).then_some(pin).ok_or(failure)
+        }
+    }
+
+    #[test]
+    fn what_cannot_be_pinned_has_a_key_of_its_own_that_no_adapter_knows() {
+        let (registry, long) = (Registry::empty(), Extent { start: 8, end: 800 });
+        let register = |extent| {
+            // SAFETY: nothing uses the range.
+            unsafe { registry.register(extent) }.unwrap();
+            registry.lookup(extent).unwrap().key()
+        };
+        let first = register(long);
+        registry.pin_with(Arc::new(LimitedAdapter(100))).unwrap();
+        assert_eq!(registry.lookup(long).unwrap().key(), first);
+        let second = register(long);
+        assert_ne!(second, first);
+        assert_eq!([first, second].map(Key::adapter_key), [Key::UNPINNED; 2]);
+        assert!(registry.pin_around(long, false).is_none());
+        assert_eq!(register(Extent { start: 8, end: 16 }).adapter_key(), 1);
     }
 
     #[test]

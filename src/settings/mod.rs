@@ -5,6 +5,7 @@ mod preferences;
 mod table;
 #[cfg(test)]
 mod tests;
+mod verbs;
 
 use std::collections::BTreeMap;
 use std::ffi::{CStr, OsStr, OsString};
@@ -14,6 +15,7 @@ use std::time::{Duration, Instant};
 
 pub use preferences::{FabricPreferences, Preferences, VerbsPreferences};
 pub use table::{VARIABLES, Variable};
+pub use verbs::{DeviceList, VerbsSettings};
 
 use crate::error::SetupError;
 use crate::sys::interfaces;
@@ -88,10 +90,8 @@ pub struct Settings {
     pub tcp_interfaces: interfaces::Filter,
     /// The TCP ports that we may listen on.
     pub tcp_ports: Ports,
-    /// The verbs device, as typed: compare it without regard to case.
-    pub verbs_device: Option<String>,
-    /// The entry of the verbs port's GID table.
-    pub verbs_gid_index: Option<u8>,
+    /// Those of the verbs transport.
+    pub verbs: VerbsSettings,
     /// The libfabric provider, as typed: compare it without regard to case.
     pub fabric_provider: Option<String>,
     /// The libfabric to load.
@@ -118,8 +118,7 @@ impl Default for Settings {
             transports: None,
             tcp_interfaces: interfaces::Filter::default(),
             tcp_ports: Ports::default(),
-            verbs_device: None,
-            verbs_gid_index: None,
+            verbs: VerbsSettings::default(),
             fabric_provider: None,
             fabric_library: None,
             timeout: Duration::from_secs(60),

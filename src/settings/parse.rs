@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::{HostAndPort, TransportKind};
+use super::{DeviceList, HostAndPort, TransportKind};
 use crate::log::Level;
 use crate::sys::interfaces::{Filter, Selector};
 use crate::sys::ports::Ports;
@@ -68,6 +68,15 @@ pub fn size(text: &str, least: u64) -> Parsed<u64> {
     size.filter(|&size| size >= least).ok_or_else(expected)
 }
 
+/// Yes or no.
+pub fn switch(text: &str) -> Parsed<bool> {
+    match &*text.to_ascii_lowercase() {
+        "yes" | "y" | "on" | "true" | "1" => Ok(true),
+        "no" | "n" | "off" | "false" | "0" => Ok(false),
+        _ => Err("yes or no".into()),
+    }
+}
+
 /// The name of a log level.
 pub fn level(text: &str) -> Parsed<Level> {
     text.parse().map_err(|_| "off, error, warn, info or debug".into())
@@ -87,6 +96,36 @@ pub fn transports(text: &str) -> Parsed<Vec<TransportKind>> {
         }
     }
     Ok(kinds)
+}
+
+/// A list of RDMA devices or ports, as UCX, NCCL or the config's `ib_dev` would have it.
+pub fn devices(text: &str) -> Parsed<DeviceList> {
+    let list = text.trim_start_matches(['^', '=']).replace('+', ",");
+    let is_valid = |name: &&str| {
+        let (device, port) = name.split_once(':').unwrap_or((name, "1"));
+        !device.is_empty()
+            && !device.trim().contains([' ', '^'])
+            && port.trim().parse::<u8>().is_ok()
+    };
+    let names = items(&list).filter(|names| names.iter().all(is_valid));
+    let names =
+        names.ok_or("a comma-separated list of devices, as in mlx5_0,mlx5_1:2 or ^mlx5_2")?;
+    let names = names.into_iter().map(String::from).collect();
+    Ok(DeviceList { names, excludes: text.starts_with('^') })
+}
+
+/// A whole number up to `most`, in decimal or after `0x`.
+pub fn header_field<T: TryFrom<u32> + PartialOrd + Display>(text: &str, most: T) -> Parsed<T> {
+    let lower = text.to_ascii_lowercase();
+    let number = lower.strip_prefix("0x").map_or(text.parse(), |hex| u32::from_str_radix(hex, 16));
+    let number = number.ok().and_then(|number| T::try_from(number).ok());
+    number.filter(|number| *number <= most).ok_or(format!("a whole number from 0 to {most}"))
+}
+
+/// A partition key, without its bit for membership.
+pub fn partition(text: &str) -> Parsed<u16> {
+    let key = header_field(text, u16::MAX).ok().map(|key| key & 0x7fff).filter(|&key| key != 0);
+    key.ok_or_else(|| "a partition key, not its index, as in 0x8001".into())
 }
 
 /// A list of interface names and subnets.

@@ -49,15 +49,48 @@ pub const VARIABLES: &[Variable] = &[
     },
     Variable {
         name: "PHOTON_VERBS_DEVICE",
-        help: "The RDMA device that `verbs` uses, as `name` or `name:port`.",
-        default: "(automatic)",
-        parse: |to, text| parse::text(text).map(|name| to.verbs_device = Some(name)),
+        help: "Comma-separated RDMA devices that `verbs` may use, each as `name` or `name:port`. \
+               After `^`, those that it may not.",
+        default: "(any)",
+        parse: |to, text| parse::devices(text).map(|list| to.verbs.devices = Some(list)),
     },
     Variable {
         name: "PHOTON_VERBS_GID_INDEX",
         help: "The entry of the port's GID table that `verbs` uses.",
         default: "(automatic)",
-        parse: |to, text| parse::number(text, 0..=u8::MAX).map(|n| to.verbs_gid_index = Some(n)),
+        parse: |to, text| parse::number(text, 0..=u8::MAX).map(|n| to.verbs.gid_index = Some(n)),
+    },
+    Variable {
+        name: "PHOTON_VERBS_TRAFFIC_CLASS",
+        help: "The traffic class of its packets, from 0 to 255. On RoCE that is four times the \
+               DSCP, plus the ECN bits.",
+        default: "(the system's)",
+        parse: |to, text| parse::header_field(text, 255).map(|n| to.verbs.traffic_class = Some(n)),
+    },
+    Variable {
+        name: "PHOTON_VERBS_SERVICE_LEVEL",
+        help: "Their service level, from 0 to 15.",
+        default: "(the system's)",
+        parse: |to, text| parse::header_field(text, 15).map(|n| to.verbs.service_level = Some(n)),
+    },
+    Variable {
+        name: "PHOTON_VERBS_PARTITION",
+        help: "Their partition key, as in `0x8001`.",
+        default: "(automatic)",
+        parse: |to, text| parse::partition(text).map(|key| to.verbs.partition = Some(key)),
+    },
+    Variable {
+        name: "PHOTON_VERBS_ON_DEMAND",
+        help: "Whether registrations use on-demand paging, where the device has it: `yes` or `no`.",
+        default: "(if they cannot be pinned)",
+        parse: |to, text| parse::switch(text).map(|on| to.verbs.on_demand = Some(on)),
+    },
+    Variable {
+        name: "PHOTON_VERBS_RELAXED_ORDERING",
+        help: "`yes` lets the adapter place the bytes of puts in any order, which \
+               [some programs cannot allow](clusters.md#the-order-of-bytes).",
+        default: "no",
+        parse: |to, text| parse::switch(text).map(|on| to.verbs.relaxed_ordering = on),
     },
     Variable {
         name: "PHOTON_FABRIC_PROVIDER",

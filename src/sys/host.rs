@@ -20,6 +20,14 @@ pub fn network_namespace() -> u64 {
     link.map_or(0, |namespace| namespace.ino())
 }
 
+/// The first two numbers of the kernel's release.
+pub fn linux_version() -> (u32, u32) {
+    let system = rustix::system::uname();
+    let release = system.release().to_string_lossy();
+    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).flat_map(str::parse);
+    (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
+}
+
 /// A set of processors.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(transparent)]
@@ -32,11 +40,27 @@ impl Processors {
     /// Those that this thread may run on; all of them on a machine too large to say.
     pub fn allowed() -> Self {
         let affinity = sched_getaffinity(None).ok();
-        let mut allowed = Self::NONE;
-        for cpu in (0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_none_or(|set| set.is_set(cpu))) {
-            allowed.0[cpu / 8] |= 1 << (cpu % 8);
-        }
-        allowed
+        Self::of((0..CpuSet::MAX_CPU).filter(|&cpu| affinity.is_none_or(|set| set.is_set(cpu))))
+    }
+
+    /// Those in a list as the kernel prints it, such as `0-3,8`.
+    pub fn from_list(list: &str) -> Self {
+        let range = |item: &str| {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            Some(first.parse().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU - 1))
+        };
+        Self::of(list.split(',').filter_map(range).flatten())
+    }
+
+    fn of(numbers: impl Iterator<Item = usize>) -> Self {
+        let mut set = Self::NONE;
+        numbers.for_each(|cpu| set.0[cpu / 8] |= 1 << (cpu % 8));
+        set
+    }
+
+    /// Whether any is in both sets.
+    pub fn intersects(&self, other: &Self) -> bool {
+        self.0.iter().zip(other.0).any(|(ours, theirs)| ours & theirs != 0)
     }
 
     /// Those that are in either set.

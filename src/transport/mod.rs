@@ -10,6 +10,7 @@ mod dispatch;
 pub mod fabric;
 mod finding;
 pub mod in_memory;
+mod locality;
 mod poll_set;
 mod selection;
 mod set;
@@ -35,6 +36,7 @@ pub use self::channel::{
 };
 pub use self::dispatch::AnyChannel;
 pub use self::finding::{Finding, Obstacle};
+pub use self::locality::Locality;
 pub use self::poll_set::PollSet;
 pub use self::selection::{Placement, Selection, SharedAdapter};
 pub use self::set::Transports;

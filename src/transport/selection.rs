@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::adapter::{AdapterTransport, Opened};
 use super::shm::{IsolatedShm, Shm};
 use super::tcp::Tcp;
-use super::{Device, Transport, fabric};
+use super::{Device, Locality, Transport, fabric};
 use crate::error::{OsError, SetupError};
 use crate::memory::{Exposure, Pinner, Registry};
 use crate::settings::TransportKind::{self, Fabric, Verbs};
@@ -31,6 +31,8 @@ pub struct Placement<'a> {
     pub is_spread: bool,
     /// The best interface by which the others can be reached.
     pub interface: Option<&'a Interface>,
+    /// Where it and its neighbours run.
+    pub locality: &'a Locality,
     /// Until when a shortage of descriptors is waited out.
     pub deadline: Instant,
 }
@@ -61,7 +63,7 @@ pub struct Selection {
 /// Whether the environment leaves no doubt that `kind` is to be used.
 fn is_demanded(kind: TransportKind, settings: &Settings) -> bool {
     match kind {
-        Verbs => settings.verbs_device.is_some() || settings.verbs_gid_index.is_some(),
+        Verbs => settings.verbs.names_a_path(),
         Fabric => fabric::is_demanded(settings),
         TransportKind::Shm | TransportKind::Tcp => false,
     }
@@ -124,7 +126,7 @@ impl Selection {
     fn open(
         &mut self,
         kind: TransportKind,
-        &Placement { rank, size, is_spread, interface, deadline }: &Placement<'_>,
+        &Placement { rank, size, is_spread, interface, locality, deadline }: &Placement<'_>,
         (settings, preferences): (&Settings, &Preferences),
         registry: &'static Registry,
     ) -> Result<Option<String>, SetupError> {
@@ -143,10 +145,10 @@ impl Selection {
             }
             #[cfg(feature = "verbs")]
             Verbs => retry::once_descriptors_are_free(deadline, || {
-                super::verbs::open(settings, preferences)
+                super::verbs::open(settings, preferences, locality)
             })?,
             #[cfg(not(feature = "verbs"))]
-            Verbs => return Err(SetupError::new(NO_VERBS)),
+            Verbs => return Err(SetupError::new((NO_VERBS, locality).0)),
             Fabric => retry::once_descriptors_are_free(deadline, || {
                 fabric::open(settings, preferences, (size, is_spread), true)
             })?,

@@ -52,6 +52,10 @@ CASE(absent_gid_on_one_rank_fails_init_on_all, OVER_VERBS, .may_print = true) {
     check_init_fails_naming("PHOTON_VERBS_GID_INDEX", "254");
 }
 
+CASE(absent_partition_on_one_rank_fails_init_on_all, OVER_VERBS, .may_print = true) {
+    check_init_fails_naming("PHOTON_VERBS_PARTITION", "0x7abc");
+}
+
 CASE(device_list_is_only_a_preference, OVER_VERBS) {
     const char *device = default_device();
     char list[128];
@@ -87,6 +91,23 @@ CASE(infiniband_peer_is_addressed_by_its_lid, OVER_VERBS, .adapter = "infiniband
     check_traffic();
     CHECK_EQ(shim_last_address().lid, SHIM_LID(next_rank));
     CHECK(!shim_last_address().is_global);
+}
+
+CASE(class_level_and_partition_are_obeyed_on_soft_roce, OVER_VERBS, .adapter = "plain",
+     .only_by_name = true) {
+    setenv("PHOTON_VERBS_TRAFFIC_CLASS", "106", true);
+    setenv("PHOTON_VERBS_SERVICE_LEVEL", "3", true);
+    setenv("PHOTON_VERBS_PARTITION", "0xffff", true);
+    for (int use_cma = 0; use_cma < 2; use_cma++) {
+        struct photon_config_t config = default_config();
+        config.ibv.use_cma = use_cma;
+        start_with(config);
+        check_put_round(new_ring(MEDIUM));
+        CHECK_EQ(shim_counts().cm_connections > 0, use_cma);
+        CHECK_EQ(shim_last_address().traffic_class, 106);
+        CHECK_EQ(shim_last_address().service_level, 3);
+        finish();
+    }
 }
 
 /* Soft-RoCE has a link-local GID at index 0, and a routable one at index 1. */

@@ -41,15 +41,45 @@ static void check_error_names_the_limit(size_t limit) {
     check_contains(photon_last_error(), words);
 }
 
-CASE(refused_registration_names_the_limit_and_the_amount, OVER_VERBS, .may_print = true) {
-    limit_locked_memory(24 * MIB);
+/* Only rank 1 has a limit, so its memory is in turn a put's and a get's local and remote end. */
+CASE(memory_beyond_the_limit_is_copied_after_one_warning, OVER_VERBS, .may_print = true) {
+    if (my_rank == 1)
+        limit_locked_memory(4 * MIB);
+    capture_messages();
     start();
-    buffer too_much = new_pages(40 * MIB);
-    FAILS(photon_register_buffer(bytes_of(too_much), too_much.size));
-    check_error_names_the_limit(24 * MIB);
-    check_contains(photon_last_error(), "41943040 bytes");
-    CHECK(!is_registered(too_much));
     check_traffic();
+    struct ring ring = new_ring(5 * MIB);
+    check_put_round(ring);
+    check_get_round(ring);
+    check_traffic();
+    finish();
+    const char *said = captured_messages();
+    CHECK_EQ(count_lines(said), my_rank);
+    if (my_rank == 1)
+        check_contains(said, "locked-memory limit of 4194304 bytes");
+}
+
+CASE(memory_beyond_the_limit_is_paged_on_demand_on_soft_roce, OVER_VERBS, .adapter = "on-demand",
+     .only_by_name = true) {
+    limit_locked_memory(4 * MIB);
+    check_put_round(start_ring(MEDIUM));
+    CHECK(!(shim_newest_access() & SHIM_ON_DEMAND));
+    struct ring ring = new_ring(5 * MIB);
+    CHECK(shim_newest_access() & SHIM_ON_DEMAND);
+    long reads = shim_counts().reads;
+    check_get_round(ring);
+    CHECK(shim_counts().reads > reads);
+}
+
+CASE(paging_on_demand_and_relaxed_ordering_can_be_asked_for, OVER_VERBS, .adapter = "on-demand") {
+    const unsigned both = SHIM_ON_DEMAND | SHIM_RELAXED_ORDERING;
+    for (int is_asked = 0; is_asked < 2; is_asked++) {
+        check_put_round(start_ring(MEDIUM));
+        CHECK_EQ(shim_newest_access() & both, is_asked ? both : 0);
+        finish();
+        setenv("PHOTON_VERBS_ON_DEMAND", "yes", true);
+        setenv("PHOTON_VERBS_RELAXED_ORDERING", "yes", true);
+    }
 }
 
 CASE(refused_init_names_the_limit_on_every_rank, OVER_VERBS, .may_print = true) {

@@ -15,8 +15,10 @@ struct shim_address shim_last_address(void) {
 
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
     struct ibv_context *context = REAL(ibv_open_device)(device);
-    if (context)
+    if (context) {
         watch_queues(context);
+        present_paging(context);
+    }
     return context;
 }
 
@@ -68,7 +70,8 @@ int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *asked, int mask) {
     if (mask & IBV_QP_AV) {
         struct ibv_ah_attr *address = &given.ah_attr;
         last_address =
-            (struct shim_address){address->dlid, address->is_global, address->grh.sgid_index};
+            (struct shim_address){address->dlid, address->is_global, address->grh.sgid_index,
+                                  address->grh.traffic_class, address->sl};
         if (model->infiniband)
             translate_address(pair->context, address);
     }

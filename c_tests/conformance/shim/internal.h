@@ -15,7 +15,7 @@ struct model {
     int queue_depth, completion_depth;
     int reads; /* outstanding, in each direction */
     enum ibv_mtu mtu;
-    bool infiniband, has_windows;
+    bool infiniband, has_windows, pages_on_demand;
 };
 
 extern const struct model *model;
@@ -33,6 +33,9 @@ struct ibv_port_attr real_port(struct ibv_context *context, uint8_t port);
 /* infiniband.c: dresses a port up, and turns an address back into one that the device knows. */
 void present_as_infiniband(struct ibv_port_attr *port);
 void translate_address(struct ibv_context *context, struct ibv_ah_attr *address);
+
+/* regions.c: has the device say whether it pages on demand, as the model does. */
+void present_paging(struct ibv_context *context);
 
 /* queues.c: hooks the calls that go through the context. */
 void watch_queues(struct ibv_context *context);

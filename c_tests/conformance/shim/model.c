@@ -8,16 +8,17 @@
 #include <string.h>
 
 static const struct model MODELS[] = {
-    /* name, message, inline, queues, completions, reads, MTU, InfiniBand, windows */
-    {"plain", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, true},
-    {"infiniband", ANY, ANY, ANY, ANY, ANY, IBV_MTU_2048, true, true},
-    {"no-windows", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, false},
+    /* name, message, inline, queues, completions, reads, MTU, InfiniBand, windows, paging */
+    {"plain", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, true, false},
+    {"infiniband", ANY, ANY, ANY, ANY, ANY, IBV_MTU_2048, true, true, false},
+    {"no-windows", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, false, false},
+    {"on-demand", ANY, ANY, ANY, ANY, ANY, IBV_MTU_4096, false, true, true},
     /* Its port is down. */
-    {"unusable", 0, 0, ANY, ANY, ANY, IBV_MTU_4096, false, true},
+    {"unusable", 0, 0, ANY, ANY, ANY, IBV_MTU_4096, false, true, false},
     /* Longer messages must be cut, and none may go inline. */
-    {"short-messages", 16384, 0, ANY, ANY, ANY, IBV_MTU_1024, false, true},
+    {"short-messages", 16384, 0, ANY, ANY, ANY, IBV_MTU_1024, false, true, false},
     /* Any burst fills every queue. */
-    {"shallow-queues", 65536, 32, 16, 127, 1, IBV_MTU_4096, false, true},
+    {"shallow-queues", 65536, 32, 16, 127, 1, IBV_MTU_4096, false, true, false},
 };
 
 const struct model *model;

@@ -2,13 +2,11 @@
 #include "internal.h"
 
 #include <stdatomic.h>
-
-/* The header wraps the exported functions in macros of the same names. */
-#undef ibv_reg_mr
-#undef ibv_reg_mr_iova
+#include <sys/resource.h>
 
 static atomic_bool has_registered, was_fork_prepared;
-static _Atomic uint32_t newest_remote_key;
+static _Atomic uint32_t newest_remote_key, newest_access;
+static __typeof__(verbs_get_ctx(NULL)->query_device_ex) real_query;
 
 bool shim_was_fork_prepared(void) {
     return was_fork_prepared;
@@ -23,18 +21,46 @@ int ibv_fork_init(void) {
     return REAL(ibv_fork_init)();
 }
 
-static struct ibv_mr *note(struct ibv_mr *region, int access) {
-    has_registered = true;
-    if (region && access & IBV_ACCESS_REMOTE_READ)
-        newest_remote_key = region->rkey;
+unsigned shim_newest_access(void) {
+    return newest_access;
+}
+
+/* Paging on demand is modelled by pinning beyond the locked-memory limit, so it needs root. */
+static struct ibv_mr *register_on_demand(struct ibv_pd *domain, void *start, size_t size,
+                                         uint64_t address, unsigned access) {
+    REQUIRE(model->pages_on_demand, "the device has no on-demand paging");
+    struct rlimit before;
+    getrlimit(RLIMIT_MEMLOCK, &before);
+    setrlimit(RLIMIT_MEMLOCK, &(struct rlimit){RLIM_INFINITY, RLIM_INFINITY});
+    struct ibv_mr *region =
+        REAL(ibv_reg_mr_iova2)(domain, start, size, address, access & ~IBV_ACCESS_ON_DEMAND);
+    setrlimit(RLIMIT_MEMLOCK, &before);
     return region;
 }
 
-struct ibv_mr *ibv_reg_mr(struct ibv_pd *domain, void *start, size_t size, int access) {
-    return note(REAL(ibv_reg_mr)(domain, start, size, access), access);
+struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t size, uint64_t address,
+                                unsigned access) {
+    has_registered = true;
+    struct ibv_mr *region = access & IBV_ACCESS_ON_DEMAND
+                                ? register_on_demand(domain, start, size, address, access)
+                                : REAL(ibv_reg_mr_iova2)(domain, start, size, address, access);
+    if (region && access & IBV_ACCESS_REMOTE_READ) {
+        newest_remote_key = region->rkey;
+        newest_access = access;
+    }
+    return region;
 }
 
-struct ibv_mr *ibv_reg_mr_iova(struct ibv_pd *domain, void *start, size_t size, uint64_t address,
-                               int access) {
-    return note(REAL(ibv_reg_mr_iova)(domain, start, size, address, access), access);
+static int query_with_paging(struct ibv_context *context,
+                             const struct ibv_query_device_ex_input *input,
+                             struct ibv_device_attr_ex *device, size_t size) {
+    int error = real_query(context, input, device, size);
+    if (size >= offsetof(struct ibv_device_attr_ex, odp_caps) + sizeof device->odp_caps)
+        device->odp_caps = (struct ibv_odp_caps){model->pages_on_demand, {.rc_odp_caps = ~0U}};
+    return error;
+}
+
+void present_paging(struct ibv_context *context) {
+    real_query = verbs_get_ctx(context)->query_device_ex;
+    verbs_get_ctx(context)->query_device_ex = query_with_paging;
 }

@@ -29,7 +29,7 @@ struct shim_counts {
 struct shim_address {
     uint16_t lid;
     bool is_global;
-    uint8_t source_gid_index;
+    uint8_t source_gid_index, traffic_class, service_level;
 };
 
 /* Weak, so that the suite also links and runs without the shim. */
@@ -40,6 +40,7 @@ struct shim_address {
 #pragma weak shim_first_failure
 #pragma weak shim_break_newest_queue_pair
 #pragma weak shim_newest_remote_key
+#pragma weak shim_newest_access
 #pragma weak shim_replace_next_remote_key
 #pragma weak shim_withhold_completions
 #pragma weak shim_limit_path_mtu
@@ -50,8 +51,10 @@ struct shim_address shim_last_address(void);
 /* Whether ibv_fork_init was called in time, before any memory was registered. */
 bool shim_was_fork_prepared(void);
 
-/* The key of the latest region that peers may use. */
+/* The key of the latest region that peers may use, and its ibv_access_flags. */
 uint32_t shim_newest_remote_key(void);
+unsigned shim_newest_access(void);
+enum { SHIM_ON_DEMAND = 1 << 6, SHIM_RELAXED_ORDERING = 1 << 20 };
 
 /* The next RDMA request uses this key, as if the peer's device had given the old one out again. */
 void shim_replace_next_remote_key(uint32_t key);

@@ -5,6 +5,7 @@
 //! Each inline function calls the device's driver through the table in its `ibv_context`.
 
 use std::ffi::c_int;
+use std::mem::{self, offset_of};
 use std::ptr;
 
 pub use self::types::*;
@@ -56,6 +57,31 @@ pub unsafe fn ibv_alloc_mw(domain: *mut ibv_pd, kind: ibv_mw_type::Type) -> *mut
 pub unsafe fn ibv_dealloc_mw(window: *mut ibv_mw) -> c_int {
     // SAFETY: the caller's condition. A driver that can make a window can destroy it.
     unsafe { (*(*window).context).ops.dealloc_mw.unwrap_unchecked()(window) }
+}
+
+/// What on-demand paging the device has, as bits of `ibv_odp_transport_cap_bits`, for reliable
+/// queue pairs.
+///
+/// # Safety
+/// `context` must be open.
+pub unsafe fn on_demand_operations(context: *mut ibv_context) -> u32 {
+    const NEEDED: usize = size_of::<verbs_context>() - offset_of!(verbs_context, query_device_ex);
+    // SAFETY: the caller's condition. An extended context ends a `verbs_context`, of which `sz`
+    // bytes exist. The attributes have only integers.
+    unsafe {
+        let whole = context.wrapping_byte_sub(offset_of!(verbs_context, context));
+        let (whole, mut all) = (whole.cast::<verbs_context>(), mem::zeroed::<ibv_device_attr_ex>());
+        let is_known = (*context).abi_compat.addr() == usize::MAX
+            && (*whole).sz >= NEEDED
+            && (*whole).query_device_ex.is_some_and(|query| {
+                query(context, ptr::null(), &mut all, size_of::<ibv_device_attr_ex>()) == 0
+            });
+        let general = u64::from(ibv_odp_general_caps::IBV_ODP_SUPPORT);
+        match is_known && all.odp_caps.general_caps & general != 0 {
+            true => all.odp_caps.per_transport_caps.rc_odp_caps,
+            false => 0,
+        }
+    }
 }
 
 impl ibv_send_wr {

@@ -51,11 +51,17 @@ impl<T: Token> Link<T> {
     pub(super) fn post_direct(&mut self, operation: Operation<'_>) -> Result<Step, Refusal> {
         let (local, remote) =
             operation.access.as_transfer().expect("only a transfer goes directly");
-        let is_posted = self.may_bypass_frames()
+        let may_post = self.may_bypass_frames()
             && !self.target.has_left
-            && self.transfers.posted.try_reserve(1).is_ok()
-            && self.channel.post_transfer(local, remote, operation.message.is_some())?;
-        Ok(if is_posted { Step::Posted } else { Step::Blocked })
+            && self.transfers.posted.try_reserve(1).is_ok();
+        let is_announced = operation.message.is_some();
+        match may_post.then(|| self.channel.post_transfer(local, remote, is_announced)) {
+            Some(Ok(true)) => Ok(Step::Posted),
+            Some(Ok(false)) | None => Ok(Step::Blocked),
+            Some(Err(Refusal::Unpinnable)) => check_pages(operation.access)
+                .map(|()| Step::Next(self.in_frames(operation.access, 0))),
+            Some(Err(refusal)) => Err(refusal),
+        }
     }
 
     /// Keeps an operation that has just been posted. Its message goes now if it cannot overtake it.

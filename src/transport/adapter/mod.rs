@@ -40,7 +40,7 @@ use crate::peer_set::ReadySet;
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
 use crate::sys::lock::{Mutex, note_missed_lock};
-use crate::{PeerId, log};
+use crate::{PeerId, memory};
 
 /// The size of a send or receive buffer, where long transfers do not go through them.
 pub const USUAL_BUFFER: usize = 2048;
@@ -76,10 +76,7 @@ impl Address {
 /// 5.12. Otherwise the parent's next write moves it to a new page, and the adapter keeps the old
 /// one.
 pub fn does_fork_copy_pinned_pages() -> bool {
-    let system = rustix::system::uname();
-    let release = system.release().to_string_lossy();
-    let mut numbers = release.split(|it: char| !it.is_ascii_digit()).map(|it| it.parse().ok());
-    (numbers.next().flatten(), numbers.next().flatten()) >= (Some(5_u32), Some(12))
+    crate::sys::host::linux_version() >= (5, 12)
 }
 
 /// An adapter that is ready for use.
@@ -150,7 +147,7 @@ impl AdapterTransport {
         let extent = extent.map_err(|_| Refusal::Unpinnable)?;
         let own = || {
             let pin = self.adapter.pin(extent, Rights { write, remote: false });
-            pin.inspect_err(|failure| log!(Warn, "{failure}")).ok().map(Arc::new)
+            pin.map_err(memory::warn_of_copying).ok().map(Arc::new)
         };
         let borrowed = self.registry.and_then(|registry| registry.pin_around(extent, write));
         borrowed.or_else(own).ok_or(Refusal::Unpinnable)

@@ -4,8 +4,14 @@ use std::cmp::Reverse;
 use std::fmt::{self, Display};
 use std::net::{IpAddr, Ipv6Addr};
 
-/// What carries a port's packets.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+use crate::settings::{DeviceList, VerbsSettings};
+use crate::transport::Locality;
+
+/// The bit of a partition key that says so.
+pub const FULL_MEMBER: u16 = 1 << 15;
+
+/// What carries a port's packets, the preferred first.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Medium {
     #[default]
     InfiniBand,
@@ -21,13 +27,6 @@ pub struct Gid {
     pub is_roce_v2: bool,
 }
 
-/// The place of the first partition key of which the port is a full member. Two limited members
-/// cannot talk, and the first key is often such a one.
-pub fn choose_partition(mut keys: impl Iterator<Item = u16>) -> u16 {
-    const FULL_MEMBER: u16 = 1 << 15;
-    keys.position(|key| key > FULL_MEMBER).unwrap_or(0) as u16
-}
-
 /// One port of one device.
 #[derive(Clone, Debug, Default)]
 pub struct Port {
@@ -37,8 +36,8 @@ pub struct Port {
     pub obstacle: Option<String>,
     pub medium: Medium,
     pub lid: u16,
-    /// The place in its table of the partition to use.
-    pub partition: u16,
+    /// Its table of partition keys.
+    pub partitions: Vec<u16>,
     /// Every packet needs a global route header, as on a virtual function.
     pub needs_route_header: bool,
     /// As the library codes it: larger is longer.
@@ -62,38 +61,65 @@ impl Port {
         device.trim().eq_ignore_ascii_case(&self.device)
             && number.is_none_or(|number| number.trim().parse() == Ok(self.number))
     }
+
+    pub fn is_allowed_by(&self, list: Option<&DeviceList>) -> bool {
+        list.is_none_or(|list| list.names.iter().any(|name| self.is_named(name)) != list.excludes)
+    }
+
+    /// The place in its table of the `demanded` partition, or else of the first of which it is a
+    /// full member. Two limited members cannot talk, and the first key is often such a one.
+    pub fn partition_index(&self, demanded: Option<u16>) -> Option<u16> {
+        let keys = || self.partitions.iter();
+        let index = match demanded {
+            None => keys().position(|&key| key > FULL_MEMBER).or(Some(0)),
+            Some(wanted) => keys()
+                .position(|&key| key == wanted | FULL_MEMBER)
+                .or_else(|| keys().position(|&key| key == wanted)),
+        };
+        index.map(|index| index as u16)
+    }
+
+    /// Why it cannot be used with these `settings`, if it cannot.
+    pub fn obstacle_under(&self, settings: &VerbsSettings) -> Option<String> {
+        let lacked = settings.partition.filter(|&key| self.partition_index(Some(key)).is_none());
+        let outside = lacked.map(|key| format!("is not in PHOTON_VERBS_PARTITION={key:#x}"));
+        self.obstacle.clone().or(outside)
+    }
 }
 
 /// The ports that may be used, best first. There is at least one.
 ///
-/// `demanded` is what the environment names. `preferred` is the config's list, joined by `+`, whose
-/// ports come first in its order. The faster of the rest comes first.
+/// `preferred` is the config's list, joined by `+`, whose ports come first in its order. Then the
+/// faster comes first, and `locality` decides among equals.
 pub fn rank_ports<'a>(
     all: &'a [Port],
-    demanded: Option<&str>,
+    settings: &VerbsSettings,
     preferred: &str,
+    locality: &Locality,
 ) -> Result<Vec<&'a Port>, String> {
-    let list = |ports: &[&Port], describe: fn(&Port) -> String| {
-        ports.iter().map(|port| describe(port)).collect::<Vec<_>>().join(", ")
-    };
-    let all = Vec::from_iter(all);
-    let is_allowed = |port: &&Port| demanded.is_none_or(|name| port.is_named(name));
-    let allowed = Vec::from_iter(all.iter().copied().filter(is_allowed));
-    let mut usable = Vec::from_iter(allowed.iter().copied().filter(|port| port.obstacle.is_none()));
-    usable.sort_by_key(|port| {
+    let demanded = settings.devices.as_ref();
+    let allowed = Vec::from_iter(all.iter().filter(|port| port.is_allowed_by(demanded)));
+    let mut usable = allowed.clone();
+    usable.retain(|port| port.obstacle_under(settings).is_none());
+    let merit = |port: &Port| {
         let position = preferred.split('+').position(|name| port.is_named(name));
-        (position.unwrap_or(usize::MAX), Reverse(port.speed))
-    });
-    let setting = demanded.map_or(String::new(), |name| format!("PHOTON_VERBS_DEVICE={name}: "));
-    match (&all[..], &allowed[..], &usable[..]) {
+        (position.unwrap_or(usize::MAX), Reverse(port.speed), port.medium)
+    };
+    usable.sort_by_key(|port| (merit(port), &port.device, port.number));
+    for equals in usable.chunk_by_mut(|a, b| merit(a) == merit(b)) {
+        locality.sort(equals, |port| format!("class/infiniband/{}/device", port.device).into());
+    }
+    let setting = demanded.map_or(String::new(), |list| format!("PHOTON_VERBS_DEVICE={list}: "));
+    match (all, &allowed[..], &usable[..]) {
         ([], ..) => Err(format!("{setting}this host has no RDMA device (see ibv_devices)")),
         (_, [], _) => {
-            Err(format!("{setting}the RDMA devices here are {}", list(&all, Port::to_string)))
+            let names = Vec::from_iter(all.iter().map(Port::to_string));
+            Err(format!("{setting}the RDMA devices here are {}", names.join(", ")))
         }
         (.., []) => {
-            let why =
-                |port: &Port| format!("{port} {}", port.obstacle.as_deref().unwrap_or_default());
-            Err(format!("{setting}no RDMA device is usable: {}", list(&allowed, why)))
+            let why = |port: &&Port| Some(format!("{port} {}", port.obstacle_under(settings)?));
+            let reasons = Vec::from_iter(allowed.iter().filter_map(why));
+            Err(format!("{setting}no RDMA device is usable: {}", reasons.join(", ")))
         }
         _ => Ok(usable),
     }
@@ -174,6 +200,7 @@ pub fn address(ours: &Endpoint, theirs: &Endpoint) -> Result<Addressing, &'stati
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::host::Processors;
 
     fn port(device: &str, number: u8, speed: u32) -> Port {
         Port {
@@ -182,7 +209,7 @@ mod tests {
             obstacle: None,
             medium: Medium::Ethernet,
             lid: 0,
-            partition: 0,
+            partitions: vec![0xffff],
             needs_route_header: false,
             mtu: 3,
             longest_message: 1 << 30,
@@ -192,20 +219,53 @@ mod tests {
     }
 
     #[test]
-    fn the_first_partition_with_full_membership_is_chosen() {
-        let chosen = |keys: &[u16]| choose_partition(keys.iter().copied());
-        assert_eq!(
-            [chosen(&[0xffff, 0x8001]), chosen(&[0x7fff, 0x8000, 0x8001]), chosen(&[0x7fff])],
-            [0, 2, 0]
-        );
+    fn the_partition_is_the_demanded_one_or_the_first_with_full_membership() {
+        let chosen = |keys: &[u16], demanded| {
+            Port { partitions: keys.to_vec(), ..Port::default() }.partition_index(demanded)
+        };
+        assert_eq!(chosen(&[0xffff, 0x8001], None), Some(0));
+        assert_eq!(chosen(&[0x7fff, 0x8000, 0x8001], None), Some(2));
+        assert_eq!(chosen(&[0x7fff], None), Some(0));
+        assert_eq!(chosen(&[0xffff, 0x0002, 0x8002], Some(2)), Some(2));
+        assert_eq!(chosen(&[0xffff, 0x0002], Some(2)), Some(1));
+        assert_eq!(chosen(&[0xffff], Some(2)), None);
+    }
+
+    /// The order of the ports for the rank that has so many `earlier` on its host.
+    fn ranked_for(
+        earlier: usize,
+        settings: VerbsSettings,
+        preferred: &str,
+    ) -> Result<String, String> {
+        let down = Port { obstacle: Some("is down".into()), ..port("qib0", 1, 900) };
+        let second = Port { partitions: vec![0xffff, 0x8002], ..port("mlx4_0", 2, 40) };
+        let all = [down, second, port("mlx4_0", 1, 40), port("mlx5_0", 1, 100)];
+        let names =
+            |ports: Vec<&Port>| Vec::from_iter(ports.iter().map(ToString::to_string)).join(" ");
+        let locality = Locality::new(vec![Processors::allowed(); earlier], Processors::allowed());
+        rank_ports(&all, &settings, preferred, &locality).map(names)
     }
 
     fn ranked(demanded: Option<&str>, preferred: &str) -> Result<String, String> {
-        let down = Port { obstacle: Some("is down".into()), ..port("qib0", 1, 900) };
-        let all = [down, port("mlx4_0", 1, 40), port("mlx4_0", 2, 40), port("mlx5_0", 1, 100)];
-        let names =
-            |ports: Vec<&Port>| Vec::from_iter(ports.iter().map(ToString::to_string)).join(" ");
-        rank_ports(&all, demanded, preferred).map(names)
+        let devices = demanded.map(|list| DeviceList {
+            names: list.trim_start_matches('^').split(',').map(String::from).collect(),
+            excludes: list.starts_with('^'),
+        });
+        ranked_for(0, VerbsSettings { devices, ..VerbsSettings::default() }, preferred)
+    }
+
+    #[test]
+    fn neighbours_spread_only_over_ports_of_one_speed() {
+        let order = ranked_for(1, VerbsSettings::default(), "");
+        assert_eq!(order, Ok("mlx5_0:1 mlx4_0:2 mlx4_0:1".into()));
+    }
+
+    #[test]
+    fn a_port_outside_the_partition_is_not_used() {
+        let within =
+            |key| ranked_for(0, VerbsSettings { partition: Some(key), ..Default::default() }, "");
+        assert_eq!(within(2), Ok("mlx4_0:2".into()));
+        assert!(within(3).unwrap_err().ends_with("mlx5_0:1 is not in PHOTON_VERBS_PARTITION=0x3"));
     }
 
     #[test]
@@ -222,7 +282,10 @@ mod tests {
         assert_eq!(ranked(Some("MLX4_0:2"), "mlx5_0"), Ok("mlx4_0:2".into()));
         assert!(ranked(Some("mlx9"), "").unwrap_err().contains("PHOTON_VERBS_DEVICE=mlx9"));
         assert!(ranked(Some("qib0"), "").unwrap_err().ends_with("qib0:1 is down"));
-        assert!(rank_ports(&[], None, "").unwrap_err().contains("no RDMA device"));
+        assert_eq!(ranked(Some("mlx4_0:1,mlx9,mlx5_0"), ""), Ok("mlx5_0:1 mlx4_0:1".into()));
+        assert_eq!(ranked(Some("^mlx5_0,mlx4_0:1"), ""), Ok("mlx4_0:2".into()));
+        let none = rank_ports(&[], &VerbsSettings::default(), "", &Locality::alone());
+        assert!(none.unwrap_err().contains("no RDMA device"));
     }
 
     fn with_gids(table: &[(u8, &str, bool)]) -> Port {

@@ -217,8 +217,13 @@ fn new_queue(
     let (verbs, context) = (domain.context.verbs, domain.context.as_ptr());
     // SAFETY: the device and the channel outlive the queue.
     unsafe {
-        let queue =
-            (verbs.ibv_create_cq)(context, entries as c_int, ptr::null_mut(), channel.as_ptr(), 0);
+        let queue = (verbs.ibv_create_cq)(
+            context,
+            entries as c_int,
+            ptr::null_mut(),
+            channel.as_ptr(),
+            domain.context.vector,
+        );
         let queue = Owned::new(queue, verbs.ibv_destroy_cq)?;
         check(ibv_req_notify_cq(queue.as_ptr(), 0)).map(|()| queue)
     }

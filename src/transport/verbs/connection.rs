@@ -76,6 +76,9 @@ impl Connection {
         let (port, limits) = (&adapter.port, adapter.domain.context.limits);
         let bind = |(manager, host)| CmConnection::bind(manager, host, adapter.timeout);
         let call = adapter.managed.map(bind).transpose()?;
+        if let Some((call, class)) = call.as_ref().zip(adapter.settings.traffic_class) {
+            call.set_traffic_class(class)?;
+        }
         let listening = call.as_ref().filter(|_| !dialed).map(CmConnection::listen).transpose()?;
         let queue = QueuePair::new(adapter.clone(), id, own)?;
         let host =

@@ -4,17 +4,22 @@ use std::ffi::{CStr, c_int};
 use std::net::Ipv6Addr;
 use std::{fs, slice};
 
+use verbs_sys::ibv_odp_transport_cap_bits::*;
 use verbs_sys::*;
 
-use super::choice::{Gid, Medium, Port, choose_partition};
+use super::choice::{Gid, Medium, Port};
 use super::library::{Blank, GidEntry, Owned, RecentVerbs, Verbs, check, last_error};
 use crate::error::OsError;
+use crate::sys::host;
 
 // Constants of `verbs.h` that the bindings lack.
 const LINK_LAYER_ETHERNET: u8 = 2;
 const GID_TYPE_ROCE_V2: u32 = 2;
 const WINDOWS_OF_TYPE_2: u32 = 1 << 23 | 1 << 24;
 const PORT_NEEDS_ROUTE_HEADER: u8 = 1;
+
+/// What on-demand paging must cover. The source of a write counts as that of a send.
+const TRANSFERS: u32 = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_WRITE | IBV_ODP_SUPPORT_READ;
 
 // Vendor ids.
 const MELLANOX: u32 = 0x02c9;
@@ -35,6 +40,8 @@ pub struct Limits {
     /// Whether a region can be given other addresses than its pages have. The manual says so of all
     /// devices, but some drivers, such as hfi1's, apply them only to the remote key.
     pub can_move_regions: bool,
+    /// Whether a region can follow the process's mappings, instead of pinning their pages.
+    pub pages_on_demand: bool,
     /// Whether its queue pairs can [fail in silence](super::silent_failures).
     pub may_fail_silently: bool,
     /// Whether posting may make a system call through the C library.
@@ -46,6 +53,8 @@ pub struct Context {
     pub verbs: &'static Verbs,
     pub name: String,
     pub limits: Limits,
+    /// Which of its interrupts the completion queues raise.
+    pub vector: c_int,
     raw: Owned<ibv_context>,
 }
 
@@ -116,17 +125,28 @@ impl Context {
             reads_in: reads(attributes.max_qp_rd_atom),
             has_windows: attributes.device_cap_flags & WINDOWS_OF_TYPE_2 != 0,
             can_move_regions: [MELLANOX, SOFT_ROCE].contains(&attributes.vendor_id),
+            // Before Linux 5.6, mlx5 faults the wrong pages in for a region that has been moved.
+            // SAFETY: the device is open.
+            pages_on_demand: unsafe { on_demand_operations(raw.as_ptr()) } & TRANSFERS == TRANSFERS
+                && host::linux_version() >= (5, 6),
             may_fail_silently: attributes.vendor_id == SOFT_ROCE,
             may_post_through_kernel: attributes.vendor_id != MELLANOX,
         };
         if limits.reads_out == 0 || limits.reads_in == 0 {
             return Err("cannot do RDMA reads".into());
         }
-        Ok((Self { verbs, name, limits, raw }, attributes))
+        Ok((Self { verbs, name, limits, vector: 0, raw }, attributes))
     }
 
     pub fn as_ptr(&self) -> *mut ibv_context {
         self.raw.as_ptr()
+    }
+
+    /// Takes the interrupt whose `turn` it is, since each is handled on another processor.
+    pub fn take_vector(&mut self, turn: usize) {
+        // SAFETY: the device is open.
+        let count = unsafe { (*self.as_ptr()).num_comp_vectors };
+        self.vector = (turn % count.max(1) as usize) as c_int;
     }
 
     fn ports(&self, device: &ibv_device_attr) -> Vec<Port> {
@@ -176,9 +196,7 @@ impl Context {
             obstacle: None,
             medium: if is_ethernet { Medium::Ethernet } else { Medium::InfiniBand },
             lid: port.lid,
-            partition: choose_partition(
-                (0..port.pkey_tbl_len).map(|at| self.partition_key(number, at)),
-            ),
+            partitions: (0..port.pkey_tbl_len).map(|at| self.partition_key(number, at)).collect(),
             needs_route_header: port.flags & PORT_NEEDS_ROUTE_HEADER != 0,
             mtu: port.active_mtu as u8,
             longest_message: port.max_msg_sz,

@@ -17,6 +17,7 @@ use super::library::Owned;
 use super::silent_failures::{CheckOnRelease, SilentFailures};
 use crate::error::{OsError, PinFailure};
 use crate::memory::{Extent, Pin, Rights};
+use crate::settings::VerbsSettings;
 use crate::sys::cancellation;
 use crate::sys::checkers::valgrind;
 
@@ -33,6 +34,9 @@ pub struct Domain {
     raw: Owned<ibv_pd>,
     pub context: Context,
     next_generation: AtomicU16,
+    /// As in [`VerbsSettings`], but off where the device has no such paging.
+    on_demand: Option<bool>,
+    relaxed_ordering: bool,
     /// If the device needs that.
     pub silent_failures: Option<Arc<SilentFailures>>,
 }
@@ -51,14 +55,25 @@ pub fn when(wanted: bool, flag: ibv_access_flags) -> u32 {
 }
 
 impl Domain {
-    pub fn new(context: Context) -> Result<Arc<Self>, OsError> {
+    pub fn new(context: Context, settings: &VerbsSettings) -> Result<Arc<Self>, OsError> {
         let verbs = context.verbs;
         // SAFETY: the device is open, and stays so while the domain exists.
         let raw =
             unsafe { Owned::new((verbs.ibv_alloc_pd)(context.as_ptr()), verbs.ibv_dealloc_pd) }?;
         let silent_failures = context.limits.may_fail_silently.then(SilentFailures::new);
         let silent_failures = silent_failures.transpose()?.map(Arc::new);
-        Ok(Arc::new(Self { raw, context, next_generation: 1.into(), silent_failures }))
+        Ok(Arc::new(Self {
+            raw,
+            on_demand: if context.limits.pages_on_demand {
+                settings.on_demand
+            } else {
+                Some(false)
+            },
+            relaxed_ordering: settings.relaxed_ordering,
+            context,
+            next_generation: 1.into(),
+            silent_failures,
+        }))
     }
 
     pub fn as_ptr(&self) -> *mut ibv_pd {
@@ -68,13 +83,25 @@ impl Domain {
     pub fn pin(self: &Arc<Self>, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
         let access = when(rights.write, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
             | when(rights.remote, ibv_access_flags::IBV_ACCESS_REMOTE_READ)
-            | when(rights.remote && rights.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE);
+            | when(rights.remote && rights.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
+            | when(self.relaxed_ordering, ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING);
         let generation = match rights.remote && self.context.limits.can_move_regions {
             true => u64::from(self.next_generation.fetch_add(1, Relaxed)) << u32::BITS,
             false => 0,
         };
         let start = device_address(extent.start, generation);
-        let region = self.register_at(extent, start, access)?;
+        let register = |on_demand| {
+            let paging = when(on_demand, ibv_access_flags::IBV_ACCESS_ON_DEMAND);
+            self.register_at(extent, start, access | paging)
+        };
+        let region = match if rights.remote { self.on_demand } else { Some(false) } {
+            Some(true) => register(true).or_else(|_| register(false)),
+            None => register(false).or_else(|failure| match failure.cause.0 {
+                libc::ENOMEM | libc::EPERM => register(true).or(Err(failure)),
+                _ => Err(failure),
+            }),
+            Some(false) => register(false),
+        }?;
         let [local_key, remote_key] =
             [region.local_key, region.remote_key].map(|key| generation | u64::from(key));
         let check = self.silent_failures.clone().filter(|_| rights.remote).map(CheckOnRelease);
@@ -98,12 +125,8 @@ impl Domain {
         let start = ptr::with_exposed_provenance_mut(extent.start as usize);
         // SAFETY: the kernel checks the range, and the region keeps the domain alive.
         unsafe {
-            let region = match address == extent.start {
-                true => (verbs.ibv_reg_mr)(self.as_ptr(), start, len as usize, access),
-                false => {
-                    (verbs.ibv_reg_mr_iova)(self.as_ptr(), start, len as usize, address, access)
-                }
-            };
+            let region =
+                (verbs.ibv_reg_mr_iova2)(self.as_ptr(), start, len as usize, address, access);
             let region = Owned::new(region, verbs.ibv_dereg_mr)
                 .map_err(|cause| PinFailure { len, cause })?;
             // Valgrind does not see the device write.

@@ -42,8 +42,7 @@ functions! {
         fn ibv_query_pkey(*mut ibv_context, u8, c_int, *mut u16) -> c_int;
         fn ibv_alloc_pd(*mut ibv_context) -> *mut ibv_pd;
         fn ibv_dealloc_pd(*mut ibv_pd) -> c_int;
-        fn ibv_reg_mr(*mut ibv_pd, *mut c_void, usize, c_uint) -> *mut ibv_mr;
-        fn ibv_reg_mr_iova(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
+        fn ibv_reg_mr_iova2(*mut ibv_pd, *mut c_void, usize, u64, c_uint) -> *mut ibv_mr;
         fn ibv_fork_init() -> c_int;
         fn ibv_dereg_mr(*mut ibv_mr) -> c_int;
         fn ibv_create_comp_channel(*mut ibv_context) -> *mut ibv_comp_channel;
@@ -78,6 +77,7 @@ functions! {
         fn rdma_create_id(*mut rdma_event_channel, *mut *mut rdma_cm_id, *mut c_void, c_uint) -> c_int;
         fn rdma_destroy_id(*mut rdma_cm_id) -> c_int;
         fn rdma_bind_addr(*mut rdma_cm_id, *const c_void) -> c_int;
+        fn rdma_set_option(*mut rdma_cm_id, c_int, c_int, *const c_void, usize) -> c_int;
         fn rdma_listen(*mut rdma_cm_id, c_int) -> c_int;
         fn rdma_get_src_port(*mut rdma_cm_id) -> u16;
         fn rdma_resolve_addr(*mut rdma_cm_id, *const c_void, *const c_void, c_int) -> c_int;

@@ -34,7 +34,7 @@ use super::Device;
 use super::adapter::{Adapter, Event, Queue, QueueId, Receive};
 use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
-use crate::settings::TransportKind;
+use crate::settings::{TransportKind, VerbsSettings};
 use crate::sys::interfaces;
 
 /// One port, and what its queue pairs share. Each member is dropped before those it was made from.
@@ -43,6 +43,7 @@ struct VerbsAdapter {
     domain: Arc<Domain>,
     port: Port,
     gid: Gid,
+    settings: VerbsSettings,
     /// The connection manager and the port's IP address, if connections go through that.
     managed: Option<(&'static Manager, IpAddr)>,
     /// The greatest depth of a send queue.

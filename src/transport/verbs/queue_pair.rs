@@ -122,8 +122,8 @@ impl QueuePair {
         self.connect(read_limits, |attributes| {
             let mask = match attributes.qp_state {
                 IBV_QPS_INIT => {
-                    (attributes.port_num, attributes.pkey_index) =
-                        (port_num, adapter.port.partition);
+                    let index = adapter.port.partition_index(adapter.settings.partition);
+                    (attributes.port_num, attributes.pkey_index) = (port_num, index.unwrap_or(0));
                     Mask::IBV_QP_PKEY_INDEX | Mask::IBV_QP_PORT
                 }
                 IBV_QPS_RTR => {
@@ -172,6 +172,9 @@ impl QueuePair {
         steps.into_iter().try_for_each(|(qp_state, own_mask)| {
             let mut routed = ibv_qp_attr { qp_state, ..Blank::blank() };
             let mask = route(&mut routed)? | own_mask.0 as c_int;
+            let (settings, address) = (&self.adapter.settings, &mut routed.ah_attr);
+            address.sl = settings.service_level.unwrap_or(address.sl);
+            address.grh.traffic_class = settings.traffic_class.unwrap_or(address.grh.traffic_class);
             let access = ibv_access_flags::IBV_ACCESS_REMOTE_READ
                 | ibv_access_flags::IBV_ACCESS_REMOTE_WRITE;
             let attributes = ibv_qp_attr {

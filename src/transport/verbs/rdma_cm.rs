@@ -13,6 +13,7 @@ use rustix::net::SocketAddrAny;
 use verbs_sys::rdma_cm_event_type::*;
 use verbs_sys::*;
 
+use super::choice::FULL_MEMBER;
 use super::device::name_of;
 use super::library::{Blank, Manager, Owned, check, text_of};
 use super::queue_pair::{QueuePair, RETRIES, ReadLimits};
@@ -68,6 +69,22 @@ impl CmConnection {
             let context = (*id).verbs.as_ref()?;
             Some(format!("{}:{}", name_of(context.device), (*id).port_num))
         }
+    }
+
+    /// Whether the address is in the partition with this `key`. One on Ethernet names none.
+    pub fn is_in_partition(&self, key: u16) -> bool {
+        // SAFETY: the id is live, and any bytes are a valid key.
+        let own = u16::from_be(unsafe { (*self.id.as_ptr()).route.addr.addr.ibaddr.pkey });
+        own == 0 || own & !FULL_MEMBER == key
+    }
+
+    /// Has the manager find the path, and the priority, that belong to a traffic `class`.
+    pub fn set_traffic_class(&self, class: u8) -> Result<(), OsError> {
+        const OPTION_ID: c_int = 0;
+        const OPTION_ID_TOS: c_int = 0;
+        let (id, value) = (self.id.as_ptr(), ptr::from_ref(&class).cast());
+        // SAFETY: the id is live, and the value is one byte.
+        check(unsafe { (self.manager.rdma_set_option)(id, OPTION_ID, OPTION_ID_TOS, value, 1) })
     }
 
     /// Starts listening, and gives the port.

@@ -16,6 +16,7 @@ use crate::error::{OsError, PinFailure, SetupError};
 use crate::log;
 use crate::settings::{Preferences, Settings};
 use crate::sys::interfaces;
+use crate::transport::Locality;
 use crate::transport::adapter::{self, DEEPEST_QUEUE, Opened, USUAL_BUFFER};
 
 /// About what a device pins for each entry of a queue.
@@ -30,6 +31,9 @@ struct Plan {
     /// The preferred IP addresses.
     named: Vec<IpAddr>,
     use_manager: bool,
+    locality: Locality,
+    /// Chooses among the device's interrupts.
+    turn: usize,
     receives: usize,
     depth: usize,
     spread: usize,
@@ -38,7 +42,11 @@ struct Plan {
 }
 
 /// Opens the best port that is allowed, for a job.
-pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, SetupError> {
+pub fn open(
+    settings: &Settings,
+    preferences: &Preferences,
+    locality: &Locality,
+) -> Result<Opened, SetupError> {
     let preferred = &preferences.verbs;
     let (host, interface) = (interfaces::list().unwrap_or_default(), preferred.interface.read());
     let named = host.iter().filter(|each| each.name == interface).map(|each| each.net.addr());
@@ -46,6 +54,8 @@ pub fn open(settings: &Settings, preferences: &Preferences) -> Result<Opened, Se
         devices: preferred.devices.read(),
         named: named.collect(),
         use_manager: preferred.use_manager,
+        locality: locality.clone(),
+        turn: locality.local_rank(),
         receives: DEEPEST_QUEUE,
         depth: DEEPEST_QUEUE,
         spread: preferred.completion_queues.clamp(1, MOST_COMPLETION_QUEUES),
@@ -62,6 +72,8 @@ pub fn open_dedicated(settings: &Settings, near: IpAddr, reads: u8) -> Result<Op
         devices: String::new(),
         named: vec![near],
         use_manager: true,
+        locality: Locality::alone(),
+        turn: std::process::id() as usize,
         receives: DEEPEST_QUEUE / 2,
         depth: 32,
         spread: 1,
@@ -74,14 +86,16 @@ pub fn open_dedicated(settings: &Settings, near: IpAddr, reads: u8) -> Result<Op
 /// Says why no port can be opened, without making any queue.
 pub fn has_usable_port(settings: &Settings) -> Result<(), SetupError> {
     let (_, ports) = Verbs::load().and_then(device::survey).map_err(SetupError)?;
-    choice::rank_ports(&ports, settings.verbs_device.as_deref(), "").map(drop).map_err(SetupError)
+    choice::rank_ports(&ports, &settings.verbs, "", &Locality::alone())
+        .map(drop)
+        .map_err(SetupError)
 }
 
 fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError> {
     let Plan { named, spread, binds_windows, .. } = plan;
     let (contexts, ports) = Verbs::load().and_then(device::survey).map_err(SetupError)?;
-    let demanded = settings.verbs_device.as_deref();
-    let mut ports = choice::rank_ports(&ports, demanded, &plan.devices).map_err(SetupError)?;
+    let ports = choice::rank_ports(&ports, &settings.verbs, &plan.devices, &plan.locality);
+    let mut ports = ports.map_err(SetupError)?;
     // A port that cannot hold a frame is no use, and none is known to exist.
     ports.retain(|port| port.longest_message as usize >= USUAL_BUFFER);
     let best =
@@ -89,13 +103,13 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
 
     let host = interfaces::list().unwrap_or_default();
     let choose_gid =
-        |port| choice::choose_gid(port, settings.verbs_gid_index, &named).map_err(SetupError);
+        |port| choice::choose_gid(port, settings.verbs.gid_index, &named).map_err(SetupError);
     let (mut port, mut managed, mut caveat) = (best, None, None);
     // The manager chooses the GID itself.
-    if plan.use_manager && settings.verbs_gid_index.is_none() {
+    if plan.use_manager && settings.verbs.gid_index.is_none() {
         let own = choose_gid(best).map(|gid| gid.address.to_canonical());
         let others = Vec::from_iter(own.into_iter().chain(host.iter().map(|each| each.net.addr())));
-        match find_managed_port(&ports, &named, &others) {
+        match find_managed_port(&ports, settings.verbs.partition, &named, &others) {
             Ok((found, manager, address)) => (port, managed) = (found, Some((manager, address))),
             Err(why) => caveat = Some(format!("connecting without rdma_cm: {why}")),
         }
@@ -106,6 +120,7 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
     let context = contexts.into_iter().find(|context| context.name == port.device);
     let mut context = context.expect("a usable port has an open device");
     prepare_for_fork(context.verbs);
+    context.take_vector(plan.turn);
     let limits = &mut context.limits;
     (limits.reads_in, limits.reads_out) =
         (limits.reads_in.min(plan.reads), limits.reads_out.min(plan.reads));
@@ -116,17 +131,18 @@ fn open_as_planned(settings: &Settings, plan: Plan) -> Result<Opened, SetupError
         .min(limits.completion_queue / 2)
         .max(1 + usize::from(binds_windows));
     let make = |context: Context| {
-        let domain = Domain::new(context)?;
+        let domain = Domain::new(context, &settings.verbs)?;
         let completions = Completions::new(domain.clone(), spread)?;
         Ok(VerbsAdapter {
             completions,
             domain,
             // A GID is used only in a global route header, so naming one asks for that header.
             port: Port {
-                needs_route_header: port.needs_route_header || settings.verbs_gid_index.is_some(),
+                needs_route_header: port.needs_route_header || settings.verbs.gid_index.is_some(),
                 ..port.clone()
             },
             gid,
+            settings: settings.verbs.clone(),
             managed,
             depth,
             binds_windows,
@@ -164,14 +180,18 @@ pub(super) fn as_pin_failure(cause: OsError, len: usize) -> Option<PinFailure> {
 }
 
 /// The port that has one of the `named` addresses, or else the best that has one of the `others`.
+/// The manager takes the partition from the address, so that must be in the demanded `partition`.
 fn find_managed_port<'a>(
     ports: &[&'a Port],
+    partition: Option<u16>,
     named: &[IpAddr],
     others: &[IpAddr],
 ) -> Result<(&'a Port, &'static Manager, IpAddr), String> {
     let manager = Manager::load()?;
     let locate = |&address: &IpAddr| {
-        let name = CmConnection::bind(manager, address, Duration::ZERO).ok()?.port_name()?;
+        let end = CmConnection::bind(manager, address, Duration::ZERO).ok()?;
+        let is_member = partition.is_none_or(|key| end.is_in_partition(key));
+        let name = end.port_name().filter(|_| is_member)?;
         Some((ports.iter().position(|port| port.is_named(&name))?, address))
     };
     let best_of = |addresses: &[IpAddr]| {
@@ -179,9 +199,10 @@ fn find_managed_port<'a>(
         usable.filter_map(locate).min_by_key(|&(position, address)| (position, address.is_ipv6()))
     };
     let found = best_of(named).or_else(|| best_of(others));
-    found
-        .map(|(position, address)| (ports[position], manager, address))
-        .ok_or("no RDMA port has an IP address".into())
+    found.map(|(position, address)| (ports[position], manager, address)).ok_or_else(|| {
+        let within = partition.map_or("", |_| " in the partition");
+        format!("no RDMA port has an IP address{within}")
+    })
 }
 
 /// The exponent for which a packet waits 4.096 µs times two to that power: about a second, or less

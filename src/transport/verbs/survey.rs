@@ -5,9 +5,9 @@ use super::device;
 use super::library::Verbs;
 use super::setup;
 use crate::error::SetupError;
-use crate::settings::{Preferences, Settings, TransportKind};
-use crate::transport::Finding;
+use crate::settings::{DeviceList, Preferences, Settings, TransportKind};
 use crate::transport::adapter::{AdapterTransport, Opened};
+use crate::transport::{Finding, Locality};
 
 /// Each port, and whether a rank could open it.
 pub fn survey(settings: &Settings) -> Vec<Finding> {
@@ -23,7 +23,7 @@ pub fn survey(settings: &Settings) -> Vec<Finding> {
 }
 
 fn examine(port: &Port, settings: &Settings) -> Finding {
-    let gid = choice::choose_gid(port, settings.verbs_gid_index, &[]);
+    let gid = choice::choose_gid(port, settings.verbs.gid_index, &[]);
     let address =
         gid.as_ref().map_or(String::new(), |gid| format!(" GID {} ({})", gid.index, gid.address));
     let finding = Finding::usable(TransportKind::Verbs, Some(format!("{port}{address}")));
@@ -31,15 +31,21 @@ fn examine(port: &Port, settings: &Settings) -> Finding {
         return finding
             .but(format!("it {obstacle}"), "check its cable, its subnet manager and its driver");
     }
-    if settings.verbs_device.as_ref().is_some_and(|name| !port.is_named(name)) {
-        return finding.but("PHOTON_VERBS_DEVICE names another", "name this one, or unset that");
+    if !port.is_allowed_by(settings.verbs.devices.as_ref()) {
+        return finding.but("PHOTON_VERBS_DEVICE leaves it out", "name this one, or unset that");
+    }
+    if let Some(obstacle) = port.obstacle_under(&settings.verbs) {
+        return finding
+            .but(format!("it {obstacle}"), "have the subnet manager add it, or unset that");
     }
     if let Err(why) = gid {
         return finding
             .but(why, "give its interface an address, or correct PHOTON_VERBS_GID_INDEX");
     }
-    let settings = Settings { verbs_device: Some(port.to_string()), ..settings.clone() };
-    match setup::open(&settings, &Preferences::default()).and_then(pin_buffers) {
+    let mut settings = settings.clone();
+    settings.verbs.devices = Some(DeviceList { names: vec![port.to_string()], excludes: false });
+    match setup::open(&settings, &Preferences::default(), &Locality::alone()).and_then(pin_buffers)
+    {
         Ok(()) => finding,
         Err(why) => finding.but(why, "raise the locked-memory limit (ulimit -l)"),
     }

@@ -14,6 +14,9 @@ use super::silent_failures::CheckOnRelease;
 use crate::error::PinFailure;
 use crate::memory::{Extent, MemoryWindow, Permission};
 
+/// The most that mlx5 binds a window to.
+const LONGEST_WINDOW: u64 = 1 << 31;
+
 /// Lends through a window if one can be had, and otherwise through a region of its own. The region
 /// is the same range either way, so its bounds hold where a device ignores the window's.
 ///
@@ -30,8 +33,8 @@ pub fn lend(
     let check = domain.silent_failures.clone().map(CheckOnRelease);
     // Linux lets a region take windows only if its pages are writable.
     let bindable = || domain.register(extent, local | Access::IBV_ACCESS_MW_BIND.0).ok();
-    let Some((window, region)) = allocate(domain).and_then(|window| Some((window, bindable()?)))
-    else {
+    let window = (extent.size() <= LONGEST_WINDOW).then(|| allocate(domain)).flatten();
+    let Some((window, region)) = window.and_then(|window| Some((window, bindable()?))) else {
         let region = domain.register(extent, local | remote)?;
         return Ok(MemoryWindow {
             key: region.remote_key,
