@@ -229,7 +229,7 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel sweep bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
+.PHONY: bench duel duel-program sweep bench-instructions bench-model bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
   bench-windows bench-load bench-scale bench-verbs bench-fabric
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
@@ -285,14 +285,22 @@ $(BUILD)/programs/write $(BUILD)/programs/scale: $(BUILD)/programs/%: benches/%.
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 
 # Always compiled afresh, since UCX may name another prefix than last time.
-duel: packages-for-bench $(STAGED) | $(UCX)/include/ucp ## Race UCX; DUEL_CASES="latency:8 stream:65536" picks the rows
+duel-program: packages-for-bench $(STAGED) | $(UCX)/include/ucp
 	@mkdir -p $(BUILD)/programs
 	$(CC) $(CFLAGS) -pthread benches/duel.c $(link_photon) -o $(BUILD)/programs/duel \
 	  -isystem $(UCX)/include -L$(UCX)/lib -lucp -lucs -Wl,-rpath,"$(abspath $(UCX))/lib"
-	$(BUILD)/programs/duel $(DUEL_TRANSPORT) $(DUEL_CASES)
 
-sweep: ## The duel at every size, over shm and tcp; redraws docs/speed.svg
-	@$(MAKE) duel DUEL_CASES=latency:8 >/dev/null
+duel: duel-program ## Race UCX; DUEL_CASES="latency:8 stream:65536" picks the rows
+	$(if $(filter verbs,$(DUEL_TRANSPORT)),scripts/with-rdma-device) $(BUILD)/programs/duel $(DUEL_TRANSPORT) $(DUEL_CASES)
+
+bench-instructions: packages-for-bench-verbs duel-program ## Count the instructions of a post, beside UCX's, over shm and verbs
+	benches/instructions $(BUILD)/programs/duel shm
+	scripts/with-rdma-device benches/instructions $(BUILD)/programs/duel verbs
+
+bench-model: ## How full streams keep a modelled link of 200 Gb/s
+	$(cargo) test --package photon $(features) --lib fast_link -- --nocapture
+
+sweep: duel-program ## The duel at every size, over shm and tcp; redraws docs/speed.svg
 	benches/sweep $(BUILD)/programs/duel docs/speed.svg
 
 $(BUILD)/ucx/include/ucp:

@@ -203,8 +203,8 @@ impl Client for Endpoints {
                 let reporter = &self.worker.lock(peer).session.reporter;
                 reporter.say(Level::Warn, format_args!("{kind} does not work{path}: {why}"));
             }
-            // Only ranks are dialed in the background.
-            Notice::Unanswered { .. } | Notice::Unreachable { .. } => {}
+            // Only ranks are dialed in the background, or have their channels replaced.
+            Notice::Unanswered { .. } | Notice::Unreachable { .. } | Notice::Replaced { .. } => {}
         }
     }
 

@@ -107,8 +107,13 @@ impl Connection {
     /// Takes `bytes` for delivery.
     pub(super) fn try_send(&mut self, bytes: Source<'_>) -> Result<(), Blocked> {
         self.session.outgoing.reserve(bytes.len())?;
-        let message =
-            Message { kind: OF_PROGRAM, word: 0, body: Data::Transient(bytes), is_flushed: true };
+        let message = Message {
+            kind: OF_PROGRAM,
+            word: 0,
+            body: Data::Transient(bytes),
+            is_flushed: true,
+            is_overdue: false,
+        };
         self.link
             .post(message.into(), Token::Message, &mut self.session)
             .map_err(|_| Blocked::Memory)?;
@@ -207,7 +212,13 @@ impl rma::Session for Session {
             let Amount { messages, bytes } = self.incoming.take_credit();
             let bytes = bytes.to_le_bytes();
             let body = Data::Transient(bytes[..].into());
-            let credit = Message { kind: CREDIT, word: messages, body, is_flushed: false };
+            let credit = Message {
+                kind: CREDIT,
+                word: messages,
+                body,
+                is_flushed: false,
+                is_overdue: false,
+            };
             let operation = Operation::from(credit).into_owned().expect("it needs no allocation");
             link.push(Queued { operation, token: Token::Credit });
             self.is_credit_queued = true;

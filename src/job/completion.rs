@@ -307,7 +307,7 @@ impl Connection {
     ) -> Result<(), Error> {
         // An empty access may end at once, and its id then needs a connection.
         self.open()?;
-        let position = self.session.sender.hold(id, then, true)?;
+        let position = self.session.sender.hold(id, then, Some(access))?;
         let posted = self.post_access(access, Continuation::Unblock(position));
         posted.inspect_err(|_| drop(self.session.sender.withdraw(Lane::Ids, position)))
     }
@@ -358,7 +358,7 @@ impl Connection {
     /// Queues an event to go once there is credit and room for it.
     fn hold_event(&mut self, event: Message<'_>, then: Continuation) -> Result<(), Error> {
         self.open()?;
-        self.session.sender.hold(event, then, false)?;
+        self.session.sender.hold(event, then, None)?;
         self.send_due();
         Ok(())
     }

@@ -98,6 +98,19 @@ pub fn log_notice(notice: Notice) {
         Notice::TransportFailed { peer, kind, path: Some(path), why } => {
             log!(Warn, "{kind} cannot reach rank {peer} {path}: {why}");
         }
+        Notice::Replaced { peer, failure, transport, now } => {
+            let now = format!("{} {now}", transport.to_string_lossy());
+            match failure {
+                Some((why, path)) => log!(
+                    Warn,
+                    "the connection to rank {peer} {} failed, and has been made again by {} with \
+                     nothing lost: {why}",
+                    path.unwrap_or_default(),
+                    now.trim_end()
+                ),
+                None => log!(Info, "rank {peer} has had the connection made again, by {now}"),
+            }
+        }
         Notice::TransportFailed { peer, kind, path: None, why } => {
             log!(Info, "{kind} does not reach rank {peer}: {why}");
         }

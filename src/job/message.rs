@@ -114,8 +114,13 @@ impl<'a> Message<'a> {
             size_of_val(numbers)
         };
         // Only what completes here before it has arrived needs a flush to wait for it.
-        let message =
-            |kind, word, body| rma::Message { kind, word, body, is_flushed: kind <= TWO_SIDED };
+        let message = |kind, word, body| rma::Message {
+            kind,
+            word,
+            body,
+            is_flushed: kind <= TWO_SIDED,
+            is_overdue: false,
+        };
         let buffer = |at: Remote, size| [size, at.address, at.key.id, at.key.token];
         let (kind, word, len) = match self {
             Self::Id(Id::Value(value)) => return message(ID_BY_VALUE, value, Data::EMPTY),

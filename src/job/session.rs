@@ -396,14 +396,9 @@ impl rma::Session for Session {
 
     /// What the peer had sent stays, and everything that needs the peer fails.
     fn disconnect(&mut self, link: &mut Link<Continuation>, fault: Fault) -> bool {
-        if let Some(path) = link.channel().failed_path() {
-            log!(Warn, "nothing reaches rank {} {path}: {fault}", self.rank);
-        }
         log!(Info, "rank {} is out of reach: {fault}", self.rank);
         let may_have_lost = link.unconfirmed() > 0;
-        // An adapter's queue is not made a second time.
-        let is_lost = fault.is_final()
-            || (link.is_connected() && matches!(fault, Fault::Adapter(_) | Fault::Pin(_)));
+        let is_lost = fault.is_final();
         let has_ended = matches!(fault, Fault::Left | Fault::Died | Fault::Absent);
         let leftover = Some(Leftover::of(link, self)).filter(|it| it.is_anything() && !has_ended);
         (self.abandoned, self.last_end) = (leftover.map(|it| (fault, it)), Some(fault));

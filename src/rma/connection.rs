@@ -85,6 +85,8 @@ pub struct Connection<S: Session> {
     is_lost: bool,
     pub(super) activity: Activity,
     stall: Option<Stall>,
+    /// How the channel failed here, and its path, while another is being made.
+    interruption: Option<(Fault, Option<String>)>,
     signal: Arc<Signal>,
     wakeup: Arc<Wakeup>,
 }
@@ -92,7 +94,7 @@ pub struct Connection<S: Session> {
 impl<S: Session> Connection<S> {
     #[inline(always)]
     pub(super) fn new(peer: PeerId, session: S, signal: Arc<Signal>, wakeup: Arc<Wakeup>) -> Self {
-        let (link, has_changed, is_lost, activity, stall) = Default::default();
+        let (link, has_changed, is_lost, activity, stall, interruption) = Default::default();
         Self {
             peer,
             link,
@@ -102,6 +104,7 @@ impl<S: Session> Connection<S> {
             is_lost,
             activity,
             stall,
+            interruption,
             signal,
             wakeup,
         }
@@ -238,6 +241,14 @@ impl<S: Session> Connection<S> {
                 self.has_changed = had_changed;
                 has_moved || self.link.frames_sent() > before
             }
+            Err(fault @ Fault::Adapter(_))
+                if self.link.can_resume() && !self.link.has_peer_left() =>
+            {
+                self.interruption = Some((fault, self.link.channel().path()));
+                self.link.suspend();
+                self.wakeup.request(Request::Replace(self.peer));
+                true
+            }
             _ => {
                 // The peer may be waiting for the acknowledgement of its goodbye.
                 if polled.is_ok() {
@@ -293,14 +304,52 @@ impl<S: Session> Connection<S> {
         is_wanted
     }
 
-    /// Takes in what the peer had sent, and ends the connection.
-    pub fn detach(&mut self, fault: Fault) {
-        let mut polled = Ok(self.link.is_connected() && !self.signal.is_poisoned());
+    /// Drops the channel, which is to be replaced, and says how many of the peer's frames have been
+    /// applied. It gives nothing while one of them is waiting for memory.
+    pub fn suspend(&mut self) -> Option<u64> {
+        if self.link.can_resume() && !self.link.is_suspended() {
+            // The peer may have counted on those that have reached our adapter, and be about to exit.
+            if let Err(fault) = self.take_last_frames() {
+                self.interruption = Some((fault, self.link.channel().path()));
+            }
+            self.has_changed = true;
+            if !self.link.suspend() {
+                return None;
+            }
+        }
+        Some(self.link.frames_applied())
+    }
+
+    /// Goes on over a new `channel`, to a peer that has `applied` so many of our frames. If it was
+    /// at this end that the old one failed, it gives the fault and the path.
+    pub fn resume(&mut self, channel: AnyChannel, applied: u64) -> Option<(Fault, Option<String>)> {
+        if !self.link.is_suspended() {
+            // The old one failed at the other end before it was known to work at this.
+            self.attach(channel);
+        } else if let Err(fault) = self.link.resume(channel, applied, &mut self.session) {
+            self.hang_up(fault);
+        } else {
+            self.activity.is_watched = false;
+            self.signal.raise();
+            self.send_due();
+        }
+        self.interruption.take()
+    }
+
+    /// Applies the frames that have arrived, and gives the channel's fault if it has one.
+    fn take_last_frames(&mut self) -> Result<(), Fault> {
+        let mut has_moved = self.link.is_connected() && !self.signal.is_poisoned();
         // A peer that has closed its socket and goes on writing must not keep us here.
         let most = self.link.frames_applied() + 2 * u64::from(Capabilities::LARGEST_WINDOW);
-        while polled == Ok(true) && self.link.frames_applied() < most {
-            polled = self.link.poll(true, &mut self.session, |_| false);
+        while has_moved && self.link.frames_applied() < most {
+            has_moved = self.link.poll(true, &mut self.session, |_| false)?;
         }
+        Ok(())
+    }
+
+    /// Takes in what the peer had sent, and ends the connection.
+    pub fn detach(&mut self, fault: Fault) {
+        let polled = self.take_last_frames();
         if self.link.is_starved()
             && (fault.is_final() || self.session.ends_at_goodbye())
             && fault != Fault::Internal
@@ -308,8 +357,8 @@ impl<S: Session> Connection<S> {
             return (self.state, self.has_changed) = (State::Ending(fault), true);
         }
         self.end(match polled {
-            // If the adapter has failed, that is why the peer hung up.
-            Err(failure @ Fault::Adapter(_)) => failure,
+            // If the adapter has failed for good, that is why the peer hung up.
+            Err(failure @ Fault::Adapter(_)) if !self.link.can_resume() => failure,
             _ => fault,
         });
     }
@@ -336,6 +385,7 @@ impl<S: Session> Connection<S> {
         };
         (self.state, self.has_changed, self.activity.is_watched) =
             (State::Ended(fault), true, false);
+        self.interruption = None;
         self.is_lost = self.session.disconnect(&mut self.link, fault);
     }
 

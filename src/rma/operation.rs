@@ -50,6 +50,8 @@ pub struct Message<'a> {
     pub body: Data<'a>,
     /// Whether a flush waits for its arrival. A client's own housekeeping need not be waited for.
     pub is_flushed: bool,
+    /// It tells of an access that has ended, and so need not wait for those that are under way.
+    pub is_overdue: bool,
 }
 
 /// What an operation does before its message goes. None has a length of 0.
@@ -58,7 +60,7 @@ pub enum Access<'a> {
     /// Nothing.
     None,
     /// Writes to the peer's memory. Only data that is not [`Data::Stable`] may have no key, and is
-    /// then checked by its address.
+    /// then checked by its address. Such a put must be announced, by its own message or a later one.
     Put(Data<'a>, Remote),
     /// Reads from the peer's memory. It has no message.
     Get(Destination<'static>, Remote),
@@ -79,7 +81,7 @@ pub enum Access<'a> {
 /// delivered if its own access fails.
 ///
 /// An access completes once it has landed. A message alone completes once the channel has its own
-/// copy, and so does a *packed* put: one that has a message, and whose data is not stable. If the
+/// copy, and so may a *packed* put: one that has a message, and whose data is not stable. If the
 /// target then refuses that put, [`Handler::lost`](super::Handler::lost) hears of it.
 #[derive(Clone, Copy)]
 pub struct Operation<'a> {
@@ -170,11 +172,8 @@ impl<'a> Operation<'a> {
             Access::Flush => Access::Flush,
             Access::Goodbye => Access::Goodbye,
         };
-        let message = self.message.map(|Message { kind, word, body, is_flushed }| Message {
-            kind,
-            word,
-            body: data(body, true),
-            is_flushed,
+        let message = self.message.map(|Message { kind, word, body, is_flushed, is_overdue }| {
+            Message { kind, word, body: data(body, true), is_flushed, is_overdue }
         });
         Operation { access, message }
     }
@@ -217,16 +216,16 @@ pub struct OwnedOperation {
 }
 
 impl OwnedOperation {
+    /// Sets [`Message::is_overdue`].
+    pub fn mark_overdue(&mut self) {
+        self.operation.message.iter_mut().for_each(|message| message.is_overdue = true);
+    }
+
     /// The operation.
     #[inline]
     pub fn get(&self) -> Operation<'_> {
         let (of_access, of_message) = self.copied.split_at(self.body_at);
         self.operation
             .with_transient(|_, is_body| if is_body { of_message } else { of_access }.into())
-    }
-
-    /// Its message has gone ahead, and is not to be sent again.
-    pub(super) fn forget_message(&mut self) {
-        self.operation.message = None;
     }
 }

@@ -29,6 +29,11 @@ const PROBATION: Duration = Duration::from_micros(20);
 /// How long it waits before it tries again to find memory for a frame.
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 
+/// Each look at an application that is polling takes its processor for some microseconds. So the
+/// pause between two grows by one [`GRACE`] after so many looks in a row, up to so many times.
+const LOOKS_PER_STEP: u32 = 16;
+const LONGEST_PAUSE: u32 = 4;
+
 /// One round of housekeeping in so many also visits the peers that the application keeps busy.
 const ROUNDS_PER_FULL_VISIT: u32 = 64;
 
@@ -40,6 +45,7 @@ pub fn start_progress_thread<C: Client>(client: &Arc<C>) -> io::Result<()> {
             client: &*shared,
             tended: Instant::now(),
             rounds: 0,
+            looks: 0,
             next_review: None,
         };
         let mut outcome = Ok(Ok(()));
@@ -74,6 +80,7 @@ fn use_wireup<C: Client, T>(client: &C, act: impl FnOnce(&mut Wireup, &dyn Subsc
     for request in client.worker().wakeup().take_requests() {
         match request {
             Request::Connect(peer) => client.dial(peer, wireup),
+            Request::Replace(peer) => wireup.replace_channel(peer, &Subscription(client)),
             Request::HangUp(peer, applied) => wireup.hang_up(peer, applied),
         }
     }
@@ -115,6 +122,25 @@ impl<C: Client> Subscriber for Subscription<'_, C> {
         worker.connecting.remove_if(peer, || true);
     }
 
+    fn suspend(&self, peer: PeerId) -> Option<u64> {
+        let worker = self.0.worker();
+        wait_until(|| worker.transports.try_catch_up());
+        worker.lock(peer).suspend()
+    }
+
+    fn resume(&self, peer: PeerId, channel: AnyChannel, is_local: bool, applied: u64) {
+        let worker = self.0.worker();
+        let now = channel.path().unwrap_or_default();
+        let mut connection = worker.lock(peer);
+        let failure = connection.resume(channel, applied);
+        if let Some(transport) = connection.link.transport() {
+            self.0.connected(&mut connection, is_local);
+            self.0.notice(Notice::Replaced { peer, failure, transport, now });
+        }
+        drop(connection);
+        worker.connecting.remove_if(peer, || true);
+    }
+
     fn disconnected(&self, peer: PeerId, fault: Fault) {
         let worker = self.0.worker();
         // What the peer sent before it went may still be in a device's queue.
@@ -141,6 +167,8 @@ struct ProgressThread<'a, C> {
     /// When the worker was last tended, or its channels unwatched.
     tended: Instant,
     rounds: u32,
+    /// How many times in a row it has found the application polling.
+    looks: u32,
     /// When to look again at what is waiting for peers, if anything is.
     next_review: Option<Instant>,
 }
@@ -153,8 +181,11 @@ impl<C: Client> ProgressThread<'_, C> {
             // A long post or poll does our work too, and we would only hinder it.
             if wakeup.set_polled(false) || worker.is_being_driven() {
                 self.stand_by()?;
-            } else if self.work()? {
-                self.sleep()?;
+            } else {
+                self.looks = 0;
+                if self.work()? {
+                    self.sleep()?;
+                }
             }
         }
         Ok(())
@@ -163,7 +194,8 @@ impl<C: Client> ProgressThread<'_, C> {
     fn stand_by(&mut self) -> io::Result<()> {
         let worker = self.client.worker();
         worker.transports.set_attention(Attention::Application);
-        match self.wait(Some(GRACE))? {
+        self.looks = self.looks.saturating_add(1);
+        match self.wait(Some(GRACE * LONGEST_PAUSE.min(1 + self.looks / LOOKS_PER_STEP)))? {
             true if worker.wakeup().waiters.has_any() => _ = self.client.progress(),
             true => self.await_application(),
             false => {}

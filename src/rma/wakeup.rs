@@ -13,6 +13,8 @@ use crate::sys::wait_queue::WaitQueue;
 /// What a thread that holds a peer's lock leaves to wire-up, whose lock comes before that one.
 pub(super) enum Request {
     Connect(PeerId),
+    /// Its channel has failed, and its link waits for another.
+    Replace(PeerId),
     /// With how many of the peer's frames had been applied.
     HangUp(PeerId, u64),
 }

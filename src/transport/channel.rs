@@ -99,6 +99,10 @@ pub struct Capabilities {
     pub has_side_acknowledgements: bool,
     /// A frame that is sent after a direct write arrives after its data, or not at all.
     pub orders_frames_after_writes: bool,
+    /// The longest write that [`Channel::post_copied_write`] takes.
+    pub copied_write_len: usize,
+    /// It can fail while both ends live, and wire-up will then make another.
+    pub is_replaceable: bool,
     /// [`Channel::receive`] and [`Channel::advance`] may call the allocator.
     pub allocates_to_receive: bool,
     /// The peer is this very worker, so that mapping is always quicker than a frame.
@@ -121,6 +125,8 @@ impl Capabilities {
             window: Self::LARGEST_WINDOW,
             has_side_acknowledgements: false,
             orders_frames_after_writes: false,
+            copied_write_len: 0,
+            is_replaceable: false,
             allocates_to_receive: false,
             is_loopback: false,
         }
@@ -241,8 +247,8 @@ pub trait Channel: Send {
     /// [`GRACE`](crate::sys::sync::GRACE).
     fn set_watched(&mut self, _watched: bool) {}
 
-    /// The addresses of the two ends, if the channel has failed for a reason that lies between them.
-    fn failed_path(&self) -> Option<String> {
+    /// The addresses of the two ends, for a message, if they are not those of a socket.
+    fn path(&self) -> Option<String> {
         None
     }
 
@@ -348,8 +354,9 @@ pub trait Channel: Send {
 
     /// Starts a direct transfer, and says whether there was room for it.
     ///
-    /// Transfers take effect and end in order. The last word of a put lands last, except that the
-    /// channel need not see to that if a frame `is_announcing` the put.
+    /// Transfers take effect and end in order. The last word of a put lands last, except that if a
+    /// frame `is_announcing` a put, its bytes may land in any order, and before those of earlier puts
+    /// to other places.
     fn post_transfer(
         &mut self,
         _: Local,
@@ -357,6 +364,12 @@ pub trait Channel: Send {
         _is_announcing: bool,
     ) -> Result<bool, Refusal> {
         Ok(false)
+    }
+
+    /// [`post_transfer`](Self::post_transfer) for a put that a frame announces, and whose bytes are
+    /// valid only during this call.
+    fn post_copied_write(&mut self, _: Source<'_>, _: Remote) -> bool {
+        false
     }
 
     /// Writes to the peer's memory with our own processor, in no set order, and says whether it could.

@@ -72,6 +72,9 @@ pub enum Message<'a> {
     Abandon { is_black_hole: bool },
     /// Either end has applied so many frames of a channel that it is about to abandon.
     Applied(u64),
+    /// Either end has dropped its channel, after applying so many frames, and wants another. Once
+    /// both have said so, the dialer starts its offers afresh.
+    Replace(u64),
     /// Either end has written to a channel that the other is not watching.
     Doorbell,
 }
@@ -109,6 +112,7 @@ impl<'a> Message<'a> {
             Self::Decline(error) => [&[8][..], &error.0.to_le_bytes()].concat(),
             Self::Abandon { is_black_hole } => vec![9, (*is_black_hole).into()],
             Self::Applied(frames) => [&[10][..], &frames.to_le_bytes()].concat(),
+            Self::Replace(frames) => [&[11][..], &frames.to_le_bytes()].concat(),
             Self::Doorbell => vec![],
         })
     }
@@ -136,6 +140,7 @@ impl<'a> Message<'a> {
             8 => Self::Decline(error(rest)?),
             9 => Self::Abandon { is_black_hole: take::<u8>(rest)? != 0 },
             10 => Self::Applied(number(rest)?),
+            11 => Self::Replace(number(rest)?),
             _ => return Err(MALFORMED),
         })
     }

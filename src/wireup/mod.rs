@@ -23,6 +23,7 @@ mod socket;
 mod stall_detector;
 mod timers;
 
+use std::ffi::CStr;
 use std::io;
 use std::net::SocketAddr;
 use std::os::fd::AsFd;
@@ -60,6 +61,14 @@ pub trait Subscriber {
     /// There is a channel to `peer`, which `is_local` if it came by a Unix socket.
     fn connected(&self, peer: PeerId, channel: AnyChannel, is_local: bool);
 
+    /// The channel to `peer` is to be replaced, and must be dropped. Says how many of the peer's
+    /// frames have been applied, which stays so until the new one is given. If it cannot be dropped
+    /// yet, this is asked again.
+    fn suspend(&self, peer: PeerId) -> Option<u64>;
+
+    /// [`connected`](Self::connected) for the new channel. The peer has `applied` so many frames.
+    fn resume(&self, peer: PeerId, channel: AnyChannel, is_local: bool, applied: u64);
+
     /// There is no channel to `peer`, and none is being made. Unless the fault
     /// [is final](Fault::is_final), a rank may be connected again.
     fn disconnected(&self, peer: PeerId, fault: Fault);
@@ -86,6 +95,14 @@ pub enum Notice {
     Unreachable { peer: PeerId, account: String },
     /// A transport has been given up, and the next will be tried. `path` names its two ends.
     TransportFailed { peer: PeerId, kind: TransportKind, path: Option<String>, why: Fault },
+    /// A channel has been replaced by one of this `transport`, whose path is `now` as given. If it
+    /// was at this end that the old one failed, there is its fault and its path.
+    Replaced {
+        peer: PeerId,
+        failure: Option<(Fault, Option<String>)>,
+        transport: &'static CStr,
+        now: String,
+    },
 }
 
 /// A poller, and the numbers by which it reports sockets. None is used twice.

@@ -310,12 +310,10 @@ static void check_overtaken(bool is_get) {
     }
 }
 
-CASE(unregister_fails_only_the_gets_that_it_overtakes, EXACTLY(2), .transports = "shm,tcp",
-     .may_print = true) {
+CASE(unregister_fails_only_the_gets_that_it_overtakes, EXACTLY(2), .may_print = true) {
     check_overtaken(true);
 }
 
-CASE(unregister_fails_only_the_puts_that_it_overtakes, EXACTLY(2), .transports = "shm,tcp",
-     .may_print = true) {
+CASE(unregister_fails_only_the_puts_that_it_overtakes, EXACTLY(2), .may_print = true) {
     check_overtaken(false);
 }

@@ -2,6 +2,9 @@
 #include "harness/harness.h"
 #include "shim/shim.h"
 
+#include <signal.h>
+#include <stdlib.h>
+
 #define COUNTED EXACTLY(2), .transports = "verbs", .adapter = "plain"
 
 enum { SENDER = 0, RECEIVER = 1 };
@@ -21,6 +24,7 @@ static struct shim_counts counted_since(struct shim_counts before) {
         .doorbells = now.doorbells - before.doorbells,
         .requests = now.requests - before.requests,
         .inline_requests = now.inline_requests - before.inline_requests,
+        .inline_bytes = now.inline_bytes - before.inline_bytes,
         .writes = now.writes - before.writes,
         .reads = now.reads - before.reads,
         .send_completions = now.send_completions - before.send_completions,
@@ -50,13 +54,28 @@ static struct shim_counts cost_of_puts(struct ring ring, size_t size, size_t cou
     return cost_of(false, ring, size, count);
 }
 
-CASE(small_put_is_one_inline_request_and_one_doorbell, COUNTED) {
+/* After so many small puts in a row, the library leaves them to the target's processor. */
+enum { LONG_RUN = 32 };
+
+CASE(small_put_is_a_write_and_its_record_until_a_long_run, COUNTED) {
+    struct shim_counts cost = cost_of_puts(start_quietly(SMALL), 8, LONG_RUN);
+    CHECK_EQ(cost.writes, my_rank == SENDER ? LONG_RUN : 0);
+    CHECK_EQ(cost.inline_requests, my_rank == SENDER ? 2 * LONG_RUN : 0);
+    CHECK_AT_MOST(cost.doorbells, LONG_RUN);
+}
+
+CASE(small_put_in_a_long_run_is_one_inline_request_and_one_doorbell, COUNTED) {
+    /* An mlx5 request has 20 bytes ahead of its inline data, and is made of blocks of 64. */
+    enum { ONE_BLOCK = 64 - 20 };
     struct ring ring = start_quietly(SMALL);
+    cost_of_puts(ring, 8, LONG_RUN);
     for (size_t size = 0; size <= SMALL; size += 8) {
         struct shim_counts cost = cost_of_puts(ring, size, 1);
         CHECK_EQ(cost.requests, my_rank == SENDER);
         CHECK_EQ(cost.inline_requests, my_rank == SENDER);
         CHECK_EQ(cost.doorbells, my_rank == SENDER);
+        if (size <= 16)
+            CHECK_AT_MOST(cost.inline_bytes, ONE_BLOCK);
     }
 }
 
@@ -76,17 +95,72 @@ CASE(large_get_is_one_read_and_its_record, COUNTED) {
     CHECK_EQ(cost.reads, my_rank == SENDER);
 }
 
-/* The target applies a packed put, so a write that follows must first hear that it has. */
-CASE(only_the_first_large_put_after_a_small_one_pays_for_a_fence, COUNTED) {
+/* The target applies the puts of a long run, so a write that follows must first hear that it has. */
+CASE(only_the_large_put_that_ends_a_long_run_pays_for_a_fence, COUNTED) {
     struct ring ring = start_quietly(LARGE);
-    cost_of_puts(ring, SMALL, 1);
+    cost_of_puts(ring, 8, LONG_RUN + 1);
     CHECK_AT_MOST(cost_of_puts(ring, LARGE, 1).requests, my_rank == SENDER ? 3 : 1);
+    cost_of_puts(ring, 8, 1);
     CHECK_AT_MOST(cost_of_puts(ring, LARGE, 1).requests, my_rank == SENDER ? 2 : 0);
+}
+
+CASE(small_and_large_puts_and_gets_complete_while_the_target_is_stopped, EXACTLY(2),
+     .transports = "verbs") {
+    enum { ROUNDS = 20 };
+    struct ring ring = start_quietly(LARGE);
+    if (my_rank == SENDER) {
+        stop_rank(RECEIVER);
+        for (size_t i = 0; i < 3 * ROUNDS; i += 3) {
+            PUT(RECEIVER, slice(ring.source, 0, 8), ring.next_target, i, i, 0);
+            PUT(RECEIVER, ring.source, ring.next_target, i + 1, i + 1, 0);
+            GET(RECEIVER, ring.target, ring.next_target, i + 2, i + 2, 0);
+        }
+        expect_locals(3 * ROUNDS);
+        check_pattern(ring.target, pattern(SENDER, 0));
+        resume_rank(RECEIVER);
+    } else {
+        expect_remotes(3 * ROUNDS, SENDER);
+    }
+}
+
+static unsigned long not_ready_count(void) {
+    return strtoul(read_file("/sys/class/infiniband/rxe0/ports/1/hw_counters/rcvd_rnr_err"), NULL, 10);
+}
+
+/* The target is stopped, so that every sender gets as far ahead of it as it may. */
+CASE(flood_from_many_never_finds_the_receiver_not_ready_on_soft_roce, .min_ranks = 3,
+     .transports = "verbs", .only_by_name = true) {
+    enum { COUNT = 400 };
+    start();
+    if (my_rank > 0)
+        notify(0, 0);
+    for (int source = 1; my_rank == 0 && source < rank_count; source++)
+        await_event(LEDGER);
+    barrier();
+    const unsigned long before = not_ready_count();
+    barrier();
+    if (my_rank == 0) {
+        raise(SIGSTOP);
+        for (int i = 0; i < COUNT * (rank_count - 1); i++)
+            await_event(LEDGER);
+    } else {
+        await_stop_of(0);
+        for (size_t i = 0; i < COUNT; i++)
+            notify(0, i);
+        sleep_ms(1000);
+        if (my_rank == 1)
+            resume_rank(0);
+        await_no_requests();
+    }
+    barrier();
+    CHECK_EQ(not_ready_count(), before);
 }
 
 CASE(stream_of_small_puts_has_at_most_one_send_completion_in_sixteen, COUNTED) {
     enum { COUNT = 2048 };
-    struct shim_counts cost = cost_of_puts(start_quietly(SMALL), 8, COUNT);
+    struct ring ring = start_quietly(SMALL);
+    cost_of_puts(ring, 8, LONG_RUN);
+    struct shim_counts cost = cost_of_puts(ring, 8, COUNT);
     CHECK_AT_MOST(cost.send_completions, COUNT / 16);
     /* The receiver sends only acknowledgements, in batches. */
     CHECK_AT_MOST(cost.requests, my_rank == SENDER ? COUNT : COUNT / 16);

@@ -1,78 +1,118 @@
-/* The adapter fails one connection. Its operations fail with the reason, and other peers go on. */
+/* The adapter fails a connection while both ranks live. Another is made, and nothing is lost. */
 #include "harness/harness.h"
 #include "shim/shim.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 
-#define WITH_A_FAULT .min_ranks = 3, .transports = "verbs", .adapter = "plain", .may_print = true
+#define WITH_A_FAULT EXACTLY(2), .transports = "verbs", .adapter = "plain", .may_print = true
 
-/* Rank 0 is the victim's previous rank, and the bystander's next. */
-enum { VICTIM = 1 };
-
-static struct ring start_connected_to_the_victim_last(void) {
-    struct ring ring = start_ring(LARGE);
-    buffer previous_source = buffer_of(previous_rank, ring.source);
-    if (my_rank == 0) {
-        await_done(direct_get(previous_rank, ring.target, previous_source));
-        await_done(direct_get(VICTIM, ring.target, ring.next_source));
-    }
+static struct ring start_connected(size_t size) {
+    struct ring ring = start_ring(size);
+    check_put_round(ring);
     barrier();
     return ring;
 }
 
-static void check_the_rest_carry_on(struct ring ring) {
-    barrier();
-    blank(ring.target);
-    barrier();
-    if (my_rank != 0) {
-        PUT(next_rank, ring.source, ring.next_target, 1, 2, 0);
-        expect_local(1);
-    }
-    if (my_rank != VICTIM) {
-        expect_remote(2, previous_rank);
-        check_pattern(ring.target, pattern(previous_rank, 0));
-    }
-    await_no_requests();
-    barrier();
-    expect_no_event(PHOTON_PROBE_ANY);
-    finalize();
-}
-
-static void check_later_operations_fail(struct ring ring, const char *reason) {
-    expect_failed_operation(try_put(VICTIM, ring.source, ring.next_target, 3, 4, 0), 3, VICTIM);
-    check_contains(photon_last_error(), reason);
-    expect_failed_operation(try_get(VICTIM, ring.target, ring.next_source, 5, 6, 0), 5, VICTIM);
-    check_contains(photon_last_error(), reason);
-    OK(photon_peer_status(previous_rank));
-}
-
-CASE(failed_work_request, WITH_A_FAULT) {
-    struct ring ring = start_connected_to_the_victim_last();
-    if (my_rank == 0) {
-        long queue_pairs = shim_counts().queue_pairs;
+CASE(failed_work_request_is_done_again_and_costs_one_line, WITH_A_FAULT) {
+    struct ring ring = start_connected(LARGE);
+    const long queue_pairs = shim_counts().queue_pairs;
+    capture_messages();
+    if (my_rank == 0)
         shim_spoil_next_transfer();
-        PUT(VICTIM, ring.source, ring.next_target, 1, 2, 0);
-        expect_failed_operation(PHOTON_OK, 1, VICTIM);
-        /* Only then is the source sure to be the program's again. */
-        CHECK_EQ(shim_counts().queue_pairs, queue_pairs - 1);
-        check_contains(photon_last_error(), shim_first_failure());
-        check_later_operations_fail(ring, shim_first_failure());
+    check_put_round(ring);
+    barrier();
+    const char *said = captured_messages();
+    CHECK_EQ(shim_counts().queue_pairs, queue_pairs);
+    CHECK_EQ(count_lines(said), my_rank == 0);
+    if (my_rank == 0) {
+        check_contains(said, shim_first_failure());
+        check_contains(said, "made again by verbs");
     }
-    check_the_rest_carry_on(ring);
 }
 
 /* Nothing is in flight, so only the event can tell. The shim can raise it only on Soft-RoCE. */
 CASE(asynchronous_error_on_soft_roce, WITH_A_FAULT, .only_by_name = true) {
-    struct ring ring = start_connected_to_the_victim_last();
+    struct ring ring = start_connected(LARGE);
+    capture_messages();
     if (my_rank == 0) {
         linger();
         shim_break_newest_queue_pair();
-        while (photon_peer_status(VICTIM) == PHOTON_OK)
-            sleep_ms(1);
-        check_later_operations_fail(ring, "catastrophic error");
     }
-    check_the_rest_carry_on(ring);
+    linger();
+    barrier();
+    check_put_round(ring);
+    barrier();
+    CHECK_EQ(count_lines(captured_messages()), my_rank == 0);
+}
+
+enum { BATCHES = 4, BATCH = 12, IDS_PER_ROUND = 3 };
+
+/* Both ranks stream everything that must take effect exactly once, and `disturb` the path meanwhile. */
+static void check_stream_through(void (*disturb)(size_t batch)) {
+    struct ring ring = start_connected(LARGE);
+    buffer one = new_registered(8), sum = new_registered(8), fetched = new_registered(LARGE);
+    *(uint64_t *)bytes_of(one) = 1;
+    *(uint64_t *)bytes_of(sum) = 0;
+    buffer next_sum = buffer_of(next_rank, sum);
+    for (size_t batch = 0; batch < BATCHES; batch++) {
+        photon_rid offer = post_recv(previous_rank, ring.target, 0), handle = wait_recv(next_rank, 0);
+        for (size_t i = 0; i < BATCH * IDS_PER_ROUND; i += IDS_PER_ROUND) {
+            if (i == BATCH / 2 * IDS_PER_ROUND)
+                disturb(batch);
+            PUT(next_rank, ring.source, ring.next_target, i, i, 0);
+            GET(next_rank, fetched, ring.next_source, i + 1, i + 1, 0);
+            ATOMIC(next_rank, one, next_sum, PHOTON_UINT64, PHOTON_ATOMIC_SUM, i + 2, i + 2, 0);
+        }
+        os_put(handle, next_rank, ring.source, 0);
+        await_done(handle);
+        send_fin(handle, next_rank);
+        expect_locals(BATCH * IDS_PER_ROUND);
+        expect_remotes(BATCH * IDS_PER_ROUND, previous_rank);
+        await_done(offer);
+        CHECK_EQ(*(uint64_t *)bytes_of(sum), (batch + 1) * BATCH);
+        check_pattern(ring.target, pattern(previous_rank, 0));
+        check_pattern(fetched, pattern(next_rank, 0));
+        blank(ring.target);
+        blank(fetched);
+        barrier();
+    }
+}
+
+static void spoil_at_one_end_or_both(size_t batch) {
+    if (batch >> my_rank & 1)
+        shim_spoil_next_transfer();
+}
+
+CASE(stream_outlasts_failed_work_requests, WITH_A_FAULT) {
+    check_stream_through(spoil_at_one_end_or_both);
+}
+
+static void narrow_the_path(size_t batch) {
+    if (batch == 1 && my_rank == 1)
+        shim_limit_path_mtu(1500);
+}
+
+CASE(stream_moves_to_tcp_when_its_path_fails_for_good, WITH_A_FAULT) {
+    setenv("PHOTON_TRANSPORT", "verbs,tcp", true);
+    check_stream_through(narrow_the_path);
+    snprintf(settings.transport, sizeof settings.transport, "tcp");
+}
+
+static void widen_the_path_soon(int unused) {
+    (void)unused;
+    sleep_ms(1000);
+    shim_limit_path_mtu(0);
+}
+
+static void narrow_the_path_for_a_while(size_t batch) {
+    narrow_the_path(batch);
+    if (batch == 1)
+        pthread_detach(spawn(widen_the_path_soon, 0));
+}
+
+CASE(stream_outlasts_an_outage_with_no_other_path, WITH_A_FAULT) {
+    check_stream_through(narrow_the_path_for_a_while);
 }
 
 #define WITH_A_NARROW_PATH EXACTLY(2), .transports = "verbs", .adapter = "plain", .may_print = true
@@ -97,16 +137,22 @@ CASE(path_that_drops_long_packets_is_passed_over, WITH_A_NARROW_PATH) {
 }
 
 CASE(path_that_stops_carrying_long_packets_is_named, WITH_A_NARROW_PATH) {
-    struct ring ring = start_ring(LARGE);
-    check_put_round(ring);
-    barrier();
+    shorten_timeout();
+    struct ring ring = start_connected(LARGE);
     if (my_rank == 0) {
         shim_limit_path_mtu(1500);
         capture_messages();
         expect_failed_operation(try_put(1, ring.source, ring.next_target, 1, 2, 0), 1, 1);
-        check_contains(photon_last_error(), "allows their MTU");
-        check_contains(captured_messages(), "nothing reaches rank 1 from ");
+        check_contains(captured_messages(), "allows their MTU");
+        shim_limit_path_mtu(0);
     }
     barrier();
+    /* The path works again, and the next post finds that out. */
+    if (my_rank == 0) {
+        PUT(1, ring.source, ring.next_target, 3, 0, NO_RCE);
+        expect_local(3);
+    }
+    barrier();
+    discard_events(next_rank);
     finalize();
 }

@@ -159,22 +159,6 @@ CASE(unregister_waits_for_its_own_put_however_long, OVER_VERBS, .adapter = "plai
     barrier();
 }
 
-CASE(get_that_an_unregistration_overtakes_ends, OVER_VERBS, .may_print = true) {
-    shorten_timeout();
-    struct ring ring = start_ring(64 * MIB);
-    if (my_rank == 0) {
-        GET(1, ring.target, ring.next_source, 1, 0, NO_RCE);
-        await_pattern(slice(ring.target, 0, 8), pattern(1, 0));
-    }
-    barrier();
-    if (my_rank == 1)
-        unregister_range(ring.source);
-    else if (await_event_or_error(1, EVQ, NULL).found)
-        check_pattern(ring.target, pattern(1, 0));
-    barrier();
-    finalize();
-}
-
 /* This personality makes the kernel call itself Linux 2.6. */
 CASE(fork_is_prepared_for_on_an_old_kernel, OVER_VERBS, .adapter = "plain") {
     CHECK(personality(UNAME26) >= 0);

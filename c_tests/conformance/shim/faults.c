@@ -40,7 +40,8 @@ void inject_into_request(struct ibv_send_wr *request) {
 }
 
 void inject_into_completion(struct ibv_wc *completion) {
-    if (completion->status == IBV_WC_LOC_PROT_ERR && atomic_exchange(&has_dropped, false))
+    bool is_cause = completion->status != IBV_WC_SUCCESS && completion->status != IBV_WC_WR_FLUSH_ERR;
+    if (is_cause && atomic_exchange(&has_dropped, false))
         completion->status = IBV_WC_RETRY_EXC_ERR;
 }
 

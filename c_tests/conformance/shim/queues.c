@@ -154,6 +154,7 @@ static void account_for(struct pair *pair, const struct ibv_send_wr *request) {
 
     counts.requests++;
     counts.inline_requests += is_inline;
+    counts.inline_bytes += is_inline ? length : 0;
     counts.writes += request->opcode == IBV_WR_RDMA_WRITE;
     counts.writes += request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM;
     counts.binds += request->opcode == IBV_WR_BIND_MW;

@@ -17,7 +17,7 @@
 
 struct shim_counts {
     long doorbells; /* calls of ibv_post_send */
-    long requests, inline_requests;
+    long requests, inline_requests, inline_bytes;
     long writes, reads; /* the requests that are RDMA */
     long binds;         /* of memory windows */
     long send_completions;

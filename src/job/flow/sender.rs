@@ -4,7 +4,7 @@ use super::{Charge, INITIAL_ROOM, Lane};
 use crate::error::{Error, Fault};
 use crate::job::message::{self, Message, Outbox};
 use crate::job::session::Continuation;
-use crate::rma::{Credits, Link, Operation, Queue, Queued, Token};
+use crate::rma::{Access, Credits, Link, Operation, Queue, Queued, Token};
 
 /// What the events that are held back wait for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -107,19 +107,22 @@ impl Sender {
         self.room.iter_mut().for_each(Credits::forget_request);
     }
 
-    /// Keeps an event until there is credit and room, and gives its position. One that
-    /// `is_blocked` also waits to be [unblocked](Self::unblock).
+    /// Keeps an event until there is credit and room, and gives its position. One that comes
+    /// `after` an access also waits to be [unblocked](Self::unblock) at the end of that.
     pub fn hold(
         &mut self,
         event: Message<'_>,
         then: Continuation,
-        is_blocked: bool,
+        after: Option<Access<'_>>,
     ) -> Result<u64, Error> {
         let held = &mut self.held[event.charge().lane as usize];
-        let operation =
+        let mut operation =
             held.reserve(1).and_then(|()| event.to_operation()).map_err(|_| Error::OutOfMemory)?;
+        if after.is_some_and(|access| !matches!(access, Access::None)) {
+            operation.mark_overdue();
+        }
         self.held_count += 1;
-        Ok(held.push(Queued { operation, token: Held { then, is_blocked } }))
+        Ok(held.push(Queued { operation, token: Held { then, is_blocked: after.is_some() } }))
     }
 
     /// The data of the remote id at this `position` has landed.

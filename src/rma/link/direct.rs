@@ -9,20 +9,29 @@ use crate::error::Refusal;
 use crate::rma::{Access, Operation, Queued, Token};
 use crate::transport::TransferEnd;
 
-/// Those that the channel has taken, oldest first, each with its position in the backlog.
-///
+/// An operation that the channel has taken.
+pub struct Transfer<T> {
+    /// That which it had in the backlog.
+    position: u64,
+    pub queued: Queued<T>,
+    /// How many frames had been sent before it, if it is a write that later frames cannot overtake.
+    /// Its message, if it has one, was then the next frame.
+    pub sent_after: Option<u64>,
+    /// It has landed, and its message has got this far.
+    pub landed: Option<Stage>,
+}
+
 /// They are older than any operation that is pending, since none is posted until those have ended.
 pub struct Transfers<T> {
-    posted: VecDeque<(u64, Queued<T>)>,
-    /// The oldest has landed, and its message has got this far.
-    landed: Option<Stage>,
+    /// Oldest first.
+    pub posted: VecDeque<Transfer<T>>,
     /// A frame could overtake one of them, or its message.
     pub holds_frames_back: bool,
 }
 
 impl<T> Default for Transfers<T> {
     fn default() -> Self {
-        Self { posted: VecDeque::new(), landed: None, holds_frames_back: false }
+        Self { posted: VecDeque::new(), holds_frames_back: false }
     }
 }
 
@@ -37,38 +46,54 @@ impl<T> Transfers<T> {
     }
 
     pub fn iter(&self) -> impl DoubleEndedIterator<Item = &Queued<T>> {
-        self.posted.iter().map(|(_, queued)| queued)
+        self.posted.iter().map(|transfer| &transfer.queued)
     }
 
     /// Gives up on them all.
     pub fn abandon(self) -> impl Iterator<Item = T> {
-        self.posted.into_iter().map(|(_, queued)| queued.token)
+        self.posted.into_iter().map(|transfer| transfer.queued.token)
     }
 }
 
 impl<T: Token> Link<T> {
     /// Hands the access of `operation` to the channel.
     pub(super) fn post_direct(&mut self, operation: Operation<'_>) -> Result<Step, Refusal> {
-        let (local, remote) =
-            operation.access.as_transfer().expect("only a transfer goes directly");
-        let may_post = self.may_bypass_frames()
-            && !self.target.has_left
-            && self.transfers.posted.try_reserve(1).is_ok();
-        let is_announced = operation.message.is_some();
-        match may_post.then(|| self.channel.post_transfer(local, remote, is_announced)) {
-            Some(Ok(true)) => Ok(Step::Posted),
-            Some(Ok(false)) | None => Ok(Step::Blocked),
-            Some(Err(Refusal::Unpinnable)) => check_pages(operation.access)
-                .map(|()| Step::Next(self.in_frames(operation.access, 0))),
-            Some(Err(refusal)) => Err(refusal),
+        if !self.may_bypass_frames()
+            || self.target.has_left
+            || self.transfers.posted.try_reserve(1).is_err()
+        {
+            return Ok(Step::Blocked);
         }
+        let is_posted = match (operation.access, operation.access.as_transfer()) {
+            (_, Some((local, remote))) => {
+                match self.channel.post_transfer(local, remote, operation.message.is_some()) {
+                    Err(Refusal::Unpinnable) => {
+                        check_pages(operation.access)?;
+                        return Ok(Step::Next(self.in_frames(operation.access, 0)));
+                    }
+                    posted => posted?,
+                }
+            }
+            (Access::Put(data, remote), None) => {
+                check_pages(operation.access)?;
+                self.channel.post_copied_write(data.bytes(), remote)
+            }
+            _ => unreachable!("only a put or a get goes directly"),
+        };
+        if is_posted {
+            self.direct_packed_puts = match operation.access.as_transfer() {
+                None => self.direct_packed_puts.saturating_sub(1),
+                Some(_) => self.direct_packed_puts_in_a_row(),
+            };
+        }
+        Ok(if is_posted { Step::Posted } else { Step::Blocked })
     }
 
     /// Keeps an operation that has just been posted. Its message goes now if it cannot overtake it.
     pub(super) fn keep_transfer(
         &mut self,
         position: u64,
-        mut queued: Queued<T>,
+        queued: Queued<T>,
         handler: &mut impl Handler<Token = T>,
     ) {
         let operation = queued.operation.get();
@@ -79,7 +104,7 @@ impl<T: Token> Link<T> {
             .message
             .as_ref()
             .is_none_or(|it| it.body.bytes().len() <= self.capabilities.frame_len);
-        let message = Stage::MESSAGE;
+        let (message, mut sent_after) = (Stage::MESSAGE, Some(self.sequence.sent));
         if is_ordered
             && fits
             && (operation.message.is_none()
@@ -87,72 +112,57 @@ impl<T: Token> Link<T> {
         {
             // It has not completed, so its loss would be reported as its own failure.
             self.unconfirmed -= u64::from(operation.message.is_some_and(|it| it.is_flushed));
-            queued.operation.forget_message();
         } else {
-            self.transfers.holds_frames_back = true;
+            (self.transfers.holds_frames_back, sent_after) = (true, None);
         }
-        self.transfers.posted.push_back((position, queued));
+        self.transfers.posted.push_back(Transfer { position, queued, sent_after, landed: None });
         // A channel that copies with our own processor may have finished already.
         self.retire_transfers(handler);
     }
 
     /// Completes the transfers that have ended, once their messages have gone.
     pub(super) fn retire_transfers(&mut self, handler: &mut impl Handler<Token = T>) {
-        while !self.transfers.is_empty() {
-            let end = match self.transfers.landed {
-                Some(_) => TransferEnd::Landed,
-                None => match self.channel.next_transfer_end() {
-                    Some(end) => end,
-                    None => return,
-                },
-            };
-            let (position, oldest) = self.transfers.posted.pop_front().expect("there is one");
+        while let Some(oldest) = self.transfers.posted.front() {
+            let landed = oldest.landed.map(|_| TransferEnd::Landed);
+            let Some(end) = landed.or_else(|| self.channel.next_transfer_end()) else { return };
+            let mut oldest = self.transfers.posted.pop_front().expect("there is one");
             let outcome = match end {
-                TransferEnd::Landed if self.send_message_after_transfer(oldest.operation.get()) => {
-                    Ok(())
-                }
-                TransferEnd::Landed => return self.transfers.posted.push_front((position, oldest)),
+                TransferEnd::Landed if self.send_message_after(&mut oldest) => Ok(()),
+                TransferEnd::Landed => return self.transfers.posted.push_front(oldest),
                 TransferEnd::Refused(refusal) => Err(refusal),
                 TransferEnd::Declined(offset) => {
-                    for (position, later) in self.transfers.posted.drain(..).rev() {
-                        self.backlog.push_front(position, later);
+                    for Transfer { position, queued, .. } in self.transfers.posted.drain(..).rev() {
+                        self.backlog.push_front(position, queued);
                     }
                     self.stage = None;
-                    match check_pages(oldest.operation.get().access) {
+                    let access = oldest.queued.operation.get().access;
+                    match check_pages(access) {
                         Err(refusal) => Err(refusal),
                         Ok(()) => {
                             // A get starts again, since one frame asks for all of it.
-                            let offset = if matches!(oldest.operation.get().access, Access::Put(..))
-                            {
-                                offset
-                            } else {
-                                0
-                            };
-                            self.stage =
-                                Some(self.in_frames(oldest.operation.get().access, offset));
-                            self.backlog.push_front(position, oldest);
+                            let offset = if matches!(access, Access::Put(..)) { offset } else { 0 };
+                            self.stage = Some(self.in_frames(access, offset));
+                            self.backlog.push_front(oldest.position, oldest.queued);
                             break;
                         }
                     }
                 }
             };
             self.steps += 1;
-            handler.completed(oldest.token, outcome.map_err(Into::into));
+            handler.completed(oldest.queued.token, outcome.map_err(Into::into));
         }
         self.transfers.holds_frames_back = false;
     }
 
-    /// Says whether all of the message of the oldest transfer has gone, if it has one.
-    fn send_message_after_transfer(&mut self, operation: Operation<'_>) -> bool {
-        let mut stage = self.transfers.landed.take().unwrap_or(Stage::MESSAGE);
-        while operation.message.is_some() {
-            match (!self.target.has_left).then(|| self.send_frame_of(operation, stage)) {
-                Some(Step::Next(next)) => stage = next,
+    /// Says whether all of the message of a `transfer` that has landed has gone, if it has one.
+    fn send_message_after(&mut self, transfer: &mut Transfer<T>) -> bool {
+        let (operation, stage) =
+            (transfer.queued.operation.get(), transfer.landed.get_or_insert(Stage::MESSAGE));
+        while operation.message.is_some() && transfer.sent_after.is_none() {
+            match (!self.target.has_left).then(|| self.send_frame_of(operation, *stage)) {
+                Some(Step::Next(next)) => *stage = next,
                 Some(Step::Done) => break,
-                _ => {
-                    self.transfers.landed = Some(stage);
-                    return false;
-                }
+                _ => return false,
             }
         }
         true

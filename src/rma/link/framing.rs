@@ -8,6 +8,7 @@ use super::{Link, Status};
 use crate::memory::Remote;
 use crate::rma::{Access, Data, Message, Operation, Token};
 use crate::sys::bytes::Source;
+use crate::sys::sync::rarely;
 use crate::transport::{Header, next_piece};
 
 /// What is left to send of a put, or of an atomic that fetches nothing.
@@ -132,6 +133,7 @@ impl<T: Token> Link<T> {
         }
         let (header, told) = self.header(tag, words_for(word, write.at));
         let is_sent = match write.data {
+            data if self.capabilities.is_replaceable => self.send_and_keep(header, data.bytes()),
             Data::Stable(bytes) if tag.is(Kind::Put) => self.channel.send_in_place(header, bytes),
             data => self.channel.send(header, data.bytes()),
         };
@@ -178,7 +180,7 @@ impl<T: Token> Link<T> {
         offset: usize,
         is_awaited: bool,
     ) -> Step {
-        let Some(Message { kind, word, body, is_flushed }) = message else { return Step::Done };
+        let Some(Message { kind, word, body, is_flushed, .. }) = message else { return Step::Done };
         let total = body.bytes().len();
         let len = (total - offset).min(self.capabilities.frame_len);
         let is_last = offset + len == total;
@@ -203,7 +205,7 @@ impl<T: Token> Link<T> {
 
     /// Has a flush wait for the frame that was just sent.
     #[inline(always)]
-    fn include_in_flushes(&mut self) {
+    pub(super) fn include_in_flushes(&mut self) {
         self.sequence.last_flushed = self.sequence.sent;
         self.status |= Status::UNCONFIRMED;
     }
@@ -243,9 +245,24 @@ impl<T: Token> Link<T> {
     #[inline(always)]
     pub(super) fn send(&mut self, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
         let (header, told) = self.header(tag, words);
-        let is_sent = self.channel.send(header, body);
+        let is_sent = match self.capabilities.is_replaceable {
+            true => self.send_and_keep(header, body),
+            false => self.channel.send(header, body),
+        };
         if is_sent {
             self.count_frame(tag, told);
+        }
+        is_sent
+    }
+
+    /// Gives the channel a frame, and the journal a copy.
+    #[inline(always)]
+    fn send_and_keep(&mut self, header: Header, body: Source<'_>) -> bool {
+        let (Header { tag, words, .. }, link) = (header, rarely(self));
+        let is_sent = link.journal.make_room(body.len(), link.sequence.acknowledged)
+            && link.channel.send_indirectly(header, body);
+        if is_sent {
+            link.journal.keep(link.sequence.sent + 1, Tag(tag), words, body);
         }
         is_sent
     }

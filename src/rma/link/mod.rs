@@ -7,11 +7,13 @@
 mod direct;
 mod frame;
 mod framing;
+mod journal;
 mod mapped;
 mod pending;
 mod pull;
 mod receive;
 mod reply;
+mod resume;
 mod route;
 mod send;
 mod sequence;
@@ -22,10 +24,12 @@ use std::mem;
 use bitflags::bitflags;
 
 use self::direct::Transfers;
+use self::journal::Journal;
 use self::pending::Pending;
 use self::pull::Unapplied;
 use self::receive::Target;
 pub use self::receive::{Body, Payload, Received, payload_of};
+use self::resume::Replay;
 use self::send::Stage;
 use self::sequence::Sequence;
 use self::tuner::Tuner;
@@ -104,6 +108,8 @@ pub struct Link<T> {
     sent_at_last_arrival: u64,
     /// Short puts that nobody waits for keep coming, and go in frames.
     is_flooded: bool,
+    /// So many more packed puts may be direct transfers.
+    direct_packed_puts: u8,
     /// The key of the latest packed put, and the range that it was found to allow.
     checked: (Key, Extent),
     /// This poll has delivered a message.
@@ -128,6 +134,9 @@ pub struct Link<T> {
     tuner: Tuner,
     /// The tuner has counted what is before this position in the backlog.
     counted: u64,
+    journal: Journal,
+    replay: Replay<T>,
+    is_suspended: bool,
 }
 
 impl<T: Token> Default for Link<T> {
@@ -143,6 +152,7 @@ impl<T: Token> Default for Link<T> {
             unconfirmed: 0,
             sent_at_last_arrival: 0,
             is_flooded: false,
+            direct_packed_puts: 0,
             checked: UNCHECKED,
             has_delivered: false,
             has_only_mapped: false,
@@ -158,6 +168,9 @@ impl<T: Token> Default for Link<T> {
             unapplied: Unapplied::default(),
             tuner: Tuner::default(),
             counted: 0,
+            journal: Journal::default(),
+            replay: Replay::default(),
+            is_suspended: false,
         }
     }
 }
@@ -166,6 +179,7 @@ impl<T: Token> Link<T> {
     /// Starts using `channel`. A poll must follow.
     pub fn connect(&mut self, channel: AnyChannel) {
         (self.capabilities, self.channel) = (channel.capabilities(), channel);
+        self.direct_packed_puts = self.direct_packed_puts_in_a_row();
         if self.capabilities.copy_styles > 1 {
             self.tuner = Tuner::new(route::usual_route);
         }
@@ -176,17 +190,20 @@ impl<T: Token> Link<T> {
     /// operation with `fault`. A new channel may follow.
     pub fn disconnect(&mut self, fault: Fault, handler: &mut impl Handler<Token = T>) {
         let fresh = Self { discards_outputs: self.discards_outputs, ..Self::default() };
-        let Self { channel, sequence, mut backlog, transfers, pending, .. } =
+        let Self { channel, sequence, mut backlog, transfers, pending, replay, .. } =
             mem::replace(self, fresh);
         drop(channel);
         // A flush has nothing to report if the peer had everything when it left.
-        let mut is_intact = fault == Fault::Left && sequence.acknowledged >= sequence.last_flushed;
+        let mut is_intact = fault == Fault::Left
+            && sequence.acknowledged >= sequence.last_flushed
+            && replay.len() == 0;
         let mut fail = |token, is_flush: bool, matters: bool| {
             is_intact &= is_flush || !matters;
             handler.completed(token, if is_flush && is_intact { Ok(()) } else { Err(fault) });
         };
         transfers.abandon().for_each(|token| fail(token, false, true));
         pending.abandon().for_each(|(token, is_flush)| fail(token, is_flush, true));
+        replay.abandon().for_each(|token| fail(token, false, true));
         while let Some((_, Queued { operation, token })) = backlog.pop() {
             let operation = operation.get();
             let matters = operation.access.target().is_some()
@@ -259,11 +276,10 @@ impl<T: Token> Link<T> {
             self.retire_transfers(handler);
         }
         self.complete_pending(handler);
-        if !(self.pending.is_empty() && self.backlog.is_empty()) && self.read_side_acknowledgement()
-        {
+        if (!self.pending.is_empty() || self.has_backlog()) && self.read_side_acknowledgement() {
             self.complete_pending(handler);
         }
-        if !self.backlog.is_empty() {
+        if self.has_backlog() {
             self.advance_backlog(handler);
         }
         if !(may_defer && self.has_delivered) {
@@ -307,7 +323,9 @@ impl<T: Token> Link<T> {
     /// acknowledgement back, which keeps that due.
     #[inline(always)]
     fn owes_frames(&self) -> bool {
-        self.is_acknowledgement_due() || !self.target.replies.is_empty()
+        self.is_acknowledgement_due()
+            || !self.target.replies.is_empty()
+            || !self.replay.replies.is_empty()
     }
 
     /// An acknowledgement that comes in a frame raises the signal, and one that does not must be
@@ -325,8 +343,10 @@ impl<T: Token> Link<T> {
     #[inline]
     fn settle(&mut self) {
         let (sequence, target) = (&self.sequence, &self.target);
-        let (has_backlog, is_confirmed) =
-            (!self.backlog.is_empty(), sequence.acknowledged >= sequence.last_flushed);
+        let (has_backlog, is_confirmed) = (
+            self.has_backlog(),
+            sequence.acknowledged >= sequence.last_flushed && self.replay.len() == 0,
+        );
         self.is_clear = !(has_backlog
             | (self.pending.gets > 0)
             | self.transfers.holds_frames_back
@@ -357,6 +377,7 @@ impl<T: Token> Link<T> {
         let (backlog, transfers) = (self.backlog.iter().rev(), self.transfers.iter().rev());
         backlog
             .map(|it| &it.token)
+            .chain(self.replay.tokens().rev())
             .chain(self.pending.tokens().rev())
             .chain(transfers.map(|it| &it.token))
     }
@@ -377,12 +398,13 @@ impl<T: Token> Link<T> {
     /// Whether any operation has yet to be all sent.
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {
-        !self.backlog.is_empty()
+        !self.backlog.is_empty() || self.replay.len() > 0
     }
 
     /// At most how many operations have completed here, and are not known to have arrived.
     pub fn unconfirmed(&self) -> u64 {
-        self.unconfirmed.min(self.sequence.last_flushed.saturating_sub(self.sequence.acknowledged))
+        let frames = self.sequence.last_flushed.saturating_sub(self.sequence.acknowledged);
+        self.unconfirmed.min(frames + self.replay.len() as u64)
     }
 
     /// Whether a flush would have anything to wait for.
@@ -516,6 +538,7 @@ impl<T: Token> Link<T> {
     pub fn trim(&mut self, keep: usize) {
         self.backlog.trim(keep);
         self.pending.trim(keep);
+        self.journal.trim(self.sequence.acknowledged);
         (self.is_flooded, self.checked) = (false, UNCHECKED);
         if !self.has_unapplied_frames() {
             self.unapplied = Unapplied::default();

@@ -70,9 +70,14 @@ impl<T> Pending<T> {
 
     #[inline(always)]
     pub fn push(&mut self, token: T, frames: u64, wait: Wait) {
-        self.replies += usize::from(matches!(wait, Wait::Data(_) | Wait::Value(_)));
-        self.gets += usize::from(matches!(wait, Wait::Data(_)));
-        self.entries.push_back(Entry { token, frames, wait, refusal: None });
+        self.push_entry(Entry { token, frames, wait, refusal: None });
+    }
+
+    #[inline(always)]
+    fn push_entry(&mut self, entry: Entry<T>) {
+        self.replies += usize::from(matches!(entry.wait, Wait::Data(_) | Wait::Value(_)));
+        self.gets += usize::from(matches!(entry.wait, Wait::Data(_)));
+        self.entries.push_back(entry);
     }
 
     pub fn tokens(&self) -> impl DoubleEndedIterator<Item = &T> {
@@ -96,6 +101,20 @@ impl<T> Pending<T> {
     /// Gives up on them all. Each comes with whether it is a flush.
     pub fn abandon(self) -> impl Iterator<Item = (T, bool)> {
         self.entries.into_iter().map(|entry| (entry.token, matches!(entry.wait, Wait::Flush(_))))
+    }
+
+    /// Takes out the flushes, and the operations that end after so many `frames`. Each comes with
+    /// the count of frames up to its last.
+    pub fn take_after(&mut self, frames: u64) -> Vec<(u64, T, Wait)> {
+        let (mut taken, bytes_received) = (Vec::new(), self.bytes_received);
+        for entry in std::mem::replace(self, Self { bytes_received, ..Self::default() }).entries {
+            if entry.frames > frames || matches!(entry.wait, Wait::Flush(_)) {
+                taken.push((entry.frames, entry.token, entry.wait));
+            } else {
+                self.push_entry(entry);
+            }
+        }
+        taken
     }
 
     /// The peer has refused the operation that ended with so many `frames`. Says whether it is here.

@@ -78,7 +78,7 @@ pub struct Target {
     /// Why an earlier frame of the current operation was refused.
     spoiled: Option<Refusal>,
     /// The puts and atomics in the frames up to this count have been applied already.
-    applied_ahead: u64,
+    pub applied_ahead: u64,
     /// As much as has come of a message that takes several frames.
     assembly: Option<Vec<u8>>,
     pub replies: VecDeque<Reply>,
@@ -294,7 +294,7 @@ impl<T: Token> Link<T> {
     /// anything, unless it must wait for a later poll. After [`Fault::Exhausted`] it can be called again.
     #[inline(never)]
     fn take_frame(&mut self, handler: &mut impl Handler<Token = T>) -> Result<Option<bool>, Fault> {
-        let Self { channel, sequence, target, pending, capabilities, .. } = self;
+        let Self { channel, sequence, target, pending, .. } = self;
         let Some(mut frame) = channel.receive()? else { return Ok(None) };
         let Frame { header: header @ Header { words, .. }, offset, missing, .. } = frame;
         let (tag, number) = (Tag(header.tag), sequence.applied + 1);
@@ -305,7 +305,7 @@ impl<T: Token> Link<T> {
         let is_spoilable = matches!(kind, Kind::Put | Kind::Pull | Kind::Message | Kind::Atomic)
             && !tag.has(FETCH);
         if is_spoilable && (target.spoiled.is_some() || kind != Kind::Message) {
-            sequence.reserve_refusal(capabilities.window)?;
+            sequence.reserve_refusal()?;
         }
         if kind == Kind::Pull && target.spoiled.is_none() && number > target.applied_ahead {
             let source = frame.body.read().ok_or(Fault::Protocol("a pull is malformed"))?;

@@ -30,6 +30,13 @@ impl<T: Token> Link<T> {
             self.sequence.pop_refusal();
             self.release();
         }
+        while let Some(frame) = self.replay.replies.pop_front() {
+            if !(self.has_room_in_window()
+                && self.send(frame.tag, frame.words, frame.body[..].into()))
+            {
+                return self.replay.replies.push_front(frame);
+            }
+        }
         let mut fragment = None;
         while let Some(&reply) = self.target.replies.front()
             && self.has_room_in_window()

@@ -23,6 +23,10 @@ const SHORTEST_DIRECT: usize = 16 << 10;
 /// From this length on, the first guess is that both ends should share the copy.
 const LONG: usize = 128 << 10;
 
+/// A packed put is cheapest as one frame, but the next direct transfer must then wait until the
+/// target's processor has applied it. So it is a write and a message until so many have come in a row.
+const LONG_RUN: u8 = 32;
+
 const COST_OF_WAKING: Duration = Duration::from_micros(30);
 
 /// Into how many fragments a lone transfer is cut, so that its two copies overlap.
@@ -45,6 +49,12 @@ impl<T: Token> Link<T> {
         }
         // Its message needs a frame anyway.
         let is_packed = operation.is_packed() && !self.capabilities.is_loopback;
+        if self.direct_packed_puts > 0
+            && matches!(operation.access, Access::Put(Data::Transient(_), _))
+            && self.can_write_packed(key, len)
+        {
+            return Ok(Stage::Direct);
+        }
         let reach = if is_packed { Reach::Frames } else { self.channel.reach(key) };
         Ok(match (reach, operation.access.as_transfer()) {
             // A few bytes had better follow earlier frames than wait for them.
@@ -62,6 +72,19 @@ impl<T: Token> Link<T> {
             }
             _ => self.in_frames(operation.access, 0),
         })
+    }
+
+    /// How many packed puts may be direct, at first and after each other transfer.
+    pub(super) fn direct_packed_puts_in_a_row(&self) -> u8 {
+        if self.capabilities.copied_write_len > 0 { LONG_RUN } else { 0 }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn can_write_packed(&mut self, key: Key, len: usize) -> bool {
+        len <= self.capabilities.copied_write_len
+            && self.channel.reach(key) == Reach::Direct
+            && !self.has_unapplied_frames()
     }
 
     #[cold]

@@ -173,7 +173,7 @@ impl<T: Token> Link<T> {
 
     /// Starts as much of the backlog as can go now, and says whether that was anything.
     pub fn send_queued(&mut self, handler: &mut impl Handler<Token = T>, may_batch: bool) -> bool {
-        let has_moved = !self.backlog.is_empty() && self.advance_backlog(handler);
+        let has_moved = self.has_backlog() && self.advance_backlog(handler);
         if has_moved {
             self.channel.flush(may_batch);
         }
@@ -184,9 +184,9 @@ impl<T: Token> Link<T> {
     /// Says whether anything moved. The caller flushes the channel.
     pub(super) fn advance_backlog(&mut self, handler: &mut impl Handler<Token = T>) -> bool {
         let (steps, sent) = (self.steps, self.sequence.sent);
-        while self.is_connected()
-            && let Some((position, queued)) = self.backlog.pop()
-        {
+        let may_start =
+            self.is_connected() && (self.replay.len() == 0 || self.advance_replay(handler));
+        while may_start && let Some((position, queued)) = self.backlog.pop() {
             let mut stage = self.stage.take();
             let step = self.advance(queued.operation.get(), queued.token.is_reported(), &mut stage);
             // One that has come back to the backlog is routed a second time.
@@ -210,7 +210,7 @@ impl<T: Token> Link<T> {
     }
 
     /// Takes `operation` from its `stage`, or from its beginning, as far as it can go now.
-    fn advance(
+    pub(super) fn advance(
         &mut self,
         operation: Operation<'_>,
         is_reported: bool,
@@ -233,7 +233,7 @@ impl<T: Token> Link<T> {
                 },
                 (_, Some(Stage::Mapped { offset })) => self.step_mapped(operation, offset)?,
                 (_, Some(Stage::Direct)) => self.post_direct(operation)?,
-                (access, Some(_)) if !self.may_send_frame(access) => Step::Blocked,
+                (_, Some(_)) if !self.may_send_frame_of(operation) => Step::Blocked,
                 (Access::Put(data, at), Some(Stage::Split)) => match self.transfers.is_empty() {
                     true => self.start_split(data.bytes(), at)?,
                     false => Step::Blocked,
@@ -245,10 +245,18 @@ impl<T: Token> Link<T> {
         }
     }
 
-    /// Whether a frame of `access` would overtake nothing. The peer reads the memory of a get only
-    /// when it has room for the reply, so anything but another get waits for that.
-    pub(super) fn may_send_frame(&self, access: Access<'_>) -> bool {
-        (self.pending.gets == 0 || matches!(access, Access::Get(..)))
+    fn may_send_frame_of(&self, Operation { access, message }: Operation<'_>) -> bool {
+        // The message of a transfer could come between the frames of a long one.
+        let may_pass =
+            |it: Message<'_>| it.is_overdue && it.body.bytes().len() <= self.capabilities.frame_len;
+        (message.is_some_and(may_pass) && !self.target.has_left)
+            || self.may_send_frame(matches!(access, Access::Get(..)))
+    }
+
+    /// Whether a frame would overtake nothing. The peer reads the memory of a get only when it has
+    /// room for the reply, so anything waits for that unless it `is_get` too.
+    pub(super) fn may_send_frame(&self, is_get: bool) -> bool {
+        (self.pending.gets == 0 || is_get)
             && !self.transfers.holds_frames_back
             && !self.target.has_left
     }

@@ -7,6 +7,7 @@ use std::collections::VecDeque;
 
 use crate::error::{Fault, Refusal};
 use crate::sys::sync::rarely;
+use crate::transport::Capabilities;
 
 /// Each number is a count of frames from the start of the connection.
 #[derive(Default)]
@@ -75,9 +76,20 @@ impl Sequence {
         self.refusals_sent.filter(|&(_, sent)| self.acknowledged < sent).map(|(frames, _)| frames)
     }
 
+    /// Goes back to when so many `frames` had been sent. The peer may have missed our latest
+    /// acknowledgements, so another is due.
+    pub fn rewind(&mut self, frames: u64) {
+        let Self { sent, last_access, last_flushed, last_awaited, .. } = self;
+        for count in [sent, last_access, last_flushed, last_awaited] {
+            *count = frames.min(*count);
+        }
+        (self.told, self.wanted) = (self.tellable().saturating_sub(1), self.applied);
+        self.refusals_sent = None;
+    }
+
     /// Makes sure that one more refusal can be kept.
-    pub fn reserve_refusal(&mut self, window: u16) -> Result<(), Fault> {
-        if self.refusals.len() > window.into() {
+    pub fn reserve_refusal(&mut self) -> Result<(), Fault> {
+        if self.refusals.len() > Capabilities::LARGEST_WINDOW.into() {
             return Err(Fault::Protocol("it never reads its answers"));
         }
         self.refusals.try_reserve(1).map_err(|_| Fault::Exhausted)

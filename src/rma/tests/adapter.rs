@@ -5,9 +5,9 @@ use fastrand::Rng;
 use super::{Memory, Pair, Wire, leaked, model};
 use crate::memory::Region;
 use crate::rma::{Access, Data};
-use crate::transport::LAST_WORD;
 use crate::transport::adapter::Capacity;
 use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE};
+use crate::transport::{AnyChannel, LAST_WORD};
 
 const UNORDERED: Capacity = Capacity { in_order: false, ..RELIABLE };
 
@@ -19,12 +19,17 @@ impl Wire for Mocks {
     fn take_signal(&self, side: usize) -> bool {
         self.signals[side].take()
     }
+
+    fn reconnect(&self) -> [AnyChannel; 2] {
+        self.connect()
+    }
 }
 
 fn pair(capacity: Capacity, seed: u64) -> Pair {
     let memories = Memory::pair();
     let regions = memories.map(|memory| Region::window(Memory::START, memory.0));
-    let (mocks, channels) = Mocks::connect(capacity, regions, seed);
+    let mocks = Mocks::new(capacity, regions, seed);
+    let channels = mocks.connect();
     Pair::over(Box::new(mocks), channels, memories)
 }
 

@@ -180,7 +180,7 @@ impl Channel for Simulated {
         let Some((header, body)) = &self.current else { return Ok(None) };
         let (offset, rest) = (self.offset, body.len() - self.offset);
         let len = *self.piece.get_or_insert_with(|| match body.len() {
-            ..=FRAME_LEN => rest,
+            len if len <= self.abilities.capabilities.frame_len => rest,
             _ => next_piece(rest, network.random.usize(LAST_WORD..2 * FRAME_LEN)),
         });
         let body = body[offset..][..len].into();
@@ -208,7 +208,8 @@ impl Channel for Simulated {
     fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {
         let arrived = &self.network.lock().directions[1 - self.side].arrived;
         // A frame that has been shown whole must not be received in pieces.
-        let mut whole = arrived.iter().take_while(|(_, body)| body.len() <= FRAME_LEN);
+        let frame_len = self.abilities.capabilities.frame_len;
+        let mut whole = arrived.iter().take_while(|(_, body)| body.len() <= frame_len);
         whole.all(|(header, body)| visit(Frame::whole(*header, body[..].into())));
     }
 

@@ -8,7 +8,7 @@ use crate::rma::{Access, AtomicOp, Data, Message};
 use crate::transport::{AnyChannel, Reach};
 
 fn message(word: u64) -> Message<'static> {
-    Message { kind: word as u8, word, body: Data::EMPTY, is_flushed: true }
+    Message { kind: word as u8, word, body: Data::EMPTY, is_flushed: true, is_overdue: false }
 }
 
 fn put(bytes: &[u8]) -> Access<'_> {

@@ -4,6 +4,8 @@
 mod adapter;
 mod channel;
 mod examples;
+#[cfg(not(miri))]
+mod fast_link;
 mod model;
 
 use zerocopy::IntoBytes;
@@ -13,7 +15,7 @@ use super::{Handler, Link, Operation, Received, Status, Token};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Region, Remote, Right};
 use crate::sys::bytes::Destination;
-use crate::transport::AnyChannel;
+use crate::transport::{AnyChannel, Capabilities};
 
 /// Aligned bytes that live for ever, as those of a transfer must seem to.
 fn leaked(len: usize) -> Destination<'static> {
@@ -159,7 +161,11 @@ impl End {
     }
 
     fn poll(&mut self, has_enough: bool) -> bool {
-        self.link.poll(true, &mut self.recorder, |_| has_enough).unwrap()
+        self.link.poll(true, &mut self.recorder, |_| has_enough).unwrap_or_else(|fault| {
+            assert!(matches!(fault, Fault::Adapter(_)) && self.link.can_resume(), "{fault}");
+            assert!(self.link.suspend());
+            true
+        })
     }
 
     fn disconnect(&mut self, fault: Fault) {
@@ -174,6 +180,11 @@ trait Wire {
 
     /// Whether the signal of `side` has been raised.
     fn take_signal(&self, side: usize) -> bool;
+
+    /// New channels, for a wire whose channels can be replaced.
+    fn reconnect(&self) -> [AnyChannel; 2] {
+        unreachable!("its channels never fail")
+    }
 }
 
 struct Pair {
@@ -211,12 +222,38 @@ impl Pair {
         Self { ends, wire }
     }
 
+    /// Resumes both links if either is suspended, and says whether so. The new channel may have
+    /// `only_frames`, as TCP does.
+    fn recover(&mut self, only_frames: bool) -> bool {
+        if !self.ends.iter().any(|end| end.link.is_suspended()) {
+            return false;
+        }
+        if !self.ends.iter_mut().all(|end| end.link.suspend()) {
+            return true;
+        }
+        let channels = if only_frames {
+            let capabilities = Capabilities::frames_only(c"simulated", 4096);
+            let memories = self.ends.each_ref().map(|end| end.recorder.ours);
+            let network =
+                Network::new(Abilities { capabilities, ..Abilities::FRAMES }, memories, 0);
+            self.wire = Box::new(network.clone());
+            [0, 1].map(|side| AnyChannel::new(Simulated::new(&network, side)))
+        } else {
+            self.wire.reconnect()
+        };
+        let applied = [1, 0].map(|side| self.ends[side].link.frames_applied());
+        for ((end, channel), applied) in self.ends.iter_mut().zip(channels).zip(applied) {
+            end.link.resume(channel, applied, &mut end.recorder).unwrap();
+        }
+        true
+    }
+
     /// Steps until nothing moves. As in a worker, a link is polled only if it is busy or signalled.
     fn run_until_quiet(&mut self) {
         // A poll may hand work to an adapter without counting that as movement.
         let mut had_moved = true;
         for _ in 0..100_000 {
-            let mut has_moved = false;
+            let mut has_moved = self.recover(false);
             for (side, end) in self.ends.iter_mut().enumerate() {
                 has_moved |= self.wire.step(side);
                 let is_signalled = self.wire.take_signal(side);

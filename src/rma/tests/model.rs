@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use super::channel::{Abilities, FRAME_LEN};
-use super::{End, Memory, Pair, Recorder, leaked};
+use super::{Completion, End, Memory, Pair, Recorder, leaked};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote};
 use crate::numeric::{Element, Operator};
@@ -11,6 +11,7 @@ use crate::rma::{Access, AtomicOp, Data, Message, Operation, Status};
 use crate::sys::bytes::Destination;
 use crate::testing::seeded;
 use crate::transport::Reach;
+use crate::transport::adapter::mock::STALE_KEY;
 
 const OPERATIONS: usize = if cfg!(miri) { 16 } else { 48 };
 const LONGEST: usize = 5 * FRAME_LEN;
@@ -81,9 +82,10 @@ impl Posted {
     }
 
     fn post(&self, number: usize, end: &mut End) {
-        // An adapter that refuses an access ends the connection, so it is given none to refuse.
+        // An adapter may place part of a put that overruns its memory, so it is given none such.
+        let stale = if number.is_multiple_of(2) { STALE_KEY } else { Key::UNPINNED };
         let key = match Memory::keys() {
-            _ if self.has_stale_key => Key { id: 3, token: 0 }.with_adapter_key(Key::UNPINNED),
+            _ if self.has_stale_key => Key { id: 3, token: 0 }.with_adapter_key(stale),
             keys => keys[usize::from(self.refusal().is_some() || number % 5 == 4)],
         };
         let at = Remote { key, ..Memory::remote(self.offset) };
@@ -106,6 +108,7 @@ impl Posted {
             word: number as u64,
             body: Data::Transient(body.into()),
             is_flushed: true,
+            is_overdue: false,
         });
         end.post(number, Operation { access, message });
         data.iter_mut().chain(body.iter_mut().flatten()).for_each(|byte| *byte = !*byte);
@@ -160,9 +163,14 @@ fn check(posted: &[Posted], initiator: &Recorder, target: &Recorder, was_cut: bo
         later.iter().any(|state| state == memory)
             || (0..Memory::LEN).all(|at| later.iter().any(|state| state[at] == memory[at]))
     };
+    // A packed put that goes directly completes only once it has landed, or has been refused.
+    let is_early = |number: usize, it: &Posted| {
+        let has_succeeded = |end: &Completion| end.number == number && end.outcome.is_ok();
+        it.is_packed() && initiator.completions.iter().any(has_succeeded)
+    };
     let losses_among = |posted: &[Posted]| {
-        let packed = posted.iter().filter(|it| it.is_packed() && !it.is_withdrawn);
-        Vec::from_iter(packed.filter_map(Posted::refusal))
+        let packed = posted.iter().enumerate().filter(|(number, it)| is_early(*number, it));
+        Vec::from_iter(packed.filter_map(|(_, it)| it.refusal()))
     };
 
     let mut ended = Vec::from_iter(initiator.completions.iter().map(|it| it.number));
@@ -175,7 +183,7 @@ fn check(posted: &[Posted], initiator: &Recorder, target: &Recorder, was_cut: bo
         if was_cut && completion.outcome == Err(Fault::Died) {
             continue;
         }
-        let refusal = it.refusal().filter(|_| !it.is_packed());
+        let refusal = it.refusal().filter(|_| !is_early(number, it));
         assert_eq!(completion.outcome.err(), refusal.map(Fault::from), "{number}: {it:?}");
         if refusal.is_some() || it.is_packed() || it.kind == Kind::Message {
             continue;
@@ -218,6 +226,7 @@ fn run(connect: &impl Fn(&mut Rng) -> Pair, seed: u64) {
     let (mut pair, mut posted) = (connect(&mut random), [Vec::new(), Vec::new()]);
     // In some runs the queues are mostly empty, and in others mostly full.
     let steps_per_post = random.choice([1, 4, 16]).unwrap();
+    let failures = random.choice([0, 1, 8]).unwrap();
     for _ in 0..OPERATIONS {
         let side = usize::from(random.u8(..3) == 0);
         let (number, operation) = (posted[side].len(), Posted::new(&mut random));
@@ -234,6 +243,8 @@ fn run(connect: &impl Fn(&mut Rng) -> Pair, seed: u64) {
                     let number = random.usize(posted.len().saturating_sub(8)..posted.len());
                     withdraw(number, &mut posted[number], end);
                 }
+                4 if end.link.can_resume() && random.u8(..8) < failures => _ = end.link.suspend(),
+                5 => _ = pair.recover(random.u8(..16) == 0),
                 4..16 => _ = end.poll(random.bool()),
                 _ => _ = pair.wire.step(side),
             }

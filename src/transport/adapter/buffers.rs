@@ -37,6 +37,7 @@ impl Buffers {
         self.pin.local_key
     }
 
+    #[inline]
     pub fn get(&self, index: usize) -> Destination<'_> {
         self.memory.bytes().part(index * self.size, self.size)
     }
@@ -51,6 +52,7 @@ impl Buffers {
     ///
     /// # Safety
     /// The adapter must have stopped using the buffer before `self` is dropped.
+    #[inline]
     pub unsafe fn lend(&self, index: usize) -> Destination<'static> {
         // SAFETY: the caller's condition.
         unsafe { Destination::new(self.get(index).as_source().address(), self.size) }

@@ -4,11 +4,13 @@ use std::mem;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use zerocopy::{Immutable, IntoBytes};
+
 use super::completion_queue::ChannelKey;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::transfers::Transfers;
-use super::{Address, Event, UNANSWERED};
+use super::{Address, Capacity, Event};
 use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, Key, MemoryWindow, Permission, Remote};
 use crate::sys::bytes::Source;
@@ -36,6 +38,8 @@ pub struct Terms {
     /// The buffers of both have at least so many bytes.
     pub buffer_size: usize,
     pub window: u16,
+    /// See [`Capabilities::is_replaceable`].
+    pub is_replaceable: bool,
 }
 
 pub struct AdapterChannel {
@@ -81,8 +85,26 @@ impl AdapterChannel {
             .map_or(Ok(has_heard && (dialed || self.queue.has_reached(1))), Err)
     }
 
+    /// Says whether there is room after a post. An inline send may be done as soon as the adapter
+    /// takes it, and have no completion.
+    #[cold]
+    fn make_room(&mut self) -> bool {
+        self.post();
+        self.queue.has_room()
+    }
+
+    #[inline(never)]
+    fn stage_addressed(&mut self, header: WireHeader, body: Source<'_>) {
+        #[derive(IntoBytes, Immutable)]
+        #[repr(C)]
+        struct Prefix(Address, WireHeader);
+        let (channel_key, number) = (self.terms.their_key.0.into(), self.sent.into());
+        self.queue.stage_frame(&Prefix(Address { channel_key, number }, header), body);
+    }
+
     /// Stages and posts what may go now, and says whether that was anything. A failure is recorded,
     /// and reported only after the frames that have arrived already.
+    #[inline(never)]
     fn post(&mut self) -> bool {
         let mut has_moved = false;
         while self.receiver.completions.failure.is_none() {
@@ -99,8 +121,11 @@ impl AdapterChannel {
 
 impl Channel for AdapterChannel {
     fn capabilities(&self) -> Capabilities {
+        let Capacity { is_direct, longest_transfer, .. } = self.queue.capacity;
         Capabilities {
             window: self.terms.window,
+            is_replaceable: self.terms.is_replaceable,
+            copied_write_len: if is_direct { self.frame_len().min(longest_transfer) } else { 0 },
             allocates_to_receive: !self.queue.capacity.in_order,
             orders_frames_after_writes: self.queue.capacity.in_order,
             ..Capabilities::frames_only(self.receiver.transport.kind().c_name(), self.frame_len())
@@ -108,25 +133,25 @@ impl Channel for AdapterChannel {
     }
 
     fn send(&mut self, header: Header, body: Source<'_>) -> bool {
-        if !self.queue.has_room() {
-            // Posting may make room: an inline send is done as soon as the adapter takes it, and
-            // has no completion.
-            self.post();
-        }
-        let has_room = self.queue.has_room()
+        let has_room = (self.queue.has_room() || self.make_room())
             && !self.transfers.is_staging()
             && self.receiver.completions.failure.is_none();
         if has_room {
-            let (channel_key, number) = (self.terms.their_key.0.into(), self.sent.into());
-            let address = self.receiver.is_shared().then_some(Address { channel_key, number });
-            self.queue.stage_frame(address, header.into(), body);
+            match self.receiver.is_shared() {
+                true => self.stage_addressed(header.into(), body),
+                false => self.queue.stage_frame(&WireHeader::from(header), body),
+            }
             self.sent = self.sent.wrapping_add(1);
         }
         has_room
     }
 
     fn flush(&mut self, _: bool) -> bool {
-        self.post();
+        if self.transfers.is_staging() || self.receiver.completions.failure.is_some() {
+            self.post();
+        } else if let Err(fault) = self.queue.post() {
+            self.receiver.completions.fail(fault);
+        }
         self.is_busy()
     }
 
@@ -166,7 +191,8 @@ impl Channel for AdapterChannel {
     }
 
     fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        let (failed_at, may_wait) = (&mut self.failed_at, !self.queue.capacity.in_order);
+        let may_wait = !self.queue.capacity.in_order && !self.terms.is_replaceable;
+        let failed_at = &mut self.failed_at;
         self.receiver.peek().or_else(|fault| {
             let since = failed_at.get_or_insert_with(Instant::now);
             if may_wait && since.elapsed() < WAIT_FOR_CAUSE { Ok(None) } else { Err(fault) }
@@ -203,9 +229,8 @@ impl Channel for AdapterChannel {
         }
     }
 
-    fn failed_path(&self) -> Option<String> {
-        (self.receiver.completions.failure == Some(UNANSWERED))
-            .then(|| self.queue.driver.to_string())
+    fn path(&self) -> Option<String> {
+        Some(self.queue.driver.to_string())
     }
 
     fn check(&self, address: u64, key: Key, len: usize) -> Result<Extent, Refusal> {
@@ -233,6 +258,11 @@ impl Channel for AdapterChannel {
             && self.transfers.accept((local, remote), is_announced, &self.queue, transport)?;
         self.transfers.stage(&mut self.queue, completion_queue);
         Ok(is_taken)
+    }
+
+    fn post_copied_write(&mut self, bytes: Source<'_>, remote: Remote) -> bool {
+        self.receiver.completions.failure.is_none()
+            && self.transfers.stage_copy(bytes, remote, &mut self.queue)
     }
 
     fn next_transfer_end(&mut self) -> Option<TransferEnd> {

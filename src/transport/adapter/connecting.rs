@@ -98,6 +98,7 @@ impl ConnectingChannel {
                 their_key: ChannelKey(theirs.channel_key.get()),
                 buffer_size: size,
                 window: receiver.window().min(theirs.window.get()),
+                is_replaceable: self.setup.has_control_socket,
             };
             let queue = SendQueue::new(queue, buffers, capacity);
             self.stage = Some(Stage::Trying(AdapterChannel::new(queue, receiver, terms)));

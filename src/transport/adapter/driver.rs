@@ -6,7 +6,7 @@ use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 
 use crate::error::{Fault, OsError, PinFailure};
-use crate::memory::{Extent, MemoryWindow, Permission, Pinner};
+use crate::memory::{Extent, MemoryWindow, Permission, Pinner, Remote};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::Device;
@@ -49,6 +49,12 @@ pub struct Target {
     pub address: u64,
     /// The [`remote_key`](crate::memory::Pin::remote_key) of the peer's pin.
     pub key: u64,
+}
+
+impl From<Remote> for Target {
+    fn from(Remote { address, key }: Remote) -> Self {
+        Self { address, key: key.adapter_key() }
+    }
 }
 
 /// What a piece of work does with its bytes.

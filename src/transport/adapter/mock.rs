@@ -11,9 +11,10 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
+use super::driver::Target;
 use super::{
     Action, Adapter, AdapterTransport, Capacity, Event, Opened, Queue, QueueId, Receive,
-    USUAL_BUFFER, Work,
+    UNANSWERED, USUAL_BUFFER, Work,
 };
 use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Region, Rights};
@@ -24,6 +25,9 @@ use crate::transport::{AnyChannel, Device, LAST_WORD, Setup, Signal, Transport};
 
 /// What a queue fails with when a transfer is outside the peer's memory.
 pub const ACCESS_ERROR: Fault = Fault::Adapter("remote access error");
+
+/// The one key that no adapter accepts.
+pub const STALE_KEY: u64 = 2;
 
 /// That of a reliable queue pair whose limits a short transfer can reach.
 pub const RELIABLE: Capacity = Capacity {
@@ -64,7 +68,7 @@ struct Side {
 
 struct Network {
     sides: [Side; 2],
-    /// What each side's peer may use, under any key.
+    /// What each side's peer may use.
     memories: [Region; 2],
     capacity: Capacity,
     random: fastrand::Rng,
@@ -80,7 +84,10 @@ impl Network {
             |it: &Flight| matches!(it.work.action, Action::Write(_)) && is_short(&it.work);
         match &flights[position].work {
             _ if in_order && position > 0 => false,
-            Work { action: Action::Send, .. } => !self.sides[1 - from].receives.is_empty(),
+            Work { action: Action::Send, .. } => {
+                let theirs = &self.sides[1 - from];
+                !theirs.receives.is_empty() || (in_order && theirs.queue.is_none())
+            }
             work => !(is_short(work) && flights.iter().take(position).any(is_short_write)),
         }
     }
@@ -100,6 +107,19 @@ impl Network {
         assert!(work.key.is_none_or(is_pinned), "the local range is not pinned");
         let source = copy.as_deref().map_or(work.bytes, Source::from);
         let queue = ours.queue.expect("a queue has work");
+        let is_refused = |at: Target| {
+            at.key == STALE_KEY || !self.memories[1 - from].contains(at.address, len as u64)
+        };
+        let failure = match work.action {
+            _ if self.capacity.in_order && theirs.queue.is_none() => Some(UNANSWERED),
+            Action::Write(at) | Action::Read(at) if len > 0 && is_refused(at) => Some(ACCESS_ERROR),
+            _ => None,
+        };
+        if let Some(fault) = failure {
+            ours.events.push_back((Event::Failed(queue, fault), 0));
+            (ours.queue, ours.flights) = Default::default();
+            return true;
+        }
         match work.action {
             Action::Send => {
                 let receive @ Receive { index, bytes, key } = theirs.receives.pop_front().unwrap();
@@ -113,13 +133,7 @@ impl Network {
             }
             Action::Write(_) if len == 0 => {}
             Action::Write(at) | Action::Read(at) => {
-                let memory = &self.memories[1 - from];
-                if !memory.contains(at.address, len as u64) {
-                    ours.events.push_back((Event::Failed(queue, ACCESS_ERROR), 0));
-                    (ours.queue, ours.flights) = Default::default();
-                    return true;
-                }
-                let remote = memory.unchecked(at.address, len);
+                let remote = self.memories[1 - from].unchecked(at.address, len);
                 let (to, source) = match is_read {
                     // SAFETY: the range is within a pin that allows writing.
                     true => (unsafe { Destination::new(local, len) }, remote.as_source()),
@@ -146,12 +160,7 @@ pub struct Mocks {
 }
 
 impl Mocks {
-    /// Gives them, and a channel between them.
-    pub fn connect(
-        capacity: Capacity,
-        memories: [Region; 2],
-        seed: u64,
-    ) -> (Self, [AnyChannel; 2]) {
+    pub fn new(capacity: Capacity, memories: [Region; 2], seed: u64) -> Self {
         let (sides, random) = (Default::default(), fastrand::Rng::with_seed(seed));
         let network = Arc::new(Mutex::new(Network { sides, memories, capacity, random }));
         let transports = [0, 1].map(|side| {
@@ -166,34 +175,12 @@ impl Mocks {
             };
             Arc::new(AdapterTransport::new(opened, 1, None).unwrap())
         });
-        let mocks = Self { network, transports, signals: Default::default() };
-        let mut halves = [0, 1].map(|side| {
-            let setup = Setup {
-                peer: 0,
-                signal: mocks.signals[side].clone(),
-                poll_set: None,
-                dialed: side == 0,
-                process: None,
-                local_address: None,
-                trial: Duration::from_secs(60),
-                data_socket: None,
-                has_control_socket: true,
-                wake_peer: Box::new(|| {}),
-            };
-            mocks.transports[side].clone().prepare(setup).unwrap()
-        });
-        let mut channels = [None, None];
-        for side in [1, 0] {
-            let theirs = halves[1 - side].describe().0.to_vec();
-            halves[side].join(&theirs, Default::default()).unwrap();
-        }
-        for side in [0, 1].repeat(4) {
-            if channels[side].is_none() {
-                channels[side] = halves[side].complete().unwrap();
-            }
-            mocks.step(side);
-        }
-        (mocks, channels.map(|channel| channel.expect("one frame each way proves the path")))
+        Self { network, transports, signals: Default::default() }
+    }
+
+    /// Makes a channel between them. Any earlier one must have been dropped.
+    pub fn connect(&self) -> [AnyChannel; 2] {
+        connect(&self.transports, &self.signals, |side| _ = self.step(side))
     }
 
     /// Lands one piece of the work of `side`, and says whether any could land.
@@ -202,6 +189,41 @@ impl Mocks {
         self.transports.iter().for_each(|transport| transport.poll(&mut |_| {}));
         has_moved
     }
+}
+
+/// Makes a channel between two `transports`, whose network moves by a `step` of either side.
+pub fn connect(
+    transports: &[Arc<AdapterTransport>; 2],
+    signals: &[Arc<Signal>; 2],
+    step: impl Fn(usize),
+) -> [AnyChannel; 2] {
+    let mut halves = [0, 1].map(|side| {
+        let setup = Setup {
+            peer: 0,
+            signal: signals[side].clone(),
+            poll_set: None,
+            dialed: side == 0,
+            process: None,
+            local_address: None,
+            trial: Duration::from_secs(60),
+            data_socket: None,
+            has_control_socket: true,
+            wake_peer: Box::new(|| {}),
+        };
+        transports[side].clone().prepare(setup).unwrap()
+    });
+    let mut channels = [None, None];
+    for side in [1, 0] {
+        let theirs = halves[1 - side].describe().0.to_vec();
+        halves[side].join(&theirs, Default::default()).unwrap();
+    }
+    for side in [0, 1].repeat(4) {
+        if channels[side].is_none() {
+            channels[side] = halves[side].complete().unwrap();
+        }
+        step(side);
+    }
+    channels.map(|channel| channel.expect("one frame each way proves the path"))
 }
 
 #[derive(Clone)]
@@ -345,10 +367,14 @@ impl Display for MockQueue {
 
 impl Drop for MockQueue {
     fn drop(&mut self) {
-        let is_send = |flight: &Flight| matches!(flight.work.action, Action::Send);
-        // As with a real adapter, only cancelling ends a transfer.
         let Network { sides, capacity, .. } = &mut *self.0.network.lock();
-        sides[self.0.side].flights.retain(|flight| !is_send(flight));
-        sides[self.0.side].receives.retain(|_| !capacity.in_order);
+        let side = &mut sides[self.0.side];
+        // As with a real provider, only cancelling ends a transfer.
+        let is_transfer = |it: &Flight| !matches!(it.work.action, Action::Send);
+        side.flights.retain(|flight| is_transfer(flight) && !capacity.in_order);
+        side.events.retain(|(event, _)| matches!(event, Event::Received { .. }));
+        if capacity.in_order {
+            (side.queue, side.receives) = Default::default();
+        }
     }
 }

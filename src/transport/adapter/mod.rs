@@ -15,6 +15,8 @@ pub mod mock;
 mod receive_queue;
 mod send_queue;
 mod shared_receives;
+#[cfg(test)]
+pub mod timed;
 mod transfers;
 
 use std::os::fd::BorrowedFd;

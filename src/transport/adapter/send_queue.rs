@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use zerocopy::IntoBytes;
+use zerocopy::{Immutable, IntoBytes};
 
-use super::Address;
 use super::buffers::Buffers;
 use super::driver::{Action, Capacity, Queue, Target, Work};
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
-use crate::transport::WireHeader;
 
 /// Where work completes in order, only one request in this many is signalled.
 const SIGNAL_EVERY: usize = 32;
@@ -33,6 +31,10 @@ pub struct SendQueue {
     /// The slots that hold a frame and are not yet retired.
     frames: u128,
     unsignalled: usize,
+    /// One request in so many is signalled.
+    signal_period: usize,
+    /// That of the next request.
+    slot: u8,
 }
 
 impl SendQueue {
@@ -41,14 +43,36 @@ impl SendQueue {
         let buffers = Arc::new(buffers);
         driver.hold(buffers.clone());
         let staged = Vec::with_capacity(capacity.depth);
-        let (next, retired, done, frames, unsignalled) = Default::default();
-        Self { driver, buffers, capacity, staged, next, retired, done, frames, unsignalled }
+        // Signal often enough that a full queue always has a completion to come. With memory windows
+        // signal all: a refused access fails the queue, and only completions then tell what had arrived.
+        let signal_period = match capacity.in_order && !capacity.has_windows {
+            true => SIGNAL_EVERY.min(capacity.depth / 2),
+            false => 1,
+        };
+        let (next, retired, done, frames, slot) = Default::default();
+        // The first request is signalled, since it tests the path.
+        let unsignalled = signal_period;
+        Self {
+            driver,
+            buffers,
+            capacity,
+            staged,
+            next,
+            retired,
+            done,
+            frames,
+            unsignalled,
+            signal_period,
+            slot,
+        }
     }
 
+    #[inline]
     pub fn has_room(&self) -> bool {
         self.next - self.retired < self.capacity.depth as u64
     }
 
+    #[inline]
     pub fn has_staged(&self) -> bool {
         !self.staged.is_empty()
     }
@@ -67,53 +91,37 @@ impl SendQueue {
         (number % self.capacity.depth as u64) as u8
     }
 
+    #[inline]
     fn next_buffer(&self) -> Destination<'static> {
         // SAFETY: the queue is dropped first, and has a share in any buffer that it uses after
         // that.
-        unsafe { self.buffers.lend(self.slot_of(self.next).into()) }
+        unsafe { self.buffers.lend(self.slot.into()) }
     }
 
     /// Stages work, for which there must be room, and gives the mark just after it.
+    #[inline(always)]
     pub fn stage(&mut self, action: Action, bytes: Source<'static>, key: Option<u64>) -> u64 {
         assert!(self.has_room());
-        self.staged.push(Work {
-            slot: self.slot_of(self.next),
-            action,
-            bytes,
-            key,
-            signalled: false,
-        });
-        self.next += 1;
-        self.unsignalled += 1;
-        // Signal often enough that a full queue always has a completion to come. Signal the first
-        // request, which tests the path. With memory windows signal all: a refused access fails the
-        // queue, and only completions then tell what had arrived.
-        let period = SIGNAL_EVERY.min(self.capacity.depth / 2);
-        let signals_all = !self.capacity.in_order || self.capacity.has_windows;
-        if signals_all || self.unsignalled >= period || self.next == 1 {
+        self.staged.push(Work { slot: self.slot, action, bytes, key, signalled: false });
+        self.slot =
+            if usize::from(self.slot) + 1 < self.capacity.depth { self.slot + 1 } else { 0 };
+        (self.next, self.unsignalled) = (self.next + 1, self.unsignalled + 1);
+        if self.unsignalled >= self.signal_period {
             self.signal();
         }
         self.next
     }
 
-    #[inline]
-    pub fn stage_frame(&mut self, address: Option<Address>, header: WireHeader, body: Source<'_>) {
-        let (buffer, mut len) = (self.next_buffer(), 0);
-        let mut append = |bytes: Source<'_>| {
-            buffer.part(len, bytes.len()).copy_from(bytes);
-            len += bytes.len();
-        };
-        address.iter().for_each(|address| append(address.as_bytes().into()));
-        append(header.as_bytes().into());
-        append(body);
-        let frame = buffer.part(0, len);
-        self.stage_send(frame);
-        self.frames |= 1 << self.latest_slot();
-    }
-
-    fn stage_send(&mut self, bytes: Destination<'static>) {
-        let key = (bytes.len() > self.capacity.longest_inline).then(|| self.buffers.key());
-        self.stage(Action::Send, bytes.as_source(), key);
+    /// Stages a send of a frame's `prefix` and its `body`.
+    #[inline(always)]
+    pub fn stage_frame(&mut self, prefix: &(impl IntoBytes + Immutable), body: Source<'_>) {
+        let prefix = Source::from(prefix.as_bytes());
+        let frame = self.next_buffer().part(0, prefix.len() + body.len());
+        frame.part(0, prefix.len()).copy_from(prefix);
+        frame.part(prefix.len(), body.len()).copy_from(body);
+        self.frames |= 1 << self.slot;
+        let key = (frame.len() > self.capacity.longest_inline).then(|| self.buffers.key());
+        self.stage(Action::Send, frame.as_source(), key);
     }
 
     /// How many frames are not known to be in the peer's buffers. The queue must keep its work in
@@ -125,6 +133,14 @@ impl SendQueue {
             self.signal();
         }
         self.frames.count_ones().into()
+    }
+
+    /// Stages a write of a copy of `bytes`, which must fit in a buffer.
+    pub fn stage_copy(&mut self, bytes: Source<'_>, target: Target) -> u64 {
+        let copy = self.next_buffer().part(0, bytes.len());
+        copy.copy_from(bytes);
+        let key = (!self.capacity.may_write_inline(bytes.len())).then(|| self.buffers.key());
+        self.stage(Action::Write(target), copy.as_source(), key)
     }
 
     /// Stages a read of one byte, only to learn whether the peer allows access to `target`.
@@ -143,6 +159,7 @@ impl SendQueue {
     }
 
     /// Rings the doorbell for what is staged, and says whether the queue took any.
+    #[inline]
     pub fn post(&mut self) -> Result<bool, Fault> {
         if !self.has_staged() {
             return Ok(false);
@@ -151,11 +168,21 @@ impl SendQueue {
         // These stay valid until the transfer is reported, and a channel that is dropped cancels
         // its transfers first.
         let taken = unsafe { self.driver.post(&self.staged) }?;
+        if self.capacity.in_order && taken == self.staged.len() {
+            self.staged.clear();
+        } else {
+            self.forget_posted(taken);
+        }
+        Ok(taken > 0)
+    }
+
+    /// The queue has taken so many of the staged requests.
+    #[inline(never)]
+    fn forget_posted(&mut self, count: usize) {
         let unreported = |work: &Work| !self.capacity.in_order && !work.signalled;
         let done =
-            self.staged.drain(..taken).filter(unreported).fold(0, |all, work| all | 1 << work.slot);
+            self.staged.drain(..count).filter(unreported).fold(0, |all, work| all | 1 << work.slot);
         self.retire(done);
-        Ok(taken > 0)
     }
 
     /// Records the slots whose work is `done`, and retires all the work that this allows.

@@ -1,6 +1,7 @@
 //! Turning direct transfers into the adapter's writes and reads, as room and order allow.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::AdapterTransport;
@@ -9,6 +10,7 @@ use super::driver::{Action, Target};
 use super::send_queue::SendQueue;
 use crate::error::Refusal;
 use crate::memory::{Extent, Pin, Remote, accessible};
+use crate::sys::bytes::Source;
 use crate::transport::{LAST_WORD, Local, next_piece};
 
 /// A transfer that is not all staged.
@@ -23,6 +25,7 @@ struct Unstaged {
     needs_probe: bool,
     /// Its last word is a write of its own, since the adapter may place one write in any order.
     has_last_word_apart: bool,
+    is_announced: bool,
 }
 
 /// The direct transfers of one channel. Its numbers are marks in the send queue.
@@ -36,6 +39,8 @@ pub struct Transfers {
     last_write: u64,
     /// The latest write that is too long for the adapter to keep in order.
     last_long_write: u64,
+    /// Where work is not in order: the mark and the target of each write that may be running.
+    writes: VecDeque<(u64, Range<u64>)>,
 }
 
 impl Transfers {
@@ -62,7 +67,8 @@ impl Transfers {
         queue: &SendQueue,
         transport: &AdapterTransport,
     ) -> Result<bool, Refusal> {
-        if self.is_staging() || !self.may_stage(local, queue) {
+        let apart = is_announced.then_some(remote.address);
+        if self.is_staging() || !self.may_stage(local, apart, queue) {
             return Ok(false);
         }
         let (bytes, capacity) = (local.bytes(), &queue.capacity);
@@ -76,13 +82,27 @@ impl Transfers {
         let may_cut = !is_get && !capacity.has_windows;
         self.unstaged = Some(Unstaged {
             local,
-            target: Target { address: remote.address, key: remote.key.adapter_key() },
+            target: remote.into(),
             pin,
             staged: 0,
             needs_probe: may_cut && bytes.len() > capacity.longest_transfer,
             has_last_word_apart: may_cut && !is_announced,
+            is_announced,
         });
         Ok(true)
+    }
+
+    /// Stages an announced write of a copy of `bytes`, if it can start now, and says whether so.
+    pub fn stage_copy(&mut self, bytes: Source<'_>, remote: Remote, queue: &mut SendQueue) -> bool {
+        let may_stage = !self.is_staging()
+            && self.may_stage_bytes(bytes.len(), false, Some(remote.address), queue);
+        if may_stage {
+            let mark = queue.stage_copy(bytes, remote.into());
+            self.note_write(mark, remote.address, bytes.len(), queue);
+            queue.signal();
+            self.ends.push_back(mark);
+        }
+        may_stage
     }
 
     /// Fails for an access that no adapter could allow.
@@ -93,24 +113,58 @@ impl Transfers {
         Extent::new(remote.address, len as u64).map(drop).map_err(|_| Refusal::OutOfRange)
     }
 
-    /// Whether the adapter keeps the pieces of a transfer behind earlier ones that are as short.
-    fn is_ordered(local: Local, queue: &SendQueue) -> bool {
-        local.bytes().len().min(queue.capacity.longest_transfer) <= queue.capacity.longest_ordered
+    /// Whether the adapter keeps the pieces of a transfer of `len` bytes behind earlier ones that
+    /// are as short.
+    fn is_ordered(len: usize, queue: &SendQueue) -> bool {
+        len.min(queue.capacity.longest_transfer) <= queue.capacity.longest_ordered
     }
 
-    /// Whether there is room for a piece of `local`, and it would overtake no earlier transfer.
-    fn may_stage(&self, local: Local, queue: &SendQueue) -> bool {
+    fn may_stage(&self, local: Local, apart: Option<u64>, queue: &SendQueue) -> bool {
+        self.may_stage_bytes(local.bytes().len(), matches!(local, Local::Get(_)), apart, queue)
+    }
+
+    /// Whether there is room for a piece of a transfer, and it would overtake no earlier one. A put
+    /// that is announced has only to keep `apart` from the writes that overlap it at that address.
+    fn may_stage_bytes(
+        &self,
+        len: usize,
+        is_get: bool,
+        apart: Option<u64>,
+        queue: &SendQueue,
+    ) -> bool {
         let write =
-            if Self::is_ordered(local, queue) { self.last_long_write } else { self.last_write };
+            if Self::is_ordered(len, queue) { self.last_long_write } else { self.last_write };
+        let is_apart = |start: u64| {
+            let overlaps =
+                |other: &Range<u64>| other.start < start + len as u64 && start < other.end;
+            !self.writes.iter().any(|(mark, range)| !queue.has_reached(*mark) && overlaps(range))
+        };
         queue.has_room()
-            && (matches!(local, Local::Get(_)) || queue.has_reached(self.last_read))
-            && (queue.capacity.in_order || queue.has_reached(write))
+            && (is_get || queue.has_reached(self.last_read))
+            && (queue.capacity.in_order
+                || queue.has_reached(write)
+                || !is_get && apart.is_some_and(is_apart))
+    }
+
+    /// A write of `len` bytes to `address` has been staged up to this `mark`.
+    fn note_write(&mut self, mark: u64, address: u64, len: usize, queue: &SendQueue) {
+        self.last_write = mark;
+        if !Self::is_ordered(len, queue) {
+            self.last_long_write = mark;
+        }
+        if !queue.capacity.in_order {
+            while self.writes.pop_front_if(|(mark, _)| queue.has_reached(*mark)).is_some() {}
+            self.writes.push_back((mark, address..address + len as u64));
+        }
     }
 
     /// Stages as many pieces as may go now.
     pub fn stage(&mut self, queue: &mut SendQueue, completion_queue: &CompletionQueue) {
         while let Some(mut transfer) = self.unstaged.take() {
-            if !self.may_stage(transfer.local, queue) {
+            let Unstaged { local, target, staged, is_announced, .. } = transfer;
+            let rest = local.part(staged, local.bytes().len() - staged);
+            let apart = is_announced.then_some(target.address + staged as u64);
+            if !self.may_stage(rest, apart, queue) {
                 self.unstaged = Some(transfer);
                 return;
             }
@@ -142,10 +196,8 @@ impl Transfers {
             self.last_read = queue.stage(Action::Read(at(staged)), bytes, key);
         } else {
             let key = key.filter(|_| !capacity.may_write_inline(len));
-            self.last_write = queue.stage(Action::Write(at(staged)), bytes, key);
-            if !Self::is_ordered(local, queue) {
-                self.last_long_write = self.last_write;
-            }
+            let mark = queue.stage(Action::Write(at(staged)), bytes, key);
+            self.note_write(mark, at(staged).address, len, queue);
         }
         transfer.staged += len;
         // Where work ends in order, the last piece's completion implies the others'.

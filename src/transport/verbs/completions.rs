@@ -141,7 +141,7 @@ impl Completions {
         match status {
             ibv_wc_status::IBV_WC_REM_ACCESS_ERR => {
                 "remote access error: a key was wrong or released, or a range was outside its \
-                 registration or protected, and that ended the connection"
+                 registration or protected"
             }
             // SAFETY: the function has a constant text for every code.
             _ => unsafe { text_of(self.domain.context.verbs.ibv_wc_status_str, status) },

@@ -50,13 +50,20 @@ impl Wireup {
         if control.has_unsent() || matches!(progress, Ok(Progress::Trying)) {
             self.timers.set(Timer::Resume(token), Some(Instant::now() + RESUME_AFTER));
         }
+        if control.is_replacing() && !control.dialed {
+            // The new channel may need a data socket.
+            let key = || (token, control.session.credentials().clone());
+            self.sessions.entry(control.session.id()).or_insert_with(key);
+        }
         match progress {
             Ok(Progress::Continuing | Progress::Trying) => {}
             Ok(Progress::Applied(frames)) => subscriber.applied(control.peer, frames),
             Ok(Progress::Doorbell) => subscriber.doorbell(control.peer),
             Ok(Progress::NeedsSocket(need)) => self.follow_up(token, need),
             Ok(Progress::Offered(offer)) => self.handle_offer(token, offer, subscriber),
-            Ok(Progress::Connected(channel)) => self.deliver_channel(token, channel, subscriber),
+            Ok(Progress::Connected(channel, applied)) => {
+                self.deliver_channel(token, channel, applied, subscriber)
+            }
             Err(fault) => self.fail(token, fault, subscriber),
         }
     }
@@ -99,7 +106,13 @@ impl Wireup {
         self.step(token, |control| control.answer(offer, subscriber), subscriber);
     }
 
-    fn deliver_channel(&mut self, token: u64, channel: AnyChannel, subscriber: &dyn Subscriber) {
+    fn deliver_channel(
+        &mut self,
+        token: u64,
+        channel: AnyChannel,
+        applied: Option<u64>,
+        subscriber: &dyn Subscriber,
+    ) {
         let control = &self.controls[&token].negotiation;
         let Negotiation { peer, plan: Plan { role, timeout, .. }, .. } = *control;
         let is_local = control.socket.is_unix();
@@ -119,7 +132,10 @@ impl Wireup {
         self.remove_dialer(Purpose::Peer(peer));
         let peer_state = self.peer_state(peer);
         (peer_state.plan, peer_state.is_connected) = (None, true);
-        subscriber.connected(peer, channel, is_local);
+        match applied {
+            Some(applied) => subscriber.resume(peer, channel, is_local, applied),
+            None => subscriber.connected(peer, channel, is_local),
+        }
     }
 
     pub(super) fn check_data_socket(
@@ -146,7 +162,10 @@ impl Wireup {
     fn fail(&mut self, token: u64, fault: Fault, subscriber: &dyn Subscriber) {
         let control = &self.controls[&token].negotiation;
         // If we could not take the dialer's last offer, that is why it has hung up.
-        let fault = control.last_failure.filter(|_| !control.dialed).unwrap_or(fault);
+        let fault = control
+            .last_failure
+            .filter(|_| !control.dialed && !control.is_replacing())
+            .unwrap_or(fault);
         fault
             .as_our_error()
             .into_iter()

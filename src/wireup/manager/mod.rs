@@ -166,6 +166,13 @@ impl Wireup {
         }
     }
 
+    /// Makes another channel to `peer`, over the same control socket.
+    pub fn replace_channel(&mut self, peer: PeerId, subscriber: &dyn Subscriber) {
+        if let Some(token) = self.peers.get(&peer).and_then(|it| it.control) {
+            self.step(token, |control| control.replace(subscriber), subscriber);
+        }
+    }
+
     /// Closes every socket to `peer`, and tells the subscriber nothing.
     pub fn forget(&mut self, peer: PeerId) {
         let peer_state = self.peers.remove(&peer).unwrap_or_default();

@@ -2,15 +2,18 @@
 //!
 //! The dialer offers its transports one by one, best first, until both ends have made a channel by
 //! one and it has been seen to work. The socket then stays open as the *control socket*, unless the
-//! channel has taken it over.
+//! channel has taken it over. If the channel fails while both ends live, it is [replaced](replacement).
+
+mod replacement;
 
 use std::mem;
 use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use self::replacement::Replacement;
 use super::handshake::{Authenticated, Session};
 use super::message::Message;
 use super::socket::Socket;
@@ -57,8 +60,10 @@ struct Attempt {
     connecting: Box<dyn Connecting>,
 }
 
-/// What we did last. The first three are the dialer's.
+/// What we did last. The first four are the dialer's.
 enum Stage {
+    /// No transport has worked, and all are to be offered again at this time.
+    Pausing(Instant),
     FollowingUp,
     Offered(Attempt),
     Trying(Attempt),
@@ -69,6 +74,10 @@ enum Stage {
         channel: Option<AnyChannel>,
         is_ready: bool,
     },
+    /// The channel is to be replaced, and we have yet to drop it.
+    Suspending,
+    /// We have dropped the channel, and wait for the peer to do so too.
+    Suspended,
     /// The channel exists. Only doorbells and notices of closing are sent from here on.
     Finished,
 }
@@ -83,8 +92,8 @@ pub enum Progress {
     Offered(Offer),
     /// A path is being tried, and the negotiation must be [resumed](Negotiation::resume) soon.
     Trying,
-    /// The channel is ready.
-    Connected(AnyChannel),
+    /// The channel is ready. If it replaces another, the peer has applied so many frames.
+    Connected(AnyChannel, Option<u64>),
     /// The peer has written to its channel.
     Doorbell,
     /// See [`Message::Applied`].
@@ -123,6 +132,7 @@ pub struct Negotiation {
     unsent: Option<Vec<u8>>,
     /// The serial number of the peer's latest offer or answer.
     pub their_serial: Option<u64>,
+    replacement: Option<Replacement>,
 }
 
 fn next_serial() -> u64 {
@@ -159,6 +169,7 @@ impl Negotiation {
             last_failure,
             unsent,
             their_serial,
+            replacement: None,
         }
     }
 
@@ -233,12 +244,15 @@ impl Negotiation {
             (_, Message::Decline(error)) => Err(Fault::Declined(error)),
             (_, Message::Abandon { is_black_hole: false }) => Err(Fault::Dropped),
             (_, Message::Abandon { .. }) => Err(self.socket.path_fault(PathCause::BlackHole)),
-            (Stage::Finished, Message::Applied(frames)) => {
-                self.stage = Stage::Finished;
+            (stage, Message::Replace(applied)) => {
+                self.follow_replacement(stage, applied, subscriber)
+            }
+            (stage, Message::Applied(frames)) if self.has_had_channel(&stage) => {
+                self.stage = stage;
                 Ok(Progress::Applied(frames))
             }
-            (Stage::Finished, Message::Doorbell) => {
-                self.stage = Stage::Finished;
+            (stage, Message::Doorbell) if self.has_had_channel(&stage) => {
+                self.stage = stage;
                 Ok(Progress::Doorbell)
             }
             (
@@ -264,7 +278,10 @@ impl Negotiation {
                 self.offer_next(Some(Fault::Declined(error)), subscriber)
             }
             // Both ends gave that transport up at once.
-            (stage @ (Stage::Offered(_) | Stage::FollowingUp), Message::Pass { .. }) => {
+            (
+                stage @ (Stage::Offered(_) | Stage::FollowingUp | Stage::Pausing(_)),
+                Message::Pass { .. },
+            ) => {
                 self.stage = stage;
                 Ok(Progress::Continuing)
             }
@@ -285,6 +302,8 @@ impl Negotiation {
             self.send_description(message, &*attempt.connecting)?;
         }
         match stage {
+            Stage::Suspending => self.suspend(subscriber),
+            Stage::Pausing(until) => self.end_pause(until, subscriber),
             Stage::Trying(attempt) => self.try_path(attempt, subscriber),
             Stage::Answered { attempt, channel, is_ready } => {
                 self.await_path(attempt, channel, is_ready, subscriber)
@@ -308,7 +327,7 @@ impl Negotiation {
                 self.tried += 1;
             }
             let Some(transport) = self.plan.transports.get(self.tried).cloned() else {
-                return Err(self.last_failure.unwrap_or(Fault::NoPath));
+                return self.pause_or_fail(subscriber);
             };
             let is_endpoint = self.plan.role == Role::Endpoint;
             match transport.socket_need() {
@@ -381,7 +400,11 @@ impl Negotiation {
         // An endpoint's peer whose Unix socket is not here is merely on another host.
         if why != Fault::Absent || self.plan.role != Role::Endpoint {
             self.last_failure = Some(why);
-            subscriber.notice(Notice::TransportFailed { peer: self.peer, kind, path, why });
+            let notice = Notice::TransportFailed { peer: self.peer, kind, path, why };
+            match &mut self.replacement {
+                Some(replacement) => replacement.last_notice = Some(notice),
+                None => subscriber.notice(notice),
+            }
         }
     }
 
@@ -417,7 +440,7 @@ impl Negotiation {
         let Offer { serial, kind, description, descriptors } = offer;
         // Each answer may pass a descriptor, which counts against our limit until it is read.
         self.tried += 1;
-        if self.tried > TransportKind::ALL.len() {
+        if self.tried > TransportKind::ALL.len() && !self.is_replacing() {
             return Err(Fault::Protocol("it makes too many offers"));
         }
         (self.last_failure, self.their_serial) = (None, Some(serial));
@@ -471,6 +494,6 @@ impl Negotiation {
     fn finish(&mut self, channel: AnyChannel) -> Progress {
         (self.stage, self.replaced, self.last_failure) = (Stage::Finished, None, None);
         self.socket.take_descriptors(false);
-        Progress::Connected(channel)
+        Progress::Connected(channel, self.replacement.take().and_then(|it| it.their_applied))
     }
 }
