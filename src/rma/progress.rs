@@ -29,10 +29,9 @@ const PROBATION: Duration = Duration::from_micros(20);
 /// How long it waits before it tries again to find memory for a frame.
 const STARVED_PAUSE: Duration = Duration::from_millis(2);
 
-/// Each look at an application that is polling takes its processor for some microseconds. So the
-/// pause between two grows by one [`GRACE`] after so many looks in a row, up to so many times.
-const LOOKS_PER_STEP: u32 = 16;
-const LONGEST_PAUSE: u32 = 4;
+/// Each look at an application that is polling takes its processor for some microseconds. So after
+/// so many looks in a row, the pause between them doubles.
+const QUICK_LOOKS: u32 = 16;
 
 /// One round of housekeeping in so many also visits the peers that the application keeps busy.
 const ROUNDS_PER_FULL_VISIT: u32 = 64;
@@ -195,7 +194,7 @@ impl<C: Client> ProgressThread<'_, C> {
         let worker = self.client.worker();
         worker.transports.set_attention(Attention::Application);
         self.looks = self.looks.saturating_add(1);
-        match self.wait(Some(GRACE * LONGEST_PAUSE.min(1 + self.looks / LOOKS_PER_STEP)))? {
+        match self.wait(Some(if self.looks > QUICK_LOOKS { 2 * GRACE } else { GRACE }))? {
             true if worker.wakeup().waiters.has_any() => _ = self.client.progress(),
             true => self.await_application(),
             false => {}

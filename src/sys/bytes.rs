@@ -102,7 +102,7 @@ impl<'a> Source<'a> {
     }
 
     /// Adds a copy to the end of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn append_to(self, bytes: &mut Vec<u8>) {
         bytes.reserve(self.len);
         let end = bytes.spare_capacity_mut().as_mut_ptr().expose_provenance();

@@ -94,29 +94,25 @@ impl AnyChannel {
     /// See [`Channel::send`].
     #[inline(always)]
     pub fn send(&mut self, header: Header, body: Source<'_>) -> bool {
-        match &mut self.0 {
-            Inner::Shm(channel) => channel.send(header, body),
-            Inner::Other(_) => rarely(self).send_indirectly(header, body),
-        }
-    }
-
-    /// [`send`](Self::send) that inlines no transport.
-    #[inline(always)]
-    pub fn send_indirectly(&mut self, header: Header, body: Source<'_>) -> bool {
         // The vtable takes a header by its address. This keeps ours in registers.
         #[inline(never)]
         fn send(
-            channel: &mut AnyChannel,
+            channel: &mut dyn Channel,
             tag: u16,
             acknowledged: u16,
             words: (u64, u64),
             last: u64,
             body: Source<'_>,
         ) -> bool {
-            (**channel).send(Header { tag, acknowledged, words: [words.0, words.1, last] }, body)
+            channel.send(Header { tag, acknowledged, words: [words.0, words.1, last] }, body)
         }
         let Header { tag, acknowledged, words: [first, second, last] } = header;
-        send(self, tag, acknowledged, (first, second), last, body)
+        match &mut self.0 {
+            Inner::Shm(channel) => channel.send(header, body),
+            Inner::Other(channel) => {
+                send(rarely(&mut **channel), tag, acknowledged, (first, second), last, body)
+            }
+        }
     }
 
     /// See [`Channel::with_mapped`].

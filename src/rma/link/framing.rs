@@ -131,9 +131,12 @@ impl<T: Token> Link<T> {
         if !self.has_room_in_window() || (write.is_awaited && !self.pending.make_room()) {
             return false;
         }
-        let (header, told) = self.header(tag, words_for(word, write.at));
+        let words = words_for(word, write.at);
+        let (header, told) = self.header(tag, words);
         let is_sent = match write.data {
-            data if self.capabilities.is_replaceable => self.send_and_keep(header, data.bytes()),
+            data if self.capabilities.is_replaceable => {
+                rarely(&mut *self).send_and_keep(tag, words[0], (words[1], words[2]), data.bytes())
+            }
             Data::Stable(bytes) if tag.is(Kind::Put) => self.channel.send_in_place(header, bytes),
             data => self.channel.send(header, data.bytes()),
         };
@@ -246,7 +249,7 @@ impl<T: Token> Link<T> {
     pub(super) fn send(&mut self, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
         let (header, told) = self.header(tag, words);
         let is_sent = match self.capabilities.is_replaceable {
-            true => self.send_and_keep(header, body),
+            true => rarely(&mut *self).send_and_keep(tag, words[0], (words[1], words[2]), body),
             false => self.channel.send(header, body),
         };
         if is_sent {
@@ -255,14 +258,21 @@ impl<T: Token> Link<T> {
         is_sent
     }
 
-    /// Gives the channel a frame, and the journal a copy.
-    #[inline(always)]
-    fn send_and_keep(&mut self, header: Header, body: Source<'_>) -> bool {
-        let (Header { tag, words, .. }, link) = (header, rarely(self));
-        let is_sent = link.journal.make_room(body.len(), link.sequence.acknowledged)
-            && link.channel.send_indirectly(header, body);
+    /// Gives the channel a frame, and the journal a copy. The header comes in parts, which keeps it
+    /// in registers on the caller's other path.
+    #[inline(never)]
+    fn send_and_keep(
+        &mut self,
+        tag: Tag,
+        first: u64,
+        (second, last): (u64, u64),
+        body: Source<'_>,
+    ) -> bool {
+        let (header, _) = self.header(tag, [first, second, last]);
+        let is_sent = self.journal.make_room(body.len(), self.sequence.acknowledged)
+            && (*self.channel).send(header, body);
         if is_sent {
-            link.journal.keep(link.sequence.sent + 1, Tag(tag), words, body);
+            self.journal.keep(self.sequence.sent + 1, tag, header.words, body);
         }
         is_sent
     }

@@ -55,7 +55,7 @@ impl Journal {
     #[inline(always)]
     pub fn keep(&mut self, number: u64, tag: Tag, words: [u64; 3], body: Source<'_>) {
         let record = Record { number, words, tag: tag.0.into(), len: body.len() as u32 };
-        self.0.extend_from_slice(record.as_bytes());
+        Source::from(record.as_bytes()).append_to(&mut self.0);
         body.append_to(&mut self.0);
     }
 
