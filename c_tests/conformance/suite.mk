@@ -69,5 +69,5 @@ test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
 	  $(CONFORMANCE_DIR)/over-fabric $(BUILD) $(CONFORMANCE_FLAGS)
 
 test-rdma-whole:
-	VERBS_PASSES="plain-4 cma-whole stuck crowd" $(MAKE) test-verbs
+	VERBS_PASSES="plain-4 cma-whole stuck crowd iwarp" $(MAKE) test-verbs
 	FABRIC_PASSES=rdma-whole $(MAKE) test-fabric

@@ -117,6 +117,7 @@ fn half_of_a_ring_pair(dialed: bool) -> Box<dyn Connecting> {
         signal: Arc::default(),
         poll_set: None,
         dialed,
+        path: 0,
         process: None,
         local_address: None,
         trial: Duration::ZERO,

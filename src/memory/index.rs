@@ -43,8 +43,9 @@ impl Extent {
         self.end - self.start
     }
 
+    /// Whether all of `other` is within it.
     #[inline]
-    pub(super) fn contains(self, other: Self) -> bool {
+    pub fn contains(self, other: Self) -> bool {
         self.start <= other.start && other.end <= self.end
     }
 

@@ -5,6 +5,7 @@ mod grant;
 mod index;
 mod pin;
 mod pool;
+mod rail_pins;
 mod region;
 mod registry;
 mod tree;

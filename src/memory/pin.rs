@@ -28,7 +28,6 @@ pub struct Pin {
     /// What it was pinned for.
     pub rights: Rights,
     /// Unpins when dropped.
-    #[expect(dead_code, reason = "it is only dropped")]
     pub region: Box<dyn Any + Send + Sync>,
 }
 

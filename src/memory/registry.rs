@@ -241,6 +241,14 @@ impl Registry {
         (pin.rights.write || !write).then(|| pin.clone())
     }
 
+    /// The pin and the range of the registration whose key has this `fingerprint`.
+    pub fn pin_of(&self, fingerprint: u64) -> Option<(Arc<Pin>, Extent)> {
+        let (table, number) = (self.table.lock(), Key::slot_of(fingerprint));
+        let grant = &self.slots.get(number)?.grant;
+        let extent = grant.check(fingerprint, grant.start(), 0).ok()?;
+        Some((table.pins.get(number as usize)?.clone()?, extent))
+    }
+
     /// Opens the registration that allows a peer `len` bytes at `address`: the one whose key has
     /// this `fingerprint`, or any if that is 0.
     #[inline(always)]

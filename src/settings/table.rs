@@ -1,6 +1,6 @@
 //! The one definition of each variable: parsing, help and the manual all follow it.
 
-use super::{Hidden, Settings, parse};
+use super::{Hidden, Settings, VerbsSettings, parse};
 
 const SECRET: &str = "PHOTON_SECRET";
 
@@ -53,6 +53,14 @@ pub const VARIABLES: &[Variable] = &[
                After `^`, those that it may not.",
         default: "(any)",
         parse: |to, text| parse::devices(text).map(|list| to.verbs.devices = Some(list)),
+    },
+    Variable {
+        name: "PHOTON_VERBS_RAILS",
+        help: "The most ports that `verbs` stripes a long transfer over, from 1 to 8.",
+        default: "2",
+        parse: |to, text| {
+            parse::number(text, 1..=VerbsSettings::MOST_RAILS).map(|n| to.verbs.rails = n)
+        },
     },
     Variable {
         name: "PHOTON_VERBS_GID_INDEX",

@@ -209,7 +209,8 @@ pub enum TransferEnd {
 /// One end of a connection. One thread at a time uses it, and no method waits for the peer.
 ///
 /// The first four methods are all that a transport needs. Once a channel has been dropped, it
-/// touches none of the application's memory.
+/// touches none of the application's memory. A method that adapters implement must also be passed on
+/// by the channel of [`rails`](super::rails).
 pub trait Channel: Send {
     /// They never change.
     fn capabilities(&self) -> Capabilities;

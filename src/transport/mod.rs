@@ -12,6 +12,7 @@ mod finding;
 pub mod in_memory;
 mod locality;
 mod poll_set;
+pub mod rails;
 mod selection;
 mod set;
 pub mod shm;
@@ -48,6 +49,9 @@ use crate::settings::TransportKind;
 use crate::sys::stream::Stream;
 use crate::sys::unix::Descriptors;
 
+/// The most [paths](Transport::paths) that a transport has.
+pub const MOST_PATHS: usize = 18;
+
 /// One way of reaching peers.
 ///
 /// Only a transport whose channels share a queue needs the methods that have a default.
@@ -61,6 +65,11 @@ pub trait Transport: Any + Send + Sync {
     /// The socket that each of its channels needs.
     fn socket_need(&self) -> SocketNeed {
         SocketNeed::None
+    }
+
+    /// How many paths wire-up is to try, one after another, before it gives the transport up.
+    fn paths(&self) -> u8 {
+        1
     }
 
     /// Makes our end of a channel.
@@ -137,6 +146,8 @@ pub struct Setup {
     pub poll_set: Option<Arc<PollSet>>,
     /// Whether this end opened the connection.
     pub dialed: bool,
+    /// Which of the transport's [paths](Transport::paths) the dialer is trying.
+    pub path: u8,
     /// The peer's process, if it is visible from here.
     pub process: Option<Pid>,
     /// The address at which the peer has reached us, unless it came by a Unix socket.

@@ -144,9 +144,18 @@ impl Selection {
                 return Ok(None);
             }
             #[cfg(feature = "verbs")]
-            Verbs => retry::once_descriptors_are_free(deadline, || {
-                super::verbs::open(settings, preferences, locality)
-            })?,
+            Verbs => {
+                let (rails, caveat) = retry::once_descriptors_are_free(deadline, || {
+                    let ports = super::verbs::open(settings, preferences, locality)?;
+                    let caveat = ports[0].0.caveat.clone();
+                    let rails =
+                        super::rails::Rails::open(ports, settings.verbs.rails, size, registry);
+                    rails.map(|rails| (Arc::new(rails), caveat))
+                })?;
+                self.transports.push(rails.clone());
+                self.pinner = Some(rails);
+                return Ok(caveat);
+            }
             #[cfg(not(feature = "verbs"))]
             Verbs => return Err(SetupError::new((NO_VERBS, locality).0)),
             Fabric => retry::once_descriptors_are_free(deadline, || {

@@ -61,8 +61,8 @@ pub enum Message<'a> {
     Offer { kind: TransportKind, serial: u64, description: &'a [u8] },
     /// The listener describes the other end.
     Answer { serial: u64, description: &'a [u8] },
-    /// Or it cannot use that transport, and waits for the offer of another.
-    Pass { kind: TransportKind, error: OsError },
+    /// Or it cannot take the offer with this `serial`, and waits for another.
+    Pass { serial: u64, error: OsError },
     /// The dialer has seen the channel work.
     Ready,
     /// Either end gives up on the handshake, at any point.
@@ -107,7 +107,9 @@ impl<'a> Message<'a> {
             Self::Answer { serial, description } => {
                 [&[5][..], &serial.to_le_bytes(), description].concat()
             }
-            Self::Pass { kind, error } => [&[6, *kind as u8][..], &error.0.to_le_bytes()].concat(),
+            Self::Pass { serial, error } => {
+                [&[6][..], &serial.to_le_bytes(), &error.0.to_le_bytes()].concat()
+            }
             Self::Ready => vec![7],
             Self::Decline(error) => [&[8][..], &error.0.to_le_bytes()].concat(),
             Self::Abandon { is_black_hole } => vec![9, (*is_black_hole).into()],
@@ -135,7 +137,7 @@ impl<'a> Message<'a> {
             3 => Self::Refused { has_secret: take::<u8>(rest)? != 0 },
             4 => Self::Offer { kind: take_kind(rest)?, serial: number(rest)?, description: rest },
             5 => Self::Answer { serial: number(rest)?, description: rest },
-            6 => Self::Pass { kind: take_kind(rest)?, error: error(rest)? },
+            6 => Self::Pass { serial: number(rest)?, error: error(rest)? },
             7 => Self::Ready,
             8 => Self::Decline(error(rest)?),
             9 => Self::Abandon { is_black_hole: take::<u8>(rest)? != 0 },

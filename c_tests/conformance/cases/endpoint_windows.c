@@ -61,6 +61,25 @@ CASE(adapter_connects_through_rdma_cm_and_binds_windows, EXACTLY(2), .transports
     CHECK_EQ(shim_counts().queue_pairs, 0);
 }
 
+CASE(adapter_pins_no_short_buffer_of_the_caller, EXACTLY(2), .transports = "verbs",
+     .adapter = "plain") {
+    endpoint = pair_up(NULL);
+    window lent = share(new_unregistered(MEDIUM), BOTH_RIGHTS);
+    long before = shim_registrations();
+    for (size_t i = 0; my_rank == SERVER && i < 4; i++) {
+        buffer source = new_unregistered(MEDIUM), copy = new_unregistered(MEDIUM);
+        OK(try_write(endpoint, fill(source, pattern(1, i)), lent, 0));
+        fill(source, pattern(0, i));
+        OK(try_write(endpoint, slice(source, 0, KIB), lent, 0));
+        OK(try_read(endpoint, copy, lent, 0));
+        check_pattern(slice(copy, 0, KIB), pattern(0, i));
+        check_pattern(slice(copy, KIB, MEDIUM - KIB), pattern(1, i) + KIB);
+    }
+    CHECK_AT_MOST(shim_registrations() - before, 1);
+    barrier();
+    OK(photon_endpoint_close(endpoint));
+}
+
 CASE(empty_windows_and_accesses_are_allowed, BETWEEN_TWO) {
     endpoint = pair_up(NULL);
     window lent = share(NOTHING, BOTH_RIGHTS);

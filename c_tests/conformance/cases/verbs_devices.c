@@ -93,6 +93,12 @@ CASE(infiniband_peer_is_addressed_by_its_lid, OVER_VERBS, .adapter = "infiniband
     CHECK(!shim_last_address().is_global);
 }
 
+CASE(missed_neighbour_is_asked_for_again, OVER_VERBS, .adapter = "infiniband") {
+    shim_miss_neighbours(2);
+    start_with(without_rdma_cm());
+    check_put_round(new_ring(MEDIUM));
+}
+
 CASE(class_level_and_partition_are_obeyed_on_soft_roce, OVER_VERBS, .adapter = "plain",
      .only_by_name = true) {
     setenv("PHOTON_VERBS_TRAFFIC_CLASS", "106", true);

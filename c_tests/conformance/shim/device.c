@@ -13,6 +13,12 @@ struct shim_address shim_last_address(void) {
     return last_address;
 }
 
+static _Atomic int misses;
+
+void shim_miss_neighbours(int times) {
+    misses = times;
+}
+
 struct ibv_context *ibv_open_device(struct ibv_device *device) {
     struct ibv_context *context = REAL(ibv_open_device)(device);
     if (context) {
@@ -65,6 +71,9 @@ int ibv_modify_qp(struct ibv_qp *pair, struct ibv_qp_attr *asked, int mask) {
             "%d outstanding reads are too many to issue", asked->max_rd_atomic);
     REQUIRE(!(mask & IBV_QP_MAX_DEST_RD_ATOMIC) || asked->max_dest_rd_atomic <= model->reads,
             "%d outstanding reads are too many to serve", asked->max_dest_rd_atomic);
+
+    if (mask & IBV_QP_AV && misses-- > 0)
+        return ETIMEDOUT;
 
     struct ibv_qp_attr given = *asked;
     if (mask & IBV_QP_AV) {

@@ -4,9 +4,14 @@
 #include <stdatomic.h>
 #include <sys/resource.h>
 
-static atomic_bool has_registered, was_fork_prepared;
+static atomic_long registrations;
+static atomic_bool was_fork_prepared;
 static _Atomic uint32_t newest_remote_key, newest_access;
 static __typeof__(verbs_get_ctx(NULL)->query_device_ex) real_query;
+
+long shim_registrations(void) {
+    return registrations;
+}
 
 bool shim_was_fork_prepared(void) {
     return was_fork_prepared;
@@ -17,7 +22,7 @@ uint32_t shim_newest_remote_key(void) {
 }
 
 int ibv_fork_init(void) {
-    was_fork_prepared |= !has_registered;
+    was_fork_prepared |= registrations == 0;
     return REAL(ibv_fork_init)();
 }
 
@@ -40,7 +45,7 @@ static struct ibv_mr *register_on_demand(struct ibv_pd *domain, void *start, siz
 
 struct ibv_mr *ibv_reg_mr_iova2(struct ibv_pd *domain, void *start, size_t size, uint64_t address,
                                 unsigned access) {
-    has_registered = true;
+    registrations++;
     struct ibv_mr *region = access & IBV_ACCESS_ON_DEMAND
                                 ? register_on_demand(domain, start, size, address, access)
                                 : REAL(ibv_reg_mr_iova2)(domain, start, size, address, access);

@@ -41,6 +41,8 @@ struct shim_address {
 #pragma weak shim_break_newest_queue_pair
 #pragma weak shim_newest_remote_key
 #pragma weak shim_newest_access
+#pragma weak shim_registrations
+#pragma weak shim_miss_neighbours
 #pragma weak shim_replace_next_remote_key
 #pragma weak shim_withhold_completions
 #pragma weak shim_limit_path_mtu
@@ -50,6 +52,12 @@ struct shim_address shim_last_address(void);
 
 /* Whether ibv_fork_init was called in time, before any memory was registered. */
 bool shim_was_fork_prepared(void);
+
+/* How many regions have been made. */
+long shim_registrations(void);
+
+/* So many moves to ready-to-receive fail, as when neighbour discovery gets no answer. */
+void shim_miss_neighbours(int times);
 
 /* The key of the latest region that peers may use, and its ibv_access_flags. */
 uint32_t shim_newest_remote_key(void);

@@ -6,12 +6,13 @@ use std::sync::Arc;
 
 use super::{Memory, Number, leaked};
 use crate::error::{Fault, Refusal};
-use crate::memory::{Region, Remote, Right};
+use crate::memory::{Extent, Region, Remote, Right};
 use crate::rma::{Access, Data, Handler, Link, Message, Operation, Received};
 use crate::sys::bytes::Destination;
 use crate::transport::adapter::mock::{RELIABLE, connect};
 use crate::transport::adapter::timed::{BYTES_PER_NANOSECOND, Clock, Timed};
 use crate::transport::adapter::{Adapter, AdapterTransport, Capacity, Opened, USUAL_BUFFER};
+use crate::transport::rails::{Rails, SHORTEST_STRIPE};
 use crate::transport::{Signal, Transport};
 
 /// The nanoseconds of one turn, in which each end polls once and the sender may post once.
@@ -70,17 +71,21 @@ fn id(number: usize, is_overdue: bool) -> Option<Message<'static>> {
 
 /// The payload that a stream of transfers of `len` bytes moves, from its first post to its last
 /// remote id, as a share of what one link carries.
-fn share_of_link(
-    adapters: [Arc<dyn Adapter>; 2],
-    clock: &Clock,
-    stream: Stream,
-    len: usize,
-) -> f64 {
-    let transports = adapters.map(|adapter| {
+fn share_of_link(capacity: Capacity, rails: usize, stream: Stream, len: usize) -> f64 {
+    let clock = Clock::default();
+    let open = |adapter: Arc<dyn Adapter>| {
         let receives = if adapter.shares_receives() { 512 } else { 128 };
         let opened =
             Opened { adapter, receives, buffer_size: USUAL_BUFFER, pins: false, caveat: None };
         Arc::new(AdapterTransport::new(opened, 1, None).unwrap())
+    };
+    let links = Vec::from_iter((0..rails).map(|_| Timed::pair(capacity, &clock).map(open)));
+    let transports = [0, 1].map(|side| {
+        Rails::over_mocks(
+            links.iter().map(|it| it[side].clone()),
+            |_| Some(Extent::ALL),
+            SHORTEST_STRIPE,
+        )
     });
     let signals: [Arc<Signal>; 2] = Default::default();
     let mut ends = connect(&transports, &signals, |_| *clock.lock() += 10_000.0).map(|channel| {
@@ -129,12 +134,19 @@ fn share_of_link(
 fn streams_fill_nine_tenths_of_the_link_from_16_kib() {
     for (name, capacity) in [("verbs", VERBS), ("efa", EFA), ("cxi", CXI)] {
         for stream in [Stream::Puts, Stream::Gets, Stream::Mixed] {
-            let shares = [4 << 10, 16 << 10, 64 << 10, 256 << 10].map(|len| {
-                let clock = Clock::default();
-                share_of_link(Timed::pair(capacity, &clock), &clock, stream, len)
-            });
+            let shares = [4 << 10, 16 << 10, 64 << 10, 256 << 10]
+                .map(|len| share_of_link(capacity, 1, stream, len));
             println!("{name} {stream:?} of 4, 16, 64 and 256 KiB: {shares:.2?} of the link");
             assert!(shares[1..].iter().all(|&share| share >= 0.9));
         }
+    }
+}
+
+#[test]
+fn two_rails_carry_nearly_twice_as_much_as_one_from_1_mib() {
+    for stream in [Stream::Puts, Stream::Gets, Stream::Mixed] {
+        let shares = [256 << 10, 1 << 20].map(|len| share_of_link(VERBS, 2, stream, len));
+        println!("two rails, {stream:?} of 256 KiB and 1 MiB: {shares:.2?} of one link");
+        assert!(shares[1] >= 1.8);
     }
 }

@@ -7,6 +7,8 @@ mod examples;
 #[cfg(not(miri))]
 mod fast_link;
 mod model;
+#[cfg(not(miri))]
+mod rails;
 
 use zerocopy::IntoBytes;
 

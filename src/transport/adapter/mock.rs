@@ -155,7 +155,7 @@ impl Network {
 /// Two transports over mock adapters.
 pub struct Mocks {
     network: Arc<Mutex<Network>>,
-    transports: [Arc<AdapterTransport>; 2],
+    pub transports: [Arc<AdapterTransport>; 2],
     pub signals: [Arc<Signal>; 2],
 }
 
@@ -193,7 +193,7 @@ impl Mocks {
 
 /// Makes a channel between two `transports`, whose network moves by a `step` of either side.
 pub fn connect(
-    transports: &[Arc<AdapterTransport>; 2],
+    transports: &[Arc<impl Transport>; 2],
     signals: &[Arc<Signal>; 2],
     step: impl Fn(usize),
 ) -> [AnyChannel; 2] {
@@ -203,6 +203,7 @@ pub fn connect(
             signal: signals[side].clone(),
             poll_set: None,
             dialed: side == 0,
+            path: 0,
             process: None,
             local_address: None,
             trial: Duration::from_secs(60),

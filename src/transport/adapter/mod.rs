@@ -5,6 +5,7 @@
 //! buffers. Whichever thread polls the adapter dispatches its completions into the channels'
 //! completion queues.
 
+mod bounce;
 mod buffers;
 mod channel;
 mod completion_queue;
@@ -30,8 +31,8 @@ use self::buffers::Buffers;
 use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions};
 use self::connecting::ConnectingChannel;
 pub use self::driver::{
-    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, FLUSHED, Queue, QueueId, Receive, UNANSWERED,
-    Work,
+    Action, Adapter, Capacity, DEEPEST_QUEUE, Event, FLUSHED, Queue, QueueId, Receive, Target,
+    UNANSWERED, Work,
 };
 use self::receive_queue::FEWEST_RECEIVES;
 use self::shared_receives::SharedReceives;
@@ -106,6 +107,8 @@ pub struct AdapterTransport {
     channels: AtomicUsize,
     /// The registry whose pins are this adapter's, if there is one.
     registry: Option<&'static Registry>,
+    /// Which of the [rails](super::rails) it is.
+    rail: usize,
     polling: Mutex<()>,
     completion_queues: Box<[OnceLock<Arc<CompletionQueue>>]>,
     ready: ReadySet,
@@ -130,6 +133,7 @@ impl AdapterTransport {
             buffer_size,
             channels: AtomicUsize::new(0),
             registry: registry.filter(|_| pins),
+            rail: 0,
             polling: Mutex::default(),
             completion_queues: (0..peers).map(|_| OnceLock::new()).collect(),
             ready: ReadySet::new(peers),
@@ -142,6 +146,23 @@ impl AdapterTransport {
         Ok(Box::new(ConnectingChannel::new(Arc::new(Self::new(opened, 1, None)?), 0, setup, true)?))
     }
 
+    /// This transport, as the rail with this `number`.
+    pub fn on_rail(mut self, number: usize) -> Self {
+        self.rail = number;
+        self
+    }
+
+    /// This adapter's pin of a registration around `extent`, for a transfer that may `write`.
+    pub fn registered_pin(&self, extent: Extent, write: bool) -> Option<Arc<Pin>> {
+        self.registry?.pin_around(extent, write)?.on_rail(self.rail, &*self.adapter)
+    }
+
+    /// This adapter's pin of the registration whose key has this `fingerprint`, and its range.
+    pub fn pin_of(&self, fingerprint: u64) -> Option<(Arc<Pin>, Extent)> {
+        let (pin, extent) = self.registry?.pin_of(fingerprint)?;
+        Some((pin.on_rail(self.rail, &*self.adapter)?, extent))
+    }
+
     /// A pin for our end of a transfer that may `write` to `bytes`: that of a registration, or else
     /// one of its own.
     fn pin_for_transfer(&self, bytes: Source<'_>, write: bool) -> Result<Arc<Pin>, Refusal> {
@@ -151,8 +172,7 @@ impl AdapterTransport {
             let pin = self.adapter.pin(extent, Rights { write, remote: false });
             pin.map_err(memory::warn_of_copying).ok().map(Arc::new)
         };
-        let borrowed = self.registry.and_then(|registry| registry.pin_around(extent, write));
-        borrowed.or_else(own).ok_or(Refusal::Unpinnable)
+        self.registered_pin(extent, write).or_else(own).ok_or(Refusal::Unpinnable)
     }
 
     /// Has `deliver` add to the completion queue of `peer`, and says whether it did.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::AdapterTransport;
+use super::bounce::Bounce;
 use super::completion_queue::CompletionQueue;
 use super::driver::{Action, Target};
 use super::send_queue::SendQueue;
@@ -19,6 +20,8 @@ struct Unstaged {
     target: Target,
     /// None is needed for what goes inline.
     pin: Option<Arc<Pin>>,
+    /// That of the pin, or of the bounce buffer.
+    key: Option<u64>,
     staged: usize,
     /// It goes in several pieces. Its last byte is read first, so that nothing is written if its
     /// end is outside the peer's registration.
@@ -35,6 +38,7 @@ pub struct Transfers {
     unstaged: Option<Unstaged>,
     /// The mark at which each fully staged transfer ends.
     ends: VecDeque<u64>,
+    bounce: Bounce,
     last_read: u64,
     last_write: u64,
     /// The latest write that is too long for the adapter to keep in order.
@@ -55,7 +59,8 @@ impl Transfers {
 
     /// Forgets the oldest if it has ended, and says whether it had.
     pub fn pop_ended(&mut self, queue: &SendQueue) -> bool {
-        self.ends.pop_front_if(|&mut end| queue.has_reached(end)).is_some()
+        let ended = self.ends.pop_front_if(|&mut end| queue.has_reached(end));
+        ended.inspect(|_| self.bounce.note_end()).is_some()
     }
 
     /// Accepts a transfer only if it can start now. One that waited here would hold its pin, and so
@@ -73,16 +78,24 @@ impl Transfers {
         }
         let (bytes, capacity) = (local.bytes(), &queue.capacity);
         let is_get = matches!(local, Local::Get(_));
-        let pin = match !is_get && capacity.may_write_inline(bytes.len()) {
-            true => accessible::check_read(bytes).map(|()| None)?,
-            false => Some(transport.pin_for_transfer(bytes, is_get)?),
+        let is_inline = !is_get && capacity.may_write_inline(bytes.len());
+        let bounced = match capacity.has_windows && !is_inline {
+            // SAFETY: a transfer ends only when its work has, and the queue stops before this is dropped.
+            true => unsafe { self.bounce.substitute(local, self.ends.len(), transport) }?,
+            false => None,
+        };
+        let pin = match bounced {
+            _ if is_inline => accessible::check_read(bytes).map(|()| None)?,
+            Some(_) => None,
+            None => Some(transport.pin_for_transfer(bytes, is_get)?),
         };
         // A write to a window stays whole where it can, so that a refused one changes nothing. A
         // probe could not see to that, because the window may forbid reading.
         let may_cut = !is_get && !capacity.has_windows;
         self.unstaged = Some(Unstaged {
-            local,
+            local: bounced.map_or(local, |(substitute, _)| substitute),
             target: remote.into(),
+            key: bounced.map(|(_, key)| key).or(pin.as_ref().map(|pin| pin.local_key)),
             pin,
             staged: 0,
             needs_probe: may_cut && bytes.len() > capacity.longest_transfer,
@@ -190,8 +203,7 @@ impl Transfers {
             true => (rest - LAST_WORD).min(capacity.longest_transfer),
             false => next_piece(rest, capacity.longest_transfer),
         };
-        let (bytes, key) =
-            (local.bytes().part(staged, len), transfer.pin.as_ref().map(|it| it.local_key));
+        let (bytes, key) = (local.bytes().part(staged, len), transfer.key);
         if let Local::Get(_) = local {
             self.last_read = queue.stage(Action::Read(at(staged)), bytes, key);
         } else {

@@ -11,11 +11,15 @@ use crate::transport::Locality;
 pub const FULL_MEMBER: u16 = 1 << 15;
 
 /// What carries a port's packets, the preferred first.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, strum::FromRepr)]
+#[repr(u8)]
 pub enum Medium {
     #[default]
     InfiniBand,
+    /// With RoCE.
     Ethernet,
+    /// TCP, over Ethernet.
+    Iwarp,
 }
 
 /// An entry of a port's GID table that is in use.
@@ -131,6 +135,10 @@ pub fn rank_ports<'a>(
 pub fn choose_gid(port: &Port, demanded: Option<u8>, preferred: &[IpAddr]) -> Result<Gid, String> {
     let gids = port.gids.iter().copied();
     let chosen = match (demanded, port.medium) {
+        // Only the connection manager addresses such a port.
+        (_, Medium::Iwarp) => {
+            Some(Gid { index: 0, address: Ipv6Addr::UNSPECIFIED, is_roce_v2: false })
+        }
         (Some(index), _) => gids.clone().find(|gid| gid.index == index),
         (None, Medium::InfiniBand) => gids.clone().min_by_key(|gid| gid.index),
         (None, Medium::Ethernet) => gids.clone().min_by_key(|gid| {
@@ -166,6 +174,7 @@ impl Display for Endpoint {
         match self.medium {
             Medium::InfiniBand => write!(out, "LID {} (GID {})", self.lid, self.gid),
             Medium::Ethernet => write!(out, "GID {}", self.gid),
+            Medium::Iwarp => write!(out, "iWARP address {}", self.gid.to_canonical()),
         }
     }
 }
@@ -193,6 +202,7 @@ pub fn address(ours: &Endpoint, theirs: &Endpoint) -> Result<Addressing, &'stati
             Ok(Addressing { lid: 0, gid: Some(theirs.gid) })
         }
         (Medium::Ethernet, Medium::Ethernet) => Err("one GID is IPv4 and the other IPv6"),
+        (Medium::Iwarp, _) | (_, Medium::Iwarp) => Err("only one port is iWARP"),
         _ => Err("one port is InfiniBand and the other Ethernet"),
     }
 }

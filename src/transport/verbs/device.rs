@@ -42,6 +42,7 @@ pub struct Limits {
     pub can_move_regions: bool,
     /// Whether a region can follow the process's mappings, instead of pinning their pages.
     pub pages_on_demand: bool,
+    pub is_iwarp: bool,
     /// Whether its queue pairs can [fail in silence](super::silent_failures).
     pub may_fail_silently: bool,
     /// Whether posting may make a system call through the C library.
@@ -106,11 +107,14 @@ impl Context {
         name: String,
     ) -> Result<(Self, ibv_device_attr), String> {
         let mut attributes = ibv_device_attr::blank();
+        // SAFETY: the caller's condition.
+        let is_iwarp = match unsafe { (*device).transport_type } {
+            ibv_transport_type::IBV_TRANSPORT_IB => false,
+            ibv_transport_type::IBV_TRANSPORT_IWARP => true,
+            _ => return Err("is not InfiniBand, RoCE or iWARP".into()),
+        };
         // SAFETY: the caller's condition, and the attributes are writable.
         let raw = unsafe {
-            if (*device).transport_type != ibv_transport_type::IBV_TRANSPORT_IB {
-                return Err("is neither InfiniBand nor RoCE".into());
-            }
             Owned::new((verbs.ibv_open_device)(device), verbs.ibv_close_device).and_then(|raw| {
                 check((verbs.ibv_query_device)(raw.as_ptr(), &mut attributes)).map(|()| raw)
             })
@@ -129,6 +133,7 @@ impl Context {
             // SAFETY: the device is open.
             pages_on_demand: unsafe { on_demand_operations(raw.as_ptr()) } & TRANSFERS == TRANSFERS
                 && host::linux_version() >= (5, 6),
+            is_iwarp,
             may_fail_silently: attributes.vendor_id == SOFT_ROCE,
             may_post_through_kernel: attributes.vendor_id != MELLANOX,
         };
@@ -149,13 +154,21 @@ impl Context {
         self.vector = (turn % count.max(1) as usize) as c_int;
     }
 
+    fn query_port(&self, number: u8) -> Result<ibv_port_attr, OsError> {
+        let mut port = ibv_port_attr::blank();
+        // SAFETY: the device is open, and the attributes are writable.
+        check(unsafe { (self.verbs.ibv_query_port)(self.as_ptr(), number, &mut port) })?;
+        Ok(port)
+    }
+
+    /// Fails if the port with this `number` has gone down.
+    pub fn check_port(&self, number: u8) -> Result<(), OsError> {
+        let is_active = self.query_port(number)?.state == ibv_port_state::IBV_PORT_ACTIVE;
+        if is_active { Ok(()) } else { Err(OsError(libc::ENETDOWN)) }
+    }
+
     fn ports(&self, device: &ibv_device_attr) -> Vec<Port> {
-        let query = |number| {
-            let mut port = ibv_port_attr::blank();
-            // SAFETY: the device is open, and the attributes are writable.
-            let result = unsafe { (self.verbs.ibv_query_port)(self.as_ptr(), number, &mut port) };
-            (number, check(result).map(|()| port))
-        };
+        let query = |number| (number, self.query_port(number));
         let ports = Vec::from_iter((1..=device.phys_port_cnt).map(query));
         let room =
             ports.iter().flat_map(|(_, port)| port).map(|port| port.gid_tbl_len as usize).sum();
@@ -189,12 +202,16 @@ impl Context {
         let decode = |bits: u8, values: [u32; 8]| values[bits.trailing_zeros() as usize % 8];
         let lanes = decode(port.active_width, [1, 4, 8, 12, 2, 1, 1, 1]);
         let rate = decode(port.active_speed, [25, 50, 100, 100, 140, 250, 500, 1000]);
-        let is_ethernet = port.link_layer == LINK_LAYER_ETHERNET;
+        let medium = match port.link_layer {
+            _ if self.limits.is_iwarp => Medium::Iwarp,
+            LINK_LAYER_ETHERNET => Medium::Ethernet,
+            _ => Medium::InfiniBand,
+        };
         Port {
             device: self.name.clone(),
             number,
             obstacle: None,
-            medium: if is_ethernet { Medium::Ethernet } else { Medium::InfiniBand },
+            medium,
             lid: port.lid,
             partitions: (0..port.pkey_tbl_len).map(|at| self.partition_key(number, at)).collect(),
             needs_route_header: port.flags & PORT_NEEDS_ROUTE_HEADER != 0,

@@ -81,9 +81,11 @@ impl Domain {
     }
 
     pub fn pin(self: &Arc<Self>, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
+        // Over iWARP, the answer to a read is a write by the peer.
+        let is_written_by_peers = rights.write && (rights.remote || self.context.limits.is_iwarp);
         let access = when(rights.write, ibv_access_flags::IBV_ACCESS_LOCAL_WRITE)
             | when(rights.remote, ibv_access_flags::IBV_ACCESS_REMOTE_READ)
-            | when(rights.remote && rights.write, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
+            | when(is_written_by_peers, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
             | when(self.relaxed_ordering, ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING);
         let generation = match rights.remote && self.context.limits.can_move_regions {
             true => u64::from(self.next_generation.fetch_add(1, Relaxed)) << u32::BITS,

@@ -7,6 +7,7 @@ mod connection;
 mod dedicated;
 mod device;
 mod domain;
+mod iwarp;
 mod library;
 mod queue_pair;
 mod rdma_cm;

@@ -54,6 +54,8 @@ pub struct QueuePair {
     /// That of its send queue.
     pub depth: usize,
     pub longest_inline: usize,
+    /// Through how many of its states it has been taken.
+    steps_done: usize,
     sends: Sends,
     receives: Receives,
 }
@@ -101,6 +103,7 @@ impl QueuePair {
             id,
             depth,
             longest_inline,
+            steps_done: 0,
             sends,
             receives,
         })
@@ -108,6 +111,10 @@ impl QueuePair {
 
     fn as_ptr(&self) -> *mut ibv_qp {
         self.raw.as_ref().expect("a queue that was cancelled is only dropped").as_ptr()
+    }
+
+    pub fn is_iwarp(&self) -> bool {
+        self.adapter.domain.context.limits.is_iwarp
     }
 
     pub fn number(&self) -> u32 {
@@ -152,7 +159,7 @@ impl QueuePair {
     }
 
     /// Takes the queue pair through its states. For each, `route` fills in the attributes that
-    /// depend on the path, and gives their mask.
+    /// depend on the path, and gives their mask. After a failure it goes on from where it stopped.
     pub fn connect(
         &mut self,
         read_limits: ReadLimits,
@@ -169,7 +176,9 @@ impl QueuePair {
                     | Mask::IBV_QP_RNR_RETRY,
             ),
         ];
-        steps.into_iter().try_for_each(|(qp_state, own_mask)| {
+        // An iWARP device takes the others itself, as the manager connects it.
+        let count = if self.is_iwarp() { 1 } else { steps.len() };
+        steps.into_iter().take(count).skip(self.steps_done).try_for_each(|(qp_state, own_mask)| {
             let mut routed = ibv_qp_attr { qp_state, ..Blank::blank() };
             let mask = route(&mut routed)? | own_mask.0 as c_int;
             let (settings, address) = (&self.adapter.settings, &mut routed.ah_attr);
@@ -189,6 +198,7 @@ impl QueuePair {
                 ..routed
             };
             self.modify(attributes, mask)?;
+            self.steps_done += 1;
             if qp_state == IBV_QPS_INIT {
                 // SAFETY: none has been posted yet, and `Adapter::open_queue` has vouched for them.
                 unsafe { self.post_receives(self.receives.count()) }?;

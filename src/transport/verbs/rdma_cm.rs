@@ -132,7 +132,7 @@ impl CmConnection {
             if let Some(caller) = caller {
                 self.id = caller;
             }
-            let id = self.id.as_ptr();
+            let (id, is_iwarp) = (self.id.as_ptr(), queue.is_iwarp());
             let mut connect_queue = || {
                 queue.connect(read_limits, |attributes| {
                     let mut mask = 0;
@@ -150,8 +150,12 @@ impl CmConnection {
                     RDMA_CM_EVENT_ROUTE_RESOLVED => {
                         parameters.private_data = password.as_ptr().cast();
                         parameters.private_data_len = password.len() as u8;
-                        check((manager.rdma_connect)(id, &mut parameters)).map(|()| false)
+                        (if is_iwarp { connect_queue() } else { Ok(()) })
+                            .and_then(|()| check((manager.rdma_connect)(id, &mut parameters)))
+                            .map(|()| false)
                     }
+                    // Only iWARP's caller hears this, in place of a response.
+                    RDMA_CM_EVENT_ESTABLISHED => Ok(true),
                     RDMA_CM_EVENT_CONNECT_REQUEST => connect_queue()
                         .and_then(|()| check((manager.rdma_accept)(id, &mut parameters)))
                         .map(|()| true),

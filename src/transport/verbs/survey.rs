@@ -7,6 +7,7 @@ use super::setup;
 use crate::error::SetupError;
 use crate::settings::{DeviceList, Preferences, Settings, TransportKind};
 use crate::transport::adapter::{AdapterTransport, Opened};
+use crate::transport::rails::Place;
 use crate::transport::{Finding, Locality};
 
 /// Each port, and whether a rank could open it.
@@ -51,6 +52,6 @@ fn examine(port: &Port, settings: &Settings) -> Finding {
     }
 }
 
-fn pin_buffers(opened: Opened) -> Result<(), SetupError> {
-    AdapterTransport::new(opened, 1, None).map(drop).map_err(SetupError::new)
+fn pin_buffers(mut ports: Vec<(Opened, Place)>) -> Result<(), SetupError> {
+    AdapterTransport::new(ports.remove(0).0, 1, None).map(drop).map_err(SetupError::new)
 }

@@ -23,7 +23,7 @@ use crate::error::{Fault, OsError, PathCause};
 use crate::settings::TransportKind;
 use crate::sys::stream::Stream;
 use crate::sys::unix::Descriptors;
-use crate::transport::{AnyChannel, Connecting, Setup, SocketNeed, Transport};
+use crate::transport::{AnyChannel, Connecting, MOST_PATHS, Setup, SocketNeed, Transport};
 
 /// How one peer is to be connected.
 #[derive(Clone)]
@@ -57,6 +57,8 @@ pub enum Role {
 /// Our end of the channel that is being made.
 struct Attempt {
     kind: TransportKind,
+    /// That of our offer or answer.
+    serial: u64,
     connecting: Box<dyn Connecting>,
 }
 
@@ -126,6 +128,8 @@ pub struct Negotiation {
     /// How many of the plan's transports the dialer has given up on. or the listener has been
     /// offered.
     tried: usize,
+    /// How many paths of the current one the dialer has given up on.
+    path: u8,
     /// Why the latest transport failed. That is the cause if no other is left.
     pub last_failure: Option<Fault>,
     /// A message that waits until its descriptors can go.
@@ -166,6 +170,7 @@ impl Negotiation {
             replaced,
             stage,
             tried,
+            path: 0,
             last_failure,
             unsent,
             their_serial,
@@ -271,8 +276,8 @@ impl Negotiation {
                     Err(fault) => self.give_up_on(attempt, fault, subscriber),
                 }
             }
-            (Stage::Offered(attempt) | Stage::Trying(attempt), Message::Pass { kind, error })
-                if kind == attempt.kind =>
+            (Stage::Offered(attempt) | Stage::Trying(attempt), Message::Pass { serial, error })
+                if serial == attempt.serial =>
             {
                 drop(attempt);
                 self.offer_next(Some(Fault::Declined(error)), subscriber)
@@ -324,7 +329,7 @@ impl Negotiation {
         loop {
             if let Some(fault) = failed.take() {
                 self.report(self.plan.transports[self.tried].kind(), None, fault, subscriber);
-                self.tried += 1;
+                self.skip_path();
             }
             let Some(transport) = self.plan.transports.get(self.tried).cloned() else {
                 return self.pause_or_fail(subscriber);
@@ -347,13 +352,21 @@ impl Negotiation {
                 Ok(attempt) => {
                     let (description, _) = attempt.connecting.describe();
                     let offer =
-                        Message::Offer { kind: attempt.kind, serial: next_serial(), description };
+                        Message::Offer { kind: attempt.kind, serial: attempt.serial, description };
                     self.send_description(offer.encode(), &*attempt.connecting)?;
                     self.stage = Stage::Offered(attempt);
                     return Ok(Progress::Continuing);
                 }
                 Err(fault) => failed = Some(fault),
             }
+        }
+    }
+
+    /// Goes on to the transport's next path, or else to the next transport.
+    fn skip_path(&mut self) {
+        self.path += 1;
+        if self.path >= self.plan.transports[self.tried].paths() {
+            (self.tried, self.path) = (self.tried + 1, 0);
         }
     }
 
@@ -379,6 +392,7 @@ impl Negotiation {
             signal,
             poll_set,
             dialed: self.dialed,
+            path: self.path,
             process: self.socket.is_unix().then(|| control.peer_process()).flatten(),
             local_address: self.ends.map(|(ours, _)| ours),
             trial: self.plan.trial,
@@ -387,7 +401,11 @@ impl Negotiation {
             // If the socket is full, the peer has unread doorbells that will wake it anyway.
             wake_peer: Box::new(move || _ = control.send(&doorbell)),
         };
-        Ok(Attempt { kind: transport.kind(), connecting: transport.clone().prepare(setup)? })
+        Ok(Attempt {
+            kind: transport.kind(),
+            serial: next_serial(),
+            connecting: transport.clone().prepare(setup)?,
+        })
     }
 
     fn report(
@@ -416,7 +434,7 @@ impl Negotiation {
     ) -> Result<Progress, Fault> {
         self.report(attempt.kind, attempt.connecting.path(), why, subscriber);
         drop(attempt);
-        self.tried += 1;
+        self.skip_path();
         self.offer_next(None, subscriber)
     }
 
@@ -440,7 +458,8 @@ impl Negotiation {
         let Offer { serial, kind, description, descriptors } = offer;
         // Each answer may pass a descriptor, which counts against our limit until it is read.
         self.tried += 1;
-        if self.tried > TransportKind::ALL.len() && !self.is_replacing() {
+        let further_paths = if self.plan.role == Role::Endpoint { 0 } else { MOST_PATHS };
+        if self.tried > TransportKind::ALL.len() + further_paths && !self.is_replacing() {
             return Err(Fault::Protocol("it makes too many offers"));
         }
         (self.last_failure, self.their_serial) = (None, Some(serial));
@@ -453,8 +472,10 @@ impl Negotiation {
         if let Err(fault) = attempt.connecting.join(&description, descriptors) {
             return self.pass(kind, attempt.connecting.path(), fault, subscriber);
         }
-        let answer =
-            Message::Answer { serial: next_serial(), description: attempt.connecting.describe().0 };
+        let answer = Message::Answer {
+            serial: attempt.serial,
+            description: attempt.connecting.describe().0,
+        };
         self.send_description(answer.encode(), &*attempt.connecting)?;
         self.await_path(attempt, None, false, subscriber)
     }
@@ -488,11 +509,13 @@ impl Negotiation {
     ) -> Result<Progress, Fault> {
         self.report(kind, path, why, subscriber);
         let error = why.as_our_error().unwrap_or(OsError(libc::EPROTO));
-        self.send(&Message::Pass { kind, error }).map(|()| Progress::Continuing)
+        let serial = self.their_serial.unwrap_or_default();
+        self.send(&Message::Pass { serial, error }).map(|()| Progress::Continuing)
     }
 
     fn finish(&mut self, channel: AnyChannel) -> Progress {
         (self.stage, self.replaced, self.last_failure) = (Stage::Finished, None, None);
+        self.path = 0;
         self.socket.take_descriptors(false);
         Progress::Connected(channel, self.replacement.take().and_then(|it| it.their_applied))
     }
