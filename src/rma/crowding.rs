@@ -3,6 +3,7 @@
 //! That can begin at any time, as when the system moves two ranks onto one processor. So a thread
 //! that has long polled in vain yields, and times that to see whether another wanted to run.
 
+use std::cell::Cell;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 use std::thread;
@@ -15,8 +16,18 @@ use crate::sys::thread_slot::ThreadSlot;
 const PATIENT: u32 = 2048;
 const IMPATIENT: u32 = 64;
 
-/// A poll that makes a system call counts as so many.
+/// A poll that asks the kernel or a device counts as so many.
 const SLOW_POLL: u32 = IMPATIENT;
+
+/// Such a poll may take 50 ns or 5 µs, so a patient thread goes by the clock, which it reads once in
+/// so many. A yield within a round trip would delay the answer.
+const POLLS_PER_LOOK: u32 = 16;
+const PATIENCE: Duration = Duration::from_micros(30);
+
+thread_local! {
+    /// When this thread first looked at the clock in its current run of empty polls.
+    static FIRST_LOOK: Cell<Option<Instant>> = const { Cell::new(None) };
+}
 
 /// A yield that takes less has found nobody to run. One that takes more has let a thread compute,
 /// and yielding sooner would only give that one more of our time.
@@ -52,13 +63,17 @@ impl Crowding {
         ThreadSlot::own().empty_polls.store(0, Relaxed);
     }
 
-    /// A poll has found nothing. It `is_cheap` if it made no system call.
+    /// A poll has found nothing. It `is_cheap` if it has only read memory.
     #[inline(always)]
     pub fn note_empty_poll(&self, is_cheap: bool) {
         let polls = &ThreadSlot::own().empty_polls;
         let count = polls.load(Relaxed) + if is_cheap { 1 } else { SLOW_POLL };
         polls.store(count, Relaxed);
-        if count >= IMPATIENT && count >= self.patience() {
+        let is_over = match is_cheap || self.is_crowded() {
+            true => count >= IMPATIENT && count >= self.patience(),
+            false => has_polled_for_long(count / SLOW_POLL),
+        };
+        if is_over {
             polls.store(0, Relaxed);
             self.yield_now();
         }
@@ -92,6 +107,17 @@ impl Crowding {
             self.memory.store(after, Relaxed);
         }
     }
+}
+
+/// Whether so many slow `polls` in a row have used up this thread's patience.
+#[inline]
+fn has_polled_for_long(polls: u32) -> bool {
+    if polls == POLLS_PER_LOOK {
+        FIRST_LOOK.set(Some(Instant::now()));
+    }
+    polls > POLLS_PER_LOOK
+        && polls.is_multiple_of(POLLS_PER_LOOK)
+        && FIRST_LOOK.get().is_none_or(|since| since.elapsed() >= PATIENCE)
 }
 
 #[cfg(test)]

@@ -231,11 +231,11 @@ impl<S: Session> Worker<S> {
     #[inline(always)]
     pub fn gather_ready(&self) -> bool {
         let mut any = false;
-        self.transports.poll(&mut |id| {
+        let has_signalled = self.transports.poll(&mut |id| {
             self.note_ready(id);
             any = true;
         });
-        any
+        any | has_signalled
     }
 
     /// Whether [`gather_ready`](Self::gather_ready) is known to find nothing.

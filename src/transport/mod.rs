@@ -76,7 +76,10 @@ pub trait Transport: Any + Send + Sync {
     fn prepare(self: Arc<Self>, setup: Setup) -> Result<Box<dyn Connecting>, Fault>;
 
     /// Names the peers whose channels have become ready without anybody watching their signals.
-    fn poll(&self, _ready: &mut dyn FnMut(PeerId)) {}
+    /// Says whether it may have raised a signal that is watched.
+    fn poll(&self, _ready: &mut dyn FnMut(PeerId)) -> bool {
+        false
+    }
 
     /// Shows each channel all that has arrived for it. It never waits, and says whether it could:
     /// another thread may be in the way.

@@ -76,7 +76,7 @@ impl Transports {
         self.by_kind.iter().filter_map(OnceLock::get)
     }
 
-    /// Whether a poll that finds nothing makes no system call.
+    /// Whether a poll that finds nothing only reads memory.
     pub fn are_cheap_to_poll(&self) -> bool {
         !self.has_slow_channels.load(Relaxed)
     }
@@ -89,21 +89,19 @@ impl Transports {
 
     /// See [`Transport::poll`].
     #[inline(always)]
-    pub fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
+    pub fn poll(&self, ready: &mut dyn FnMut(PeerId)) -> bool {
         if let Some(shm) = self.shm.get() {
             shm.poll(ready);
         }
-        if !self.are_cheap_to_poll() {
-            self.poll_slow_ones(ready);
-        }
+        !self.are_cheap_to_poll() && self.poll_slow_ones(ready)
     }
 
     #[inline(never)]
-    fn poll_slow_ones(&self, ready: &mut dyn FnMut(PeerId)) {
-        self.iter().for_each(|each| each.poll(ready));
+    fn poll_slow_ones(&self, ready: &mut dyn FnMut(PeerId)) -> bool {
         if let Some(poll_set) = self.poll_set.get() {
             poll_set.poll(ready);
         }
+        self.iter().fold(false, |any, each| each.poll(ready) | any)
     }
 
     /// See [`Transport::try_catch_up`].

@@ -2,6 +2,7 @@
 
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use zerocopy::{Immutable, IntoBytes};
@@ -220,6 +221,7 @@ impl Channel for AdapterChannel {
     }
 
     fn set_watched(&mut self, watched: bool) {
+        self.receiver.completion_queue.is_watched.store(watched, Relaxed);
         if let Some(dedicated) = &mut self.dedicated {
             dedicated.is_watched = watched;
             dedicated.signal.hold(watched);

@@ -6,6 +6,8 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 
 use super::driver::{DEEPEST_QUEUE, FLUSHED, QueueId};
 use crate::PeerId;
@@ -66,6 +68,8 @@ struct State {
 /// The completion queue of one peer. If the peer reconnects, its new channel reuses the queue.
 pub struct CompletionQueue {
     signal: Arc<Signal>,
+    /// Somebody keeps looking at the signal.
+    pub is_watched: AtomicBool,
     state: Mutex<State>,
 }
 
@@ -75,6 +79,7 @@ impl CompletionQueue {
             (Completions::with_room_for(buffers), vec![None; DEEPEST_QUEUE].into());
         Self {
             signal,
+            is_watched: AtomicBool::new(false),
             state: Mutex::new(State { channel_key: None, generation: 0, completions, pins }),
         }
     }
@@ -95,6 +100,7 @@ impl CompletionQueue {
             let _dropped_after_unlocking = self.state.lock().pins[slot].take();
         }
         self.state.lock().channel_key = None;
+        self.is_watched.store(false, Relaxed);
         self.collect(taken);
     }
 

@@ -186,7 +186,7 @@ impl Mocks {
     /// Lands one piece of the work of `side`, and says whether any could land.
     pub fn step(&self, side: usize) -> bool {
         let has_moved = self.network.lock().step(side);
-        self.transports.iter().for_each(|transport| transport.poll(&mut |_| {}));
+        self.transports.iter().for_each(|transport| _ = transport.poll(&mut |_| {}));
         has_moved
     }
 }

@@ -22,6 +22,7 @@ mod transfers;
 
 use std::os::fd::BorrowedFd;
 use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, OnceLock};
 
 use zerocopy::little_endian::{U32, U64};
@@ -178,12 +179,13 @@ impl AdapterTransport {
     /// Has `deliver` add to the completion queue of `peer`, and says whether it did.
     fn deliver(&self, peer: PeerId, deliver: impl FnOnce(&CompletionQueue) -> bool) -> bool {
         let completion_queue = self.completion_queues.get(peer as usize).and_then(OnceLock::get);
-        let is_delivered =
-            completion_queue.is_some_and(|completion_queue| deliver(completion_queue));
-        if is_delivered {
+        let Some(completion_queue) = completion_queue.filter(|it| deliver(it)) else {
+            return false;
+        };
+        if !completion_queue.is_watched.load(Relaxed) {
             self.ready.insert(peer);
         }
-        is_delivered
+        true
     }
 
     fn dispatch(&self, event: Event) {
@@ -232,11 +234,19 @@ impl AdapterTransport {
         self.dispatch_all();
     }
 
-    /// Dispatches the adapter's completions. The number of rounds is bounded, so that a steady
-    /// stream cannot keep the caller here.
-    fn dispatch_all(&self) {
-        let rounds = 0..self.receive_count + DEEPEST_QUEUE;
-        rounds.take_while(|_| self.adapter.poll(&mut |event| self.dispatch(event))).count();
+    /// Dispatches the adapter's completions, and says whether there were any. The number of rounds
+    /// is bounded, so that a steady stream cannot keep the caller here.
+    #[inline]
+    fn dispatch_all(&self) -> bool {
+        let (mut rounds, mut any) = (self.receive_count + DEEPEST_QUEUE, false);
+        let mut dispatch = |event| {
+            any = true;
+            self.dispatch(event);
+        };
+        while self.adapter.poll(&mut dispatch) && rounds > 0 {
+            rounds -= 1;
+        }
+        any
     }
 }
 
@@ -263,11 +273,13 @@ impl Transport for AdapterTransport {
         Ok(Box::new(ConnectingChannel::new(self, setup.peer, setup, false)?))
     }
 
-    fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
-        if !self.try_catch_up() {
+    fn poll(&self, ready: &mut dyn FnMut(PeerId)) -> bool {
+        let any = self.polling.try_lock().map(|_polling| self.dispatch_all());
+        if any.is_none() {
             note_missed_lock();
         }
         self.ready.drain(ready);
+        any == Some(true)
     }
 
     fn try_catch_up(&self) -> bool {

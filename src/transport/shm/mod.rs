@@ -154,8 +154,9 @@ impl Transport for Shm {
     }
 
     #[inline(always)]
-    fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
+    fn poll(&self, ready: &mut dyn FnMut(PeerId)) -> bool {
         self.directory.ready.drain(self.size, ready);
+        false
     }
 
     fn set_attention(&self, attention: Attention) {
