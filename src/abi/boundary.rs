@@ -57,19 +57,31 @@ impl Call {
         special: fn(&Error) -> Option<c_int>,
         body: impl FnOnce() -> Result<(), Error>,
     ) -> c_int {
-        let _inside = InsideLibrary::enter();
-        let guarded = AssertUnwindSafe(
+        self.stop_panics(
             #[inline(always)]
-            || match body() {
-                Ok(()) => {
-                    #[cfg(test)]
-                    crate::testing::panic_point(crate::testing::Layer::Abi);
-                    PHOTON_OK
-                }
-                Err(error) => self.code_for(error, special),
-            },
-        );
-        panic::catch_unwind(guarded).unwrap_or_else(|_| self.code_for(Error::Panicked, special))
+            || self.code_of(body(), special),
+        )
+    }
+
+    /// The outer half of [`run`](Self::run), for a `body` that is too long to be inlined into it.
+    #[inline(always)]
+    pub fn stop_panics(self, body: impl FnOnce() -> c_int) -> c_int {
+        let _inside = InsideLibrary::enter();
+        panic::catch_unwind(AssertUnwindSafe(body))
+            .unwrap_or_else(|_| self.code_for(Error::Panicked, |_| None))
+    }
+
+    /// The inner half.
+    #[inline(always)]
+    pub fn code_of(self, result: Result<(), Error>, special: fn(&Error) -> Option<c_int>) -> c_int {
+        match result {
+            Ok(()) => {
+                #[cfg(test)]
+                crate::testing::panic_point(crate::testing::Layer::Abi);
+                PHOTON_OK
+            }
+            Err(error) => self.code_for(error, special),
+        }
     }
 
     #[cold]

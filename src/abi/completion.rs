@@ -4,7 +4,7 @@ use std::ffi::c_int;
 use std::ptr;
 
 use super::arguments::{check_request_flags, place, read_id};
-use super::boundary::Call;
+use super::boundary::{Call, with_job};
 use super::probe::Probe;
 use super::process::JOB;
 use super::types::*;
@@ -74,27 +74,36 @@ pub unsafe extern "C" fn photon_put_with_completion(
     remote: photon_cid,
     flags: c_int,
 ) -> c_int {
-    // The commonest arguments get a copy of the code in which they are constants.
-    let by_value = |id: photon_cid| photon_cid { value: id.value, size: 0 };
     // SAFETY: the caller's arguments are as documented.
-    unsafe {
+    PUT.stop_panics(move || unsafe {
         match flags {
-            PHOTON_REQ_NIL if local.size | remote.size == 0 => put::<true>(
-                proc,
-                size,
-                lbuf,
-                rbuf,
-                by_value(local),
-                by_value(remote),
-                PHOTON_REQ_NIL,
-            ),
+            PHOTON_REQ_NIL if local.size | remote.size == 0 => {
+                put_plainly(proc, size, lbuf, rbuf, local.value, remote.value)
+            }
             _ => put_any(proc, size, lbuf, rbuf, local, remote, flags),
         }
-    }
+    })
+}
+
+const PUT: Call = Call("photon_put_with_completion");
+
+/// The commonest arguments get a copy of the code in which they are constants.
+#[inline(never)]
+unsafe fn put_plainly(
+    proc: c_int,
+    size: u64,
+    lbuf: photonBuffer,
+    rbuf: photonBuffer,
+    local: u64,
+    remote: u64,
+) -> c_int {
+    let by_value = |value| photon_cid { value, size: 0 };
+    // SAFETY: the entry point's conditions.
+    unsafe { put(proc, size, lbuf, rbuf, by_value(local), by_value(remote), PHOTON_REQ_NIL) }
 }
 
 #[inline(never)]
-unsafe extern "C" fn put_any(
+unsafe fn put_any(
     proc: c_int,
     size: u64,
     lbuf: photonBuffer,
@@ -104,12 +113,11 @@ unsafe extern "C" fn put_any(
     flags: c_int,
 ) -> c_int {
     // SAFETY: the entry point's conditions.
-    unsafe { put::<false>(proc, size, lbuf, rbuf, local, remote, flags) }
+    unsafe { put(proc, size, lbuf, rbuf, local, remote, flags) }
 }
 
-/// Each caller has an instance of its own, or `catch_unwind` would be shared and not inlined.
 #[inline(always)]
-unsafe fn put<const IS_PLAIN: bool>(
+unsafe fn put(
     proc: c_int,
     size: u64,
     lbuf: photonBuffer,
@@ -120,7 +128,7 @@ unsafe fn put<const IS_PLAIN: bool>(
 ) -> c_int {
     // SAFETY: the entry point's conditions. The caller keeps the local range until the operation is
     // reported.
-    Call("photon_put_with_completion").in_job(
+    let posted = with_job(
         #[inline(always)]
         move |job| unsafe {
             let (peer, ids) = (job.rank_of(proc)?, read_ids(job, local, remote, flags)?);
@@ -128,7 +136,8 @@ unsafe fn put<const IS_PLAIN: bool>(
             let data = (Source::new(here.address as usize, size as usize), here.key != Key::NONE);
             job.put_with_completion(peer, data, there, ids)
         },
-    )
+    );
+    PUT.code_of(posted, |_| None)
 }
 
 /// Gets `size` bytes from `rbuf` on rank `proc` into `lbuf`, and reports an id at each end.

@@ -170,6 +170,10 @@ impl<S: Session> Connection<S> {
         }
         self.has_changed = true;
         self.link.post(operation, token, &mut self.session).map_err(|fault| self.error(fault))?;
+        // Each completion would otherwise wake the progress thread, in the way of the next post.
+        if self.link.has_transfers_in_adapter() && !self.wakeup.is_polled() {
+            self.wakeup.set_polled(true);
+        }
         if self.link.has_backlog() || self.session.has_due() {
             self.drive();
         }

@@ -61,7 +61,7 @@ pub enum Message<'a> {
     Offer { kind: TransportKind, serial: u64, description: &'a [u8] },
     /// The listener describes the other end.
     Answer { serial: u64, description: &'a [u8] },
-    /// Or it cannot take the offer with this `serial`, and waits for another.
+    /// Or it cannot use the offer with this `serial`, and waits for another.
     Pass { serial: u64, error: OsError },
     /// The dialer has seen the channel work.
     Ready,

@@ -4,6 +4,7 @@
 
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 
 #define WITH_A_FAULT EXACTLY(2), .transports = "verbs", .adapter = "plain", .may_print = true
 
@@ -44,6 +45,30 @@ CASE(asynchronous_error_on_soft_roce, WITH_A_FAULT, .only_by_name = true) {
     check_put_round(ring);
     barrier();
     CHECK_EQ(count_lines(captured_messages()), my_rank == 0);
+}
+
+/* The queue pair may fail before the target has seen it work. */
+CASE(refused_first_access_fails_alone, WITH_A_FAULT) {
+    struct ring ring = start_ring(MEDIUM);
+    buffer gone = new_registered(MEDIUM), stale = buffer_of(next_rank, gone);
+    unregister_range(gone);
+    barrier();
+    if (my_rank == 0) {
+        PUT(1, ring.source, stale, 1, 1, 0);
+        PUT(1, ring.source, ring.next_target, 2, 2, 0);
+        expect_failed_operation(PHOTON_OK, 1, 1);
+        expect_local(2);
+    } else {
+        expect_remote(2, 0);
+        check_pattern(ring.target, pattern(0, 0));
+    }
+}
+
+CASE(short_put_from_a_guard_page_fails_alone, WITH_A_FAULT) {
+    struct ring ring = start_connected(MEDIUM);
+    void *guard = mmap(NULL, SMALL, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    FAILS(try_put(next_rank, buffer_at(guard, 8), ring.next_target, 1, 2, 0));
+    check_put_round(ring);
 }
 
 enum { BATCHES = 4, BATCH = 12, IDS_PER_ROUND = 3 };
@@ -113,6 +138,28 @@ static void narrow_the_path_for_a_while(size_t batch) {
 
 CASE(stream_outlasts_an_outage_with_no_other_path, WITH_A_FAULT) {
     check_stream_through(narrow_the_path_for_a_while);
+}
+
+static void set_interface(const char *state) {
+    char command[64];
+    snprintf(command, sizeof command, "ip link set rdma0 %s", state);
+    CHECK_EQ(system(command), 0);
+}
+
+static void pull_the_first_device(size_t batch) {
+    if (batch == 1 && my_rank == 0)
+        set_interface("down");
+}
+
+/* This changes the machine's network, so it is for the virtual machine alone, with two devices. */
+CASE(stream_moves_to_the_other_port_when_one_is_pulled, EXACTLY(2), .transports = "verbs",
+     .may_print = true, .only_by_name = true) {
+    check_contains(read_file("/proc/sys/kernel/hostname"), "softroce");
+    setenv("PHOTON_TIMEOUT", "8", true);
+    check_stream_through(pull_the_first_device);
+    if (my_rank == 0)
+        set_interface("up");
+    barrier();
 }
 
 #define WITH_A_NARROW_PATH EXACTLY(2), .transports = "verbs", .adapter = "plain", .may_print = true

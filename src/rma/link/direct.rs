@@ -149,9 +149,21 @@ impl<T: Token> Link<T> {
                 }
             };
             self.steps += 1;
-            handler.completed(oldest.queued.token, outcome.map_err(Into::into));
+            self.complete_transfer(oldest, outcome, handler);
         }
         self.transfers.holds_frames_back = false;
+    }
+
+    pub(super) fn complete_transfer(
+        &mut self,
+        Transfer { queued, sent_after, .. }: Transfer<T>,
+        outcome: Result<(), Refusal>,
+        handler: &mut impl Handler<Token = T>,
+    ) {
+        // From now on nothing else would report the loss of a message that has gone ahead.
+        let message = queued.operation.get().message.filter(|_| sent_after.is_some());
+        self.unconfirmed += u64::from(message.is_some_and(|it| it.is_flushed));
+        handler.completed(queued.token, outcome.map_err(Into::into));
     }
 
     /// Says whether all of the message of a `transfer` that has landed has gone, if it has one.

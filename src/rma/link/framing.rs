@@ -132,16 +132,17 @@ impl<T: Token> Link<T> {
             return false;
         }
         let words = words_for(word, write.at);
-        let (header, told) = self.header(tag, words);
         let is_sent = match write.data {
             data if self.capabilities.is_replaceable => {
                 rarely(&mut *self).send_and_keep(tag, words[0], (words[1], words[2]), data.bytes())
             }
-            Data::Stable(bytes) if tag.is(Kind::Put) => self.channel.send_in_place(header, bytes),
-            data => self.channel.send(header, data.bytes()),
+            Data::Stable(bytes) if tag.is(Kind::Put) => {
+                self.channel.send_in_place(self.header(tag, words), bytes)
+            }
+            data => self.channel.send(self.header(tag, words), data.bytes()),
         };
         if is_sent {
-            self.count_frame(tag, told);
+            self.count_frame(tag);
             self.sequence.last_access = self.sequence.sent;
             self.unapplied.note_write(
                 self.sequence.sent,
@@ -225,20 +226,18 @@ impl<T: Token> Link<T> {
         self.read_side_acknowledgement() && self.sequence.has_room(self.capabilities.window)
     }
 
-    /// It comes with the count of frames that it acknowledges.
     #[inline(always)]
-    fn header(&self, tag: Tag, words: [u64; 3]) -> (Header, u64) {
-        let told = self.sequence.tellable();
-        (Header { tag: tag.0, acknowledged: told as u16, words }, told)
+    fn header(&self, tag: Tag, words: [u64; 3]) -> Header {
+        Header { tag: tag.0, acknowledged: self.sequence.tellable() as u16, words }
     }
 
     #[inline(always)]
-    fn count_frame(&mut self, tag: Tag, told: u64) {
+    fn count_frame(&mut self, tag: Tag) {
         #[cfg(test)]
         crate::testing::panic_point(crate::testing::Layer::Rma);
         let sequence = &mut self.sequence;
         sequence.sent += 1;
-        sequence.told = told;
+        sequence.told = sequence.tellable();
         if tag.has(AWAITED) {
             sequence.last_awaited = sequence.sent;
         }
@@ -247,13 +246,12 @@ impl<T: Token> Link<T> {
     /// Sends one frame, whatever the window says, unless the channel has no room.
     #[inline(always)]
     pub(super) fn send(&mut self, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
-        let (header, told) = self.header(tag, words);
         let is_sent = match self.capabilities.is_replaceable {
             true => rarely(&mut *self).send_and_keep(tag, words[0], (words[1], words[2]), body),
-            false => self.channel.send(header, body),
+            false => self.channel.send(self.header(tag, words), body),
         };
         if is_sent {
-            self.count_frame(tag, told);
+            self.count_frame(tag);
         }
         is_sent
     }
@@ -268,7 +266,7 @@ impl<T: Token> Link<T> {
         (second, last): (u64, u64),
         body: Source<'_>,
     ) -> bool {
-        let (header, _) = self.header(tag, [first, second, last]);
+        let header = self.header(tag, [first, second, last]);
         let is_sent = self.journal.make_room(body.len(), self.sequence.acknowledged)
             && (*self.channel).send(header, body);
         if is_sent {

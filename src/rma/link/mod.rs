@@ -395,6 +395,12 @@ impl<T: Token> Link<T> {
         self.backlog.iter().map(|queued| queued.operation.get().len()).sum::<usize>() - sent
     }
 
+    /// Whether an adapter is carrying transfers out, with no help from our processor.
+    #[inline]
+    pub fn has_transfers_in_adapter(&mut self) -> bool {
+        !self.transfers.is_empty() && !self.channel.costs().has_direct_setup
+    }
+
     /// Whether any operation has yet to be all sent.
     #[inline(always)]
     pub fn has_backlog(&self) -> bool {

@@ -130,7 +130,7 @@ impl<T: Token> Link<T> {
             let has_message = transfer.queued.operation.get().message.is_some();
             let place = (transfer.sent_after.unwrap_or(u64::MAX), 1);
             if has_landed && (transfer.sent_after.is_some() || !has_message) {
-                handler.completed(transfer.queued.token, Ok(()));
+                self.complete_transfer(transfer, Ok(()), handler);
                 continue;
             }
             superseded.extend(transfer.sent_after.filter(|_| has_message).map(|it| it + 1));

@@ -150,7 +150,9 @@ impl<T: Token> Link<T> {
         token: T,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<(), Fault> {
-        if !matches!(self.route(operation)?, Stage::Direct) && operation.len() <= LARGEST_MAPPED {
+        let is_direct = matches!(self.route(operation)?, Stage::Direct);
+        let is_left_to_channel = is_direct && operation.access.as_transfer().is_some();
+        if !is_left_to_channel && operation.len() <= LARGEST_MAPPED {
             check_pages(operation.access)?;
         }
         self.reserve(1)?;
@@ -219,7 +221,13 @@ impl<T: Token> Link<T> {
         loop {
             let step = match (operation.access, *stage) {
                 (Access::Flush, _) => self.start_flush(),
-                (Access::Get(..), _) if self.discards_outputs => Step::Done,
+                // Its id must not pass those of the transfers that are under way.
+                (Access::Get(..), _) if self.discards_outputs => {
+                    match self.transfers.holds_frames_back {
+                        true => Step::Blocked,
+                        false => Step::Done,
+                    }
+                }
                 (_, None) => match self.route(operation)? {
                     Stage::Direct if is_reported || !self.is_flood(operation.access) => {
                         Step::Next(Stage::Direct)

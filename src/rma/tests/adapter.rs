@@ -4,7 +4,7 @@ use fastrand::Rng;
 
 use super::{Memory, Pair, Wire, leaked, model};
 use crate::memory::Region;
-use crate::rma::{Access, Data};
+use crate::rma::{Access, Data, Message, Operation};
 use crate::transport::adapter::Capacity;
 use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE};
 use crate::transport::{AnyChannel, LAST_WORD};
@@ -89,6 +89,18 @@ fn after_a_failure_every_operation_has_ended_and_no_memory_is_touched() {
     assert!(!pair.wire.step(0));
     assert_eq!(into.as_source().to_vec(), [0; 8]);
     assert_eq!(pair.ends[1].recorder.ours.read()[8..], [0; Memory::LEN - 8]);
+}
+
+#[test]
+fn an_id_that_is_still_on_its_way_when_its_put_completes_counts_as_unconfirmed() {
+    let mut pair = pair(Capacity { depth: 16, ..RELIABLE }, 0);
+    let id = Message { kind: 0, word: 0, body: Data::EMPTY, is_flushed: true, is_overdue: false };
+    pair.ends[0].post(0, Operation { access: put(0, 8), message: Some(id) });
+    while pair.ends[0].recorder.completions.is_empty() {
+        assert!(pair.wire.step(0));
+        pair.ends[0].poll(false);
+    }
+    assert_eq!(pair.ends[0].link.unconfirmed(), 1);
 }
 
 #[test]

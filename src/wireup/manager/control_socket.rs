@@ -9,7 +9,7 @@ use crate::settings::TransportKind;
 use crate::transport::AnyChannel;
 use crate::wireup::Subscriber;
 use crate::wireup::message::Message;
-use crate::wireup::negotiation::{Negotiation, Offer, Plan, Progress, Role};
+use crate::wireup::negotiation::{Negotiation, Offer, Plan, Progress, Role, is_adapter};
 use crate::wireup::stall_detector::StallDetector;
 use crate::{PeerId, log};
 
@@ -251,7 +251,6 @@ impl Wireup {
 /// repeating.
 fn may_pass(fault: Fault, offered: Option<TransportKind>) -> bool {
     // What an adapter lacks is nearly always locked memory, whose limit does not change.
-    let is_adapter = matches!(offered, Some(TransportKind::Verbs | TransportKind::Fabric));
     matches!(fault, Fault::Died | Fault::Dropped | Fault::Absent | Fault::Path(_))
-        || (fault.is_shortage() && !is_adapter)
+        || (fault.is_shortage() && !offered.is_some_and(is_adapter))
 }

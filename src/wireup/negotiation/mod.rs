@@ -136,7 +136,14 @@ pub struct Negotiation {
     unsent: Option<Vec<u8>>,
     /// The serial number of the peer's latest offer or answer.
     pub their_serial: Option<u64>,
+    /// The latest channel is of a kind that is replaced if it fails.
+    may_replace: bool,
     replacement: Option<Replacement>,
+}
+
+/// Whether channels of this `kind` go through an adapter.
+pub fn is_adapter(kind: TransportKind) -> bool {
+    matches!(kind, TransportKind::Verbs | TransportKind::Fabric)
 }
 
 fn next_serial() -> u64 {
@@ -174,6 +181,7 @@ impl Negotiation {
             last_failure,
             unsent,
             their_serial,
+            may_replace: false,
             replacement: None,
         }
     }
@@ -282,15 +290,19 @@ impl Negotiation {
                 drop(attempt);
                 self.offer_next(Some(Fault::Declined(error)), subscriber)
             }
-            // Both ends gave that transport up at once.
-            (
-                stage @ (Stage::Offered(_) | Stage::FollowingUp | Stage::Pausing(_)),
-                Message::Pass { .. },
-            ) => {
+            (Stage::Finished, Message::Pass { error, .. }) if !self.may_replace => {
+                Err(Fault::Declined(error))
+            }
+            // Both ends gave that offer up at once, or else the listener is about to ask for a
+            // replacement.
+            (stage, Message::Pass { .. }) if self.dialed => {
                 self.stage = stage;
                 Ok(Progress::Continuing)
             }
-            (Stage::Finished, Message::Pass { error, .. }) => Err(Fault::Declined(error)),
+            // The dialer has begun to use the channel, and that may be what made it fail.
+            (Stage::AwaitingOffer, Message::Ready) if self.may_replace => {
+                self.begin_replacement(None, subscriber)
+            }
             (Stage::Answered { attempt, channel, .. }, Message::Ready) => {
                 self.await_path(attempt, channel, true, subscriber)
             }
@@ -401,6 +413,7 @@ impl Negotiation {
             // If the socket is full, the peer has unread doorbells that will wake it anyway.
             wake_peer: Box::new(move || _ = control.send(&doorbell)),
         };
+        self.may_replace = has_control_socket && is_adapter(transport.kind());
         Ok(Attempt {
             kind: transport.kind(),
             serial: next_serial(),
@@ -494,6 +507,10 @@ impl Negotiation {
                     if channel.is_some() { Progress::Continuing } else { Progress::Trying };
                 self.stage = Stage::Answered { attempt, channel, is_ready };
                 Ok(progress)
+            }
+            Err(_) if is_ready && self.may_replace => {
+                drop(attempt);
+                self.begin_replacement(None, subscriber)
             }
             Err(fault) if is_ready => Err(fault),
             Err(fault) => self.pass(attempt.kind, attempt.connecting.path(), fault, subscriber),

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Negotiation, Progress, Role, Stage};
+use super::{Negotiation, Progress, Stage};
 use crate::error::Fault;
 use crate::wireup::message::Message;
 use crate::wireup::{Notice, Subscriber};
@@ -41,7 +41,7 @@ impl Negotiation {
         self.begin_replacement(None, subscriber)
     }
 
-    fn begin_replacement(
+    pub(super) fn begin_replacement(
         &mut self,
         their_applied: Option<u64>,
         subscriber: &dyn Subscriber,
@@ -89,7 +89,7 @@ impl Negotiation {
             }
             // The dialer can use a channel a moment before the listener has it.
             (stage @ (Stage::Finished | Stage::Answered { is_ready: true, .. }), _)
-                if self.plan.role != Role::Endpoint =>
+                if self.may_replace =>
             {
                 drop(stage);
                 self.begin_replacement(Some(applied), subscriber)
