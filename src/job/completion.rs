@@ -82,6 +82,8 @@ impl Job {
         if is_posted {
             return Ok(());
         }
+        // The call needs these in memory. Without copies, the path above would keep them there too.
+        let (to, ids) = std::hint::black_box((to, ids));
         self.put_any(peer, data, has_key, to, ids.local, ids.remote)
     }
 

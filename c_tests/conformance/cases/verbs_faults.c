@@ -186,6 +186,8 @@ CASE(path_that_drops_long_packets_is_passed_over, WITH_A_NARROW_PATH) {
 CASE(path_that_stops_carrying_long_packets_is_named, WITH_A_NARROW_PATH) {
     shorten_timeout();
     struct ring ring = start_connected(LARGE);
+    OK(photon_flush(next_rank));
+    barrier();
     if (my_rank == 0) {
         shim_limit_path_mtu(1500);
         capture_messages();
