@@ -143,8 +143,8 @@ impl Transport for Rails {
         Ok(Box::new(ConnectingRails::new(self, setup)?))
     }
 
-    fn poll(&self, ready: &mut dyn FnMut(PeerId)) {
-        self.in_use().for_each(|rail| rail.poll(ready));
+    fn poll(&self, ready: &mut dyn FnMut(PeerId)) -> bool {
+        self.in_use().fold(false, |any, rail| rail.poll(ready) | any)
     }
 
     fn try_catch_up(&self) -> bool {
