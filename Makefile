@@ -121,9 +121,9 @@ COMPILING_SUITES := test-packaging test-loom test-abi
 # These have deadlines and ranks that spin, and run one at a time.
 SUITES := test-rust test-conformance test-failures $(if $(with_verbs),test-verbs) test-fabric \
   test-launchers test-mpi test-examples
-GOALS_WITH_PACKAGES := demo test test-verbs test-fabric test-aarch64 lint bench bench-verbs bench-fabric
+GOALS_WITH_PACKAGES := demo test test-verbs test-fabric test-slurm test-aarch64 lint bench bench-verbs bench-fabric
 
-.PHONY: demo examples test test-aarch64 fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
+.PHONY: demo examples test test-slurm test-aarch64 fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 
 $(GOALS_WITH_PACKAGES:%=packages-for-%): packages-for-%:
 	@scripts/install-packages $* $(if $(with_verbs),verbs)
@@ -179,6 +179,10 @@ include c_tests/conformance/suite.mk
 
 test-launchers: packages-for-test $(STAGED) ## Programs with and without MPI, under the launchers of both MPIs
 	c_tests/launchers/run.sh $(BUILD)
+	c_tests/launchers/across-hosts.sh $(BUILD)
+
+test-slurm: packages-for-test packages-for-test-slurm $(STAGED) ## The same under a real Slurm; needs root, so not part of `make test`
+	c_tests/launchers/slurm.sh $(BUILD)
 
 test-mpi: packages-for-test $(STAGED) ## The collectives against MPI's, and late-form programs under both MPIs
 	c_tests/mpi/run.sh $(BUILD)
@@ -230,11 +234,11 @@ DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
 .PHONY: bench duel duel-program sweep bench-instructions bench-model bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-  bench-windows bench-load bench-scale bench-verbs bench-fabric
+  bench-windows bench-load bench-scale bench-start-up bench-verbs bench-fabric
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
 	@$(MAKE) -j1 bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-	  bench-windows bench-load bench-scale
+	  bench-windows bench-load bench-scale bench-start-up
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
   --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2
@@ -274,13 +278,16 @@ bench-scale: packages-for-bench $(BUILD)/programs/scale ## Start-up, an empty pr
 	for ranks in 2 256; do GLIBC_TUNABLES=glibc.malloc.tcache_count=0 \
 	  $(BUILD)/bin/photon-run -n $$ranks $(BUILD)/programs/scale || exit; done
 
+bench-start-up: packages-for-bench $(BUILD)/programs/start ## Requests, bytes and sockets of start-up, at 16 and 1,024 ranks
+	benches/start-up $(BUILD)/programs/start 16 1024
+
 bench-verbs: packages-for-bench-verbs $(BUILD)/programs/write ## Compare puts over verbs with ib_write_lat and ib_write_bw
 	scripts/with-rdma-device benches/against-perftest $(BUILD)
 
 bench-fabric: packages-for-bench-fabric $(BUILD)/programs/write ## Compare puts over libfabric with fi_pingpong
 	benches/against-pingpong $(BUILD)
 
-$(BUILD)/programs/write $(BUILD)/programs/scale: $(BUILD)/programs/%: benches/%.c $(HEADERS) $(STAGED)
+$(BUILD)/programs/write $(BUILD)/programs/scale $(BUILD)/programs/start: $(BUILD)/programs/%: benches/%.c $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@
 

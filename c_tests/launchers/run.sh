@@ -4,39 +4,10 @@
 #   run.sh BUILD_DIRECTORY
 # shellcheck disable=SC2317 # The tests are called through `check`.
 cd "$(dirname "$0")/../.." || exit
-source c_tests/checks.sh
-source c_tests/launch.sh
-
-checkout=$PWD
-build=$(realpath "$1")
-cd "$scratch" || exit
-
-compile() {
-  "$@" -Wall -Wextra -Werror "$checkout/c_tests/launchers/launched.c" -I"$checkout/include" \
-    -L"$build/lib" -lphoton -Wl,-rpath,"$build/lib"
-}
-
-compiles() {
-  compile cc -o plain
-  compile mpicc.openmpi -DWITH_MPI -o with-openmpi
-  compile mpicc.mpich -DWITH_MPI -o with-mpich
-  ldd plain | fails grep -E 'lib(mpi|pmi)'
-}
+source c_tests/launchers/common.sh
 
 # rings COUNT LAUNCHER COMMAND...: three ranks close so many rings, and nothing else is printed.
-rings() {
-  launch "$2" 3 "${@:3}" | sort | uniq -c | tee rings.log
-  printf '%7d ring %d/3\n' "$1" 0 "$1" 1 "$1" 2 | diff - rings.log
-}
-
-# refuses WORDS COMMAND...: the command fails before any deadline, and says this.
-refuses() {
-  local status=0
-  "${@:2}" >refusal.log 2>&1 || status=$?
-  cat refusal.log
-  ((status != 0 && status != 124 && status != 137))
-  grep -F "$1" refusal.log
-}
+rings() { closes "$1" 3 launch "$2" 3 "${@:3}"; }
 
 wrong_place_fails_everywhere() { rings 1 "$1" env PHOTON_LOG=off ./plain pmi finalize wrong-place pmi ring; }
 
@@ -131,6 +102,8 @@ check "mpich: init after MPI_Finalize is explained" refuses "MPI_Finalize" \
   launch mpich 2 ./with-mpich pmi finalize mpi-init mpi-finalize pmi
 check "mpich: MPI afterwards, through the relay that Slurm needs" rings 2 mpich \
   env SLURM_STEP_ID=0 PMI_JOBID=1.0 ./with-mpich pmi ring finalize pmi mpi-init ring mpi-finalize
+check "a job may have more ranks than a rank has descriptors" closes 1 100 \
+  run_job 100 sh -c 'ulimit -n 48 && exec ./plain tcp ring'
 check "PHOTON_ROOT comes before the launcher" photon_run_wins
 check "an unusable libpmix is named" missing_pmix_is_named
 check "no launcher is explained" refuses "finds no launcher" timeout 60 ./plain pmi

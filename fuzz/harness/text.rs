@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use super::input::Input;
 use crate::bootstrap::Place;
-use crate::bootstrap::pmi::{Client as _, pmi1};
+use crate::bootstrap::pmi::{Store as _, pmi1};
 use crate::settings::{PREFIX, Settings, VARIABLES, ours, unknown_names};
 use crate::sys::fd::Fd;
 
@@ -24,7 +24,9 @@ pub fn pmi_replies(bytes: &[u8]) {
         &limits,
         "my_kvsname kvsname=job",
         "put_result rc=0",
+        "put_result rc=0",
         "barrier_out",
+        "get_result value=02000000",
         "get_result value=0a0b",
     ];
     for reply in script {
@@ -39,10 +41,11 @@ pub fn pmi_replies(bytes: &[u8]) {
     launcher.shutdown(Shutdown::Write).unwrap();
     let (socket, timeout) = (Fd::open(|| Ok(ours.into())).unwrap(), Duration::from_secs(10));
     let address = pmi1::Address::Inherited { socket, place: Place { rank: 0, size: 2 } };
-    let gathered = pmi1::Client::connect(address, timeout)
-        .and_then(|mut it| it.allgather("a", &[1, 2], timeout));
+    let gathered = pmi1::Client::connect(address, timeout).and_then(|mut it| {
+        it.publish("a", Some(&[1, 2]), timeout).and_then(|()| it.read("a", 1..2, timeout))
+    });
     match gathered {
-        Ok(all) => assert!(all.len() == 4 && all[..2] == [1, 2]),
+        Ok(all) => assert!(all.len() == 1),
         Err(error) => assert!(error.0.contains("launcher") && error.0.len() < 1500, "{error}"),
     }
 }

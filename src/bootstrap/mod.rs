@@ -112,7 +112,7 @@ fn through_launcher(claimed: Option<Place>, settings: &Settings) -> Opened {
             .map_err(fd::explain)
             .cannot("reach the launcher")?;
     }
-    let exchange = pmi::open(claimed, settings.timeout)?;
+    let exchange = pmi::open(claimed, settings)?;
     mark_launcher_used();
     match (claimed, settings.size) {
         // One rank of the launcher's has started a whole job, whose ranks all have its variables.

@@ -3,32 +3,49 @@
 //! A launcher expects each process to initialize PMI once and to finalize it once, and may not
 //! accept a second initialization. So the [`session`] outlives `photon_finalize`, and ends at exit.
 
+mod meeting;
 pub(crate) mod pmi1;
 mod pmix;
 mod session;
 
 use std::fs;
+use std::ops::Range;
 use std::time::Duration;
 
 pub use session::leave_launcher;
 
+use self::meeting::Meeting;
+use self::session::Session;
 use super::{Exchange, Place, confirm_place, job_step, mpi};
 use crate::error::SetupError;
+use crate::settings::Settings;
 use crate::{Rank, log};
 
-/// A connection to the launcher, in one of its protocols.
-pub(crate) trait Client: Send {
+/// The key-value store of a launcher.
+pub(crate) trait Store {
     /// Where the launcher has put this process.
     fn place(&self) -> Place;
 
-    /// Every rank's bytes, exchanged under a `name` that the job has not used before.
-    fn allgather(
+    /// Stores `mine`, if given, under a `name` that the job has not used before, and waits until
+    /// every rank has made this call.
+    fn publish(
         &mut self,
         name: &str,
-        mine: &[u8],
+        mine: Option<&[u8]>,
         timeout: Duration,
-    ) -> Result<Vec<u8>, SetupError>;
+    ) -> Result<(), SetupError>;
 
+    /// What each of the `owners` has published under `name`.
+    fn read(
+        &mut self,
+        name: &str,
+        owners: Range<Rank>,
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, SetupError>;
+}
+
+/// A connection to the launcher, in one of its protocols.
+trait Client: Store + Send {
     /// Finalizes PMI, so that the launcher does not take this process's exit for a crash.
     fn finalize(&mut self);
 
@@ -54,7 +71,7 @@ pub(super) fn was_offered_at_exec() -> bool {
 
 pub(super) fn open(
     claimed: Option<Place>,
-    timeout: Duration,
+    settings: &Settings,
 ) -> Result<Box<dyn Exchange>, SetupError> {
     if !is_offered() {
         if claimed.is_none() {
@@ -67,10 +84,13 @@ pub(super) fn open(
         ));
     }
     // A running MPI is already using the launcher's connection, so the exchange goes through MPI.
-    // It may be doing so perhaps in another protocol or through its own PMIx.
+    // It may be doing so in another protocol or through its own PMIx.
     let mut exchange = match mpi::world() {
         Ok(world) => world,
-        Err(_) => Box::new(Store { place: session::join(|| connect(timeout))?, timeout }),
+        Err(_) => {
+            let session = Session::join(|| connect(settings.timeout))?;
+            Box::new(Meeting::open(session, session::new_prefix(), settings)?)
+        }
     };
     confirm_place(&mut *exchange, claimed, "the launcher's job")?;
     Ok(exchange)
@@ -88,28 +108,6 @@ fn connect(timeout: Duration) -> Result<Box<dyn Client>, SetupError> {
             Ok(Box::new(pmix::Client::connect(timeout)?))
         }
         Err(error) => Err(error),
-    }
-}
-
-/// The session as an exchange.
-struct Store {
-    place: Place,
-    timeout: Duration,
-}
-
-impl Exchange for Store {
-    fn place(&self) -> Place {
-        self.place
-    }
-
-    fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
-        session::allgather(mine, self.timeout)
-    }
-}
-
-impl Drop for Store {
-    fn drop(&mut self) {
-        session::end_if_blocking_mpi();
     }
 }
 

@@ -1,11 +1,13 @@
 //! The process's one connection to its launcher, from the first `photon_init` until exit.
 
+use std::ops::Range;
 use std::process;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
-use super::Client;
+use super::{Client, Store};
+use crate::Rank;
 use crate::bootstrap::Place;
 use crate::error::SetupError;
 use crate::sys::lock::Mutex;
@@ -15,44 +17,80 @@ type Connected = Result<Box<dyn Client>, SetupError>;
 
 static SESSION: Mutex<Option<Connected>> = Mutex::new(None);
 
-/// A key cannot be written twice, so each allgather of each `photon_init` has a number.
-static ROUNDS: AtomicU32 = AtomicU32::new(0);
-
 /// The process that began the session, or 0. The child of a `fork` must leave it alone.
 static OWNER: AtomicU32 = AtomicU32::new(0);
 
 /// Whether the process is exiting with a status other than 0.
 static FAILING: AtomicBool = AtomicBool::new(false);
 
-/// This process's place, from the session that exists or that `connect` begins.
-pub fn join(connect: impl FnOnce() -> Connected) -> Result<Place, SetupError> {
-    let me = process::id();
-    if OWNER.compare_exchange(0, me, Relaxed, Relaxed).is_err_and(|owner| owner != me) {
-        return Err(SetupError::new("the child of a rank cannot join the launcher's job"));
+/// What the keys of a new start-up begin with, since a key cannot be written twice.
+pub fn new_prefix() -> String {
+    static STARTS: AtomicU32 = AtomicU32::new(0);
+    format!("photon-{}", STARTS.fetch_add(1, Relaxed))
+}
+
+/// One start-up's use of the session.
+pub struct Session(Place);
+
+impl Session {
+    /// Uses the session that exists, or that `connect` begins.
+    pub fn join(connect: impl FnOnce() -> Connected) -> Result<Self, SetupError> {
+        let me = process::id();
+        if OWNER.compare_exchange(0, me, Relaxed, Relaxed).is_err_and(|owner| owner != me) {
+            return Err(SetupError::new("the child of a rank cannot join the launcher's job"));
+        }
+        let mut session = SESSION.lock();
+        let client = session.get_or_insert_with(|| {
+            watch_exit_status();
+            connect()
+        });
+        client.as_ref().map(|client| Self(client.place())).map_err(Clone::clone)
     }
-    let mut session = SESSION.lock();
-    let client = session.get_or_insert_with(|| {
-        watch_exit_status();
-        connect()
-    });
-    client.as_ref().map(|client| client.place()).map_err(Clone::clone)
+
+    fn call<T>(
+        &self,
+        call: impl FnOnce(&mut dyn Client) -> Result<T, SetupError>,
+    ) -> Result<T, SetupError> {
+        let mut session = SESSION.lock();
+        let client =
+            session.as_mut().ok_or_else(|| SetupError::new("the process has left its launcher"))?;
+        let outcome = call(&mut **client.as_mut().map_err(|error| error.clone())?);
+        outcome.inspect_err(|error| *client = Err(error.clone()))
+    }
 }
 
-/// Every rank's bytes, in rank order.
-pub fn allgather(mine: &[u8], timeout: Duration) -> Result<Vec<u8>, SetupError> {
-    let name = format!("photon-{}", ROUNDS.fetch_add(1, Relaxed));
-    let mut session = SESSION.lock();
-    let client = session.as_mut().expect("an exchange has joined");
-    let all = client.as_mut().map_err(|error| error.clone())?.allgather(&name, mine, timeout);
-    all.inspect_err(|error| *client = Err(error.clone()))
+impl Store for Session {
+    fn place(&self) -> Place {
+        self.0
+    }
+
+    fn publish(
+        &mut self,
+        name: &str,
+        mine: Option<&[u8]>,
+        timeout: Duration,
+    ) -> Result<(), SetupError> {
+        self.call(|client| client.publish(name, mine, timeout))
+    }
+
+    fn read(
+        &mut self,
+        name: &str,
+        owners: Range<Rank>,
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, SetupError> {
+        self.call(|client| client.read(name, owners, timeout))
+    }
 }
 
-/// Ends the session early if MPI needs that. The next [`join`] then begins another.
-pub fn end_if_blocking_mpi() {
-    let blocks_mpi_init =
-        |client: &mut Connected| client.as_ref().is_ok_and(|c| c.blocks_mpi_init());
-    if let Some(Ok(mut client)) = SESSION.lock().take_if(blocks_mpi_init) {
-        client.finalize();
+/// Ends the session early if MPI needs that. The next [`join`](Self::join) then begins another.
+impl Drop for Session {
+    fn drop(&mut self) {
+        let blocks_mpi_init =
+            |client: &mut Connected| client.as_ref().is_ok_and(|c| c.blocks_mpi_init());
+        if let Some(Ok(mut client)) = SESSION.lock().take_if(blocks_mpi_init) {
+            client.finalize();
+        }
     }
 }
 

@@ -1,7 +1,8 @@
-//! The root's listening sockets, through which the members arrive.
+//! The sockets on which the root or a parent listens until every rank has joined.
 
 use std::io::{self, ErrorKind};
-use std::net::SocketAddr;
+use std::iter;
+use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,18 +11,25 @@ use rustix::process::{Resource, getrlimit};
 
 use super::addresses::{self, Allowed, Resolved};
 use super::connection::Connection;
+use super::layout::FAN_OUT;
 use super::{Job, wire};
 use crate::bootstrap::Place;
 use crate::error::{Context, Fault, HandshakeFailure, OsError, SetupError};
 use crate::log;
+use crate::settings::HostAndPort;
 use crate::sys::listener::Listener;
 use crate::sys::poller::Poller;
 use crate::sys::ports::{is_not_own_address, listen_on_each};
 use crate::sys::{fd, retry};
-use crate::wireup::{self, Acceptor, Admission, Rejection, Tokens};
+use crate::wireup::{
+    self, Acceptor, Admission, Callers, Network, PortChoice, RankSockets, Rejection, Tokens,
+};
 
-/// How many callers may be authenticated at once, beyond the number of ranks.
+/// How many ranks are authenticated at once, and how many strangers there is room for besides.
+const MOST_HANDSHAKES: u32 = 32;
 const SPARE_HANDSHAKES: usize = 64;
+
+const TIME_FOR_A_HANDSHAKE: Duration = Duration::from_secs(1);
 
 /// A caller who has proved the secret.
 pub struct Arrival {
@@ -32,7 +40,7 @@ pub struct Arrival {
 }
 
 /// Turns connections into [`Arrival`]s.
-pub struct RootListener {
+pub struct RankListener {
     acceptor: Acceptor,
     poller: Arc<Poller>,
     /// If it does not listen where `PHOTON_ROOT` says, the reason, for the end of an error message.
@@ -43,31 +51,73 @@ pub struct RootListener {
     last_refusal: Option<String>,
 }
 
-impl RootListener {
+impl RankListener {
     /// Listens where `PHOTON_ROOT` says, as soon as that is possible before `deadline`.
-    pub fn open(job: &Job<'_>, deadline: Instant) -> Result<Self, SetupError> {
-        let attempt = format!("listen on PHOTON_ROOT={}", job.root);
+    pub fn at_name(
+        job: &Job<'_>,
+        name: &HostAndPort,
+        deadline: Instant,
+    ) -> Result<Self, SetupError> {
+        let attempt = format!("listen on PHOTON_ROOT={name}");
         // A container's name may appear only some time after it has started.
-        let root = retry::until(deadline, |_| true, || Resolved::new(job.root));
+        let root = retry::until(deadline, |_| true, || Resolved::new(name));
         let root = root.map_err(fd::explain).cannot(&attempt)?;
-        let allowed = Allowed::new(job.interfaces, deadline)?;
+        let allowed = Allowed::new(&job.settings.tcp_interfaces, deadline)?;
         let addresses = allowed.listening_addresses(&root)?;
-        let most = job.place.size as usize + SPARE_HANDSHAKES;
-        let admission =
-            Admission { most, grace: Duration::ZERO, stay: job.timeout, declines: false };
         let open = || {
             let (poller, (sockets, remark)) =
-                (Arc::new(Poller::new()?), listen(&root, &addresses, &allowed)?);
-            let needed = u64::from(job.place.size) + sockets.len() as u64;
-            let credentials = wire::credentials(job.place, &job.secret);
-            let acceptor =
-                Acceptor::new(Tokens::new(poller.clone(), 0), sockets, credentials, admission)?;
-            Ok(Self { acceptor, poller, remark, needed, shortage: None, last_refusal: None })
+                (Poller::new()?, listen(&root, &addresses, &allowed)?);
+            Ok(Self { remark, ..Self::new(job, poller, sockets)? })
         };
         let may_pass = |error: &io::Error| {
             error.kind() != ErrorKind::AddrInUse && OsError::from(error).is_shortage()
         };
         retry::until(deadline, may_pass, open).map_err(fd::explain).cannot(&attempt)
+    }
+
+    /// Listens for `callers` as a rank of a running job does, without waiting for a port. It also
+    /// gives its encoded address, in which the one by which it has `met` the root comes first.
+    pub fn on_free_port(
+        job: &Job<'_>,
+        callers: Callers,
+        met: Option<IpAddr>,
+    ) -> Result<(Self, Vec<u8>), SetupError> {
+        let network = match callers {
+            Callers::None => Network::default(),
+            _ => Network::of_this_host(&job.settings.tcp_interfaces)?.in_job(job.place.size, met),
+        };
+        let port = PortChoice {
+            allowed: &job.settings.tcp_ports,
+            last_resort: job.settings.root.as_ref().map(|root| root.port),
+            deadline: Instant::now(),
+        };
+        let RankSockets { listeners, address } =
+            RankSockets::open(&network, callers, &port, iter::empty())?;
+        let listener = Poller::new().and_then(|poller| Self::new(job, poller, listeners));
+        let listener = listener.map_err(fd::explain).cannot("listen for the other ranks")?;
+        Ok((listener, address.encode(network.choose(false).len())))
+    }
+
+    fn new(job: &Job<'_>, poller: Poller, sockets: Vec<Listener>) -> io::Result<Self> {
+        let (size, poller) = (job.place.size, Arc::new(poller));
+        let admission = Admission {
+            most: size.min(MOST_HANDSHAKES) as usize + SPARE_HANDSHAKES,
+            // Ranks that call all at once must not displace each other.
+            grace: if size > MOST_HANDSHAKES { TIME_FOR_A_HANDSHAKE } else { Duration::ZERO },
+            stay: job.settings.timeout,
+            declines: false,
+        };
+        let needed = u64::from(size.min(FAN_OUT + 1)) + sockets.len() as u64;
+        let credentials = wire::credentials(job.place, job.secret, job.place.rank);
+        let acceptor =
+            Acceptor::new(Tokens::new(poller.clone(), 0), sockets, credentials, admission)?;
+        let (remark, shortage, last_refusal) = Default::default();
+        Ok(Self { acceptor, poller, remark, needed, shortage, last_refusal })
+    }
+
+    /// Stops or resumes accepting. While it is paused, callers wait in the kernel's queue.
+    pub fn set_paused(&mut self, is_paused: bool) {
+        self.acceptor.set_paused(is_paused);
     }
 
     /// What becomes readable when [`Self::serve`] is due.
@@ -90,16 +140,16 @@ impl RootListener {
         for event in events {
             match event {
                 wireup::Arrival::Authenticated(authenticated) => {
-                    let connection = Connection::new(authenticated.socket.stream().clone());
-                    arrivals.extend(
-                        wire::place_in(&authenticated.introduction)
-                            .map(|place| Arrival { place, connection }),
-                    );
+                    let arrival = |place: Place| Arrival {
+                        place,
+                        connection: Connection::new(place.rank, &authenticated),
+                    };
+                    arrivals.extend(wire::place_in(&authenticated.introduction).map(arrival));
                 }
                 wireup::Arrival::Rejected(caller, why) => self.note_refusal(caller, &why),
                 wireup::Arrival::Shortage(cause) => {
                     let error = io::Error::from_raw_os_error(cause.0);
-                    // A limit that leaves no descriptor for each member is no passing shortage.
+                    // A limit that leaves no descriptor for each child is no passing shortage.
                     if !cause.is_shortage()
                         || getrlimit(Resource::Nofile).current.is_some_and(|it| it <= self.needed)
                     {

@@ -1,154 +1,189 @@
-//! The side of every rank but 0: connecting to the root until it answers, and then sending it a
-//! block in each round.
+//! The side of every rank but 0: getting a parent from the root, and then in each round passing
+//! blocks up the tree and the result down.
 
-use std::fmt::Display;
 use std::io::{self, ErrorKind};
 use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::time::{Duration, Instant};
 
-use super::addresses::{Allowed, Resolved};
+use super::children::Children;
 use super::connection::Connection;
-use super::wire::{self, Header};
-use super::{Job, within};
-use crate::error::{Context, Fault, HandshakeFailure, SetupError};
-use crate::sys::stream::Traffic;
-use crate::sys::{fd, retry};
-use crate::wireup::{self, Route, Target};
+use super::layout::{FAN_OUT, HostId, ROOTS_HOST};
+use super::listener::RankListener;
+use super::wire::{self, Failure, Frame, Kind};
+use super::{Job, dial, within};
+use crate::bootstrap::Place;
+use crate::error::SetupError;
+use crate::log;
+use crate::sys::{host, interfaces};
+use crate::wireup::Callers;
 
-/// How long something that has accepted a call may stay silent before every route is tried afresh.
-const ANSWER_TIMEOUT: Duration = Duration::from_secs(5);
-
-/// How much longer than the root a member waits. Only the root can say who is late.
+/// How much longer than its parent a member waits. The rank nearest the root knows best who is late.
 const GRACE: Duration = Duration::from_secs(2);
+
+/// How long a member calls a root that has answered before. One that refuses now has given up.
+const RETURN_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// The exchange as a rank other than 0 has it.
 pub struct Member {
-    connection: Connection,
-    size: u32,
+    place: Place,
     timeout: Duration,
-}
-
-/// Why an attempt to connect to the root failed.
-enum JoinFailure {
-    /// The root may not be there yet, or the cause may pass.
-    Transient(String),
-    /// Calling again would not help.
-    Permanent(SetupError),
-}
-
-impl From<io::Error> for JoinFailure {
-    fn from(error: io::Error) -> Self {
-        Self::Transient(fd::explain(error))
-    }
-}
-
-impl From<SetupError> for JoinFailure {
-    fn from(error: SetupError) -> Self {
-        Self::Permanent(error)
-    }
+    parent: Connection,
+    /// How many connections lie between this rank and the root.
+    depth: u32,
+    pub children: Children,
+    /// It exists only until every rank has joined.
+    listener: Option<RankListener>,
+    local_address: Option<IpAddr>,
 }
 
 impl Member {
-    /// Joins the root, and waits until every other rank has.
-    pub fn join(job: &Job<'_>) -> Result<Self, SetupError> {
+    /// Joins the tree, and waits until every other rank has. `call_root` takes a deadline.
+    pub fn join(
+        job: &Job<'_>,
+        call_root: impl Fn(Instant) -> Result<Connection, SetupError>,
+    ) -> Result<Self, SetupError> {
+        let root = call_root(Instant::now() + job.time_to_join)?;
+        let (listener, offer) = listen_for_children(job, &root).unzip();
         let mut member = Self {
-            connection: call_until_answered(job)?,
-            size: job.place.size,
-            timeout: job.timeout,
+            place: job.place,
+            timeout: job.settings.timeout,
+            local_address: root.local_address(),
+            parent: root,
+            depth: 1,
+            children: Children::default(),
+            listener,
         };
-        member.receive(0, member.deadline())?;
-        Ok(member)
-    }
-
-    /// Sends our block to the root, and waits for all the blocks.
-    pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
-        let deadline = self.deadline();
-        // If the root has hung up, reading tells more: it may have said why.
-        let _ = self.connection.send(&wire::data_frame(mine), deadline);
-        self.receive(mine.len().saturating_mul(self.size as usize), deadline)
+        let assignment = member.ask_for_parent(Kind::Offer, &offer.unwrap_or_default())?;
+        if let (parent @ 1.., Some((&depth, address))) =
+            (assignment.rank, assignment.body.split_first())
+        {
+            let deadline = Instant::now() + job.time_to_join / 2;
+            match dial::parent(job, parent, address, deadline) {
+                Ok(parent) => (member.parent, member.depth) = (parent, u32::from(depth) + 1),
+                Err(cause) => {
+                    log!(Info, "rank 0 takes the place of rank {parent} during start-up: {cause}");
+                    member.parent =
+                        call_root(Instant::now() + RETURN_TIMEOUT.min(job.time_to_join))?;
+                    member.ask_for_parent(Kind::Return, &[])?;
+                }
+            }
+        }
+        member.allgather(&[]).map(|_| member)
     }
 
     /// The address from which we have reached the root.
     pub fn local_address(&self) -> Option<IpAddr> {
-        self.connection.local_address()
+        self.local_address
     }
 
-    fn deadline(&self) -> Instant {
-        Instant::now() + self.timeout + GRACE
+    /// Sends our block and those from below to the parent, and passes its answer down.
+    pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
+        let all = self.take_part(mine);
+        let all =
+            all.inspect_err(|failure| self.children.dismiss(&failure.encode(self.place.rank)));
+        Ok(all?)
     }
 
-    /// The body of the next frame, which must be data of this `length`.
-    fn receive(&mut self, length: usize, deadline: Instant) -> Result<Vec<u8>, SetupError> {
-        let lost = |error: io::Error| match error.kind() {
-            ErrorKind::TimedOut => {
-                SetupError(format!("rank 0 did not answer {}", within(self.timeout)))
+    fn take_part(&mut self, mine: &[u8]) -> Result<Vec<u8>, Failure> {
+        let Frame { kind, body, .. } = self.ask(Kind::Block, mine)?;
+        if kind != Some(Kind::Result) || body.len() != mine.len() * self.place.size as usize {
+            return Err(self.out_of_step());
+        }
+        if self.listener.take().is_some() {
+            self.children.drop_silent();
+        }
+        if self.children.iter().len() > 0 {
+            self.children
+                .broadcast(&wire::encode(Kind::Result, 0, &body), self.timeout)
+                .inspect_err(|failure| self.pass_up(failure))?;
+        }
+        Ok(body)
+    }
+
+    fn ask_for_parent(&mut self, kind: Kind, offer: &[u8]) -> Result<Frame, Failure> {
+        // Children wait in the kernel's queue until there is a parent to pass their blocks to.
+        let listener = self.listener.take();
+        let answer = self.ask(kind, offer)?;
+        self.listener = listener;
+        if answer.kind == Some(Kind::Assignment) { Ok(answer) } else { Err(self.out_of_step()) }
+    }
+
+    /// Sends the parent a frame, and passes up what the children send until it answers.
+    fn ask(&mut self, kind: Kind, body: &[u8]) -> Result<Frame, Failure> {
+        let deadline = Instant::now() + self.timeout + GRACE * self.depth;
+        let mut upward = wire::encode(kind, self.place.rank, body);
+        loop {
+            // If the parent has hung up, reading tells more: it may have said why.
+            let sent = self.parent.send(&upward, deadline);
+            match self.parent.try_receive() {
+                Ok(Some(answer)) => return answer.checked(),
+                Ok(None) if Instant::now() < deadline => sent.map_err(|error| self.lost(&error))?,
+                Ok(None) => return Err(self.lost(&ErrorKind::TimedOut.into())),
+                Err(error) => return Err(self.lost(&error)),
             }
+            let listener = self.listener.as_ref();
+            let others =
+                listener.map(RankListener::poller).into_iter().chain([self.parent.as_fd()]);
+            let frames = self
+                .children
+                .receive(others, listener.map_or(deadline, |it| it.next_due(deadline)))
+                .inspect_err(|failure| self.pass_up(failure))?;
+            let encode =
+                |(_, frame): (_, Frame)| wire::encode(Kind::Block, frame.rank, &frame.body);
+            upward = frames.into_iter().flat_map(encode).collect();
+            match self.listener.as_mut().map(RankListener::serve) {
+                Some(Ok(arrivals)) => {
+                    arrivals.into_iter().for_each(|it| self.children.add(it.connection))
+                }
+                // The callers that this refuses return to the root.
+                Some(Err(_)) => self.listener = None,
+                None => {}
+            }
+        }
+    }
+
+    /// Tells the parent of a failure below this rank, if that takes no waiting.
+    fn pass_up(&self, failure: &Failure) {
+        let _ = self.parent.send(&failure.encode(self.place.rank), Instant::now());
+    }
+
+    fn lost(&self, error: &io::Error) -> Failure {
+        let parent = self.parent.rank;
+        Failure::from(match error.kind() {
+            ErrorKind::TimedOut => format!("rank {parent} did not answer {}", within(self.timeout)),
             ErrorKind::HostUnreachable | ErrorKind::NetworkUnreachable => {
-                SetupError(format!("rank 0's host has stopped answering: {error}"))
+                format!("rank {parent}'s host has stopped answering: {error}")
             }
-            _ => SetupError(format!("rank 0 left during start-up: {error}")),
-        };
-        let header: Header = self.connection.receive(deadline).map_err(lost)?;
-        if header == Header::data(length) {
-            self.connection.receive_bytes(length, deadline).map_err(lost)
-        } else if let Some(length) = header.failure_length() {
-            let text = self.connection.receive_bytes(length, deadline).map_err(lost)?;
-            let text = String::from_utf8_lossy(&text);
-            Err(SetupError(format!("rank 0 reports: {text}")))
-        } else {
-            Err(SetupError::new("rank 0 is out of step with this rank"))
-        }
+            _ => format!("rank {parent} left during start-up: {error}"),
+        })
+    }
+
+    fn out_of_step(&self) -> Failure {
+        format!("rank {} is out of step with rank {}", self.parent.rank, self.place.rank).into()
     }
 }
 
-fn call_until_answered(job: &Job<'_>) -> Result<Connection, SetupError> {
-    let deadline = Instant::now() + job.timeout;
-    let allowed = Allowed::new(job.interfaces, deadline)?;
-    let may_pass = |failure: &JoinFailure| matches!(failure, JoinFailure::Transient(_));
-    match retry::until(deadline, may_pass, || call_by_each_route(job, &allowed, deadline)) {
-        Ok(connection) => Ok(connection),
-        Err(JoinFailure::Permanent(error)) => Err(error),
-        Err(JoinFailure::Transient(cause)) => {
-            let (root, within) = (job.root, within(job.timeout));
-            Err(cause).cannot(format_args!("reach rank 0 at PHOTON_ROOT={root} {within}"))
-        }
+/// A listener and the offer that describes it, unless the root has room for every rank or this one
+/// cannot listen. Only a rank on another host than the root's can be called by TCP.
+fn listen_for_children(job: &Job<'_>, root: &Connection) -> Option<(RankListener, Vec<u8>)> {
+    if job.place.size <= FAN_OUT + 1 {
+        return None;
     }
+    let open = |callers| RankListener::on_free_port(job, callers, root.local_address()).ok();
+    let (host, (listener, address)) = match root.local_address().filter(|_| !root.is_local()) {
+        Some(address) => {
+            (host_id(address), open(Callers::Anywhere).or_else(|| open(Callers::None))?)
+        }
+        None => (ROOTS_HOST, open(Callers::None)?),
+    };
+    Some((listener, [&host[..], &address].concat()))
 }
 
-fn call_by_each_route(
-    job: &Job<'_>,
-    allowed: &Allowed<'_>,
-    deadline: Instant,
-) -> Result<Connection, JoinFailure> {
-    // Resolved each time, because a container's name may appear only once it runs.
-    let root = Resolved::new(job.root)?;
-    let routes = allowed.routes(&root)?;
-    let (unix_name, credentials) = (root.unix_name(), wire::credentials(job.place, &job.secret));
-    let call = |routes| {
-        let (unix_name, credentials) = (unix_name.clone().unwrap_or_default(), credentials.clone());
-        let target =
-            Target { routes, unix_name, credentials, traffic: Traffic::Control, silence: None };
-        wireup::dial_blocking(target, (ANSWER_TIMEOUT, deadline), |_| false)
-    };
-    // The Unix socket is only for a host whose loopback is down. A refusal or a rejection shows
-    // that loopback works.
-    let authenticated = call(routes).or_else(|failure| match unix_name {
-        Some(_) if !failure.is_refused() && failure.rejection().is_none() => {
-            call(vec![Route::Unix])
-                .map_err(|second| if second.rejection().is_some() { second } else { failure })
-        }
-        _ => Err(failure),
-    });
-    let unfit = |why: &dyn Display| {
-        SetupError(format!("the process at PHOTON_ROOT={} is not rank 0: {why}", job.root))
-    };
-    authenticated.map(|it| Connection::new(it.socket.stream().clone())).map_err(|failure| {
-        match failure.rejection() {
-            Some(Fault::Handshake(HandshakeFailure::WrongSecret)) => {
-                unfit(&"it has another PHOTON_SECRET").into()
-            }
-            Some(fault) => unfit(&fault).into(),
-            None => JoinFailure::Transient(failure.to_string()),
-        }
-    })
+/// The `address` tells hosts apart where `/proc` does not.
+fn host_id(address: IpAddr) -> HostId {
+    let (namespace, address) =
+        (host::network_namespace().to_le_bytes(), interfaces::as_ipv6(address));
+    let parts = [&host::boot_id()[..], &namespace, &address.octets()];
+    parts.concat().try_into().expect("the parts fill an id")
 }

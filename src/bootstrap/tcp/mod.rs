@@ -1,41 +1,62 @@
-//! `PHOTON_EXCH_TCP`: a star of connections with rank 0, the root, at its centre.
+//! The exchange over sockets: a tree of connections with rank 0 at its root.
 //!
-//! Every other rank, a member, connects to the root and the two prove the job's secret to each
-//! other. Once all are in, the root stops listening and only then lets them start, so a rank that
-//! races ahead to a second `photon_init` cannot reach the listener of the first. From then on the
-//! root answers each round either with everyone's bytes or with the reason why the job has failed.
+//! Every other rank, a member, calls the root, which `PHOTON_ROOT` names or an [`Invitation`]
+//! describes, and the two prove a secret to each other. The root gives the member a parent, and
+//! hangs up unless it is that parent itself. Once all are in, the root stops listening and only then
+//! lets them start, so a rank that races ahead to a second `photon_init` cannot reach the listener
+//! of the first. From then on the root answers each round either with everyone's bytes or with the
+//! reason why the job has failed.
 
 mod addresses;
+mod children;
 mod connection;
+mod dial;
+mod invitation;
+mod layout;
 mod listener;
 mod member;
 mod root;
 #[cfg(test)]
 mod tests;
-pub(super) mod wire;
+mod wire;
 
 use std::net::IpAddr;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use super::{Exchange, Place, within};
+pub(super) use self::invitation::{Invitation, accept};
+use self::listener::RankListener;
+use self::member::Member;
+use self::root::Root;
+use super::{Exchange, Opened, Place, within};
 use crate::error::SetupError;
-use crate::secret::Secret;
-use crate::settings::{HostAndPort, Settings};
-use crate::sys::interfaces::Filter;
+use crate::settings::Settings;
 
 /// What a rank needs to know to meet the others.
 struct Job<'a> {
     place: Place,
-    root: &'a HostAndPort,
-    secret: Secret,
-    interfaces: &'a Filter,
-    timeout: Duration,
+    secret: &'a [u8],
+    settings: &'a Settings,
+    /// How long the ranks have to find their places in the tree.
+    time_to_join: Duration,
+}
+
+impl Job<'_> {
+    fn within_time_to_join(&self) -> String {
+        match self.time_to_join {
+            time if time == self.settings.timeout => within(time),
+            time => format!("within {:.1} s", time.as_secs_f64()),
+        }
+    }
+
+    fn exchange(&self, role: Role) -> Box<dyn Exchange> {
+        Box::new(TcpExchange { place: self.place, secret: self.secret.to_vec(), role: Ok(role) })
+    }
 }
 
 enum Role {
     Alone,
-    Root(root::Root),
-    Member(member::Member),
+    Root(Root),
+    Member(Box<Member>),
 }
 
 struct TcpExchange {
@@ -45,35 +66,30 @@ struct TcpExchange {
     role: Result<Role, SetupError>,
 }
 
-pub(super) fn open(
-    claimed: Option<Place>,
-    settings: &Settings,
-) -> Result<Box<dyn Exchange>, SetupError> {
+/// Meets the other ranks at `PHOTON_ROOT`.
+pub(super) fn open(claimed: Option<Place>, settings: &Settings) -> Opened {
     let place = find_place(claimed, settings)?;
     let secret = settings.secret.as_ref().map(|secret| secret.0.as_bytes());
-    let role = if place.size == 1 {
-        Role::Alone
-    } else {
-        let unset = |name| {
-            SetupError(format!(
-                "a job of {} ranks needs {name} for PHOTON_EXCH_TCP: set it, or start the \
-                 program with photon-run, mpirun or srun",
-                place.size
-            ))
-        };
-        let job = Job {
-            place,
-            root: settings.root.as_ref().ok_or_else(|| unset("PHOTON_ROOT"))?,
-            secret: Secret::new(secret.ok_or_else(|| unset("PHOTON_SECRET"))?),
-            interfaces: &settings.tcp_interfaces,
-            timeout: settings.timeout,
-        };
-        match place.rank {
-            0 => Role::Root(root::Root::assemble(&job)?),
-            _ => Role::Member(member::Member::join(&job)?),
-        }
+    let job =
+        Job { place, secret: secret.unwrap_or_default(), settings, time_to_join: settings.timeout };
+    if place.size == 1 {
+        return Ok(job.exchange(Role::Alone));
+    }
+    let unset = |name| {
+        SetupError(format!(
+            "a job of {} ranks needs {name} for PHOTON_EXCH_TCP: set it, or start the program \
+             with photon-run, mpirun or srun",
+            place.size
+        ))
     };
-    Ok(Box::new(TcpExchange { place, secret: secret.unwrap_or_default().to_vec(), role: Ok(role) }))
+    let name = settings.root.as_ref().ok_or_else(|| unset("PHOTON_ROOT"))?;
+    secret.ok_or_else(|| unset("PHOTON_SECRET"))?;
+    Ok(job.exchange(if place.rank == 0 {
+        let deadline = Instant::now() + job.time_to_join;
+        Role::Root(Root::assemble(&job, RankListener::at_name(&job, name, deadline)?, deadline)?)
+    } else {
+        Role::Member(Member::join(&job, |deadline| dial::named_root(&job, name, deadline))?.into())
+    }))
 }
 
 /// The rank and size from the config, or else from the environment, or else those of a job of one.

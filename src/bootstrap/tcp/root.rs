@@ -1,21 +1,17 @@
-//! Rank 0's side: admitting the members, then relaying each round.
+//! Rank 0's side: giving each member a parent, then answering each round.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::io::{self, ErrorKind};
 use std::net::IpAddr;
-use std::os::fd::{AsFd, BorrowedFd};
 use std::time::{Duration, Instant};
 
-use rustix::event::{PollFd, PollFlags};
-
-use super::connection::Connection;
-use super::listener::{Arrival, RootListener};
-use super::wire::{self, Header};
+use super::children::{ChildId, Children};
+use super::layout::{Layout, Parent};
+use super::listener::RankListener;
+use super::wire::{self, Failure, Frame, Kind};
 use super::{Job, within};
 use crate::Rank;
 use crate::bootstrap::Place;
 use crate::error::{Context, SetupError};
-use crate::sys::{blocking, fd};
+use crate::sys::fd;
 
 /// How long a failed root stays to tell latecomers why, which spares them the whole time-out.
 const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
@@ -23,211 +19,201 @@ const LINGER_AFTER_FAILURE: Duration = Duration::from_secs(2);
 /// How many ranks a message names before it only counts.
 const MOST_NAMED: usize = 8;
 
-/// The exchange as rank 0 has it: a connection to each other rank.
+/// While so many callers have yet to make their offer, further ones wait in the kernel's queue.
+const MOST_SILENT: usize = 32;
+
+/// The exchange as rank 0 has it.
 pub struct Root {
     size: u32,
     timeout: Duration,
-    members: BTreeMap<Rank, Connection>,
+    pub children: Children,
+    /// Each rank's parent, once it has called.
+    parents: Vec<Option<Rank>>,
+    local_address: Option<IpAddr>,
+}
+
+/// The blocks of one round.
+struct Round {
+    length: usize,
+    all: Vec<u8>,
+    has_arrived: Vec<bool>,
+    missing: usize,
+}
+
+impl Round {
+    fn new(size: u32, mine: &[u8]) -> Self {
+        let size = size as usize;
+        let has_arrived = (0..size).map(|rank| rank == 0).collect();
+        Self { length: mine.len(), all: mine.repeat(size), has_arrived, missing: size - 1 }
+    }
+
+    fn add(&mut self, Frame { kind, rank, body }: Frame) -> Result<(), Failure> {
+        let is_expected = kind == Some(Kind::Block) && body.len() == self.length;
+        match self.has_arrived.get_mut(rank as usize) {
+            Some(has_arrived @ false) if is_expected => *has_arrived = true,
+            _ => return Err(format!("rank {rank} is out of step with rank 0").into()),
+        }
+        self.all[rank as usize * self.length..][..self.length].copy_from_slice(&body);
+        self.missing -= 1;
+        Ok(())
+    }
 }
 
 impl Root {
-    /// Waits until every other rank has joined.
-    pub fn assemble(job: &Job<'_>) -> Result<Self, SetupError> {
+    /// Waits until every other rank has joined, or `deadline`.
+    pub fn assemble(
+        job: &Job<'_>,
+        mut listener: RankListener,
+        deadline: Instant,
+    ) -> Result<Self, SetupError> {
+        let (size, timeout) = (job.place.size, job.settings.timeout);
+        let parents = (0..size).map(|rank| (rank == 0).then_some(0)).collect();
         let mut root =
-            Self { size: job.place.size, timeout: job.timeout, members: BTreeMap::new() };
-        let deadline = Instant::now() + job.timeout;
-        let mut listener = RootListener::open(job, deadline)?;
-        let mut waiting = Vec::new();
-        if let Err(error) = root.admit_all(&mut listener, &mut waiting, deadline) {
-            root.report_failure_to_all(&error, listener, waiting, deadline);
-            return Err(error);
+            Self { size, timeout, children: Children::default(), parents, local_address: None };
+        let mut round = Round::new(size, &[]);
+        if let Err(failure) = root.admit_all(job, &mut listener, &mut round, deadline) {
+            root.tell_latecomers(&failure, listener, &round, deadline);
+            return Err(failure.into());
         }
         drop(listener);
-        let started = root.broadcast(&[]);
-        started.inspect_err(|error| root.send_failure_to_members(error))?;
-        Ok(root)
+        root.children.drop_silent();
+        root.answer(Ok(round)).map(|_| root)
     }
 
     /// The address at which a member on another host has reached us.
     pub fn local_address(&self) -> Option<IpAddr> {
-        self.members.values().find_map(Connection::local_address)
+        self.local_address
     }
 
     /// Collects a block from each member, and sends all the blocks to all.
     pub fn allgather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
-        let all = self.gather(mine);
-        let all = all.and_then(|all| self.broadcast(&all).map(|()| all));
-        all.inspect_err(|error| self.send_failure_to_members(error))
+        let round = self.gather(mine);
+        self.answer(round)
     }
 
-    /// On failure, `waiting` holds the arrivals that were not admitted.
+    fn answer(&mut self, round: Result<Round, Failure>) -> Result<Vec<u8>, SetupError> {
+        let sent = round.and_then(|Round { all, .. }| {
+            self.children
+                .broadcast(&wire::encode(Kind::Result, 0, &all), self.timeout)
+                .map(|()| all)
+        });
+        Ok(sent.inspect_err(|failure| self.children.dismiss(&failure.encode(0)))?)
+    }
+
     fn admit_all(
         &mut self,
-        listener: &mut RootListener,
-        waiting: &mut Vec<Arrival>,
+        job: &Job<'_>,
+        listener: &mut RankListener,
+        round: &mut Round,
         deadline: Instant,
-    ) -> Result<(), SetupError> {
-        while self.members.len() + 1 < self.size as usize {
+    ) -> Result<(), Failure> {
+        let mut layout = Layout::new();
+        while round.missing > 0 {
             if Instant::now() >= deadline {
-                let count = self.size as usize - 1 - self.members.len();
-                let absent = (1..self.size).filter(|rank| !self.members.contains_key(rank));
-                return Err(SetupError(format!(
-                    "{} did not join {}; {}",
-                    name_ranks(absent, count),
-                    within(self.timeout),
-                    listener.diagnosis()
-                )));
+                let (late, within) = (self.name_late(round), job.within_time_to_join());
+                return Err(
+                    format!("{late} did not join {within}; {}", listener.diagnosis()).into()
+                );
             }
-            // A member has nothing to say yet, so input from one is the end of its connection.
-            if let Some(&rank) =
-                self.wait(Some(listener.poller()), listener.next_due(deadline))?.first()
+            for (id, frame) in
+                self.children.receive([listener.poller()], listener.next_due(deadline))?
             {
-                return Err(left(rank));
+                match frame.kind {
+                    Some(Kind::Offer | Kind::Return) => self.assign(id, &frame, &mut layout)?,
+                    _ => round.add(frame)?,
+                }
             }
-            *waiting = listener
-                .serve()
-                .map_err(fd::explain)
-                .cannot(format_args!("accept a connection from each of {} ranks", self.size - 1))?;
-            while let Some(next) = waiting.last() {
-                self.check_rank_is_free(next.place)?;
-                self.members.extend(waiting.pop().map(|next| (next.place.rank, next.connection)));
+            let silent = self.children.iter().filter(|child| !child.has_spoken).count();
+            listener.set_paused(silent >= MOST_SILENT);
+            let arrivals = listener.serve().map_err(fd::explain);
+            let arrivals = arrivals.cannot("accept the connections of the other ranks")?;
+            let is_foreign = |place: &Place| place.size != self.size || place.rank >= place.size;
+            let foreign = arrivals.iter().map(|arrival| arrival.place).find(is_foreign);
+            for arrival in arrivals {
+                self.local_address = self.local_address.or(arrival.connection.local_address());
+                self.children.add(arrival.connection);
+            }
+            if let Some(Place { rank, size }) = foreign {
+                let ours = self.size;
+                return Err(format!(
+                    "rank {rank} expects a job of {size} ranks, and rank 0 one of {ours}"
+                )
+                .into());
             }
         }
         Ok(())
     }
 
-    fn check_rank_is_free(&self, Place { rank, size }: Place) -> Result<(), SetupError> {
-        if size != self.size || rank >= size {
-            Err(SetupError(format!(
-                "rank {rank} expects a job of {size} ranks, and rank 0 one of {}",
-                self.size
-            )))
-        } else if rank == 0 || self.members.contains_key(&rank) {
-            Err(SetupError(format!("two processes claim to be rank {rank}")))
-        } else {
-            Ok(())
+    /// Tells a caller which rank is its parent, and hangs up unless that is this one.
+    fn assign(&mut self, id: ChildId, frame: &Frame, layout: &mut Layout) -> Result<(), Failure> {
+        let Some(caller) = self.children.get(id) else { return Ok(()) };
+        let (rank, known) = (caller.rank, &mut self.parents[caller.rank as usize]);
+        if *known == Some(0) || (known.is_some() && frame.kind == Some(Kind::Offer)) {
+            return Err(format!("two processes claim to be rank {rank}").into());
         }
-    }
-
-    fn gather(&mut self, mine: &[u8]) -> Result<Vec<u8>, SetupError> {
-        let deadline = Instant::now() + self.timeout;
-        let mut blocks = BTreeMap::from([(0, mine.to_vec())]);
-        let mut past_header = BTreeSet::new();
-        while blocks.len() < self.size as usize {
-            let ready = self.wait(None, deadline)?;
-            if ready.is_empty() {
-                let late = (1..self.size).filter(|rank| !blocks.contains_key(rank));
-                let late = name_ranks(late, self.size as usize - blocks.len());
-                let within = within(self.timeout);
-                return Err(SetupError(format!("{late} did not answer {within}")));
-            }
-            for rank in ready {
-                // A member sends nothing after its block, so more input means that it has left.
-                let connection =
-                    self.members.get_mut(&rank).filter(|_| !blocks.contains_key(&rank));
-                let connection = connection.ok_or_else(|| left(rank))?;
-                if !past_header.contains(&rank) {
-                    let Some(header) =
-                        connection.try_receive::<Header>().map_err(|_| left(rank))?
-                    else {
-                        continue;
-                    };
-                    if header != Header::data(mine.len()) {
-                        return Err(SetupError(format!("rank {rank} is out of step with rank 0")));
-                    }
-                    past_header.insert(rank);
-                }
-                let block = connection.try_receive_bytes(mine.len()).map_err(|_| left(rank))?;
-                blocks.extend(block.map(|block| (rank, block)));
-            }
+        let Parent { rank: parent, depth, address } = layout.place(rank, &frame.body);
+        *known = Some(parent);
+        let answer = wire::encode(Kind::Assignment, parent, &[&[depth][..], &address].concat());
+        // A caller that does not get this is missed later.
+        let _ = caller.send(&answer, Instant::now() + self.timeout);
+        if parent != 0 {
+            self.children.remove(id);
         }
-        Ok(blocks.into_values().flatten().collect())
+        Ok(())
     }
 
-    fn broadcast(&mut self, body: &[u8]) -> Result<(), SetupError> {
-        let deadline = Instant::now() + self.timeout;
-        let frame = wire::data_frame(body);
-        let send = |(&rank, connection): (&Rank, &Connection)| {
-            Some((rank, connection.send(&frame, deadline).err()?))
-        };
-        let Some((rank, error)) = self.members.iter().find_map(send) else {
-            return Ok(());
-        };
-        // That member may have received half a frame, so no failure frame can be sent to it.
-        self.members.remove(&rank);
-        Err(match error.kind() {
-            ErrorKind::TimedOut => {
-                SetupError(format!("rank {rank} did not read {}", within(self.timeout)))
+    fn gather(&mut self, mine: &[u8]) -> Result<Round, Failure> {
+        let (mut round, deadline) = (Round::new(self.size, mine), Instant::now() + self.timeout);
+        while round.missing > 0 {
+            let frames = self.children.receive(None, deadline)?;
+            if frames.is_empty() && Instant::now() >= deadline {
+                let (late, within) = (self.name_late(&round), within(self.timeout));
+                return Err(format!("{late} did not answer {within}").into());
             }
-            _ => left(rank),
-        })
+            frames.into_iter().try_for_each(|(_, frame)| round.add(frame))?;
+        }
+        Ok(round)
     }
 
-    /// Waits for input from a member or on the `listener`, and gives the members that have some.
-    fn wait<'a>(
-        &'a self,
-        listener: Option<BorrowedFd<'a>>,
-        deadline: Instant,
-    ) -> Result<Vec<Rank>, SetupError> {
-        let sockets = self.members.values().map(AsFd::as_fd).chain(listener);
-        let watch = |socket| PollFd::from_borrowed_fd(socket, PollFlags::IN);
-        let mut sockets: Vec<_> = sockets.map(watch).collect();
-        blocking::wait_for_any(&mut sockets, deadline).cannot("wait for the other ranks")?;
-        let members = self.members.keys().zip(sockets);
-        let ready = members.filter(|(_, socket)| !socket.revents().is_empty());
-        Ok(ready.map(|(&rank, _)| rank).collect())
-    }
-
-    fn send_failure_to_members(&mut self, error: &SetupError) {
-        for connection in std::mem::take(&mut self.members).into_values() {
-            let _ = send_failure(connection, error);
+    /// Names the first few ranks whose blocks are missing. A parent sends its own block before it
+    /// passes any on, so the ranks below a late one are not to blame.
+    fn name_late(&self, Round { has_arrived, .. }: &Round) -> String {
+        let is_late = |&rank: &usize| {
+            !has_arrived[rank]
+                && self.parents[rank].is_none_or(|parent| has_arrived[parent as usize])
+        };
+        let late = (0..has_arrived.len()).filter(is_late);
+        let named = Vec::from_iter(late.clone().take(MOST_NAMED).map(|rank| rank.to_string()));
+        let named = named.join(", ");
+        match late.count() {
+            1 => format!("rank {named}"),
+            ..=MOST_NAMED => format!("ranks {named}"),
+            count => format!("ranks {named} and {} more", count - MOST_NAMED),
         }
     }
 
     /// Tells the members why the job has failed, and also the ranks that come soon after.
-    fn report_failure_to_all(
+    fn tell_latecomers(
         mut self,
-        error: &SetupError,
-        mut listener: RootListener,
-        mut waiting: Vec<Arrival>,
+        failure: &Failure,
+        mut listener: RankListener,
+        round: &Round,
         deadline: Instant,
     ) {
         let deadline = deadline.min(Instant::now() + LINGER_AFTER_FAILURE);
-        let mut told = self.members.len();
-        self.send_failure_to_members(error);
+        let (frame, mut untold) = (failure.encode(0), round.missing);
+        let has_joined = |rank: Rank| round.has_arrived.get(rank as usize) == Some(&true);
+        listener.set_paused(false);
         loop {
-            for arrival in waiting {
-                let _ = send_failure(arrival.connection, error);
-                told += 1;
-            }
-            if told + 1 >= self.size as usize || Instant::now() >= deadline {
+            let told = self.children.iter().filter(|child| !has_joined(child.rank)).count();
+            untold = untold.saturating_sub(told);
+            self.children.dismiss(&frame);
+            if untold == 0 || Instant::now() >= deadline {
                 return;
             }
-            let waited = self.wait(Some(listener.poller()), listener.next_due(deadline));
-            let (Ok(_), Ok(arrivals)) = (waited, listener.serve()) else {
-                return;
-            };
-            waiting = arrivals;
+            let waited = self.children.receive([listener.poller()], listener.next_due(deadline));
+            let (Ok(_), Ok(arrivals)) = (waited, listener.serve()) else { return };
+            arrivals.into_iter().for_each(|arrival| self.children.add(arrival.connection));
         }
-    }
-}
-
-/// Tells a rank why the job has failed, if that takes no waiting, and hangs up.
-fn send_failure(connection: Connection, error: &SetupError) -> io::Result<()> {
-    connection.send(&wire::failure_frame(&error.0), Instant::now())
-}
-
-fn left(rank: Rank) -> SetupError {
-    SetupError(format!("rank {rank} left during start-up"))
-}
-
-/// Names the first few of `count` ranks.
-fn name_ranks(ranks: impl Iterator<Item = Rank>, count: usize) -> String {
-    let named: Vec<_> = ranks.take(MOST_NAMED).map(|rank| rank.to_string()).collect();
-    let named = named.join(", ");
-    match count {
-        1 => format!("rank {named}"),
-        ..=MOST_NAMED => format!("ranks {named}"),
-        _ => format!("ranks {named} and {} more", count - MOST_NAMED),
     }
 }

@@ -9,8 +9,8 @@ use std::time::Instant;
 use super::*;
 use crate::Rank;
 use crate::WIRE_VERSION;
-use crate::settings::Hidden;
-use crate::sys::interfaces::Selector;
+use crate::settings::{Hidden, HostAndPort};
+use crate::sys::interfaces::{Filter, Selector};
 use crate::sys::listener::Reservation;
 
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -289,6 +289,60 @@ fn a_rank_that_stalls_is_named() {
     rig.fail([rig.start(0), rig.start(2)], "rank 1 did not answer within 1 s");
     release.send(()).unwrap();
     rig.succeed([stalled]);
+}
+
+/// The first ranks to call become the root's children, and the very first a parent. It gives the
+/// `odd` rank's thread, and the others'.
+fn start_tree(
+    rig: &Rig,
+    odd: Rank,
+    body: impl FnOnce(&mut dyn Exchange) -> Result<(), SetupError> + Send + 'static,
+) -> (Running, Vec<Running>) {
+    let (mut body, mut ranks) = (Some(body), Vec::new());
+    for rank in 0..rig.size {
+        ranks.push(match body.take_if(|_| rank == odd) {
+            Some(body) => rig.start_with(rank, body),
+            None => rig.start(rank),
+        });
+        if rank == 0 {
+            drop(rig.call());
+        } else if rank == 1 || rank == layout::FAN_OUT {
+            thread::sleep(Duration::from_millis(100));
+        }
+    }
+    (ranks.remove(odd as usize), ranks)
+}
+
+#[test]
+fn a_parent_or_a_leaf_that_leaves_is_named_everywhere() {
+    for leaver in [1, 39] {
+        let rig = Rig::new(40);
+        let (gone, others) = start_tree(&rig, leaver, |_| Ok(()));
+        rig.fail(others, &format!("rank {leaver} left during start-up"));
+        rig.succeed([gone]);
+    }
+}
+
+#[test]
+fn a_parent_or_a_leaf_that_stalls_is_named_alone() {
+    for sleeper in [1, 39] {
+        let mut rig = Rig::new(40);
+        rig.settings.timeout = Duration::from_secs(2);
+        let (release, hold) = std::sync::mpsc::channel::<()>();
+        let (stalled, others) =
+            start_tree(&rig, sleeper, move |_| hold.recv().map_err(SetupError::new));
+        rig.fail(others, &format!("rank {sleeper} did not answer within 2 s"));
+        release.send(()).unwrap();
+        rig.succeed([stalled]);
+    }
+}
+
+#[test]
+fn every_rank_of_a_tree_hears_who_is_missing() {
+    let mut rig = Rig::new(40);
+    rig.settings.timeout = Duration::from_secs(2);
+    let ranks = Vec::from_iter((0..40).filter(|&rank| rank != 7).map(|rank| rig.start(rank)));
+    rig.fail(ranks, "rank 7 did not join within 2 s");
 }
 
 #[test]

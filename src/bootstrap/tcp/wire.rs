@@ -1,29 +1,32 @@
-//! The bytes that the root and a member exchange once they have authenticated each other.
+//! The frames that ranks exchange once they have authenticated each other.
 //!
 //! ```text
-//! root                          member
-//!   empty data frame         ->                    once every rank has joined
-//!                            <-  data frame        each allgather
-//!   data frame               ->
+//! root                parent             member
+//!    <------------------ Offer -----------        where it listens for children
+//!    ------------------- Assignment ----->        its parent, which may be the root
+//!    <------- Block ---     <--- Block ---        each round; the first has empty blocks
+//!    -------- Result -->    ---- Result ->
 //! ```
 //!
-//! The root may send a failure frame in place of any data frame.
+//! A failure frame may take the place of any frame, in either direction.
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
+use crate::Rank;
 use crate::bootstrap::Place;
+use crate::error::SetupError;
 use crate::secret::Secret;
 use crate::wireup::Credentials;
 
-/// The longest text that a failure frame may carry.
-pub const LONGEST_FAILURE: usize = 1024;
+/// The longest text that a failure frame carries, so that sending one never has to wait.
+const LONGEST_FAILURE: usize = 1024;
 
-/// What the rank with this `place` proves and says in its handshake.
-pub fn credentials(place: Place, secret: &Secret) -> Credentials {
+/// What the rank with this `place` proves and says in a handshake at the socket of `listener`.
+pub fn credentials(place: Place, secret: &[u8], listener: Rank) -> Credentials {
     Credentials::new(
-        Some(secret),
-        &[b"start-up"],
+        Some(&Secret::new(secret)),
+        &[b"start-up", &listener.to_le_bytes()],
         [place.rank, place.size].map(U32::new).as_bytes(),
     )
 }
@@ -34,42 +37,102 @@ pub fn place_in(introduction: &[u8]) -> Option<Place> {
     Some(Place { rank, size })
 }
 
-/// What precedes the body of a frame.
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes, IntoBytes, Immutable)]
+/// What a frame's rank and body mean.
+#[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
+#[repr(u32)]
+pub enum Kind {
+    /// The rank asks for a parent. The body is empty, or a host's id and an address.
+    Offer = 1,
+    /// The rank cannot reach the parent that it was given, and takes the root instead.
+    Return,
+    /// The rank is to be the parent. The body is its depth and its address.
+    Assignment,
+    /// The rank's contribution to a round.
+    Block,
+    /// Every rank's block, in rank order.
+    Result,
+    /// The rank has found that the job cannot start. The body says why.
+    Failure,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-pub struct Header {
+struct Header {
     kind: U32,
+    rank: U32,
     length: U64,
 }
 
-const DATA: U32 = U32::new(1);
-const FAILURE: U32 = U32::new(2);
+/// A frame that has arrived.
+pub struct Frame {
+    /// It is `None` if the number is not one of ours.
+    pub kind: Option<Kind>,
+    pub rank: Rank,
+    pub body: Vec<u8>,
+}
 
-impl Header {
-    /// That of a data frame with `length` bytes.
-    pub fn data(length: usize) -> Self {
-        Self::new(DATA, length)
+impl Frame {
+    /// The frame at the start of `bytes` and its encoded length, if all of it is there.
+    pub fn decode(bytes: &[u8]) -> Option<(Self, usize)> {
+        let (header, rest) = Header::read_from_prefix(bytes).ok()?;
+        let body = rest.get(..usize::try_from(header.length.get()).ok()?)?.to_vec();
+        let length = size_of::<Header>() + body.len();
+        Some((
+            Self { kind: Kind::from_repr(header.kind.get()), rank: header.rank.get(), body },
+            length,
+        ))
     }
 
-    /// The length of the text that follows, if this is a well-formed failure frame.
-    pub fn failure_length(&self) -> Option<usize> {
-        let length = usize::try_from(self.length.get()).ok()?;
-        (self.kind == FAILURE && length <= LONGEST_FAILURE).then_some(length)
-    }
-
-    fn new(kind: U32, length: usize) -> Self {
-        let length = U64::new(length as u64);
-        Self { kind, length }
+    /// The frame, unless it reports a failure.
+    pub fn checked(self) -> Result<Self, Failure> {
+        match self.kind {
+            Some(Kind::Failure) => Err(Failure {
+                reporter: Some(self.rank),
+                text: String::from_utf8_lossy(&self.body).into_owned(),
+            }),
+            _ => Ok(self),
+        }
     }
 }
 
-/// A whole data frame.
-pub fn data_frame(body: &[u8]) -> Vec<u8> {
-    [Header::data(body.len()).as_bytes(), body].concat()
+/// A whole frame.
+pub fn encode(kind: Kind, rank: Rank, body: &[u8]) -> Vec<u8> {
+    let (kind, rank, length) = ((kind as u32).into(), rank.into(), (body.len() as u64).into());
+    [Header { kind, rank, length }.as_bytes(), body].concat()
 }
 
-/// A whole failure frame, with as much of `text` as is allowed.
-pub fn failure_frame(text: &str) -> Vec<u8> {
-    let body = &text.as_bytes()[..text.len().min(LONGEST_FAILURE)];
-    [Header::new(FAILURE, body.len()).as_bytes(), body].concat()
+/// Why the job cannot start. Each rank passes it on to its neighbours in the tree.
+pub struct Failure {
+    /// The rank that found it, unless that is this one.
+    reporter: Option<Rank>,
+    text: String,
+}
+
+impl Failure {
+    /// The frame by which `sender` passes it on.
+    pub fn encode(&self, sender: Rank) -> Vec<u8> {
+        let body = &self.text.as_bytes()[..self.text.len().min(LONGEST_FAILURE)];
+        encode(Kind::Failure, self.reporter.unwrap_or(sender), body)
+    }
+}
+
+impl From<String> for Failure {
+    fn from(text: String) -> Self {
+        Self { reporter: None, text }
+    }
+}
+
+impl From<SetupError> for Failure {
+    fn from(error: SetupError) -> Self {
+        error.0.into()
+    }
+}
+
+impl From<Failure> for SetupError {
+    fn from(Failure { reporter, text }: Failure) -> Self {
+        match reporter {
+            Some(rank) => Self(format!("rank {rank} reports: {text}")),
+            None => Self(text),
+        }
+    }
 }

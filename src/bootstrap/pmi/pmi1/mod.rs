@@ -6,6 +6,7 @@ mod relay;
 mod tests;
 mod wire;
 
+use std::ops::Range;
 use std::time::{Duration, Instant};
 
 pub use self::address::{Address, is_offered};
@@ -73,12 +74,30 @@ impl Client {
         self.wire.ask(&request, "put_result").map(drop)
     }
 
-    fn get(&mut self, key: &str, piece: &mut [u8]) -> Result<(), SetupError> {
-        let reply =
-            self.wire.ask(&format!("get kvsname={} key={key}", self.store), "get_result")?;
-        hex::decode_to_slice(reply.get::<String>("value")?, piece)
-            .map_err(|_| reply.complain(&format!("gives a wrong value for {key}")))
+    /// A value is stored after its length, in as many pieces as that takes.
+    fn get(&mut self, name: &str, owner: Rank) -> Result<Vec<u8>, SetupError> {
+        let (mut bytes, mut index) = (Vec::new(), 0);
+        loop {
+            let key = key(name, owner, index);
+            let reply =
+                self.wire.ask(&format!("get kvsname={} key={key}", self.store), "get_result")?;
+            let wrong = || reply.complain(&format!("gives a wrong value for {key}"));
+            let piece = hex::decode(reply.get::<String>("value")?).map_err(|_| wrong())?;
+            bytes.extend(&piece);
+            let whole = bytes
+                .split_first_chunk()
+                .filter(|(len, value)| u32::from_le_bytes(**len) as usize == value.len());
+            match whole {
+                Some((_, value)) => return Ok(value.to_vec()),
+                None if piece.len() == self.piece_len => index += 1,
+                None => return Err(wrong()),
+            }
+        }
     }
+}
+
+fn key(name: &str, owner: Rank, index: usize) -> String {
+    format!("{name}-{owner}-{index}")
 }
 
 /// A launcher that listens on a port must first be told who is calling, and answers with its place.
@@ -90,36 +109,37 @@ fn introduce(wire: &mut Wire, id: u32) -> Result<Place, SetupError> {
     check_place(rank, size)
 }
 
-impl super::Client for Client {
+impl super::Store for Client {
     fn place(&self) -> Place {
         self.place
     }
 
-    fn allgather(
+    fn publish(
         &mut self,
         name: &str,
-        mine: &[u8],
+        mine: Option<&[u8]>,
         timeout: Duration,
-    ) -> Result<Vec<u8>, SetupError> {
-        let key = |rank: Rank, index: usize| format!("{name}-{rank}-{index}");
+    ) -> Result<(), SetupError> {
         self.wire.timeout = timeout;
-        for (index, piece) in mine.chunks(self.piece_len).enumerate() {
-            self.put(&key(self.place.rank, index), piece)?;
+        let stored = mine.map(|mine| [&(mine.len() as u32).to_le_bytes(), mine].concat());
+        for (index, piece) in stored.unwrap_or_default().chunks(self.piece_len).enumerate() {
+            self.put(&key(name, self.place.rank, index), piece)?;
         }
-        self.wire.ask("barrier_in", "barrier_out").cannot("meet the other ranks")?;
-        let mut all = Vec::new();
-        for rank in 0..self.place.size {
-            let start = all.len();
-            all.extend(mine);
-            if rank != self.place.rank {
-                for (index, piece) in all[start..].chunks_mut(self.piece_len).enumerate() {
-                    self.get(&key(rank, index), piece)?;
-                }
-            }
-        }
-        Ok(all)
+        self.wire.ask("barrier_in", "barrier_out").cannot("meet the other ranks").map(drop)
     }
 
+    fn read(
+        &mut self,
+        name: &str,
+        owners: Range<Rank>,
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, SetupError> {
+        self.wire.timeout = timeout;
+        owners.map(|owner| self.get(name, owner)).collect()
+    }
+}
+
+impl super::Client for Client {
     fn finalize(&mut self) {
         self.wire.timeout = self.wire.timeout.min(FINALIZE_TIMEOUT);
         // It fails if `MPI_Finalize` has finalized the shared connection already.

@@ -7,9 +7,15 @@ use std::os::unix::net::UnixStream;
 use std::sync::{Arc, Barrier};
 use std::thread;
 
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+
 use super::*;
-use crate::bootstrap::pmi::Client as _;
+use crate::bootstrap::Exchange;
+use crate::bootstrap::pmi::meeting::Meeting;
+use crate::bootstrap::pmi::{Client as _, Store as _};
+use crate::settings::Settings;
 use crate::sys::fd::Fd;
+use crate::sys::interfaces::{Filter, Selector};
 use crate::sys::lock::Lock;
 use crate::testing::pattern;
 
@@ -23,7 +29,8 @@ struct Launcher {
     quirk: Option<(&'static str, String)>,
     store: Lock<HashMap<String, String>>,
     barrier: Barrier,
-    heard: Lock<Vec<String>>,
+    /// The lines from each connection.
+    heard: Lock<Vec<Vec<String>>>,
 }
 
 impl Launcher {
@@ -54,10 +61,15 @@ impl Launcher {
 
     fn serve(&self, stream: impl Read + Write) {
         let (mut stream, mut line) = (BufReader::new(stream), String::new());
+        let connection = {
+            let mut heard = self.heard.lock();
+            heard.push(Vec::new());
+            heard.len() - 1
+        };
         while stream.read_line(&mut line).is_ok_and(|len| (1..1024).contains(&len)) {
             let words: HashMap<_, _> =
                 line.split_whitespace().filter_map(|word| word.split_once('=')).collect();
-            self.heard.lock().push(words["cmd"].into());
+            self.heard.lock()[connection].push(line.clone());
             let reply = match &self.quirk {
                 Some((command, reply)) if *command == words["cmd"] => reply.clone(),
                 _ => format!("cmd={}\n", self.answer(&words)),
@@ -106,16 +118,17 @@ fn run_job(value_room: usize, address: fn(&Arc<Launcher>, Rank) -> Address) {
             scope.spawn(move || {
                 let mut client = Client::connect(address, PATIENT).unwrap();
                 assert_eq!(client.place(), Place { rank, size: 3 });
-                for len in [0, 1, 31, 32, 700] {
+                for len in [0, 1, 27, 28, 700] {
                     let of = |rank| pattern(len + rank as usize, len);
-                    let all = client.allgather(&format!("round{len}"), &of(rank), PATIENT);
-                    assert_eq!(all, Ok((0..3).flat_map(of).collect()));
+                    let name = format!("round{len}");
+                    client.publish(&name, Some(&of(rank)), PATIENT).unwrap();
+                    assert_eq!(client.read(&name, 0..3, PATIENT), Ok((0..3).map(of).collect()));
                 }
                 client.finalize();
             });
         }
     });
-    assert_eq!(launcher.heard.lock().iter().filter(|&command| command == "finalize").count(), 3);
+    assert!(launcher.heard.lock().iter().all(|lines| lines.last().unwrap() == "cmd=finalize\n"));
 }
 
 #[test]
@@ -133,11 +146,61 @@ fn a_launcher_on_a_port_gives_the_place() {
     run_job(1024, Launcher::port);
 }
 
+/// Has `size` ranks meet and gather, each with the settings that it gets. It gives the most requests
+/// and the most bytes that any has sent the launcher, and whether they had a secret of their own.
+fn meet(size: u32, settings_of: fn(Rank) -> Settings) -> (usize, usize, bool) {
+    let launcher = Launcher::new(size, 1024, None);
+    let start = |rank: Rank| {
+        let address = launcher.inherited(rank);
+        thread::spawn(move || {
+            let client = Client::connect(address, PATIENT).unwrap();
+            let mut meeting = Meeting::open(client, "start".into(), &settings_of(rank)).unwrap();
+            for _ in 0..3 {
+                let all = meeting.allgather(&rank.to_le_bytes()).unwrap();
+                assert!(all.as_chunks().0.iter().copied().eq((0..size).map(u32::to_le_bytes)));
+            }
+            !meeting.secret().is_empty()
+        })
+    };
+    let ranks = Vec::from_iter((0..size).map(start));
+    let secrets = Vec::from_iter(ranks.into_iter().map(|rank| rank.join().unwrap()));
+    assert!(secrets.iter().all(|&has_one| has_one == secrets[0]));
+    let heard = launcher.heard.lock();
+    let most = |measure: fn(&Vec<String>) -> usize| heard.iter().map(measure).max().unwrap();
+    (most(Vec::len), most(|lines| lines.concat().len()), secrets[0])
+}
+
+fn on_loopback(_: Rank) -> Settings {
+    Settings { tcp_interfaces: Filter(vec![Selector::Name("lo".into())]), ..Settings::default() }
+}
+
+#[test]
+fn a_rank_asks_no_more_of_the_launcher_in_a_large_job_than_in_a_small_one() {
+    // All the ranks and their launcher share this process's descriptors.
+    let limit = getrlimit(Resource::Nofile);
+    setrlimit(Resource::Nofile, Rlimit { current: limit.maximum, ..limit }).unwrap();
+    let small = meet(16, on_loopback);
+    assert!(matches!(small, (5, ..600, true)), "{small:?}");
+    assert_eq!(meet(1024, on_loopback), small);
+}
+
+#[test]
+fn the_store_serves_if_the_root_cannot_listen() {
+    let nowhere = |_| Settings {
+        tcp_interfaces: Filter(vec![Selector::Name("absent0".into())]),
+        ..Settings::default()
+    };
+    assert!(matches!(meet(3, nowhere), (20, _, false)));
+}
+
 /// The error of rank 0 of 2, whose launcher answers `command` with `reply`.
 fn error_after(command: &'static str, reply: &str, timeout: Duration) -> String {
     let launcher = Launcher::new(2, 1024, Some((command, reply.into())));
     let mut client = Client::connect(launcher.port(0), PATIENT).map_err(|error| error.0);
-    let gather = |client: &mut Client| client.allgather("round", &[1, 2], timeout).unwrap_err().0;
+    let gather = |client: &mut Client| {
+        let published = client.publish("round", Some(&[1, 2]), timeout);
+        published.and_then(|()| client.read("round", 1..2, timeout)).unwrap_err().0
+    };
     client.as_mut().map_or_else(|error| error.clone(), gather)
 }
 
@@ -165,7 +228,7 @@ fn each_bad_reply_is_a_short_error_that_says_what_was_wrong() {
         ("get", "cmd=get_result rc=-1 msg=not_found value=0102\n", "not_found"),
         ("get", "cmd=get_result rc=0\n", "no valid value"),
         ("get", "cmd=get_result rc=0 value=01\n", "wrong value for round-1-0"),
-        ("get", "cmd=get_result rc=0 value=010203\n", "wrong value"),
+        ("get", "cmd=get_result rc=0 value=02000000010203\n", "wrong value"),
         ("get", "cmd=get_result rc=0 value=01é\n", "wrong value"),
     ] {
         let error = error_after(command, reply, PATIENT);

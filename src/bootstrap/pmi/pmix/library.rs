@@ -113,18 +113,23 @@ impl Pmix {
         unsafe { (self.0.PMIx_Finalize)(ptr::null(), 0) };
     }
 
-    /// Publishes `bytes`, and waits until every rank has published its own.
-    pub fn share(&self, name: &str, bytes: &[u8]) -> Result<(), Failure> {
+    /// Hands `bytes` to the launcher.
+    pub fn put(&self, name: &str, bytes: &[u8]) -> Result<(), Failure> {
         let bytes = Bytes { start: bytes.as_ptr().cast_mut(), len: bytes.len() };
         let mut value = Value { kind: BYTE_OBJECT, data: Data { bytes } };
-        let yes = Value { kind: BOOL, data: Data { flag: true } };
-        let collect = Info { key: key(COLLECT_DATA), flags: 0, value: yes };
-        // SAFETY: the value is only copied. A fence that names no process is among the whole job.
+        // SAFETY: the value is only copied.
         unsafe {
             check("PMIx_Put", (self.0.PMIx_Put)(GLOBAL, &key(name), &mut value))?;
-            check("PMIx_Commit", (self.0.PMIx_Commit)())?;
-            check("PMIx_Fence", (self.0.PMIx_Fence)(ptr::null(), 0, &collect, 1))
+            check("PMIx_Commit", (self.0.PMIx_Commit)())
         }
+    }
+
+    /// Waits for every rank, and brings what they have put to this host.
+    pub fn fence(&self) -> Result<(), Failure> {
+        let yes = Value { kind: BOOL, data: Data { flag: true } };
+        let collect = Info { key: key(COLLECT_DATA), flags: 0, value: yes };
+        // SAFETY: the directive is only read. A fence that names no process is among the whole job.
+        check("PMIx_Fence", unsafe { (self.0.PMIx_Fence)(ptr::null(), 0, &collect, 1) })
     }
 
     /// The number of ranks in the job of `me`.
@@ -134,7 +139,7 @@ impl Pmix {
         Ok(unsafe { answer.0.as_ref().data.uint32 })
     }
 
-    /// What `owner` has shared under `name`.
+    /// What `owner` has put under `name`.
     pub fn bytes(&self, owner: Process, name: &str) -> Result<Vec<u8>, Failure> {
         let answer = self.get(owner, name, BYTE_OBJECT)?;
         // SAFETY: `get` has checked which member this is, and its bytes live as long as the answer.

@@ -3,12 +3,14 @@
 mod library;
 
 use std::net::SocketAddr;
+use std::ops::Range;
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 use std::time::Duration;
 use std::{env, fs};
 
 use self::library::{Failure, Pmix, Process};
 use super::check_place;
+use crate::Rank;
 use crate::bootstrap::{Place, mpi, within};
 use crate::error::{Context, SetupError};
 use crate::sys::close_on_exec::{self, Inheritable};
@@ -58,32 +60,45 @@ impl Client {
     }
 }
 
-impl super::Client for Client {
+impl super::Store for Client {
     fn place(&self) -> Place {
         self.place
     }
 
-    fn allgather(
+    fn publish(
         &mut self,
         name: &str,
-        mine: &[u8],
+        mine: Option<&[u8]>,
         timeout: Duration,
-    ) -> Result<Vec<u8>, SetupError> {
-        let (me, size, name) = (self.me, self.place.size, name.to_owned());
-        let padded = [mine, &PADDING].concat();
-        let gathered = run_with_timeout(&self.pmix, timeout, move |pmix| {
-            pmix.share(&name, &padded)?;
-            (0..size).map(|rank| pmix.bytes(me.sibling(rank), &name)).collect()
+    ) -> Result<(), SetupError> {
+        let (name, padded) = (name.to_owned(), mine.map(|mine| [mine, &PADDING].concat()));
+        let published = run_with_timeout(&self.pmix, timeout, move |pmix| {
+            padded.iter().try_for_each(|padded| pmix.put(&name, padded))?;
+            pmix.fence()
         });
-        let parts: Vec<_> = gathered.cannot("meet the other ranks through PMIx")?;
-        let mut all = Vec::new();
-        for (rank, part) in parts.iter().enumerate() {
-            let theirs = part.strip_suffix(&PADDING).filter(|theirs| theirs.len() == mine.len());
-            all.extend(theirs.ok_or_else(|| SetupError(format!("rank {rank} is out of step")))?);
-        }
-        Ok(all)
+        published.cannot("meet the other ranks through PMIx")
     }
 
+    fn read(
+        &mut self,
+        name: &str,
+        owners: Range<Rank>,
+        timeout: Duration,
+    ) -> Result<Vec<Vec<u8>>, SetupError> {
+        let (me, name) = (self.me, name.to_owned());
+        let parts = run_with_timeout(&self.pmix, timeout, move |pmix| {
+            owners.map(|owner| pmix.bytes(me.sibling(owner), &name)).collect::<Result<Vec<_>, _>>()
+        });
+        let unpad = |part: Vec<u8>| {
+            part.strip_suffix(&PADDING).map(Vec::from).ok_or_else(|| "an entry is cut short".into())
+        };
+        parts
+            .and_then(|parts| parts.into_iter().map(unpad).collect())
+            .cannot("read the other ranks' entries through PMIx")
+    }
+}
+
+impl super::Client for Client {
     fn finalize(&mut self) {
         self.pmix.finalize();
     }
