@@ -4,7 +4,7 @@
 //! second choice only because Valgrind takes it for a use of the byte, which may be uninitialised.
 
 use std::io;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::AtomicU8;
 use std::sync::atomic::Ordering::Relaxed;
 
 use libc::{MADV_POPULATE_READ, MADV_POPULATE_WRITE};
@@ -66,15 +66,19 @@ fn page_of(address: usize) -> usize {
 }
 
 fn populates(address: usize, len: usize, advice: libc::c_int) -> bool {
-    static IS_HEEDED: AtomicBool = AtomicBool::new(false);
-    // An emulator may accept any advice and ignore it, even for page 0, which is never mapped.
-    if !IS_HEEDED.load(Relaxed) {
-        if advise(0, 1, advice) {
-            return false;
-        }
-        IS_HEEDED.store(true, Relaxed);
+    const UNKNOWN: u8 = 2;
+    static IS_HEEDED: AtomicU8 = AtomicU8::new(UNKNOWN);
+    if IS_HEEDED.load(Relaxed) == UNKNOWN {
+        IS_HEEDED.store(heeds_protection(advise).into(), Relaxed);
     }
-    advise(address, len, advice)
+    IS_HEEDED.load(Relaxed) == 1 && advise(address, len, advice)
+}
+
+/// Whether the advice fails for code, which is never writable. An emulator may accept any advice.
+/// Oracle's UEK5 and UEK6 kernels took these two numbers for `MADV_DOEXEC` and `MADV_DONTEXEC`, which
+/// ignore protection. The second, which is tried here, only clears a flag that code never has.
+fn heeds_protection(advise: fn(usize, usize, libc::c_int) -> bool) -> bool {
+    !advise(page_of as *const () as usize, 1, MADV_POPULATE_WRITE)
 }
 
 fn advise(address: usize, len: usize, advice: libc::c_int) -> bool {
@@ -110,6 +114,12 @@ mod tests {
         assert_eq!(rights(CONSTANT.as_ptr() as usize), (true, false));
         assert_eq!(rights(8), (false, false));
         assert_eq!(variable, [7; 8]);
+    }
+
+    #[test]
+    fn advice_that_only_needs_a_mapping_is_not_trusted() {
+        assert!(!heeds_protection(|address, len, _| is_mapped(address, len)));
+        assert!(heeds_protection(advise));
     }
 
     #[test]
