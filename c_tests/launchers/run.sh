@@ -35,6 +35,14 @@ missing_pmix_is_named() {
   refuses "has no function PMIx_Init" launch openmpi 1 env LD_LIBRARY_PATH=empty ./plain tcp
 }
 
+# pmix_store_is STORE VERSION: under a server that claims this version.
+pmix_store_is() {
+  # shellcheck disable=SC2016 # The rank's shell expands it.
+  COMMAND='echo ${PMIX_MCA_gds:-default}' launch openmpi 2 env -u PMIX_MCA_gds PMIX_VERSION="$2" \
+    ./with-openmpi pmi command mpi-init finalize mpi-finalize >store.log
+  printf '%s\n' "$1" "$1" | diff - store.log
+}
+
 photon_run_wins() {
   launch mpich 1 "$build/bin/photon-run" -n 2 ./plain tcp ring | grep -x 'ring 1/2'
 }
@@ -98,6 +106,8 @@ done
 check "openmpi: many exchanges in quick succession" many_starts_succeed
 check "openmpi: init after MPI_Finalize, once the launcher is known" rings 1 openmpi \
   ./with-openmpi pmi finalize mpi-init mpi-finalize pmi ring
+check "openmpi: the shared store of PMIx 5.0.2 is avoided" pmix_store_is hash 5.0.2
+check "openmpi: that of 5.0.10 is not" pmix_store_is default 5.0.10
 check "mpich: init after MPI_Finalize is explained" refuses "MPI_Finalize" \
   launch mpich 2 ./with-mpich pmi finalize mpi-init mpi-finalize pmi
 check "mpich: MPI afterwards, through the relay that Slurm needs" rings 2 mpich \

@@ -16,7 +16,7 @@ use crate::error::{Context, SetupError};
 use crate::sys::close_on_exec::{self, Inheritable};
 use crate::sys::dl::Scope;
 use crate::sys::signal_handlers::with_signals_kept;
-use crate::sys::thread;
+use crate::sys::{environment, thread};
 
 /// The `ds21` store of PMIx 4.2 loses entries that are only a few bytes long.
 const PADDING: [u8; 32] = [0; 32];
@@ -49,6 +49,7 @@ impl Client {
                  the launcher's own to LD_LIBRARY_PATH"
             ))
         })?);
+        avoid_broken_store();
         let before = Inheritable::list();
         let greeted = run_with_timeout(&pmix, timeout, |pmix| {
             let me = pmix.init()?;
@@ -105,6 +106,18 @@ impl super::Client for Client {
 
     fn blocks_mpi_init(&self) -> bool {
         mpi::will_need_pmix_alone()
+    }
+}
+
+/// The shared-memory store of servers 5.0.0 to 5.0.2 may mix up the keys of different hosts. It is
+/// also sized for the first fence, and aborts the server when a later one, such as MPI's, needs
+/// more. The client chooses the store, and PMIx's own remedy is this variable.
+fn avoid_broken_store() {
+    let version = env::var("PMIX_VERSION").unwrap_or_default();
+    let release = version.split(|it: char| it.is_ascii_alphabetic()).next();
+    if matches!(release, Some("5.0.0" | "5.0.1" | "5.0.2")) && env::var_os("PMIX_MCA_gds").is_none()
+    {
+        environment::set("PMIX_MCA_gds", "hash");
     }
 }
 
