@@ -45,7 +45,7 @@ pub struct RankListener {
     poller: Arc<Poller>,
     /// If it does not listen where `PHOTON_ROOT` says, the reason, for the end of an error message.
     remark: String,
-    /// How many descriptors it needs in all.
+    /// How many descriptors it needs at least.
     needed: u64,
     shortage: Option<String>,
     last_refusal: Option<String>,
@@ -107,7 +107,8 @@ impl RankListener {
             stay: job.settings.timeout,
             declines: false,
         };
-        let needed = u64::from(size.min(FAN_OUT + 1)) + sockets.len() as u64;
+        // Besides its children and one more caller, there are the poller and descriptors 0 to 2.
+        let needed = u64::from((size - 1).min(FAN_OUT + 1)) + sockets.len() as u64 + 4;
         let credentials = wire::credentials(job.place, job.secret, job.place.rank);
         let acceptor =
             Acceptor::new(Tokens::new(poller.clone(), 0), sockets, credentials, admission)?;
@@ -151,7 +152,7 @@ impl RankListener {
                     let error = io::Error::from_raw_os_error(cause.0);
                     // A limit that leaves no descriptor for each child is no passing shortage.
                     if !cause.is_shortage()
-                        || getrlimit(Resource::Nofile).current.is_some_and(|it| it <= self.needed)
+                        || getrlimit(Resource::Nofile).current.is_some_and(|it| it < self.needed)
                     {
                         return Err(error);
                     }
