@@ -30,9 +30,10 @@ pub mod tcp {
 }
 
 pub use crate::error::{Context, SetupError};
-pub use crate::settings::{Settings, VARIABLES, Variable};
+pub use crate::settings::{Settings, TransportKind, VARIABLES, Variable};
 pub use crate::sys::bytes::Destination;
 pub use crate::sys::heap::Heap;
+pub use crate::sys::quota::Quota;
 pub use crate::sys::random::bytes as random_bytes;
 pub use crate::transport::{Finding, Obstacle, survey};
 

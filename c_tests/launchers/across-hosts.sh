@@ -10,6 +10,9 @@ source c_tests/launchers/common.sh
 # More than rank 0 takes as its children.
 HOSTS=20
 
+# The hosts are to behave alike whatever adapters this machine has.
+export PHOTON_TRANSPORT=shm,tcp
+
 # across LAUNCHER RANKS COMMAND...: half of the ranks run on node1, and half on node2.
 across() {
   local -a launcher
@@ -79,6 +82,43 @@ root_stands_in_for_parents() {
   [[ $(grep -c "rank 0 takes the place of rank" parents.log) == $((HOSTS - 1 - 16)) ]]
 }
 
+# with-adapter COMMAND...: on node2, the kernel seems to drive an adapter that no library can open.
+cat >with-adapter <<'END'
+#!/bin/sh
+[ "$(hostname)" = node2 ] || exec "$@"
+exec unshare --mount sh -c 'mount -t tmpfs tmpfs /sys/class && mkdir -p /sys/class/infiniband/mlx5_0 && exec "$@"' - "$@"
+END
+chmod +x with-adapter
+
+unused_adapter_is_reported_once() {
+  across mpich 4 ./with-adapter env -u PHOTON_TRANSPORT ./plain pmi finalize | tee adapter.log
+  [[ $(wc -l <adapter.log) == 1 ]]
+  grep "^photon.0.: warning: . of 4 ranks use tcp between hosts.*rank 2 cannot use verbs" adapter.log
+  closes 1 4 across mpich 4 ./with-adapter ./plain pmi ring
+}
+
+# Both ranks seem to be in one cgroup that allows the time of a processor and a half.
+quota_is_noticed() {
+  mount -t tmpfs tmpfs /sys/fs/cgroup
+  trap 'umount /sys/fs/cgroup' EXIT
+  mkdir /sys/fs/cgroup/cpu
+  echo 150000 100000 | tee /sys/fs/cgroup/{,cpu/}cpu.max
+  for ranks in 1 2; do PHOTON_LOG=info timeout 60 "$build/bin/photon-run" -n $ranks ./plain tcp; done >quota.log 2>&1
+  [[ $(grep -c "waits sleep early" quota.log) == 2 ]]
+  grep "2 ranks share a quota of 1.5 processors" quota.log
+}
+
+info_describes_the_cluster() {
+  trap 'for host in node1 node2; do ip -netns $host link set eth0 mtu 1500; done' EXIT
+  for host in node1 node2; do ip -netns $host link set eth0 mtu 1400; done
+  across openmpi 4 taskset --cpu-list 0 "$build/bin/photon-info" --check | tee info.log
+  grep -x "  rank 0 on node1: shm to 1; tcp to 2-3" info.log
+  grep "^  node1, node2: .*Linux $(uname -r)" info.log
+  grep "^    tcp  *eth0, .*MTU 1400" info.log
+  grep "^  rank 3: processors 0,.* device eth0, address 198.51.100.2$" info.log
+  grep -E "^  rank 2 on node2 .eth0. to rank 0 on node1 .eth0. over tcp: [0-9.]+ us, put [1-9][0-9]* MB/s, get [1-9]" info.log
+}
+
 starts_with_no_network() { closes 1 40 unshare --net timeout 60 "$build/bin/photon-run" -n 40 ./plain tcp ring; }
 
 check "the programs compile" compiles
@@ -94,4 +134,7 @@ check "hosts with many bridges" starts_among_bridges
 check "more hosts than rank 0 has children" closes 1 $((2 * HOSTS)) by_hand ./plain tcp ring
 check "a firewall that leaves only PHOTON_ROOT open" root_stands_in_for_parents
 check "a host with no network" starts_with_no_network
+check "an adapter that goes unused is reported once" unused_adapter_is_reported_once
+check "a processor quota is noticed" quota_is_noticed
+check "photon-info --check describes the cluster" info_describes_the_cluster
 summarize "launchers across hosts"

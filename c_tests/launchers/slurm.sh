@@ -10,7 +10,7 @@ source c_tests/launchers/hosts.sh
 source c_tests/launchers/common.sh
 
 unset "${!SLURM_@}"
-export SLURM_CONF=$scratch/slurm.conf
+export SLURM_CONF=$scratch/slurm.conf PHOTON_TRANSPORT=shm,tcp
 export OMPI_MCA_pml=ob1 OMPI_MCA_btl=self,tcp OMPI_MCA_mpi_yield_when_idle=1 UCX_TLS=self,sm
 export OMPI_ALLOW_RUN_AS_ROOT=1 OMPI_ALLOW_RUN_AS_ROOT_CONFIRM=1
 

@@ -1,6 +1,7 @@
 //! Making start-up fail on every rank or on none.
 
 use super::Exchange;
+use crate::Rank;
 use crate::error::SetupError;
 
 /// The room that each rank has for its error.
@@ -23,14 +24,19 @@ fn share(exchange: &mut dyn Exchange, mine: Option<&SetupError>) -> Result<(), S
     let Some(first_failed) = failed.iter().position(|&flag| flag != 0) else {
         return Ok(());
     };
-    let mut text = mine.map_or(Vec::new(), |error| error.0.clone().into_bytes());
+    let text = text_of(exchange, first_failed as Rank, mine.map_or("", |error| &error.0))?;
+    Err(SetupError(format!("rank {first_failed} failed: {text}")))
+}
+
+/// The start of the text that `rank` gives. Collective.
+pub fn text_of(exchange: &mut dyn Exchange, rank: Rank, mine: &str) -> Result<String, SetupError> {
+    let mut text = mine.as_bytes().to_vec();
     text.resize(TEXT_BYTES, 0);
     let texts = exchange.allgather(&text)?;
-    let text = texts.chunks(TEXT_BYTES).nth(first_failed).unwrap_or_default();
+    let text = texts.chunks(TEXT_BYTES).nth(rank as usize).unwrap_or_default();
     // Truncation may have split the last character, so only the valid prefix is used.
     let text = text.utf8_chunks().next().map_or("", |chunk| chunk.valid());
-    let text = text.trim_end_matches('\0');
-    Err(SetupError(format!("rank {first_failed} failed: {text}")))
+    Ok(text.trim_end_matches('\0').into())
 }
 
 #[cfg(test)]

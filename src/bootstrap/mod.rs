@@ -13,7 +13,7 @@ mod tcp;
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-pub use agreement::agree;
+pub use agreement::{agree, text_of};
 pub use pmi::leave_launcher;
 
 use crate::Rank;

@@ -2,9 +2,12 @@
 
 use std::ffi::CStr;
 use std::io;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use crate::secret::Secret;
+use crate::settings::TransportKind::{Fabric, Verbs};
 use crate::sys::listener::Listener;
 use crate::sys::stream::Traffic;
 use crate::transport::Selection;
@@ -84,6 +87,7 @@ impl Directory {
 }
 
 pub fn log_notice(notice: Notice) {
+    static HAS_WARNED: AtomicBool = AtomicBool::new(false);
     match notice {
         Notice::Rejected { why, .. } => log!(Debug, "dropped a connection: {why}"),
         Notice::Shortage { cause, .. } => log!(Info, "other ranks must wait to connect: {cause}"),
@@ -110,6 +114,15 @@ pub fn log_notice(notice: Notice) {
                 ),
                 None => log!(Info, "rank {peer} has had the connection made again, by {now}"),
             }
+        }
+        // A pair learns this only when it connects, so rank 0 cannot say it for the job.
+        Notice::TransportFailed { peer, kind: kind @ (Verbs | Fabric), path: None, why }
+            if !HAS_WARNED.swap(true, Relaxed) =>
+        {
+            log!(
+                Warn,
+                "{kind} does not reach rank {peer}: {why}; PHOTON_LOG=info shows any others"
+            );
         }
         Notice::TransportFailed { peer, kind, path: None, why } => {
             log!(Info, "{kind} does not reach rank {peer}: {why}");

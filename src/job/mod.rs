@@ -10,6 +10,7 @@ mod collective;
 mod completion;
 mod direct;
 mod directory;
+mod fallback;
 mod flow;
 mod flush;
 mod id;

@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 use super::directory::Directory;
-use super::{Job, Limits};
+use super::{Job, Limits, fallback};
 use crate::bootstrap::{Exchange, agree};
 use crate::error::{Context, OsError, SetupError};
 use crate::memory::Registry;
@@ -16,6 +16,7 @@ use crate::settings::{Preferences, Settings};
 use crate::sys::host::{self, Processors};
 use crate::sys::listener::Listener;
 use crate::sys::poller::Doorbell;
+use crate::sys::quota::Quota;
 use crate::sys::{heap, random, retry};
 use crate::transport::{Locality, Placement, Selection, SocketNeed};
 use crate::wireup::{Address, Callers, Network, PortChoice, RankSockets};
@@ -34,6 +35,7 @@ struct RankInfo {
     boot_id: [u8; 16],
     network_namespace: U64,
     processors: Processors,
+    quota: Quota,
     /// How many IP addresses it would offer to other hosts.
     host_count: U16,
 }
@@ -46,6 +48,7 @@ impl RankInfo {
             boot_id: host::boot_id(),
             network_namespace: host::network_namespace().into(),
             processors: Processors::allowed(),
+            quota: Quota::of_this_process(),
             host_count: (network.choose(false).len() as u16).into(),
         })
     }
@@ -118,6 +121,9 @@ impl Job {
         );
         let (RankSockets { listeners, address }, transports) = agree(exchange, opened)?;
         let addresses = gather_addresses(exchange, &address, &ranks)?;
+        if is_spread {
+            fallback::report(exchange, &transports)?;
+        }
 
         // An exchange that may be overheard has a secret of its own, which it never sent.
         let secret = Secret::new(exchange.secret()).derive(&[b"job", &ranks[0].nonce]);
@@ -274,7 +280,14 @@ fn launch(
     })?;
     // Listening cannot be tried again, so this has kept the one descriptor that it needs.
     drop(placeholder);
-    job.worker.crowding = crate::rma::Crowding::new(neighbours().count() > processors.count());
+    let sharers = neighbours().filter(|info| info.quota == ours.quota).count();
+    job.worker.crowding = match ours.quota.processors().filter(|&quota| sharers as f64 > quota) {
+        Some(quota) => {
+            log!(Info, "waits sleep early: {sharers} ranks share a quota of {quota} processors");
+            rma::Crowding::over_quota()
+        }
+        None => rma::Crowding::new(neighbours().count() > processors.count()),
+    };
     rma::with_wireup(&job, |wireup, _| job.directory.listen(listeners, wireup))?;
     let job = Arc::new(job);
     rma::start_progress_thread(&job).map(|()| job)

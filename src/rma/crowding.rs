@@ -41,6 +41,8 @@ const YIELDS_TO_FORGET: u32 = 4;
 pub struct Crowding {
     /// The host had more ranks than processors when the job began.
     is_known: bool,
+    /// The ranks could use more processor time than their cgroup allows.
+    is_over_quota: bool,
     /// How many more yields it takes to forget the latest brief turn.
     memory: AtomicU32,
 }
@@ -48,7 +50,19 @@ pub struct Crowding {
 impl Crowding {
     /// That of a host which has more busy threads than processors, if that `is_known`.
     pub fn new(is_known: bool) -> Self {
-        Self { is_known, memory: AtomicU32::new(if is_known { YIELDS_TO_FORGET } else { 0 }) }
+        let memory = AtomicU32::new(if is_known { YIELDS_TO_FORGET } else { 0 });
+        Self { is_known, is_over_quota: false, memory }
+    }
+
+    /// That of ranks which could use more processor time than their cgroup allows.
+    pub fn over_quota() -> Self {
+        Self { is_over_quota: true, ..Self::new(true) }
+    }
+
+    /// Whether a wait should sleep rather than go on yielding. With a processor to spare, a yield
+    /// returns at once and uses up the quota as spinning does.
+    pub fn is_over_quota(&self) -> bool {
+        self.is_over_quota
     }
 
     /// Whether a wait should yield rather than spin.

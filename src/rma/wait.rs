@@ -80,7 +80,9 @@ pub fn poll_until<T>(
         }
         match now - *idle_since.get_or_insert(now) {
             idle if idle < SPIN && !worker.crowding.is_crowded() => {}
-            idle if idle < YIELD => between_polls(|| worker.crowding.yield_now()),
+            idle if idle < SPIN || (idle < YIELD && !worker.crowding.is_over_quota()) => {
+                between_polls(|| worker.crowding.yield_now());
+            }
             _ => {
                 match sleep(client, waiters, timeout.map(|timeout| started + timeout), &mut attempt)
                 {

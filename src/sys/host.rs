@@ -28,6 +28,12 @@ pub fn linux_version() -> (u32, u32) {
     (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0))
 }
 
+/// Whether the kernel drives an RDMA or a Slingshot adapter, usable or not.
+pub fn has_adapter() -> bool {
+    let has_entry = |class| fs::read_dir(class).is_ok_and(|mut entries| entries.next().is_some());
+    ["/sys/class/infiniband", "/sys/class/cxi"].into_iter().any(has_entry)
+}
+
 /// A set of processors.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(transparent)]

@@ -25,6 +25,7 @@ pub mod pages;
 pub mod poller;
 pub mod ports;
 pub mod protection;
+pub mod quota;
 pub mod random;
 pub mod resolve;
 pub mod retry;

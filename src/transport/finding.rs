@@ -9,6 +9,8 @@ pub struct Finding {
     pub kind: TransportKind,
     /// The device or interface, with its address, unless the finding is of the whole transport.
     pub device: Option<String>,
+    /// The largest packet of an RDMA port, in bytes.
+    pub mtu: Option<u32>,
     /// What keeps it from being used, if anything does.
     pub obstacle: Option<Obstacle>,
 }
@@ -25,7 +27,7 @@ pub struct Obstacle {
 impl Finding {
     /// One that can be used.
     pub fn usable(kind: TransportKind, device: Option<String>) -> Self {
-        Self { kind, device, obstacle: None }
+        Self { kind, device, mtu: None, obstacle: None }
     }
 
     /// The same, but that it cannot.

@@ -58,6 +58,8 @@ pub struct Selection {
     pinner: Option<Arc<dyn Pinner>>,
     /// Why each of the others could not be had.
     failures: Vec<String>,
+    /// The same for the adapters of a job alone, and whether rank 0 warns of one of its own.
+    adapter_failures: (Vec<String>, bool),
 }
 
 /// Whether the environment leaves no doubt that `kind` is to be used.
@@ -106,9 +108,12 @@ impl Selection {
                         return Err(SetupError(failure));
                     }
                     log!(Info, "{failure}");
-                    warnings.extend(
-                        (is_listed || preferences.backend == Some(kind)).then(|| failure.clone()),
-                    );
+                    let is_asked_for = is_listed || preferences.backend == Some(kind);
+                    warnings.extend(is_asked_for.then(|| failure.clone()));
+                    if matches!(kind, Verbs | Fabric) {
+                        selection.adapter_failures.0.push(failure.clone());
+                        selection.adapter_failures.1 |= is_asked_for;
+                    }
                     selection.failures.push(failure);
                 }
             }
@@ -218,6 +223,17 @@ impl Selection {
     /// The transports, best first.
     pub fn iter(&self) -> impl Iterator<Item = &Arc<dyn Transport>> + Clone {
         self.transports.iter()
+    }
+
+    /// Why the rank has no adapter, if it has looked for one.
+    pub fn adapter_failure(&self) -> Option<String> {
+        let has_one = self.iter().any(|it| matches!(it.kind(), Verbs | Fabric));
+        Some(self.adapter_failures.0.join("; ")).filter(|causes| !has_one && !causes.is_empty())
+    }
+
+    /// On rank 0, whether it has warned that an adapter which was asked for cannot be had.
+    pub fn has_warned_of_adapter(&self) -> bool {
+        self.adapter_failures.1
     }
 
     /// What must pin the registrations.

@@ -154,14 +154,17 @@ CASE(init_fails_on_a_machine_without_a_device, .transports = "verbs", .may_print
     check_contains(photon_last_error(), "RDMA device");
 }
 
-CASE(unusable_device_is_passed_over_in_silence_unless_named, EXACTLY(4), .transports = "shm,verbs",
+CASE(unusable_device_costs_the_job_one_warning_unless_named, EXACTLY(4), .transports = "shm,verbs",
      .adapter = "unusable", .only_by_name = true, .may_print = true) {
     unsetenv("PHOTON_TRANSPORT");
     capture_messages();
     start();
     check_traffic();
     finalize();
-    CHECK_EQ(count_lines(captured_messages()), 0);
+    const char *said = captured_messages();
+    CHECK_EQ(count_lines(said), my_rank == 0);
+    if (my_rank == 0)
+        check_contains(said, "is not active");
 
     struct photon_config_t config = default_config();
     setenv("PHOTON_TRANSPORT", "verbs", true);

@@ -70,6 +70,12 @@ fn a_check_gives_the_path_of_each_pair() {
         let pair = |ranks| json!({ "ranks": ranks, "path": path, "error": null });
         assert_eq!(document["pairs"], json!([[0, 1], [1, 2], [2, 0]].map(pair)));
         assert_eq!(document["ok"], true);
+        let speed = &document["speeds"][0];
+        assert_eq!((&speed["ranks"], &speed["path"]), (&json!([0, 1]), &json!(path)));
+        for figure in ["latency_us", "put_mb_per_s", "get_mb_per_s"] {
+            assert!(speed[figure].as_f64().is_some_and(|it| it > 0.0), "{speed}");
+        }
+        assert_eq!(document["settings"]["PHOTON_SECRET"], "(hidden)");
     }
 }
 

@@ -28,6 +28,7 @@ fn examine(port: &Port, settings: &Settings) -> Finding {
     let address =
         gid.as_ref().map_or(String::new(), |gid| format!(" GID {} ({})", gid.index, gid.address));
     let finding = Finding::usable(TransportKind::Verbs, Some(format!("{port}{address}")));
+    let finding = Finding { mtu: (1..=5).contains(&port.mtu).then(|| 128 << port.mtu), ..finding };
     if let Some(obstacle) = &port.obstacle {
         return finding
             .but(format!("it {obstacle}"), "check its cable, its subnet manager and its driver");

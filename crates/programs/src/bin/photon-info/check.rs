@@ -10,12 +10,12 @@ use std::time::Duration;
 use photon::Rank;
 use photon::internals::bootstrap::{self, Exchange, Method, agree};
 use photon::internals::log::{self, Level};
-use photon::internals::{Context, Destination, Settings, SetupError};
+use photon::internals::{Context, Destination, Settings, SetupError, VARIABLES};
 use serde_json::{Value, from_value, json};
 
 use crate::job::{Direction, Job, Window};
 use crate::report::{Pair, Report};
-use crate::{Format, complain, plan};
+use crate::{Format, complain, host, placement, plan, speed};
 
 /// Transports move short, medium and long data in different ways.
 const LENGTHS: [usize; 3] = [8, 4000, 100_000];
@@ -42,14 +42,16 @@ pub fn run(format: Format) -> Result<ExitCode, SetupError> {
     let exchange = &mut *bootstrap::open(Method::Tcp, None, &settings)?;
 
     let pairs = try_partners(&mut job, exchange, timeout)?;
-    let name = rustix::system::uname().nodename().to_string_lossy().into_owned();
     let mut report = Report::default();
-    for (rank, entry) in (0..).zip(gather(exchange, &json!([name, pairs]))?) {
-        let (host, pairs): (_, Vec<Outcome>) = from_value(entry).cannot("read a rank's results")?;
-        report.hosts.push(host);
+    for (rank, entry) in (0..).zip(gather(exchange, &json!([placement::of_rank(&job), pairs]))?) {
+        let (place, pairs): (Value, Vec<Outcome>) =
+            from_value(entry).cannot("read a rank's results")?;
+        report.hosts.push(place["host"].as_str().unwrap_or_default().into());
+        report.ranks.push(place);
         let pair = |(peer, path, error)| Pair { ranks: [rank, peer], path, error };
         report.pairs.extend(pairs.into_iter().map(pair));
     }
+    add_details(&mut report, &mut job, exchange, &Settings { timeout, ..settings })?;
 
     // Launchers end a job at its first failure, so no rank leaves before the report is out.
     let printed = if exchange.rank() == 0 { format.print(&report) } else { Ok(()) };
@@ -58,6 +60,52 @@ pub fn run(format: Format) -> Result<ExitCode, SetupError> {
     // Otherwise mpiexec takes our status for a crash, and adds its own words to the report.
     bootstrap::leave_launcher();
     Ok(if report.failures().count() == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+/// Describes the hosts, and times the paths between them unless a pair has failed. Collective.
+fn add_details(
+    report: &mut Report,
+    job: &mut Job,
+    exchange: &mut dyn Exchange,
+    settings: &Settings,
+) -> Result<(), SetupError> {
+    let hosts = plan::by_host(&report.hosts);
+    let devices =
+        Vec::from_iter(report.ranks.iter().map(|it| it["device"].as_str().unwrap_or_default()));
+    let turns =
+        if report.failures().count() == 0 { plan::turns(&hosts, &devices) } else { Vec::new() };
+    let speeds = speed::measure(job, exchange, &turns, settings.timeout)?;
+
+    let use_network =
+        report.pairs.iter().any(|pair| !matches!(pair.path.as_deref(), Some("shm" | "self")));
+    let machine = hosts.iter().find(|ranks| ranks[0] == exchange.rank()).map(|ranks| {
+        let used = Vec::from_iter(ranks.iter().map(|&rank| devices[rank as usize]));
+        placement::of_host(settings, use_network, &used)
+    });
+    let mut kinds = Vec::<(Value, Vec<&String>)>::new();
+    for (host, entry) in report.hosts.iter().zip(gather(exchange, &json!([machine, speeds]))?) {
+        let (machine, speeds): (Value, Vec<Value>) =
+            from_value(entry).cannot("read a rank's details")?;
+        report.speeds.extend(speeds);
+        match kinds.iter_mut().find(|(kind, _)| *kind == machine) {
+            Some((_, alike)) => alike.push(host),
+            None if machine.is_null() => {}
+            None => kinds.push((machine, vec![host])),
+        }
+    }
+    for (mut machine, alike) in kinds {
+        machine["hosts"] = json!(alike);
+        report.machines.push(machine);
+    }
+    for speed in report.speeds.iter().filter(|speed| !speed["error"].is_null()) {
+        let failure = from_value(json!([speed["ranks"], speed["path"], speed["error"]]));
+        let (ranks, path, error) = failure.cannot("read a rank's details")?;
+        let failed = Pair { ranks, path, error };
+        report.pairs.retain(|pair| !pair.ranks.iter().all(|rank| failed.ranks.contains(rank)));
+        report.pairs.push(failed);
+    }
+    report.settings = VARIABLES.iter().filter_map(|it| Some((it.name, host::value(it)?))).collect();
+    Ok(())
 }
 
 /// A partner, the path to it if there is one, and what went wrong.
@@ -125,7 +173,7 @@ fn pattern(owner: Rank, offset: usize, len: usize) -> Vec<u8> {
 }
 
 /// Every rank's value, whatever their lengths. Collective.
-fn gather(exchange: &mut dyn Exchange, ours: &Value) -> Result<Vec<Value>, SetupError> {
+pub fn gather(exchange: &mut dyn Exchange, ours: &Value) -> Result<Vec<Value>, SetupError> {
     let mut text = ours.to_string().into_bytes();
     let lengths = exchange.allgather(&(text.len() as u32).to_le_bytes())?;
     let lengths = lengths.as_chunks().0.iter().map(|&len| u32::from_le_bytes(len) as usize);

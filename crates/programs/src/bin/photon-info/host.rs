@@ -25,7 +25,7 @@ impl Host {
 }
 
 /// What may be shown of the variable's value, if it has one.
-fn value(variable: &Variable) -> Option<String> {
+pub fn value(variable: &Variable) -> Option<String> {
     match env::var_os(variable.name)?.to_string_lossy().trim() {
         "" => None,
         _ if variable.is_secret() => Some("(hidden)".into()),
@@ -51,7 +51,7 @@ impl Display for Host {
         writeln!(out, "\nTransports")?;
         // Devices that share an obstacle have it explained once, after the last of them.
         for alike in self.findings.chunk_by(|a, b| a.kind == b.kind && a.obstacle == b.obstacle) {
-            for Finding { kind, device, obstacle } in alike {
+            for Finding { kind, device, obstacle, .. } in alike {
                 let state = if obstacle.is_none() { "usable" } else { "not usable" };
                 let line = format!("  {kind:8}{state:12}{}", device.as_deref().unwrap_or_default());
                 writeln!(out, "{}", line.trim_end())?;
@@ -74,7 +74,7 @@ impl Document for Host {
                 "help": help(variable),
             })
         };
-        let transport = |Finding { kind, device, obstacle }: &Finding| {
+        let transport = |Finding { kind, device, obstacle, .. }: &Finding| {
             json!({
                 "name": kind.to_string(),
                 "device": device,

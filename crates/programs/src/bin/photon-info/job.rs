@@ -1,6 +1,7 @@
 //! The C interface, which the check goes through as a program would.
 
 use std::ffi::{CStr, c_int};
+use std::net::Ipv6Addr;
 use std::ptr;
 use std::time::Duration;
 
@@ -11,6 +12,9 @@ use photon::internals::abi::{self, photon_get_with_completion, photon_put_with_c
 
 /// Registered memory, in a form that can be sent to other ranks: its address and its key.
 pub type Window = (usize, u64, u64);
+
+/// A peer, its window, and an offset in that.
+pub type Remote = (Rank, Window, usize);
 
 /// Which way a transfer goes.
 #[derive(Clone, Copy)]
@@ -68,52 +72,106 @@ impl Job {
         }
     }
 
-    /// Copies between `local`, which is exposed, and `offset` in the peer's window, and waits.
+    /// The name and the address of what this rank sends to the farthest ranks through.
+    pub fn device(&self) -> Option<(String, String)> {
+        let (mut name, mut gid) = (ptr::null_mut(), photon_addr_t { raw: [0; 16] });
+        // SAFETY: there is room for the pointer and the address. The name lasts as long as the job.
+        unsafe {
+            check(abi::photon_get_dev_name(&mut name)).ok()?;
+            check(abi::photon_get_dev_addr(libc::AF_INET6, &mut gid)).ok()?;
+            let address = Ipv6Addr::from(gid.raw).to_canonical();
+            Some((CStr::from_ptr(name).to_string_lossy().into_owned(), address.to_string()))
+        }
+    }
+
+    /// Copies between `local`, which is exposed, and the `remote` place, and waits.
     pub fn transfer(
         &mut self,
         direction: Direction,
         local: Destination<'static>,
-        (peer, (address, key0, key1), offset): (Rank, Window, usize),
+        remote: Remote,
         timeout: Duration,
     ) -> Result<(), String> {
-        let (peer, size) = (peer.cast_signed(), local.len() as u64);
-        let mut here =
-            photon_buffer_t { addr: local.as_source().address(), size, ..Default::default() };
-        let priv_ = photon_buffer_priv_t { key0, key1 };
-        let mut there = photon_buffer_t { addr: address + offset, size, priv_ };
-        let post = match direction {
-            Direction::Put => photon_put_with_completion,
-            Direction::Get => photon_get_with_completion,
-        };
-        self.transfers += 1;
-        let id = photon_cid { value: self.transfers, size: 0 };
-        // SAFETY: the descriptors are readable, and the local memory lives for ever.
-        check(unsafe { post(peer, size, &mut here, &mut there, id, id, PHOTON_REQ_PWC_NO_RCE) })?;
-        match next_completion(peer, timeout)? {
-            Some(completed) if completed == id.value => Ok(()),
-            Some(completed) => Err(format!("transfer {} completed as {completed}", id.value)),
-            None => Err("a transfer did not complete within PHOTON_TIMEOUT".into()),
+        let id = self.post(direction, local, remote)?;
+        match self.next_completion(remote.0, timeout)? {
+            completed if completed == id => Ok(()),
+            completed => Err(format!("transfer {id} completed as {completed}")),
         }
+    }
+
+    /// Starts such a copy, and gives its local id.
+    pub fn post(
+        &mut self,
+        direction: Direction,
+        local: Destination<'static>,
+        remote: Remote,
+    ) -> Result<u64, String> {
+        self.transfers += 1;
+        post(direction, local, remote, self.transfers, PHOTON_REQ_PWC_NO_RCE)
+            .map(|()| self.transfers)
+    }
+
+    /// Starts a put that gives the peer this `id`, and us none.
+    pub fn put_with_id(
+        &self,
+        local: Destination<'static>,
+        remote: Remote,
+        id: u64,
+    ) -> Result<(), String> {
+        post(Direction::Put, local, remote, id, PHOTON_REQ_PWC_NO_LCE)
+    }
+
+    /// Waits for the next local id of a transfer with `peer`.
+    pub fn next_completion(&self, peer: Rank, timeout: Duration) -> Result<u64, String> {
+        wait(peer, PHOTON_PROBE_EVQ, timeout)
+    }
+
+    /// Waits for the next remote id from `peer`.
+    pub fn next_id(&self, peer: Rank, timeout: Duration) -> Result<u64, String> {
+        wait(peer, PHOTON_PROBE_LEDGER, timeout)
     }
 }
 
-fn next_completion(peer: c_int, timeout: Duration) -> Result<Option<u64>, String> {
+fn post(
+    direction: Direction,
+    local: Destination<'static>,
+    (peer, (address, key0, key1), offset): Remote,
+    id: u64,
+    flags: c_int,
+) -> Result<(), String> {
+    let (peer, size) = (peer.cast_signed(), local.len() as u64);
+    let mut here =
+        photon_buffer_t { addr: local.as_source().address(), size, ..Default::default() };
+    let priv_ = photon_buffer_priv_t { key0, key1 };
+    let mut there = photon_buffer_t { addr: address + offset, size, priv_ };
+    let post = match direction {
+        Direction::Put => photon_put_with_completion,
+        Direction::Get => photon_get_with_completion,
+    };
+    let id = photon_cid { value: id, size: 0 };
+    // SAFETY: the descriptors are readable, and the local memory lives for ever.
+    check(unsafe { post(peer, size, &mut here, &mut there, id, id, flags) })
+}
+
+fn wait(peer: Rank, queue: c_int, timeout: Duration) -> Result<u64, String> {
     let (mut found, mut id, mut source) = (0, photon_cid::default(), 0);
     let milliseconds = timeout.as_millis().try_into().unwrap_or(-1);
     // SAFETY: the outputs are writable or optional.
     check(unsafe {
         abi::photon_wait_completion(
-            peer,
+            peer.cast_signed(),
             &mut found,
             ptr::null_mut(),
             &mut id,
             &mut source,
             None,
-            PHOTON_PROBE_EVQ,
+            queue,
             milliseconds,
         )
     })?;
-    Ok((found != 0).then_some(id.value))
+    (found != 0)
+        .then_some(id.value)
+        .ok_or("a transfer did not complete within PHOTON_TIMEOUT".into())
 }
 
 impl Drop for Job {

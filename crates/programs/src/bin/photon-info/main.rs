@@ -1,10 +1,13 @@
 //! `photon-info`: says what the library would do on this host, and checks a job's connections.
 
 mod check;
+mod details;
 mod host;
 mod job;
+mod placement;
 mod plan;
 mod report;
+mod speed;
 
 use std::ffi::OsString;
 use std::fmt::Display;
@@ -28,7 +31,8 @@ with the remedy for each that cannot be used.
 
 Options:
   --check        join the job that photon-run, mpirun, mpiexec or srun started,
-                 move verified data between its ranks, and show each pair's path
+                 move verified data between its ranks, and show each pair's path,
+                 each host's adapters, each rank's place, and speeds between hosts
   --json         print the same as one JSON object
   -h, --help     print this and exit
   -V, --version  print the version and exit

@@ -33,6 +33,12 @@ pub struct Report {
     /// The name of each rank's host.
     pub hosts: Vec<String>,
     pub pairs: Vec<Pair>,
+    /// Those that rank 0 has been given, by name.
+    pub settings: BTreeMap<&'static str, String>,
+    /// These three are as the JSON has them.
+    pub ranks: Vec<Value>,
+    pub machines: Vec<Value>,
+    pub speeds: Vec<Value>,
 }
 
 impl Report {
@@ -41,7 +47,7 @@ impl Report {
         self.pairs.iter().filter_map(|pair| Some((pair, pair.error.as_ref()?)))
     }
 
-    fn is_complete(&self) -> bool {
+    pub fn is_complete(&self) -> bool {
         self.hosts.len() <= LARGEST_COMPLETE as usize
     }
 
@@ -86,12 +92,12 @@ impl Report {
     }
 }
 
-fn count(number: usize, noun: &str) -> String {
+pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// Ranks as in `0-3,6`.
-fn runs(ranks: &BTreeSet<Rank>) -> String {
+/// Numbers as in `0-3,6`.
+pub fn runs(ranks: &BTreeSet<Rank>) -> String {
     let ranks: Vec<_> = ranks.iter().collect();
     let runs = ranks.chunk_by(|&a, &b| a + 1 == *b).map(|run| match run {
         [first, .., last] => format!("{first}-{last}"),
@@ -106,6 +112,7 @@ impl Display for Report {
         let (ranks, hosts) = (count(self.hosts.len(), "rank"), count(hosts, "host"));
         writeln!(out, "Photon {VERSION}: {ranks} on {hosts}")?;
         if self.is_complete() { self.write_ranks(out) } else { self.write_totals(out) }?;
+        self.write_details(out)?;
         self.write_verdict(out)
     }
 }
@@ -120,6 +127,10 @@ impl Document for Report {
             "all_pairs": self.is_complete(),
             "hosts": self.hosts,
             "pairs": self.pairs.iter().map(pair).collect::<Value>(),
+            "settings": self.settings,
+            "ranks": self.ranks,
+            "machines": self.machines,
+            "speeds": self.speeds,
         })
     }
 }
@@ -140,6 +151,7 @@ mod tests {
         Report {
             hosts: (0..size).map(|rank| format!("node{}", rank / 2)).collect(),
             pairs: (0..size).flat_map(pairs).collect(),
+            ..Report::default()
         }
     }
 
