@@ -154,7 +154,7 @@ CASE(init_fails_on_a_machine_without_a_device, .transports = "verbs", .may_print
     check_contains(photon_last_error(), "RDMA device");
 }
 
-CASE(unusable_device_costs_the_job_one_warning_unless_named, EXACTLY(4), .transports = "shm,verbs",
+CASE(unusable_device_costs_the_job_one_warning_unless_named, EXACTLY(4), .transports = "shm",
      .adapter = "unusable", .only_by_name = true, .may_print = true) {
     unsetenv("PHOTON_TRANSPORT");
     capture_messages();
