@@ -28,7 +28,7 @@ $(SANITIZED): $(BUILD)/conformance-%: $(SANITIZED_SOURCES) $(CONFORMANCE_HEADERS
 $(BUILD)/verbs-shim.so: $(wildcard $(CONFORMANCE_DIR)/shim/*.c) $(CONFORMANCE_HEADERS) | $(STAGED)
 	$(CONFORMANCE_CC) -shared -fPIC $(LDFLAGS) $(filter %.c,$^) -ldl -o $@
 
-FABRIC_WRAPPER_SOURCES := $(patsubst %,$(CONFORMANCE_DIR)/fabric/%.c,wrapper regions disorder)
+FABRIC_WRAPPER_SOURCES := $(patsubst %,$(CONFORMANCE_DIR)/fabric/%.c,wrapper regions disorder device)
 FABRIC_STAND_INS := $(patsubst %,$(BUILD)/fabric-%.so,wrapper stub stub-incomplete dawdle)
 
 $(BUILD)/fabric-wrapper.so: $(FABRIC_WRAPPER_SOURCES) $(CONFORMANCE_HEADERS) | $(STAGED)

@@ -87,9 +87,12 @@ impl Selection {
     ) -> Result<Self, SetupError> {
         let allowed = settings.transports.clone().unwrap_or_else(|| {
             let mut all = TransportKind::ALL.to_vec();
-            all.sort_by_key(|&kind| {
-                (kind != TransportKind::Shm, Some(kind) != preferences.backend)
-            });
+            // Programs name the verbs backend whatever their cluster has.
+            let preferred = match preferences.backend {
+                None | Some(Verbs) if fabric::precedes_verbs(settings) => Some(Fabric),
+                other => other,
+            };
+            all.sort_by_key(|&kind| (kind != TransportKind::Shm, Some(kind) != preferred));
             all
         });
         let (is_spread, is_listed) = (placement.is_spread, settings.transports.is_some());
@@ -97,7 +100,9 @@ impl Selection {
         for &kind in &allowed {
             // On one host an adapter, and the pinning that comes with it, is only for the asking.
             let is_needed = is_spread || (is_listed && selection.transports.is_empty());
-            if matches!(kind, Verbs | Fabric) && (!is_needed || selection.pinner.is_some()) {
+            let has_adapter = selection.pinner.is_some()
+                || (!is_listed && selection.iter().any(|it| it.kind() == Fabric));
+            if matches!(kind, Verbs | Fabric) && (!is_needed || has_adapter) {
                 continue;
             }
             match selection.open(kind, placement, (settings, preferences), registry) {

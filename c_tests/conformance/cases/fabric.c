@@ -2,12 +2,17 @@
 #include "harness/harness.h"
 
 #include <dlfcn.h>
+#include <errno.h>
 #include <libgen.h>
 #include <limits.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mount.h>
 #include <sys/personality.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #define OVER_FABRIC .transports = "fabric"
@@ -52,8 +57,9 @@ CASE(version_must_be_from_1_9_to_2_x, EXACTLY(2), OVER_FABRIC, .may_print = true
 }
 
 /* This personality makes the kernel call itself Linux 2.6. */
-CASE(providers_are_told_to_expect_a_fork, EXACTLY(2), OVER_FABRIC, .may_print = true) {
-    const char *const variables[] = {"FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE"};
+CASE(providers_are_given_the_variables_they_need, EXACTLY(2), OVER_FABRIC, .may_print = true) {
+    const char *const variables[] = {"FI_EFA_FORK_SAFE", "RDMAV_FORK_SAFE", "CXI_FORK_SAFE",
+                                     "FI_CXI_RX_MATCH_MODE", "FI_SOCKETS_PE_WAITTIME"};
     CHECK(personality(UNAME26) >= 0);
     use_library("fabric-stub.so");
     setenv("FABRIC_STUB_VERSION", "1.9", true);
@@ -123,6 +129,50 @@ CASE(stopped_peer_does_not_hold_up_the_others, EXACTLY(3), OVER_FABRIC) {
         expect_remotes(COUNT, 0);
 }
 
+/* Needs a provider whose transfers are direct. */
+CASE(direct_transfers_need_nothing_of_a_stopped_target, EXACTLY(2), OVER_FABRIC,
+     .only_by_name = true) {
+    enum { TARGET = 1, COUNT = 8, SKIPPED = 24 };
+    struct ring ring = start_ring(SKIPPED + COUNT * MEDIUM);
+    buffer remote = slice(ring.next_target, SKIPPED, COUNT * MEDIUM);
+    buffer fetched = new_registered(remote.size);
+    check_traffic();
+    OK(photon_flush(next_rank));
+    barrier();
+    if (my_rank != TARGET) {
+        stop_rank(TARGET);
+        for (size_t i = 0; i < COUNT; i++)
+            PUT(TARGET, slot(ring.source, i, MEDIUM), slot(remote, i, MEDIUM), i, 0, NO_RCE);
+        for (size_t i = 0; i < COUNT; i++)
+            GET(TARGET, slot(fetched, i, MEDIUM), slot(remote, i, MEDIUM), COUNT + i, 0, NO_RCE);
+        expect_locals(2 * COUNT);
+        check_pattern(fetched, pattern(my_rank, 0));
+        resume_rank(TARGET);
+    }
+    barrier();
+    if (my_rank == TARGET) {
+        check_blank(slice(ring.target, 0, SKIPPED));
+        check_pattern(slice(ring.target, SKIPPED, remote.size), pattern(previous_rank, 0));
+    }
+}
+
+/* Needs the shm provider, which has nothing to sleep on. The target's timers are made to fail. */
+CASE(sender_wakes_an_idle_peer, EXACTLY(2), OVER_FABRIC, .only_by_name = true) {
+    struct ring ring = start_ring(SMALL);
+    check_traffic();
+    OK(photon_flush(next_rank));
+    if (my_rank == 1)
+        deny_call(SYS_timerfd_settime, EPERM);
+    barrier();
+    if (my_rank == 0) {
+        sleep_ms(100);
+        PUT(1, ring.source, ring.next_target, 0, 0, NO_LCE | NO_RCE);
+    } else {
+        await_pattern(ring.target, pattern(0, 0));
+    }
+    barrier();
+}
+
 /* Needs fabric/dawdle.c preloaded. */
 CASE(stalled_rank_survives_a_last_message_and_a_death, EXACTLY(2), OVER_FABRIC,
      .only_by_name = true) {
@@ -148,7 +198,7 @@ CASE(stalled_transfers_write_nothing_once_failed, EXACTLY(3), OVER_FABRIC, .only
     enum { VICTIM = 1, BYSTANDER = 2 };
     use_library("fabric-wrapper.so");
     unsetenv("PHOTON_FABRIC_PROVIDER");
-    setenv("FABRIC_MODEL", "addresses", true);
+    setenv("FABRIC_MODEL", "cxi", true);
     setenv("FABRIC_STALL", "yes", true);
     struct ring ring = start_ring(8 * MEDIUM);
     buffer fetched = new_registered(ring.target.size), first_target = buffer_of(0, ring.target);
@@ -211,9 +261,33 @@ CASE(between_hosts_software_is_used_only_when_named, BETWEEN_HOSTS) {
 
 CASE(between_hosts_hardware_is_used_unasked, BETWEEN_HOSTS) {
     use_library("fabric-wrapper.so");
-    setenv("FABRIC_MODEL", "offsets", true);
+    setenv("FABRIC_MODEL", "cxi", true);
     struct photon_config_t config = default_config();
     config.backend = PHOTON_BACKEND_UGNI;
     check_choice(config, "fabric", 0);
     check_choice(preferring("psm2"), "fabric", 1);
+}
+
+static bool is_verbs_tried(void) {
+    unsetenv("PHOTON_TRANSPORT");
+    struct photon_config_t config = default_config();
+    config.backend = PHOTON_BACKEND_VERBS;
+    capture_messages();
+    start_with(config);
+    const char *messages = captured_messages();
+    check_contains(messages, "fabric uses cxi");
+    bool is_tried = strstr(messages, "cannot use verbs");
+    finalize();
+    return is_tried;
+}
+
+CASE(between_hosts_slingshot_comes_before_verbs, BETWEEN_HOSTS, .may_print = true) {
+    use_library("fabric-wrapper.so");
+    setenv("FABRIC_MODEL", "cxi", true);
+    setenv("PHOTON_LOG", "info", true);
+    CHECK(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_PRIVATE, NULL) == 0);
+    CHECK(mount("none", "/sys/class", "tmpfs", 0, NULL) == 0);
+    CHECK(is_verbs_tried());
+    CHECK(mkdir("/sys/class/cxi", 0700) == 0 && mkdir("/sys/class/cxi/cxi0", 0700) == 0);
+    CHECK(!is_verbs_tried());
 }

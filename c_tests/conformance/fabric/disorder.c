@@ -1,6 +1,7 @@
 /*
- * Work is refused now and then, and otherwise held back and started in any order. Completions are
- * shuffled too. The library under test makes these calls one at a time.
+ * Work is refused now and then, and otherwise held back and started in any order that the model
+ * allows. The second half of a transfer lands before the first, and completions are shuffled. The
+ * library under test makes these calls one at a time.
  *
  * If FABRIC_STALL is set, reads and writes never end, and each read keeps writing to its buffer
  * until the endpoint is closed.
@@ -10,7 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-enum { MOST_HELD = 256, MOST_FINISHED = 64, LONGEST_INJECT = 64 };
+enum { MOST_HELD = 256, MOST_FINISHED = 64, LONGEST_INJECT = 4096 };
 
 struct work {
     enum { INJECT, SEND, READ, WRITE } kind;
@@ -18,8 +19,10 @@ struct work {
     struct fi_rma_iov remote;
     fi_addr_t peer;
     void *context;
-    uint64_t flags;
-    char copy[LONGEST_INJECT];
+    uint64_t number;
+    size_t moved;
+    int error;
+    char *copy;
 };
 
 static bool is_stalled;
@@ -30,7 +33,8 @@ static struct fi_ops_cq real_completions;
 
 static struct work held[MOST_HELD];
 static struct fi_cq_msg_entry finished[MOST_FINISHED];
-static size_t held_count, finished_count;
+static size_t held_count, finished_count, receive_count;
+static char copies[MOST_HELD][LONGEST_INJECT];
 
 static size_t random_below(size_t bound) {
     static unsigned seed = 1;
@@ -47,43 +51,73 @@ static void use_stack_and_context(void *context) {
 }
 
 static ssize_t hold(struct work work) {
-    REQUIRE(work.local.iov_len <= model->max_msg_size && (work.context || work.kind == INJECT));
+    static uint64_t next_number;
+    REQUIRE(work.local.iov_len <= (work.kind <= SEND ? model->longest_send : model->max_msg_size));
+    REQUIRE(work.context || work.kind == INJECT);
     use_stack_and_context(work.context);
-    if (held_count == model->queue_size || random_below(8) == 0)
+    if (held_count == MOST_HELD || held_count == model->transmits || random_below(8) == 0)
         return -FI_EAGAIN;
+    work.number = next_number++;
+    work.copy = held[held_count].copy;
+    if (work.kind == INJECT)
+        memcpy(work.copy, work.local.iov_base, work.local.iov_len);
     held[held_count++] = work;
     return 0;
 }
 
-static ssize_t start(struct work *work) {
-    void *bytes = work->local.iov_base;
-    size_t size = work->local.iov_len;
-    struct fi_msg_rma transfer = {&work->local,  NULL, 1, work->peer, &work->remote, 1,
-                                  work->context, 0};
-    switch (work->kind) {
-    case INJECT: return real_messages.inject(endpoint, work->copy, size, work->peer);
-    case SEND: return real_messages.send(endpoint, bytes, size, NULL, work->peer, work->context);
-    case READ: return real_transfers.readmsg(endpoint, &transfer, work->flags);
-    default: return real_transfers.writemsg(endpoint, &transfer, work->flags);
-    }
+/* Each place keeps a buffer of its own. */
+static void release(struct work *work) {
+    char *copy = work->copy;
+    *work = held[--held_count];
+    held[held_count].copy = copy;
 }
 
-static void start_some(void) {
+static bool must_wait(const struct work *work) {
+    if (work->kind == WRITE && chosen->tx_attr->msg_order & FI_ORDER_RMA_WAW)
+        for (const struct work *other = held; other < held + held_count; other++)
+            if (other->kind == WRITE && other->peer == work->peer && other->number < work->number)
+                return true;
+    return work->error || finished_count == MOST_FINISHED;
+}
+
+/* Moves a half of a transfer, and says whether that has ended it. A word is never divided. */
+static bool advance_transfer(struct work *work) {
+    size_t rest = work->local.iov_len - work->moved;
+    size_t offset = work->moved == 0 && rest > sizeof(uint64_t) ? rest / 2 : 0;
+    work->error = move_part(work->peer, work->kind == WRITE, work->local.iov_base, work->remote,
+                            offset, rest - offset);
+    work->moved += rest - offset;
+    if (work->error || offset > 0)
+        return false;
+    finished[finished_count++] = (struct fi_cq_msg_entry){.op_context = work->context};
+    return true;
+}
+
+/* Says whether the work is out of our hands. */
+static bool advance(struct work *work) {
+    void *bytes = work->local.iov_base;
+    size_t size = work->local.iov_len;
+    if (work->kind == INJECT)
+        return !real_messages.inject(endpoint, work->copy, size, work->peer);
+    if (work->kind == SEND)
+        return !real_messages.send(endpoint, bytes, size, NULL, work->peer, work->context);
+    if (is_stalled && work->kind == READ)
+        memset(bytes, 0xa5, size);
+    return !is_stalled && !must_wait(work) && advance_transfer(work);
+}
+
+static void advance_some(void) {
     for (size_t tries = held_count; tries > 0 && random_below(16) > 0; tries--) {
         struct work *work = &held[random_below(held_count)];
-        if (is_stalled && work->kind == READ)
-            memset(work->local.iov_base, 0xa5, work->local.iov_len);
-        else if (!(is_stalled && work->kind == WRITE) && start(work) == 0)
-            *work = held[--held_count];
+        if (advance(work))
+            release(work);
     }
 }
 
 static ssize_t post_inject(struct fid_ep *unused, const void *bytes, size_t size, fi_addr_t peer) {
     (void)unused;
     REQUIRE(size <= model->inject_size);
-    struct work work = {INJECT, .local.iov_len = size, .peer = peer};
-    memcpy(work.copy, bytes, size);
-    return hold(work);
+    return hold((struct work){INJECT, {(void *)bytes, size}, .peer = peer});
 }
 
 static ssize_t post_send(struct fid_ep *unused, const void *bytes, size_t size, void *descriptor,
@@ -95,9 +129,12 @@ static ssize_t post_send(struct fid_ep *unused, const void *bytes, size_t size, 
 
 static ssize_t post_transfer(const struct fi_msg_rma *transfer, uint64_t flags, bool is_write) {
     struct iovec local = *transfer->msg_iov;
+    REQUIRE(uses_rdma() && !(model->has_shm && chosen->caps & FI_LOCAL_COMM));
+    REQUIRE(flags & FI_COMPLETION && (flags & FI_DELIVERY_COMPLETE || !is_write));
+    REQUIRE(transfer->rma_iov->key <= UINT32_MAX);
     check_descriptor(*transfer->desc, local.iov_base, local.iov_len, is_write ? FI_WRITE : FI_READ);
     return hold((struct work){is_write ? WRITE : READ, local, *transfer->rma_iov, transfer->addr,
-                              transfer->context, .flags = flags});
+                              .context = transfer->context});
 }
 
 static ssize_t post_read(struct fid_ep *unused, const struct fi_msg_rma *transfer, uint64_t flags) {
@@ -115,13 +152,37 @@ static ssize_t post_receive(struct fid_ep *self, void *bytes, size_t size, void 
                             fi_addr_t peer, void *context) {
     check_descriptor(descriptor, bytes, size, FI_RECV);
     use_stack_and_context(context);
+    REQUIRE(!model->most_posted_receives || receive_count < model->most_posted_receives);
     if (random_below(8) == 0)
         return -FI_EAGAIN;
-    return real_messages.recv(self, bytes, size, NULL, peer, context);
+    ssize_t result = real_messages.recv(self, bytes, size, NULL, peer, context);
+    receive_count += result == 0;
+    return result;
+}
+
+static struct work *find_failed(void) {
+    for (struct work *work = held; work < held + held_count; work++)
+        if (work->error)
+            return work;
+    return NULL;
+}
+
+static ssize_t read_error(struct fid_cq *queue, struct fi_cq_err_entry *into, uint64_t flags) {
+    struct work *failed = find_failed();
+    if (!failed) {
+        ssize_t result = real_completions.readerr(queue, into, flags);
+        receive_count -= result == 1 && into->flags & FI_RECV;
+        return result;
+    }
+    *into = (struct fi_cq_err_entry){.op_context = failed->context, .err = -failed->error};
+    release(failed);
+    return 1;
 }
 
 static ssize_t read_completions(struct fid_cq *queue, void *into, size_t room) {
-    start_some();
+    advance_some();
+    if (find_failed())
+        return -FI_EAVAIL;
     ssize_t result = -FI_EAGAIN;
     if (finished_count < MOST_FINISHED)
         result = real_completions.read(queue, finished + finished_count,
@@ -134,14 +195,17 @@ static ssize_t read_completions(struct fid_cq *queue, void *into, size_t room) {
     while (count < room && finished_count > 0 && random_below(8) > 0) {
         struct fi_cq_msg_entry *entry = &finished[random_below(finished_count)];
         ((struct fi_cq_msg_entry *)into)[count++] = *entry;
+        receive_count -= (entry->flags & FI_RECV) != 0;
         *entry = finished[--finished_count];
     }
     return count > 0 ? (ssize_t)count : -FI_EAGAIN;
 }
 
-void wrap_endpoint(struct fid_ep *opened) {
+void wrap_transfers(struct fid_ep *opened) {
     endpoint = opened;
-    held_count = 0;
+    held_count = receive_count = 0;
+    for (size_t i = 0; i < MOST_HELD; i++)
+        held[i].copy = copies[i];
     is_stalled = getenv("FABRIC_STALL");
     INTERPOSE(endpoint->msg, real_messages, copy.inject = post_inject, copy.send = post_send,
               copy.recv = post_receive);
@@ -150,5 +214,5 @@ void wrap_endpoint(struct fid_ep *opened) {
 
 void wrap_completions(struct fid_cq *queue) {
     finished_count = 0;
-    INTERPOSE(queue->ops, real_completions, copy.read = read_completions);
+    INTERPOSE(queue->ops, real_completions, copy.read = read_completions, copy.readerr = read_error);
 }

@@ -54,6 +54,11 @@ fn the_model_holds_where_only_short_transfers_keep_their_order() {
     run_model(Capacity { longest_ordered: 24, ..UNORDERED });
 }
 
+#[test]
+fn the_model_holds_where_only_writes_keep_their_order() {
+    run_model(Capacity { longest_ordered: usize::MAX, orders_reads: false, ..UNORDERED });
+}
+
 fn put(offset: usize, len: usize) -> Access<'static> {
     let source = leaked(len);
     source.copy_from(vec![7; len][..].into());

@@ -134,9 +134,11 @@ pub struct Capacity {
     /// it is in the peer's buffer. Otherwise, a write or read is done only once it has landed, and
     /// nothing else is assumed.
     pub in_order: bool,
-    /// Where work is not in order, a write or read still does not overtake a write if neither is
-    /// longer than this.
+    /// Where work is not in order, a write still does not overtake a write if neither is longer
+    /// than this.
     pub longest_ordered: usize,
+    /// Nor does such a read.
+    pub orders_reads: bool,
     /// The peer's keys are [windows](Queue::bind_window), which may allow writing but not reading.
     pub has_windows: bool,
     /// The peer's keys mean something to the adapters. Otherwise only frames are sent.
@@ -250,6 +252,12 @@ pub trait Queue: Send + Display {
     ) -> Result<MemoryWindow, PinFailure> {
         let _ = permission;
         Err(PinFailure { len: extent.size(), cause: OsError(libc::EOPNOTSUPP) })
+    }
+
+    /// Gives it a way to make the peer poll, for an adapter that cannot wake a sleeping one. Each
+    /// call of `wake_peer` is a system call.
+    fn set_waker(&mut self, wake_peer: Box<dyn Fn() + Send>) {
+        let _ = wake_peer;
     }
 
     /// The path has carried a frame each way.

@@ -37,6 +37,7 @@ pub const RELIABLE: Capacity = Capacity {
     largest_key: u32::MAX as u64,
     in_order: true,
     longest_ordered: 0,
+    orders_reads: true,
     has_windows: false,
     is_direct: true,
 };
@@ -77,7 +78,7 @@ struct Network {
 impl Network {
     /// Whether the work of side `from` at this `position` may land next.
     fn may_land(&self, from: usize, position: usize) -> bool {
-        let (flights, Capacity { in_order, longest_ordered, .. }) =
+        let (flights, Capacity { in_order, longest_ordered, orders_reads, .. }) =
             (&self.sides[from].flights, self.capacity);
         let is_short = |work: &Work| work.bytes.len() <= longest_ordered;
         let is_short_write =
@@ -88,6 +89,7 @@ impl Network {
                 let theirs = &self.sides[1 - from];
                 !theirs.receives.is_empty() || (in_order && theirs.queue.is_none())
             }
+            Work { action: Action::Read(_), .. } if !orders_reads => true,
             work => !(is_short(work) && flights.iter().take(position).any(is_short_write)),
         }
     }

@@ -145,8 +145,8 @@ impl Transfers {
         apart: Option<u64>,
         queue: &SendQueue,
     ) -> bool {
-        let write =
-            if Self::is_ordered(len, queue) { self.last_long_write } else { self.last_write };
+        let is_ordered = Self::is_ordered(len, queue) && (!is_get || queue.capacity.orders_reads);
+        let write = if is_ordered { self.last_long_write } else { self.last_write };
         let is_apart = |start: u64| {
             let overlaps =
                 |other: &Range<u64>| other.start < start + len as u64 && start < other.end;

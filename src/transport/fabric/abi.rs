@@ -40,6 +40,8 @@ constants! {
     FI_REMOTE_WRITE: u64 = 1 << 13;
     FI_COMPLETION: u64 = 1 << 24;
     FI_DELIVERY_COMPLETE: u64 = 1 << 28;
+    FI_LOCAL_COMM: u64 = 1 << 51;
+    FI_REMOTE_COMM: u64 = 1 << 52;
     FI_CONTEXT2: u64 = 1 << 52;
     FI_CONTEXT: u64 = 1 << 59;
     FI_ORDER_RAW: u64 = 1 << 1;
@@ -57,6 +59,8 @@ constants! {
     FI_SOCKADDR_IN6: u32 = 3;
     FI_EP_RDM: c_int = 3;
     FI_THREAD_SAFE: c_int = 1;
+    FI_THREAD_DOMAIN: c_int = 3;
+    FI_OPT_ENDPOINT: c_int = 0;
     FI_RM_ENABLED: c_int = 2;
     FI_CQ_FORMAT_MSG: c_int = 2;
     FI_WAIT_NONE: c_int = 0;
@@ -70,6 +74,9 @@ constants! {
     FI_ENOKEY: c_int = 266;
     FI_EOVERRUN: c_int = 268;
 }
+
+/// `FI_OPT_EFA_EMULATED_READ` and `FI_OPT_EFA_EMULATED_WRITE`, which headers have from 1.18 on.
+pub const EFA_EMULATIONS: [c_int; 2] = [1 - (0xefa << 16), 2 - (0xefa << 16)];
 
 pub type Any = *mut c_void;
 
@@ -172,7 +179,12 @@ structs! {
     }
 
     fid_ep {
-        fid: fid, ops: Any, cm: *const fi_ops_cm, msg: *const fi_ops_msg, rma: *const fi_ops_rma,
+        fid: fid, ops: *const fi_ops_ep, cm: *const fi_ops_cm, msg: *const fi_ops_msg,
+        rma: *const fi_ops_rma,
+    }
+    fi_ops_ep {
+        size: usize, cancel: Unused,
+        getopt: unsafe extern "C" fn(*mut fid, c_int, c_int, Any, *mut usize) -> c_int,
     }
     fi_ops_cm {
         size: usize, setname: Unused,
@@ -237,6 +249,12 @@ mod tests {
         for (name, size) in ours_to_make {
             check(format!("sizeof(struct {name}) == {size}"));
         }
+        let [read, write] = EFA_EMULATIONS;
+        program += &format!(
+            "#if FI_MAJOR_VERSION > 1 || FI_MINOR_VERSION >= 18\n#include <rdma/fi_ext.h>\n\
+             _Static_assert(FI_OPT_EFA_EMULATED_READ == {read}, \"read\");\n\
+             _Static_assert(FI_OPT_EFA_EMULATED_WRITE == {write}, \"write\");\n#endif\n"
+        );
         crate::testing::assert_compiles_as_c(&program, &[]);
     }
 

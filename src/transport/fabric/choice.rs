@@ -1,46 +1,38 @@
 //! Which of the providers and domains that libfabric offers a rank may use, and in what order.
 
 use std::fs;
-use std::net::IpAddr;
 
 use super::info::ProviderInfo;
 use crate::sys::interfaces::{Filter, Interface};
 use crate::sys::ports::Ports;
 use crate::transport::adapter::USUAL_BUFFER;
 
-/// The providers that need a fabric's own adapter, and so do better than the `tcp` transport.
-const HARDWARE: [&str; 7] = ["cxi", "efa", "gni", "opx", "psm2", "usnic", "verbs"];
+/// Where Linux lists RDMA devices, and Slingshot's and Aries' adapters.
+const RDMA_DEVICES: &str = "/sys/class/infiniband";
+const NATIVE_DEVICES: [&str; 2] = ["/sys/class/cxi", "/sys/class/gni"];
 
-/// Where Linux lists the adapters of those.
-const DEVICE_CLASSES: [&str; 3] = ["/sys/class/infiniband", "/sys/class/cxi", "/sys/class/gni"];
-
-/// The providers that leave every write and read to an adapter, which checks each packet's key.
-const CHECKED_BY_THE_ADAPTER: [&str; 2] = ["gni", "verbs;ofi_rxm"];
+fn devices_in(class: &str) -> impl Iterator<Item = String> + use<> {
+    let entries = fs::read_dir(class).into_iter().flatten().flatten();
+    entries.map(|entry| entry.file_name().to_string_lossy().into_owned())
+}
 
 /// Whether a hardware provider could find anything. Loading libfabric to ask can take 0.2 s.
 pub fn host_has_an_adapter() -> bool {
-    DEVICE_CLASSES.iter().any(|class| fs::read_dir(class).is_ok_and(|mut all| all.next().is_some()))
+    host_has_a_native_adapter() || devices_in(RDMA_DEVICES).next().is_some()
+}
+
+/// Whether the host is on a fabric that its own provider serves better than verbs does. Verbs on
+/// Omni-Path is the kernel's work, and on Slingshot it is a software or a storage device.
+pub fn host_has_a_native_adapter() -> bool {
+    let is_omni_path = |name: String| {
+        let driver = fs::read_link(format!("{RDMA_DEVICES}/{name}/device/driver"));
+        driver.is_ok_and(|driver| driver.ends_with("hfi1"))
+    };
+    NATIVE_DEVICES.into_iter().flat_map(devices_in).next().is_some()
+        || devices_in(RDMA_DEVICES).any(is_omni_path)
 }
 
 impl ProviderInfo {
-    fn core(&self) -> &str {
-        self.provider.split(';').next().unwrap_or_default()
-    }
-
-    pub fn is_hardware(&self) -> bool {
-        HARDWARE.contains(&self.core())
-    }
-
-    /// The address at which its endpoint listens for TCP connections, if it does.
-    pub fn tcp_address(&self) -> Option<IpAddr> {
-        self.address.filter(|_| ["net", "sockets", "tcp"].contains(&self.core()))
-    }
-
-    /// Whether a wrong key, or one released during a transfer, is sure to give an error.
-    pub fn enforces_keys(&self) -> bool {
-        CHECKED_BY_THE_ADAPTER.contains(&&*self.provider)
-    }
-
     fn is_local(&self) -> bool {
         self.core() == "shm" || self.address.is_some_and(|address| address.is_loopback())
     }
@@ -50,6 +42,8 @@ impl ProviderInfo {
 pub struct Criteria<'a> {
     /// A provider that runs on the processor will do.
     pub allows_software: bool,
+    /// The `verbs` transport is still to be tried, and does better than that provider.
+    pub precedes_verbs: bool,
     /// Some rank is on another host.
     pub is_spread: bool,
     /// The peers may be given keys.
@@ -71,6 +65,8 @@ impl Criteria<'_> {
         let is_allowed = offer.address.is_none_or(|address| self.filter.allows(address, self.host));
         if offer.longest_message < USUAL_BUFFER || offer.key_size > size_of::<u64>() {
             Some(("its messages are too short or its keys too long", "use another provider"))
+        } else if self.precedes_verbs && offer.core() == "verbs" {
+            Some(("the verbs transport is preferred", "set PHOTON_TRANSPORT=fabric"))
         } else if offer.is_hardware() {
             None
         } else if !is_allowed {
@@ -90,7 +86,7 @@ impl Criteria<'_> {
         let is_needlessly_public = !self.is_spread && !offer.is_hardware() && !offer.is_local();
         let is_named = offer.is_on(self.interface, self.host);
         let is_ipv6 = offer.address.is_some_and(|address| address.is_ipv6());
-        (!offer.is_hardware(), is_needlessly_public, !is_named, is_ipv6)
+        (!offer.is_native(), !offer.is_hardware(), is_needlessly_public, !is_named, is_ipv6)
     }
 }
 
@@ -117,6 +113,7 @@ mod tests {
         let filter = Filter(allowed.iter().filter_map(|text| Selector::parse(text)).collect());
         let mut criteria = Criteria {
             allows_software: true,
+            precedes_verbs: false,
             is_spread: true,
             are_trusted: true,
             interface: "",
@@ -144,6 +141,14 @@ mod tests {
         assert_eq!(best(&all, |_| (), &[]).unwrap(), "efa");
         assert_eq!(best(&all, |it| it.allows_software = false, &["lo"]).unwrap(), "efa");
         assert_eq!(best(&SOFTWARE, |it| it.allows_software = false, &[]), None);
+    }
+
+    #[test]
+    fn a_native_provider_comes_before_verbs() {
+        let all = [("verbs;ofi_rxm", ""), ("cxi", "")];
+        assert_eq!(best(&all, |_| (), &[]).unwrap(), "cxi");
+        assert_eq!(best(&all[..1], |_| (), &[]).unwrap(), "verbs;ofi_rxm");
+        assert_eq!(best(&all[..1], |it| it.precedes_verbs = true, &[]), None);
     }
 
     #[test]

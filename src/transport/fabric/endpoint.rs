@@ -37,13 +37,15 @@ pub struct Endpoint {
     functions: Arc<Functions>,
     /// The descriptor that the completion queue offers to sleep on.
     wait: Option<c_int>,
+    /// How many more receives may be posted.
+    receive_room: usize,
     pub contexts: Contexts,
     /// What has been read from the completion queue, and not yet reported.
     pub events: VecDeque<Event>,
 }
 
 impl Endpoint {
-    /// An endpoint for a job of `size`, that will have so many `receives` posted.
+    /// An endpoint for a job of `size`, that will have at most so many `receives` posted.
     ///
     /// # Safety
     /// `info` must be the one that `domain` was opened with.
@@ -58,10 +60,7 @@ impl Endpoint {
         // object.
         unsafe {
             let open_queue = |wait_obj| {
-                // cxi needs several entries for each unexpected message.
-                let is_cxi = domain.offer.provider == "cxi";
-                let size =
-                    (domain.offer.transmits + receives).max(if is_cxi { 1 << 17 } else { 0 });
+                let size = domain.offer.completion_entries(receives);
                 let mut wanted =
                     fi_cq_attr { size, format: FI_CQ_FORMAT_MSG, wait_obj, ..mem::zeroed() };
                 Owned::new(|made| call!(domain.raw, ops, cq_open(&mut wanted, made, NONE)))
@@ -94,8 +93,20 @@ impl Endpoint {
             let _errors = (domain.offer.provider == "efa").then(open_errors).transpose()?;
             _errors.iter().try_for_each(|it| call!(raw, fid.ops, bind(it.fid(), 0)).map(drop))?;
             call!(raw, fid.ops, control(FI_ENABLE, NONE))?;
+            domain.bind_regions_to(raw.fid());
             let events = VecDeque::with_capacity(POLL_BATCH);
-            Ok(Self { raw, peers, completions, _errors, domain, functions, wait, contexts, events })
+            Ok(Self {
+                raw,
+                peers,
+                completions,
+                _errors,
+                domain,
+                functions,
+                wait,
+                receive_room: receives,
+                contexts,
+                events,
+            })
         }
     }
 
@@ -120,12 +131,18 @@ impl Endpoint {
         }
     }
 
-    pub fn bind(&self, region: &Owned<fid_mr>) -> Result<(), Code> {
-        // SAFETY: both are open.
-        unsafe {
-            call!(region, fid.ops, bind(self.raw.fid(), 0))?;
-            call!(region, fid.ops, control(FI_ENABLE, NONE)).map(drop)
-        }
+    /// Whether the provider has the target's processor stand in for the device's writes or reads.
+    /// efa then tells the initiator nothing of a wrong key, and before 1.18 it cannot be asked.
+    pub fn emulates_rdma(&self) -> bool {
+        let is_emulated = |option| {
+            let (mut answer, mut len) = (1_u8, 1);
+            let into = (&raw mut answer).cast();
+            // SAFETY: the endpoint is open, and the answer is a C `bool`.
+            let _ =
+                unsafe { call!(self.raw, ops, getopt(FI_OPT_ENDPOINT, option, into, &mut len)) };
+            answer != 0
+        };
+        self.domain.offer.protocol() == "efa" && EFA_EMULATIONS.into_iter().any(is_emulated)
     }
 
     fn fault(&self, code: Code) -> Fault {
@@ -151,20 +168,27 @@ impl Endpoint {
         }
     }
 
-    /// Says whether the provider had room for it.
+    pub fn wants_receives(&self) -> bool {
+        self.receive_room > 0
+    }
+
+    /// Says whether the provider had room for it. The endpoint must [want](Self::wants_receives)
+    /// one.
     ///
     /// # Safety
     /// As for `Adapter::post_receives`.
     pub unsafe fn post_receive(&mut self, receive: &Receive) -> Result<bool, Fault> {
         let (bytes, descriptor) = (iovec(receive.bytes.as_source()), as_descriptor(receive.key));
         // SAFETY: the caller keeps the buffer valid, and the context outlives the operation.
-        self.start(Purpose::Receive(receive.index), |this, context| unsafe {
+        let is_posted = self.start(Purpose::Receive(receive.index), |this, context| unsafe {
             call!(
                 this.raw,
                 msg,
                 recv(bytes.iov_base, bytes.iov_len, descriptor, FI_ADDR_UNSPEC, context)
             )
-        })
+        })?;
+        self.receive_room -= usize::from(is_posted);
+        Ok(is_posted)
     }
 
     /// Says whether the provider had room for it.
@@ -188,7 +212,7 @@ impl Endpoint {
                 desc: &mut descriptor,
                 iov_count: 1,
                 addr: peer,
-                rma_iov: &fi_rma_iov { addr: target.address, len, key: target.key },
+                rma_iov: &this.domain.locate(target.address, target.key, len),
                 rma_iov_count: 1,
                 context,
                 data: 0,
@@ -244,6 +268,7 @@ impl Endpoint {
     fn note(&mut self, context: Any, outcome: Result<usize, Fault>) {
         self.events.push_back(match (self.contexts.give_back(context), outcome) {
             (Some(Purpose::Receive(index)), _) => {
+                self.receive_room += 1;
                 Event::Received { index, len: outcome.unwrap_or(0) }
             }
             (Some(Purpose::Work { queue, slot, .. }), Ok(_)) => Event::Done(queue, slot),
@@ -267,6 +292,12 @@ impl Endpoint {
                     .trywait
                     .is_some_and(|try_wait| check(try_wait(fabric, &mut queue, 1)).is_ok())
             }
+    }
+}
+
+impl Drop for Endpoint {
+    fn drop(&mut self) {
+        self.domain.close_bound_regions();
     }
 }
 

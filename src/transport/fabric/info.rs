@@ -6,26 +6,55 @@ use std::ptr::{self, NonNull};
 use std::{fmt, iter, slice};
 
 use super::abi::*;
-use super::library::{Code, Functions, INTERFACE, check};
+use super::library::{Code, Functions, check};
 use crate::sys::interfaces;
 
-/// The ordering that lets one transfer start before an earlier write has ended.
-pub const PIPELINING: u64 = FI_ORDER_RMA_WAW | FI_ORDER_RMA_RAW;
+/// opx says that its queues hold `SIZE_MAX`.
+const LARGEST_QUEUE: usize = 1 << 16;
+
+/// The part of a query that differs between providers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Hints {
+    pub capabilities: u64,
+    /// The `FI_ORDER_` bits that are needed.
+    pub order: u64,
+    /// The `FI_MR_` bits that are accepted.
+    pub registration: c_int,
+    pub threading: c_int,
+}
+
+impl Hints {
+    /// Those that find every provider that can carry channels.
+    pub const ANY: Self = Self {
+        capabilities: FI_MSG | FI_RMA,
+        order: 0,
+        registration: FI_MR_LOCAL
+            | FI_MR_VIRT_ADDR
+            | FI_MR_ALLOCATED
+            | FI_MR_PROV_KEY
+            | FI_MR_ENDPOINT,
+        threading: FI_THREAD_SAFE,
+    };
+}
 
 /// What a provider says of one of its domains.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct ProviderInfo {
     /// With any layer above it, as in `verbs;ofi_rxm`.
     pub provider: String,
+    pub fabric: String,
     pub domain: String,
     pub address: Option<IpAddr>,
+    pub capabilities: u64,
     /// The `FI_MR_` bits.
     pub registration: c_int,
     pub key_size: usize,
     pub longest_inject: usize,
     pub longest_message: usize,
-    /// No write or read overtakes a write if neither is longer than this.
+    /// No write overtakes a write if neither is longer than this.
     pub longest_ordered: usize,
+    /// Nor does a read.
+    pub orders_reads: bool,
     pub transmits: usize,
     pub receives: usize,
 }
@@ -57,7 +86,9 @@ impl ProviderInfo {
             let reads = within(FI_ORDER_RAW | FI_ORDER_RMA_RAW, endpoint.max_order_raw_size);
             Self {
                 provider: text((*info.fabric_attr).prov_name),
+                fabric: text((*info.fabric_attr).name),
                 domain: text(domain.name),
+                capabilities: info.caps,
                 address: address.and_then(socket_address).map(|address| address.ip()),
                 registration: match domain.mr_mode & FI_MR_BASIC {
                     0 => domain.mr_mode,
@@ -66,11 +97,18 @@ impl ProviderInfo {
                 key_size: domain.mr_key_size,
                 longest_inject: transmit.inject_size,
                 longest_message: endpoint.max_msg_size,
-                longest_ordered: writes.min(reads),
-                transmits: transmit.size,
-                receives: (*info.rx_attr).size,
+                longest_ordered: if reads > 0 { writes.min(reads) } else { writes },
+                orders_reads: reads > 0,
+                transmits: transmit.size.min(LARGEST_QUEUE),
+                receives: (*info.rx_attr).size.min(LARGEST_QUEUE),
             }
         }
+    }
+
+    /// Whether `other` is the same domain, perhaps with other attributes.
+    pub fn is_domain_of(&self, other: &Self) -> bool {
+        (&self.provider, &self.fabric, &self.domain, self.address)
+            == (&other.provider, &other.fabric, &other.domain, other.address)
     }
 
     /// Whether its address is one of the interface with this name.
@@ -81,7 +119,7 @@ impl ProviderInfo {
 
 impl fmt::Display for ProviderInfo {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(out, "{} on {}", self.provider, self.domain)?;
+        write!(out, "{} on {}", self.protocol(), self.domain)?;
         self.address.map_or(Ok(()), |address| write!(out, " ({address})"))
     }
 }
@@ -113,11 +151,11 @@ pub struct Infos<'a> {
 }
 
 impl<'a> Infos<'a> {
-    /// The endpoints that can carry channels and keep this `order`, of one `provider` or of all.
+    /// The endpoints that can carry channels and meet these hints, of one `provider` or of all.
     pub fn query(
         functions: &'a Functions,
         provider: Option<&str>,
-        order: u64,
+        Hints { capabilities, order, registration, threading }: Hints,
     ) -> Result<Self, Code> {
         let provider = provider.map(CString::new).transpose().map_err(|_| Code(FI_ENODATA))?;
         let mut found = Self { first: ptr::null_mut(), functions };
@@ -126,20 +164,20 @@ impl<'a> Infos<'a> {
         let result = unsafe {
             let hints = Self { first: (functions.fi_dupinfo)(ptr::null()), functions };
             let info = hints.first.as_mut().ok_or(Code(libc::ENOMEM))?;
-            info.caps = FI_MSG | FI_RMA;
+            info.caps = capabilities;
             info.mode = FI_CONTEXT | FI_CONTEXT2;
             (*info.ep_attr).r#type = FI_EP_RDM;
             (*info.tx_attr).op_flags = FI_DELIVERY_COMPLETE;
             (*info.tx_attr).msg_order = order;
             (*info.rx_attr).msg_order = order;
             let domain = &mut *info.domain_attr;
-            (domain.threading, domain.resource_mgmt) = (FI_THREAD_SAFE, FI_RM_ENABLED);
-            domain.mr_mode =
-                FI_MR_LOCAL | FI_MR_VIRT_ADDR | FI_MR_ALLOCATED | FI_MR_PROV_KEY | FI_MR_ENDPOINT;
+            (domain.threading, domain.resource_mgmt) = (threading, FI_RM_ENABLED);
+            domain.mr_mode = registration;
             if let Some(provider) = provider {
                 (*info.fabric_attr).prov_name = libc::strdup(provider.as_ptr());
             }
-            (functions.fi_getinfo)(INTERFACE, ptr::null(), ptr::null(), 0, info, &mut found.first)
+            let version = functions.interface();
+            (functions.fi_getinfo)(version, ptr::null(), ptr::null(), 0, info, &mut found.first)
         };
         match check(result) {
             Ok(_) | Err(Code(FI_ENODATA)) => Ok(found),

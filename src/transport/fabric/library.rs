@@ -9,8 +9,11 @@ use crate::sys::dl::{Library, functions};
 pub use crate::sys::signal_handlers::with_signals_kept;
 use crate::sys::stack::on_large_stack;
 
-/// The interface that is asked for, and so the oldest library that will do.
-pub const INTERFACE: u32 = 1 << 16 | 9;
+const OLDEST: u32 = 1 << 16 | 9;
+
+/// The interface that is asked for if the library has it. With an older one, efa leaves the RDMA of
+/// some devices unused.
+const PREFERRED_INTERFACE: u32 = 1 << 16 | 18;
 const NEWEST_MAJOR: u32 = 2;
 
 functions! {
@@ -54,7 +57,7 @@ impl Functions {
         let functions = unsafe { Self::find(&library) }.map_err(Unavailable::Symbol)?;
         // SAFETY: it has no conditions.
         let version = unsafe { (functions.fi_version)() };
-        if version < INTERFACE || version >> 16 > NEWEST_MAJOR {
+        if version < OLDEST || version >> 16 > NEWEST_MAJOR {
             return Err(Unavailable::Version(
                 name.display().to_string(),
                 version >> 16,
@@ -62,6 +65,11 @@ impl Functions {
             ));
         }
         Ok(functions)
+    }
+
+    pub fn interface(&self) -> u32 {
+        // SAFETY: it has no conditions.
+        unsafe { (self.fi_version)() }.min(PREFERRED_INTERFACE)
     }
 
     pub fn explain(&self, Code(code): Code) -> &'static str {
@@ -95,7 +103,8 @@ pub(super) use call;
 /// bound to must be dropped later.
 pub struct Owned<T>(NonNull<T>);
 
-// SAFETY: only providers that let any thread use any object are opened.
+// SAFETY: any thread may use any object. A provider that does not lock for itself is called only
+// under the adapter's lock.
 unsafe impl<T> Send for Owned<T> {}
 // SAFETY: as above.
 unsafe impl<T> Sync for Owned<T> {}

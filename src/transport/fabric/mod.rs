@@ -2,15 +2,17 @@
 
 mod abi;
 mod choice;
-
 mod contexts;
 mod domain;
 mod endpoint;
 mod info;
 mod library;
+mod offset_key;
+mod providers;
 mod queue;
 mod setup;
 mod wait_object;
+mod wake;
 
 use std::any::Any;
 use std::ffi::CString;
@@ -19,17 +21,17 @@ use std::net::Ipv6Addr;
 use std::os::fd::{AsFd, BorrowedFd};
 use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
-use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use arrayvec::ArrayVec;
 
 use self::domain::Domain;
 use self::endpoint::{Endpoint, POLL_BATCH};
-use self::library::Code;
 use self::queue::PeerQueue;
-pub use self::setup::{is_demanded, open, survey};
+pub use self::setup::{is_demanded, open, precedes_verbs, survey};
 use self::wait_object::{WaitObject, WaitState};
+use self::wake::WakeBudget;
 use super::Device;
 use super::adapter::{Adapter, Event, Queue, QueueId, Receive};
 use crate::error::{Fault, PinFailure};
@@ -60,6 +62,8 @@ struct Fabric {
     depth: usize,
     /// The provider can be trusted with the keys of registrations.
     pins: bool,
+    /// The provider has nothing to sleep on, so peers must wake us.
+    needs_waking: bool,
 }
 
 struct State {
@@ -71,9 +75,12 @@ struct State {
     orphans: Vec<Arc<dyn Any + Send + Sync>>,
 }
 
-/// What decides how the progress thread sleeps.
+/// What polling keeps besides the endpoint.
 struct PollState {
+    /// Receive buffers that are yet to be posted. There is room for all.
+    idle: Vec<Receive>,
     wait_state: WaitState,
+    wake_budget: WakeBudget,
     queues: usize,
     /// The provider has had no room for something, and will not say when it has.
     was_refused: bool,
@@ -98,35 +105,30 @@ impl Fabric {
         self.state.lock().with_endpoint(call)
     }
 
-    /// Leaves `receives` for the next poll to post.
-    fn queue_receives(&self, receives: &[Receive]) {
-        self.returned.lock().extend(receives);
-        self.has_returned.store(true, Release);
-    }
-
-    /// Posts the receive buffers that have come back, and says whether the provider took all.
-    fn post_returned_receives(&self, endpoint: &mut Endpoint) -> bool {
-        if !(self.has_returned.load(Relaxed) && self.has_returned.swap(false, Acquire)) {
-            return true;
+    /// Posts the receive buffers that have come back, as far as the endpoint wants them. Says
+    /// whether the provider took all that it was given.
+    fn post_returned_receives(&self, endpoint: &mut Endpoint, idle: &mut Vec<Receive>) -> bool {
+        if self.has_returned.load(Relaxed) {
+            let mut returned = self.returned.lock();
+            self.has_returned.store(false, Relaxed);
+            idle.append(&mut returned);
         }
-        loop {
-            let Some(receive) = self.returned.lock().pop() else { return true };
+        while let Some(receive) = idle.pop_if(|_| endpoint.wants_receives()) {
             // SAFETY: the caller of `post_receives` has vouched for the buffer.
             let posted = unsafe { endpoint.post_receive(&receive) };
             if posted != Ok(true) {
-                self.queue_receives(&[receive]);
+                idle.push(receive);
                 endpoint.events.extend(posted.err().map(Event::Broken));
                 return false;
             }
         }
+        true
     }
 }
 
 impl Pinner for Fabric {
     fn pin(&self, extent: Extent, rights: Rights) -> Result<Pin, PinFailure> {
-        self.domain.pin(extent, rights, &|region| {
-            self.with_endpoint(|endpoint, _| endpoint.bind(region)).ok_or(Code(libc::ESHUTDOWN))?
-        })
+        self.domain.pin(extent, rights)
     }
 }
 
@@ -162,14 +164,16 @@ impl Adapter for Fabric {
     }
 
     unsafe fn post_receives(&self, receives: &[Receive]) -> usize {
-        self.queue_receives(receives);
+        let mut returned = self.returned.lock();
+        returned.extend(receives);
+        self.has_returned.store(true, Relaxed);
         receives.len()
     }
 
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {
         let mut batch = ArrayVec::<_, POLL_BATCH>::new();
         let poll = |endpoint: &mut Endpoint, poll_state: &mut PollState| {
-            poll_state.was_refused |= !self.post_returned_receives(endpoint);
+            poll_state.was_refused |= !self.post_returned_receives(endpoint, &mut poll_state.idle);
             let may_have_more = !endpoint.events.is_empty() || endpoint.read_completions();
             let count = endpoint.events.len().min(POLL_BATCH);
             batch.extend(endpoint.events.drain(..count));
@@ -188,8 +192,8 @@ impl Adapter for Fabric {
 
     fn arm(&self) {
         self.with_endpoint(|endpoint, poll_state| {
-            let is_refused =
-                mem::take(&mut poll_state.was_refused) | !self.post_returned_receives(endpoint);
+            let is_refused = mem::take(&mut poll_state.was_refused)
+                | !self.post_returned_receives(endpoint, &mut poll_state.idle);
             let may_sleep = endpoint.wait_descriptor().is_some()
                 && (0..TRIES_AT_SLEEP).any(|tries| {
                     if tries > 0 {

@@ -7,11 +7,12 @@ use std::time::{Duration, Instant};
 
 use super::endpoint::LONGEST_NAME;
 use super::info::socket_address;
+use super::wake::{Waker, coarse_now};
 use super::{Fabric, STOPPED};
 use crate::error::Fault;
 use crate::sys::close_on_exec;
 use crate::sys::lock::wait_until;
-use crate::transport::adapter::{Adapter, Capacity, Queue, QueueId, Work};
+use crate::transport::adapter::{Action, Adapter, Capacity, Queue, QueueId, Work};
 
 /// How long the provider gets to end the direct transfers of a channel that has ended. Some never
 /// do for a peer that has died, and the endpoint must then be closed.
@@ -21,27 +22,45 @@ const CLOSED_TO_CANCEL: Fault = Fault::Adapter(
     "the endpoint had to be closed, because the provider would not end a lost peer's transfers",
 );
 
+/// The flags in a description: the rank pins its registrations, and it must be woken.
+const PINS: u8 = 1;
+const NEEDS_WAKING: u8 = 2;
+
 pub struct PeerQueue {
     fabric: Arc<Fabric>,
     id: QueueId,
-    /// Whether we pin our registrations, the provider's name, a zero, and the endpoint's name.
+    /// Our flags, the provider's name, a zero, and the endpoint's name.
     description: Vec<u8>,
     peer: Option<Peer>,
+    waker: Option<Waker>,
     buffers: Option<Arc<dyn Any + Send + Sync>>,
 }
 
 struct Peer {
     name: Vec<u8>,
     handle: u64,
-    pins: bool,
+    flags: u8,
 }
 
 impl PeerQueue {
     pub fn new(fabric: Arc<Fabric>, id: QueueId) -> Self {
-        let provider = fabric.domain.offer.provider.as_bytes();
-        let description = [&[fabric.pins.into()], provider, &[0], &fabric.name].concat();
+        let provider = fabric.domain.offer.protocol().as_bytes();
+        let flags = (u8::from(fabric.pins) * PINS) | (u8::from(fabric.needs_waking) * NEEDS_WAKING);
+        let description = [&[flags], provider, &[0], &fabric.name].concat();
         fabric.state.lock().poll_state.queues += 1;
-        Self { fabric, id, description, peer: None, buffers: None }
+        Self { fabric, id, description, peer: None, waker: None, buffers: None }
+    }
+
+    /// Wakes the peer for the work that has been `posted`, if it needs that.
+    fn wake_for(&mut self, posted: &[Work]) {
+        let has_send = posted.iter().any(|work| matches!(work.action, Action::Send));
+        if let Some(waker) = self.waker.as_mut().filter(|_| has_send)
+            && let now = coarse_now()
+            && waker.note_send(now)
+            && self.fabric.state.lock().poll_state.wake_budget.spend(now)
+        {
+            (waker.wake)();
+        }
     }
 }
 
@@ -52,11 +71,11 @@ impl Queue for PeerQueue {
 
     fn join(&mut self, theirs: &[u8]) -> Result<(), Fault> {
         let malformed = Fault::Protocol("its half of the link is malformed");
-        let (&pins, rest) = theirs.split_first().ok_or(malformed)?;
+        let (&flags, rest) = theirs.split_first().ok_or(malformed)?;
         let (provider, name) =
             rest.split_at(rest.iter().position(|&byte| byte == 0).ok_or(malformed)?);
         let name = Some(&name[1..]).filter(|name| name.len() <= LONGEST_NAME).ok_or(malformed)?;
-        if provider != self.fabric.domain.offer.provider.as_bytes() {
+        if provider != self.fabric.domain.offer.protocol().as_bytes() {
             return Err(Fault::Adapter(
                 "the peer uses another provider; set PHOTON_FABRIC_PROVIDER",
             ));
@@ -65,7 +84,7 @@ impl Queue for PeerQueue {
             .fabric
             .with_endpoint(|endpoint, _| endpoint.insert_address(name))
             .ok_or(STOPPED)??;
-        self.peer = Some(Peer { name: name.into(), handle, pins: pins != 0 });
+        self.peer = Some(Peer { name: name.into(), handle, flags });
         Ok(())
     }
 
@@ -79,8 +98,9 @@ impl Queue for PeerQueue {
             largest_key: fabric.domain.largest_key(),
             in_order: false,
             longest_ordered: offer.longest_ordered,
+            orders_reads: offer.orders_reads,
             has_windows: false,
-            is_direct: fabric.pins && peer.pins,
+            is_direct: fabric.pins && peer.flags & PINS != 0,
         }))
     }
 
@@ -101,7 +121,7 @@ impl Queue for PeerQueue {
             self.fabric.wait_object.poll_soon(&mut poll_state.wait_state, needs_polling);
             Ok(taken)
         });
-        posted.ok_or(STOPPED)?
+        posted.ok_or(STOPPED)?.inspect(|&taken| self.wake_for(&batch[..taken]))
     }
 
     fn cancel(&mut self, poll: &dyn Fn()) -> Result<(), Fault> {
@@ -123,6 +143,11 @@ impl Queue for PeerQueue {
 
     fn hold(&mut self, buffers: Arc<dyn Any + Send + Sync>) {
         self.buffers = Some(buffers);
+    }
+
+    fn set_waker(&mut self, wake: Box<dyn Fn() + Send>) {
+        let is_needed = self.peer.as_ref().is_some_and(|peer| peer.flags & NEEDS_WAKING != 0);
+        self.waker = is_needed.then(|| Waker { wake, last_send: coarse_now() });
     }
 
     fn proven(&mut self) {

@@ -1,6 +1,5 @@
 //! Choosing a provider from the settings, the config and the host's devices, and opening it.
 
-use std::ffi::{CStr, CString};
 use std::ptr::NonNull;
 use std::sync::Arc;
 
@@ -10,8 +9,9 @@ use super::abi::fi_info;
 use super::choice::{self, Criteria};
 use super::domain::Domain;
 use super::endpoint::Endpoint;
-use super::info::{Infos, PIPELINING, ProviderInfo, set_source_port};
+use super::info::{Hints, Infos, ProviderInfo, set_source_port};
 use super::library::{Code, Functions, LIBRARY_REMEDY, with_signals_kept};
+use super::providers::{self, SHARED_RECEIVES};
 use super::wait_object::{WaitObject, WaitState};
 use super::{Fabric, PollState, State};
 use crate::error::{OsError, SetupError};
@@ -23,7 +23,7 @@ use crate::sys::lock::Mutex;
 use crate::sys::stack::Stack;
 use crate::sys::{environment, ports};
 use crate::transport::Finding;
-use crate::transport::adapter::{self, DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
+use crate::transport::adapter::{DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
 
 /// One peer may use this fraction of the provider's transmit queue, so a few stopped peers cannot
 /// hold up the rest.
@@ -31,13 +31,6 @@ const SHARES: usize = 16;
 
 /// Where all data goes in frames, these are as large as the packets of most providers.
 const LARGE_BUFFER: usize = 8 << 10;
-
-/// With a receive queue for each connection, rxm reposts to one that it has just closed, and
-/// crashes, if a message arrives as the connection ends. Not every device has a shared queue.
-const SHARED_RECEIVES: &CStr = c"FI_OFI_RXM_USE_SRX=1";
-
-/// The fewest peers that any version of rxm sizes its queues for by default.
-const USUAL_UNIVERSE: u32 = 256;
 
 const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
 
@@ -56,6 +49,9 @@ pub fn open(
         Criteria { is_spread, are_trusted, interface: &interface, ..criteria(settings, &host) };
     let named =
         settings.fabric_provider.as_deref().or(Some(&*preferred).filter(|name| !name.is_empty()));
+    let precedes_verbs =
+        cfg!(feature = "verbs") && are_trusted && named.is_none() && precedes_verbs(settings);
+    let criteria = Criteria { precedes_verbs, ..criteria };
     let may_find_one =
         criteria.allows_software || named.is_some() || settings.fabric_library.is_some();
     if !may_find_one && !choice::host_has_an_adapter() {
@@ -81,7 +77,9 @@ pub fn open(
         }
     };
     let before = Inheritable::list();
-    let opened = with_safe_defaults(size, open);
+    // The user's own values win.
+    let opened =
+        environment::with_defaults(&providers::environment(size), || with_signals_kept(open));
     // New pipes and files are left alone: other threads make those for their children.
     close_on_exec::mark(&before, |new| {
         let target = new.target.to_string_lossy();
@@ -90,18 +88,11 @@ pub fn open(
     opened.map_err(SetupError)
 }
 
-/// Runs a `call` that may start libfabric for a job of `size`, with the settings that it needs to
-/// be safe. It takes them only from the environment, where the user's own values win.
-fn with_safe_defaults<T>(size: u32, call: impl FnOnce() -> T) -> T {
-    // Otherwise efa aborts at a fork, unless both the kernel and rdma-core are recent.
-    let mut defaults = vec![c"FI_EFA_FORK_SAFE=1"];
-    defaults.extend((!adapter::does_fork_copy_pinned_pages()).then_some(c"RDMAV_FORK_SAFE=1"));
-    if size > USUAL_UNIVERSE {
-        // Otherwise rxm's completion queue can overflow.
-        let entry = CString::new(format!("FI_UNIVERSE_SIZE={size}")).expect("it has no zero");
-        defaults.push(Box::leak(entry.into_boxed_c_str()));
-    }
-    environment::with_defaults(&defaults, || with_signals_kept(call))
+/// Whether to try this transport before `verbs`, where nothing says which is wanted.
+pub fn precedes_verbs(settings: &Settings) -> bool {
+    settings.transports.is_none()
+        && settings.verbs_device.is_none()
+        && choice::host_has_a_native_adapter()
 }
 
 /// Whether a failure of [`open`] must fail start-up: the environment names a provider, or a library
@@ -117,6 +108,7 @@ fn criteria<'a>(settings: &'a Settings, host: &'a [Interface]) -> Criteria<'a> {
     let allows_software = settings.transports.is_some() || settings.fabric_provider.is_some();
     Criteria {
         allows_software,
+        precedes_verbs: false,
         is_spread: false,
         are_trusted: true,
         interface: "",
@@ -134,7 +126,7 @@ fn open_best(
     criteria: &Criteria<'_>,
     size: u32,
 ) -> Result<Opened, String> {
-    let infos = Infos::query(functions, provider, 0);
+    let infos = Infos::query(functions, provider, Hints::ANY);
     let infos = infos.map_err(|code| format!("fi_getinfo fails: {}", functions.explain(code)))?;
     let mut offers = Vec::from_iter(infos.iter());
     offers.sort_by_key(|(offer, _)| (criteria.obstacle(offer).is_some(), criteria.rank(offer)));
@@ -143,7 +135,7 @@ fn open_best(
         let opened = match criteria.obstacle(&offer) {
             Some((why, remedy)) => Err(format!("{why}; {remedy}")),
             // SAFETY: the list is still there.
-            None => match unsafe { open_in_order(functions, &offer, info, size, criteria) } {
+            None => match unsafe { open_domain(functions, &offer, info, size, criteria) } {
                 // Another address might have a free port, but the other ranks would not use it.
                 Err(Code(libc::EADDRINUSE)) => {
                     let why = criteria.ports.explain(Errno::ADDRINUSE.into());
@@ -160,49 +152,41 @@ fn open_best(
     Err(first_failure.unwrap_or(NO_PROVIDER.into()))
 }
 
-/// Asks for ordering only where transfers can make use of it, since it slows some providers down.
+/// Opens the domain of `offer`, with the attributes that suit its provider best.
 ///
 /// # Safety
 /// `info` must be the library's, and the one that `offer` was read from.
-unsafe fn open_in_order(
+unsafe fn open_domain(
     functions: &Arc<Functions>,
     offer: &ProviderInfo,
     info: NonNull<fi_info>,
     size: u32,
     criteria: &Criteria<'_>,
 ) -> Result<Opened, Code> {
-    let are_trusted = criteria.are_trusted;
-    let query = || Infos::query(functions, Some(&offer.provider), PIPELINING).ok();
-    let ordered = (are_trusted && offer.enforces_keys()).then(query).flatten();
-    let is_same = |(other, _): &(ProviderInfo, _)| {
-        (&other.domain, other.address) == (&offer.domain, offer.address)
-    };
-    let (offer, info) =
-        ordered.iter().flat_map(Infos::iter).find(is_same).unwrap_or((offer.clone(), info));
-    let receives = offer.receives.clamp(
-        1,
-        if are_trusted && offer.enforces_keys() { USUAL_RECEIVES } else { USUAL_RECEIVES / 2 },
-    );
-    // The sockets provider has 128 entries for sending and receiving, and stops reading when our
-    // sends have taken them all. Two ranks that stream to each other would then wait for ever.
-    let transmits = if offer.provider == "sockets" { 64 } else { offer.transmits };
-    let depth = (transmits / SHARES.min(size as usize)).clamp(1, DEEPEST_QUEUE);
+    let refined = offer.refinements(criteria.are_trusted).into_iter().find_map(|hints| {
+        let infos = Infos::query(functions, Some(&offer.provider), hints).ok()?;
+        let found = infos.iter().find(|(other, _)| other.is_domain_of(offer))?;
+        Some((found, infos))
+    });
+    let (offer, info) = refined.as_ref().map_or((offer.clone(), info), |(found, _)| found.clone());
+    let may_pin = criteria.are_trusted && offer.enforces_keys();
+    let receives =
+        offer.receives.clamp(1, if may_pin { USUAL_RECEIVES } else { USUAL_RECEIVES / 2 });
+    let posted = offer.most_posted_receives().clamp(1, receives);
+    let depth = (offer.usable_transmits() / SHARES.min(size as usize)).clamp(1, DEEPEST_QUEUE);
     // SAFETY: the caller's condition, or else the info is in the list above.
     let (domain, endpoint) = unsafe {
         let domain = Domain::open(functions, offer, info)?;
-        let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, receives));
+        let open = || Endpoint::open(functions.clone(), domain.clone(), info, (size, posted));
         let open = || open_on_allowed_port(&domain.offer, info, criteria, open);
         let safer = (domain.offer.provider == "verbs;ofi_rxm")
             .then(|| environment::with_defaults(&[SHARED_RECEIVES], open));
         (domain.clone(), safer.and_then(Result::ok).map_or_else(open, Ok)?)
     };
-    let pins = are_trusted
-        && domain.offer.enforces_keys()
-        && !domain.counts_from_zero()
-        && domain.has_exact_keys(&|region| endpoint.bind(region));
+    let pins = may_pin && !endpoint.emulates_rdma() && domain.has_exact_keys();
     let buffer_size =
         if pins { USUAL_BUFFER } else { LARGE_BUFFER.min(domain.offer.longest_message) };
-    let name = endpoint.name()?;
+    let (name, needs_waking) = (endpoint.name()?, endpoint.wait_descriptor().is_none());
     let wait_object = WaitObject::new().map_err(|error| Code(OsError::from(error).0))?;
     log!(
         Info,
@@ -210,7 +194,13 @@ unsafe fn open_in_order(
         domain.offer,
         if pins { "direct" } else { "sent in frames" }
     );
-    let poll_state = PollState { wait_state: WaitState::new(), queues: 0, was_refused: false };
+    let poll_state = PollState {
+        idle: Vec::with_capacity(receives),
+        wait_state: WaitState::new(),
+        wake_budget: Default::default(),
+        queues: 0,
+        was_refused: false,
+    };
     let state = Mutex::new(State {
         endpoint: Some(endpoint),
         poll_state,
@@ -227,6 +217,7 @@ unsafe fn open_in_order(
         name,
         depth,
         pins,
+        needs_waking,
     });
     Ok(Opened { adapter, receives, buffer_size, pins, caveat: None })
 }
@@ -266,7 +257,7 @@ pub fn survey(settings: &Settings) -> Vec<Finding> {
     let offers = with_signals_kept(|| {
         let functions = Functions::load(settings.fabric_library.as_deref());
         let functions = functions.map_err(|why| (why.to_string(), LIBRARY_REMEDY))?;
-        let infos = Infos::query(&functions, provider, 0);
+        let infos = Infos::query(&functions, provider, Hints::ANY);
         let offers = Vec::from_iter(infos.iter().flat_map(Infos::iter).map(|(offer, _)| offer));
         let remedy = "see what fi_info lists, and check PHOTON_FABRIC_PROVIDER and FI_PROVIDER";
         if offers.is_empty() { Err((NO_PROVIDER.into(), remedy)) } else { Ok(offers) }

@@ -52,8 +52,10 @@ impl WaitState {
     /// `has_work` of ours may be moving it only when polled, with no event to show for it.
     pub fn back_off(&self, has_work: bool) -> Duration {
         let quiet = if self.had_activity { Duration::ZERO } else { self.quiet_since.elapsed() };
+        // Something else has ended the last sleep. It may have been a peer, whose frame is to come.
+        let longest = if self.is_armed { LONGEST_PAUSE_AFTER_POST } else { LONGEST_PAUSE };
         let per_pause = if has_work { QUIET_PER_PAUSE_AT_WORK } else { QUIET_PER_PAUSE };
-        (quiet / per_pause).clamp(SHORTEST_PAUSE, LONGEST_PAUSE)
+        (quiet / per_pause).clamp(SHORTEST_PAUSE, longest)
     }
 }
 

@@ -201,6 +201,7 @@ impl Queue for Connection {
             largest_key: if self.adapter.binds_windows { u32::MAX.into() } else { LARGEST_KEY },
             in_order: true,
             longest_ordered: 0,
+            orders_reads: true,
             has_windows: self.adapter.binds_windows,
             is_direct: true,
         }))
