@@ -2,8 +2,9 @@
 //
 //   write latency SIZE COUNT      prints the median one-way time of a put, in microseconds
 //   write bandwidth SIZE COUNT    prints the rate of a stream of puts, in MiB/s
+//   write gets SIZE COUNT         the same for a stream of gets
 //
-// Unlike perftest's bare writes, every put also gives its target a completion id.
+// Unlike perftest's bare writes, every put and get also gives its target a completion id.
 #define _POSIX_C_SOURCE 200809L
 #include <err.h>
 #include <photon.h>
@@ -65,6 +66,11 @@ static void put(size_t size) {
   TRY(photon_put_with_completion(peer, size, &source, &peer_target, id, id, PHOTON_REQ_NIL));
 }
 
+static void get(size_t size) {
+  const photon_cid id = {.u64 = 1};
+  TRY(photon_get_with_completion(peer, size, &source, &peer_target, id, id, PHOTON_REQ_NIL));
+}
+
 static void await(int kind) {
   int found = 0, from;
   photon_cid id;
@@ -97,12 +103,12 @@ static double measure_latency(size_t size, int count) {
 }
 
 // The clock stops at the target's answer, since a short put completes locally before it lands.
-static double measure_bandwidth(size_t size, int count) {
+static double measure_bandwidth(void (*post)(size_t), size_t size, int count) {
   const double start = seconds();
   if (rank == 0) {
     for (int i = 0; i < count + WINDOW; i++) {
       if (i >= WINDOW) await(PHOTON_PROBE_EVQ);
-      if (i < count) put(size);
+      if (i < count) post(size);
     }
     await(PHOTON_PROBE_LEDGER);
   } else {
@@ -115,12 +121,13 @@ static double measure_bandwidth(size_t size, int count) {
 
 int main(int argc, char **argv) {
   if (argc != 4 || atoi(argv[2]) < 1 || atoi(argv[3]) < 1)
-    errx(2, "usage: write latency|bandwidth SIZE COUNT");
+    errx(2, "usage: write latency|bandwidth|gets SIZE COUNT");
   const int size = atoi(argv[2]), count = atoi(argv[3]);
   set_up(size);
   for (int i = 0; i < WARM_UP; i++) round_trip(size);
-  const double result =
-      strcmp(argv[1], "latency") == 0 ? measure_latency(size, count) : measure_bandwidth(size, count);
+  const double result = strcmp(argv[1], "latency") == 0
+                            ? measure_latency(size, count)
+                            : measure_bandwidth(strcmp(argv[1], "gets") == 0 ? get : put, size, count);
   if (rank == 0) printf("%f\n", result);
   TRY(photon_finalize());
 }
