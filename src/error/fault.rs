@@ -233,6 +233,7 @@ impl Display for PinFailure {
                  bytes; raise it (ulimit -l)"
             ),
             (libc::EFAULT, _) => f.write_str("the range is not all mapped and readable"),
+            (libc::EROFS, _) => f.write_str("its provider pins no read-only memory"),
             _ => self.cause.fmt(f),
         }
     }

@@ -78,7 +78,10 @@ pub(super) fn for_peers(pinner: &dyn Pinner, extent: Extent) -> Option<Arc<Pin>>
 /// Says, once in a process, that some memory is copied because of this `failure`.
 pub fn warn_of_copying(failure: PinFailure) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
-    if !HAS_WARNED.swap(true, Relaxed) {
+    if failure.cause.0 == libc::EROFS {
+        // Its user could do nothing about that.
+        log!(Debug, "{failure}, so it is copied");
+    } else if !HAS_WARNED.swap(true, Relaxed) {
         log!(Warn, "{failure}. Such memory is copied by both ends' processors, which is slower.");
     }
 }

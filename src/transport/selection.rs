@@ -167,9 +167,9 @@ impl Selection {
                 return Ok(caveat);
             }
             #[cfg(not(feature = "verbs"))]
-            Verbs => return Err(SetupError::new((NO_VERBS, locality).0)),
+            Verbs => return Err(SetupError::new(NO_VERBS)),
             Fabric => retry::once_descriptors_are_free(deadline, || {
-                fabric::open(settings, preferences, (size, is_spread), true)
+                fabric::open(settings, preferences, (size, is_spread), true, locality)
             })?,
         };
         let transport = AdapterTransport::new(opened.clone(), size, Some(registry));
@@ -302,7 +302,8 @@ fn open_shared(
 ) -> Result<Arc<dyn Transport>, SetupError> {
     /// The provider's queues are sized for so many, and serve more.
     const USUAL_PEERS: u32 = 256;
-    let opened = fabric::open(settings, &Preferences::default(), (USUAL_PEERS, is_spread), false)?;
+    let (preferences, locality) = (Preferences::default(), Locality::alone());
+    let opened = fabric::open(settings, &preferences, (USUAL_PEERS, is_spread), false, &locality)?;
     let transport = AdapterTransport::new(opened, peers, None).map_err(SetupError::new)?;
     Ok(shared.0.get_or_init(|| Arc::new(transport)).clone())
 }

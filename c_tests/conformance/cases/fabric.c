@@ -156,6 +156,17 @@ CASE(direct_transfers_need_nothing_of_a_stopped_target, EXACTLY(2), OVER_FABRIC,
     }
 }
 
+/* Needs the wrapper, whose models have two adapters. */
+CASE(ranks_of_a_host_take_different_adapters, EXACTLY(2), OVER_FABRIC, .only_by_name = true) {
+    char *name, ours[32] = "", all[2][sizeof ours];
+    start();
+    OK(photon_get_dev_name(&name));
+    strncpy(ours, name, sizeof ours - 1);
+    allgather(ours, all, sizeof ours);
+    CHECK(strcmp(all[0], all[1]) != 0);
+    check_traffic();
+}
+
 /* Needs the shm provider, which has nothing to sleep on. The target's timers are made to fail. */
 CASE(sender_wakes_an_idle_peer, EXACTLY(2), OVER_FABRIC, .only_by_name = true) {
     struct ring ring = start_ring(SMALL);

@@ -145,6 +145,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     inner->caps = FI_MSG;
     inner->ep_attr->type = FI_EP_RDM;
     inner->tx_attr->inject_size = model->inject_size;
+    inner->domain_attr->resource_mgmt = FI_RM_ENABLED;
     int result = truth ? 0 : REAL(fi_getinfo)(FI_VERSION(1, 9), node, service, flags, inner, &truth);
     REAL(fi_freeinfo)(inner);
     for (int domain = 0; result == 0 && domain < DOMAINS; domain++) {

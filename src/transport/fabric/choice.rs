@@ -1,10 +1,12 @@
 //! Which of the providers and domains that libfabric offers a rank may use, and in what order.
 
 use std::fs;
+use std::path::PathBuf;
 
 use super::info::ProviderInfo;
 use crate::sys::interfaces::{Filter, Interface};
 use crate::sys::ports::Ports;
+use crate::transport::Locality;
 use crate::transport::adapter::USUAL_BUFFER;
 
 /// Where Linux lists RDMA devices, and Slingshot's and Aries' adapters.
@@ -33,6 +35,12 @@ pub fn host_has_a_native_adapter() -> bool {
 }
 
 impl ProviderInfo {
+    /// Its adapter's directory under `/sys`.
+    fn device_directory(&self) -> PathBuf {
+        let class = if self.provider == "cxi" { "cxi" } else { "infiniband" };
+        format!("class/{class}/{}/device", self.domain.trim_end_matches("-rdm")).into()
+    }
+
     fn is_local(&self) -> bool {
         self.core() == "shm" || self.address.is_some_and(|address| address.is_loopback())
     }
@@ -53,6 +61,7 @@ pub struct Criteria<'a> {
     /// The local addresses that a provider's sockets may use.
     pub filter: &'a Filter,
     pub host: &'a [Interface],
+    pub locality: &'a Locality,
     /// The ports that a provider may listen on.
     pub ports: &'a Ports,
     /// The port of `PHOTON_ROOT`, which is taken only if no other is free.
@@ -80,8 +89,31 @@ impl Criteria<'_> {
         }
     }
 
-    /// Sorts the better first. Equals are left in libfabric's order.
-    pub fn rank(&self, offer: &ProviderInfo) -> impl Ord + use<> {
+    /// Sorts the better first. Equals are left in libfabric's order, except that the best adapters
+    /// of one fabric are shared out among the ranks of the host.
+    pub fn sort<T>(&self, offers: &mut [(ProviderInfo, T)]) {
+        let order = |offer: &_| (self.obstacle(offer).is_some(), self.rank(offer));
+        offers.sort_by_key(|(offer, _)| order(offer));
+        let Some(best) = offers.first().map(|(it, _)| it.clone()).filter(|it| it.is_hardware())
+        else {
+            return;
+        };
+        let mut equals = 0;
+        for position in 0..offers.len() {
+            let offer = &offers[position].0;
+            // A provider lists a domain once for each set of limits, and the first is its best.
+            if (&offer.provider, &offer.fabric) == (&best.provider, &best.fabric)
+                && order(offer) == order(&best)
+                && offers[..equals].iter().all(|(earlier, _)| earlier.domain != offer.domain)
+            {
+                offers[equals..=position].rotate_right(1);
+                equals += 1;
+            }
+        }
+        self.locality.sort(&mut offers[..equals], |(offer, _)| offer.device_directory());
+    }
+
+    fn rank(&self, offer: &ProviderInfo) -> impl Ord + use<> {
         // A job that is all on one host listens on loopback.
         let is_needlessly_public = !self.is_spread && !offer.is_hardware() && !offer.is_local();
         let is_named = offer.is_on(self.interface, self.host);
@@ -93,6 +125,7 @@ impl Criteria<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::sys::host::Processors;
     use crate::sys::interfaces::Selector;
 
     const SOFTWARE: [(&str, &str); 5] = [
@@ -103,15 +136,11 @@ mod tests {
         ("shm", ""),
     ];
 
-    fn best(
-        offers: &[(&str, &str)],
-        adjust: impl FnOnce(&mut Criteria<'_>),
-        allowed: &[&str],
-    ) -> Option<String> {
+    fn with_criteria<T>(allowed: &[&str], act: impl FnOnce(Criteria<'_>) -> T) -> T {
         let host = [("lo", "127.0.0.1/8"), ("eth0", "192.0.2.1/24"), ("ib0", "198.51.100.1/24")]
             .map(|(name, net)| Interface { name: name.into(), net: net.parse().unwrap() });
         let filter = Filter(allowed.iter().filter_map(|text| Selector::parse(text)).collect());
-        let mut criteria = Criteria {
+        act(Criteria {
             allows_software: true,
             precedes_verbs: false,
             is_spread: true,
@@ -119,19 +148,29 @@ mod tests {
             interface: "",
             filter: &filter,
             host: &host,
+            locality: &Locality::alone(),
             ports: &Ports::default(),
             root_port: None,
-        };
-        adjust(&mut criteria);
+        })
+    }
+
+    fn best(
+        offers: &[(&str, &str)],
+        adjust: impl FnOnce(&mut Criteria<'_>),
+        allowed: &[&str],
+    ) -> Option<String> {
         let offers = offers.iter().map(|&(provider, address)| ProviderInfo {
             provider: provider.into(),
             address: address.parse().ok(),
             longest_message: USUAL_BUFFER,
             ..ProviderInfo::default()
         });
-        let best = offers
-            .filter(|offer| criteria.obstacle(offer).is_none())
-            .min_by_key(|offer| criteria.rank(offer))?;
+        let mut offers = Vec::from_iter(offers.map(|offer| (offer, ())));
+        let best = with_criteria(allowed, |mut criteria| {
+            adjust(&mut criteria);
+            criteria.sort(&mut offers);
+            Some(offers.remove(0).0).filter(|best| criteria.obstacle(best).is_none())
+        })?;
         Some(best.address.map_or(best.provider, |address| address.to_string()))
     }
 
@@ -149,6 +188,32 @@ mod tests {
         assert_eq!(best(&all, |_| (), &[]).unwrap(), "cxi");
         assert_eq!(best(&all[..1], |_| (), &[]).unwrap(), "verbs;ofi_rxm");
         assert_eq!(best(&all[..1], |it| it.precedes_verbs = true, &[]), None);
+    }
+
+    #[test]
+    fn ranks_spread_over_the_adapters_of_one_fabric_and_keep_off_another() {
+        let offers = [("a", "mlx5_0"), ("a", "mlx5_0"), ("storage", "mlx5_1"), ("a", "mlx5_2")];
+        let chosen = |earlier| {
+            let locality =
+                Locality::new(vec![Processors::allowed(); earlier], Processors::allowed());
+            let mut offers = offers.map(|(fabric, domain)| {
+                let (provider, longest_message) = ("verbs;ofi_rxm".into(), USUAL_BUFFER);
+                let (fabric, domain) = (fabric.into(), format!("absent-{domain}"));
+                (
+                    ProviderInfo {
+                        provider,
+                        fabric,
+                        domain,
+                        longest_message,
+                        ..Default::default()
+                    },
+                    (),
+                )
+            });
+            with_criteria(&[], |it| Criteria { locality: &locality, ..it }.sort(&mut offers));
+            offers[0].0.domain.clone()
+        };
+        assert_eq!([0, 1, 2].map(chosen), ["absent-mlx5_0", "absent-mlx5_2", "absent-mlx5_0"]);
     }
 
     #[test]

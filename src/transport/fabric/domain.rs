@@ -125,8 +125,13 @@ impl Domain {
         } else if !rights.remote && !self.offer.wants_local_regions() {
             return Ok(Pin { local_key: 0, remote_key: 0, rights, region: Box::new(()) });
         }
+        // The pages are readable, but an older efa and the cache of verbs pin only for writing.
+        let explain = |code| match code {
+            Code(libc::EFAULT) if !rights.write => Code(libc::EROFS),
+            other => other,
+        };
         let (region, offset_key) =
-            on_large_stack(|| self.register(extent, rights)).map_err(failure)?;
+            on_large_stack(|| self.register(extent, rights)).map_err(explain).map_err(failure)?;
         let raw = region.as_ptr();
         let read_keys = || {
             // SAFETY: it is called while the region is open.

@@ -22,8 +22,8 @@ use crate::sys::interfaces::{self, Interface};
 use crate::sys::lock::Mutex;
 use crate::sys::stack::Stack;
 use crate::sys::{environment, ports};
-use crate::transport::Finding;
 use crate::transport::adapter::{DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
+use crate::transport::{Finding, Locality};
 
 /// One peer may use this fraction of the provider's transmit queue, so a few stopped peers cannot
 /// hold up the rest.
@@ -41,12 +41,17 @@ pub fn open(
     preferences: &Preferences,
     (size, is_spread): (u32, bool),
     are_trusted: bool,
+    locality: &Locality,
 ) -> Result<Opened, SetupError> {
     let (preferred, interface) =
         (preferences.fabric.provider.read(), preferences.fabric.interface.read());
     let host = interfaces::list().unwrap_or_default();
-    let criteria =
-        Criteria { is_spread, are_trusted, interface: &interface, ..criteria(settings, &host) };
+    let criteria = Criteria {
+        is_spread,
+        are_trusted,
+        interface: &interface,
+        ..criteria(settings, &host, locality)
+    };
     let named =
         settings.fabric_provider.as_deref().or(Some(&*preferred).filter(|name| !name.is_empty()));
     let precedes_verbs =
@@ -91,7 +96,7 @@ pub fn open(
 /// Whether to try this transport before `verbs`, where nothing says which is wanted.
 pub fn precedes_verbs(settings: &Settings) -> bool {
     settings.transports.is_none()
-        && settings.verbs_device.is_none()
+        && !settings.verbs.names_a_path()
         && choice::host_has_a_native_adapter()
 }
 
@@ -104,7 +109,11 @@ pub fn is_demanded(settings: &Settings) -> bool {
 }
 
 /// What the environment alone asks for.
-fn criteria<'a>(settings: &'a Settings, host: &'a [Interface]) -> Criteria<'a> {
+fn criteria<'a>(
+    settings: &'a Settings,
+    host: &'a [Interface],
+    locality: &'a Locality,
+) -> Criteria<'a> {
     let allows_software = settings.transports.is_some() || settings.fabric_provider.is_some();
     Criteria {
         allows_software,
@@ -114,6 +123,7 @@ fn criteria<'a>(settings: &'a Settings, host: &'a [Interface]) -> Criteria<'a> {
         interface: "",
         filter: &settings.tcp_interfaces,
         host,
+        locality,
         ports: &settings.tcp_ports,
         root_port: settings.root.as_ref().map(|root| root.port),
     }
@@ -129,7 +139,7 @@ fn open_best(
     let infos = Infos::query(functions, provider, Hints::ANY);
     let infos = infos.map_err(|code| format!("fi_getinfo fails: {}", functions.explain(code)))?;
     let mut offers = Vec::from_iter(infos.iter());
-    offers.sort_by_key(|(offer, _)| (criteria.obstacle(offer).is_some(), criteria.rank(offer)));
+    criteria.sort(&mut offers);
     let mut first_failure = None;
     for (offer, info) in offers {
         let opened = match criteria.obstacle(&offer) {
@@ -252,7 +262,8 @@ unsafe fn open_on_allowed_port(
 pub fn survey(settings: &Settings) -> Vec<Finding> {
     let whole = Finding::usable(TransportKind::Fabric, None);
     let host = interfaces::list().unwrap_or_default();
-    let criteria = criteria(settings, &host);
+    let locality = Locality::alone();
+    let criteria = criteria(settings, &host, &locality);
     let provider = settings.fabric_provider.as_deref();
     let offers = with_signals_kept(|| {
         let functions = Functions::load(settings.fabric_library.as_deref());
