@@ -3,8 +3,9 @@
 //   write latency SIZE COUNT      prints the median one-way time of a put, in microseconds
 //   write bandwidth SIZE COUNT    prints the rate of a stream of puts, in MiB/s
 //   write gets SIZE COUNT         the same for a stream of gets
+//   write told-gets SIZE COUNT    the same for gets that each give their target an id
 //
-// Unlike perftest's bare writes, every put and get also gives its target a completion id.
+// Unlike perftest's bare writes, every put also gives its target a completion id.
 #define _POSIX_C_SOURCE 200809L
 #include <err.h>
 #include <photon.h>
@@ -66,10 +67,13 @@ static void put(size_t size) {
   TRY(photon_put_with_completion(peer, size, &source, &peer_target, id, id, PHOTON_REQ_NIL));
 }
 
-static void get(size_t size) {
+static void get_with(size_t size, int flags) {
   const photon_cid id = {.u64 = 1};
-  TRY(photon_get_with_completion(peer, size, &source, &peer_target, id, id, PHOTON_REQ_NIL));
+  TRY(photon_get_with_completion(peer, size, &source, &peer_target, id, id, flags));
 }
+
+static void get(size_t size) { get_with(size, PHOTON_REQ_PWC_NO_RCE); }
+static void told_get(size_t size) { get_with(size, PHOTON_REQ_NIL); }
 
 static void await(int kind) {
   int found = 0, from;
@@ -110,9 +114,10 @@ static double measure_bandwidth(void (*post)(size_t), size_t size, int count) {
       if (i >= WINDOW) await(PHOTON_PROBE_EVQ);
       if (i < count) post(size);
     }
+    if (post == get) put(0), await(PHOTON_PROBE_EVQ);
     await(PHOTON_PROBE_LEDGER);
   } else {
-    for (int i = 0; i < count; i++) await(PHOTON_PROBE_LEDGER);
+    for (int i = 0; i < (post == get ? 1 : count); i++) await(PHOTON_PROBE_LEDGER);
     put(0);
     await(PHOTON_PROBE_EVQ);
   }
@@ -121,13 +126,13 @@ static double measure_bandwidth(void (*post)(size_t), size_t size, int count) {
 
 int main(int argc, char **argv) {
   if (argc != 4 || atoi(argv[2]) < 1 || atoi(argv[3]) < 1)
-    errx(2, "usage: write latency|bandwidth|gets SIZE COUNT");
+    errx(2, "usage: write latency|bandwidth|gets|told-gets SIZE COUNT");
   const int size = atoi(argv[2]), count = atoi(argv[3]);
   set_up(size);
   for (int i = 0; i < WARM_UP; i++) round_trip(size);
-  const double result = strcmp(argv[1], "latency") == 0
-                            ? measure_latency(size, count)
-                            : measure_bandwidth(strcmp(argv[1], "gets") == 0 ? get : put, size, count);
+  void (*post)(size_t) = !strcmp(argv[1], "gets") ? get : !strcmp(argv[1], "told-gets") ? told_get : put;
+  const double result = strcmp(argv[1], "latency") == 0 ? measure_latency(size, count)
+                                                        : measure_bandwidth(post, size, count);
   if (rank == 0) printf("%f\n", result);
   TRY(photon_finalize());
 }

@@ -179,6 +179,8 @@ impl<T: Token> Link<T> {
     /// Starts using `channel`. A poll must follow.
     pub fn connect(&mut self, channel: AnyChannel) {
         (self.capabilities, self.channel) = (channel.capabilities(), channel);
+        // Without a channel, any key has passed.
+        self.checked = UNCHECKED;
         self.direct_packed_puts = self.direct_packed_puts_in_a_row();
         if self.capabilities.copy_styles > 1 {
             self.tuner = Tuner::new(route::usual_route);

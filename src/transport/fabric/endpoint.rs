@@ -226,6 +226,7 @@ impl Endpoint {
 
     /// Lets the provider make progress, and adds a batch to the events. Says whether there may be
     /// more.
+    #[inline]
     pub fn read_completions(&mut self) -> bool {
         let mut batch = [const { MaybeUninit::<fi_cq_msg_entry>::uninit() }; POLL_BATCH];
         // SAFETY: the queue is open, and the batch is as large as the call is told.
@@ -247,6 +248,7 @@ impl Endpoint {
         }
     }
 
+    #[cold]
     fn read_error(&mut self) -> bool {
         // SAFETY: zeroes are valid. The second entry is room for what later versions add.
         let mut room: [fi_cq_err_entry; 2] = unsafe { mem::zeroed() };

@@ -84,6 +84,7 @@ impl Functions {
 pub struct Code(pub c_int);
 
 /// The result of a call, which is a count or a negated code.
+#[inline]
 pub fn check(result: impl TryInto<isize>) -> Result<usize, Code> {
     let result = result.try_into().unwrap_or(isize::MIN);
     usize::try_from(result).map_err(|_| Code(result.unsigned_abs() as c_int))

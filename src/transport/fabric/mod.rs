@@ -38,7 +38,7 @@ use crate::error::{Fault, PinFailure};
 use crate::memory::{Extent, Pin, Pinner, Rights};
 use crate::settings::TransportKind;
 use crate::sys::interfaces;
-use crate::sys::lock::{Mutex, note_missed_lock};
+use crate::sys::lock::{Lock, Mutex, note_missed_lock};
 use crate::sys::stack::Stack;
 
 const STOPPED: Fault = Fault::Adapter("the endpoint is closed");
@@ -49,7 +49,7 @@ const TRIES_AT_SLEEP: usize = 3;
 struct Fabric {
     /// The provider allocates under this lock. So an allocator's hook, which may poll, never waits
     /// for it.
-    state: Mutex<State>,
+    state: Lock<State>,
     /// Receive buffers that the next poll will post. There is room for all.
     returned: Mutex<Vec<Receive>>,
     /// Whether `returned` may have any, so that an idle poll need not lock it.
@@ -107,7 +107,14 @@ impl Fabric {
 
     /// Posts the receive buffers that have come back, as far as the endpoint wants them. Says
     /// whether the provider took all that it was given.
+    #[inline]
     fn post_returned_receives(&self, endpoint: &mut Endpoint, idle: &mut Vec<Receive>) -> bool {
+        let has_any = self.has_returned.load(Relaxed) || !idle.is_empty();
+        !(has_any && endpoint.wants_receives()) || self.post_idle_receives(endpoint, idle)
+    }
+
+    #[inline(never)]
+    fn post_idle_receives(&self, endpoint: &mut Endpoint, idle: &mut Vec<Receive>) -> bool {
         if self.has_returned.load(Relaxed) {
             let mut returned = self.returned.lock();
             self.has_returned.store(false, Relaxed);
@@ -171,23 +178,29 @@ impl Adapter for Fabric {
     }
 
     fn poll(&self, report: &mut dyn FnMut(Event)) -> bool {
-        let mut batch = ArrayVec::<_, POLL_BATCH>::new();
-        let poll = |endpoint: &mut Endpoint, poll_state: &mut PollState| {
-            poll_state.was_refused |= !self.post_returned_receives(endpoint, &mut poll_state.idle);
-            let may_have_more = !endpoint.events.is_empty() || endpoint.read_completions();
-            let count = endpoint.events.len().min(POLL_BATCH);
-            batch.extend(endpoint.events.drain(..count));
-            poll_state.wait_state.had_activity |= count > 0;
-            may_have_more && !matches!(batch.last(), Some(Event::Broken(_)))
-        };
         let Some(mut state) = self.state.try_lock() else {
             note_missed_lock();
             return false;
         };
-        let may_have_more = state.with_endpoint(poll);
+        let may_have_more = state.with_endpoint(|endpoint, poll_state| {
+            poll_state.was_refused |= !self.post_returned_receives(endpoint, &mut poll_state.idle);
+            !endpoint.events.is_empty() || endpoint.read_completions()
+        });
+        let State { endpoint: Some(Endpoint { events, .. }), poll_state, .. } = &mut *state else {
+            return false;
+        };
+        let may_have_more = may_have_more == Some(true);
+        // Most polls find no event or one, which is spared the batch.
+        let Some(first) = events.pop_front() else { return may_have_more };
+        poll_state.wait_state.had_activity = true;
+        let mut rest = ArrayVec::<_, { POLL_BATCH - 1 }>::new();
+        while let Some(event) = events.pop_front_if(|_| !rest.is_full()) {
+            rest.push(event);
+        }
         drop(state);
-        batch.drain(..).for_each(report);
-        may_have_more == Some(true)
+        report(first);
+        rest.iter().copied().for_each(report);
+        may_have_more && !matches!(rest.last().unwrap_or(&first), Event::Broken(_))
     }
 
     fn arm(&self) {

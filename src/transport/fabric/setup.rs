@@ -19,7 +19,7 @@ use crate::log;
 use crate::settings::{Preferences, Settings, TransportKind};
 use crate::sys::close_on_exec::{self, Inheritable};
 use crate::sys::interfaces::{self, Interface};
-use crate::sys::lock::Mutex;
+use crate::sys::lock::{Lock, Mutex};
 use crate::sys::stack::Stack;
 use crate::sys::{environment, ports};
 use crate::transport::adapter::{DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
@@ -211,7 +211,7 @@ unsafe fn open_domain(
         queues: 0,
         was_refused: false,
     };
-    let state = Mutex::new(State {
+    let state = Lock::new(State {
         endpoint: Some(endpoint),
         poll_state,
         stack: Stack::new(),
