@@ -40,7 +40,7 @@ mentions_every_function() {
 }
 
 documents_every_function() {
-  grep -oP '^\| .\Kphoton_\w+(?=. \|)' docs/functions.md | sort | diff $here/exports.txt -
+  mentions_every_function '^### \Kphoton_\w+(?=\(\)$)' docs/reference.md
 }
 
 # By what the linker saw, since a name in the source may be in a comment or behind a macro.
@@ -111,7 +111,7 @@ check "the shared library exports what exports.txt lists" exports_match --dynami
 check "the static library shows the same and no more" exports_match "$lib/libphoton.a"
 check "the headers declare the same" mentions_every_function '^(?!static)\w[\w ]*[ *]\Kphoton_\w+(?=\()' include/*.h
 check "signatures.c covers the same" mentions_every_function '^(TAKES\(|RETURNS\([^,]*, )\K\w+' $here/signatures.c
-check "docs/functions.md has a row for each" documents_every_function
+check "docs/reference.md describes each" documents_every_function
 check "the conformance suite calls each" suite_calls_every_function
 check "and gives each bad arguments" sweeps_spoil_every_function
 check "the soname is libphoton.so.0" has_entry SONAME '[libphoton.so.0]'
