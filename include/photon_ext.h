@@ -72,6 +72,106 @@ int photon_wait_completion(int proc,
                            int timeout_ms);
 
 /**
+ * One piece of a scattered transfer.
+ */
+struct photon_piece_t {
+  /**
+   * Its offset from the address of the local buffer.
+   */
+  uint64_t local;
+  /**
+   * Its offset from the address of the remote one.
+   */
+  uint64_t remote;
+  /**
+   * How many bytes it has.
+   */
+  uint64_t size;
+};
+
+/**
+ * One dimension of a strided transfer.
+ */
+struct photon_stride_t {
+  /**
+   * How often the dimensions within it are repeated.
+   */
+  uint64_t count;
+  /**
+   * The bytes from the start of one repetition to that of the next, in the local buffer.
+   */
+  int64_t local;
+  /**
+   * The same in the remote one.
+   */
+  int64_t remote;
+};
+
+/**
+ * Puts up to 1,048,576 pieces from `lbuf` to `rbuf` on rank `proc`, as one operation.
+ *
+ * The ids and `flags` are as for `photon_put_with_completion`. Only an id, or a flush, shows that
+ * all the pieces have landed. The array is free again on return.
+ *
+ * The pieces must lie in the registrations of the two keys, whatever the descriptors' sizes are. A
+ * local key of (0, 0) is looked up. If either end refuses a piece, none moves. Where destinations
+ * overlap, the later piece wins. Empty pieces are ignored, and if no others are left the
+ * descriptors may be NULL.
+ */
+int photon_put_pieces(int proc,
+                      photonBuffer lbuf,
+                      photonBuffer rbuf,
+                      const struct photon_piece_t *pieces,
+                      uint64_t count,
+                      photon_cid local,
+                      photon_cid remote,
+                      int flags);
+
+/**
+ * Gets pieces from `rbuf` on rank `proc` into `lbuf`, as one operation.
+ *
+ * The ids are as for `photon_get_with_completion`, and the rest as for `photon_put_pieces`.
+ */
+int photon_get_pieces(int proc,
+                      photonBuffer lbuf,
+                      photonBuffer rbuf,
+                      const struct photon_piece_t *pieces,
+                      uint64_t count,
+                      photon_cid local,
+                      photon_cid remote,
+                      int flags);
+
+/**
+ * `photon_put_pieces` for blocks of `block` bytes that lie at regular distances.
+ *
+ * The first block is at the addresses of the two descriptors. `strides` has an entry for each of
+ * up to 32 `dimensions`, the innermost first. A stride may be negative or 0. The counts may multiply
+ * to 67,108,864, and with no dimensions there is one block.
+ */
+int photon_put_strided(int proc,
+                       photonBuffer lbuf,
+                       photonBuffer rbuf,
+                       uint64_t block,
+                       const struct photon_stride_t *strides,
+                       int dimensions,
+                       photon_cid local,
+                       photon_cid remote,
+                       int flags);
+
+/**
+ * `photon_get_pieces` for blocks that are described as for `photon_put_strided`.
+ */
+int photon_get_strided(int proc,
+                       photonBuffer lbuf,
+                       photonBuffer rbuf,
+                       uint64_t block,
+                       const struct photon_stride_t *strides,
+                       int dimensions,
+                       photon_cid local,
+                       photon_cid remote,
+                       int flags);
+
+/**
  * Atomically adds `addend` to the aligned 64-bit word at `rbuf` on rank `proc`.
  *
  * Once `photon_test` or `photon_wait` finds the request complete, `*previous` has what the word

@@ -45,6 +45,7 @@ pub use self::api::{
     RemoteWindow, Result, Rights, Window,
 };
 use self::log::log;
+pub use self::rma::{Piece, Stride};
 
 /// A process's number within its job, from 0.
 pub type Rank = u32;
@@ -56,4 +57,4 @@ type PeerId = u32;
 const MOST_RANKS: u32 = 1 << 20;
 
 /// The version of everything that ranks say to each other. All ranks of a job must have the same.
-const WIRE_VERSION: u16 = 9;
+const WIRE_VERSION: u16 = 10;

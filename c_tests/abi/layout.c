@@ -2,6 +2,7 @@
 // src/abi/types/layout.rs holds the library to the same figures.
 #include <photon.h>
 #include <photon_endpoint.h>
+#include <photon_ext.h>
 #include <photon_io.h>
 #include <stddef.h>
 
@@ -216,6 +217,16 @@ VALUE(PHOTON_MTU, 5);
 VALUE(PHOTON_GET_ALIGN, 6);
 VALUE(PHOTON_PUT_ALIGN, 7);
 VALUE(PHOTON_COMP_ORDER, 8);
+
+// Scattered and strided transfers.
+SIZE(struct photon_piece_t, 24);
+MEMBER(struct photon_piece_t, local, 0, 8, uint64_t);
+MEMBER(struct photon_piece_t, remote, 8, 8, uint64_t);
+MEMBER(struct photon_piece_t, size, 16, 8, uint64_t);
+SIZE(struct photon_stride_t, 24);
+MEMBER(struct photon_stride_t, count, 0, 8, uint64_t);
+MEMBER(struct photon_stride_t, local, 8, 8, int64_t);
+MEMBER(struct photon_stride_t, remote, 16, 8, int64_t);
 
 // What the endpoints add.
 VALUE(PHOTON_ERROR_TIMEOUT, 16);

@@ -80,6 +80,14 @@ TAKES(photon_wait_completion, int, int *, int *, photon_cid *, int *, void (*)(p
       int);
 TAKES(photon_fetch_add, int, photonBuffer, uint64_t, uint64_t *, photon_rid *);
 TAKES(photon_compare_swap, int, photonBuffer, uint64_t, uint64_t, uint64_t *, photon_rid *);
+TAKES(photon_put_pieces, int, photonBuffer, photonBuffer, const struct photon_piece_t *, uint64_t,
+      photon_cid, photon_cid, int);
+TAKES(photon_put_strided, int, photonBuffer, photonBuffer, uint64_t, const struct photon_stride_t *,
+      int, photon_cid, photon_cid, int);
+TAKES(photon_get_pieces, int, photonBuffer, photonBuffer, const struct photon_piece_t *, uint64_t,
+      photon_cid, photon_cid, int);
+TAKES(photon_get_strided, int, photonBuffer, photonBuffer, uint64_t, const struct photon_stride_t *,
+      int, photon_cid, photon_cid, int);
 TAKES(photon_pool_alloc, uint64_t, photonBuffer);
 TAKES(photon_pool_free, photonBuffer);
 TAKES(photon_pool_stats, struct photon_pool_stats_t *);

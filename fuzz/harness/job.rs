@@ -11,9 +11,9 @@ use crate::Rank;
 use crate::bootstrap::{Exchange, Place};
 use crate::error::SetupError;
 use crate::job::{Communicator, Id, Ids, Intent, Job, Ledger, Pattern, Queues, Share, Wanted};
-use crate::memory::{Extent, Registry, Remote};
+use crate::memory::{Extent, Key, Registry, Remote};
 use crate::numeric::{Element, Operator};
-use crate::rma::Client;
+use crate::rma::{Client, PieceMap, Stride};
 use crate::settings::TransportKind;
 use crate::sys::fd::Fd;
 use crate::testing::ranks;
@@ -42,7 +42,7 @@ fn call(input: &mut Input<'_>, job: &Job, victim: Victim, remote: Remote) {
         (input.choose(&[8, 33, PART]), input.choose(&[Ledger::Send, Ledger::Receive]));
     let (ours, output) = (victim.writable().part(0, len), victim.output().part(0, len));
     let ids = Ids { local: Some(Id::Value(1)), remote: Some(Id::Value(2)) };
-    match input.byte() % 9 {
+    match input.byte() % 10 {
         0 => _ = job.put_with_completion(PEER, (ours.as_source(), true), remote, ids),
         1 => _ = job.get_with_completion(PEER, (output, true), remote, ids),
         2 => _ = job.post_buffer(PEER, ledger, ours.as_source(), 1),
@@ -68,6 +68,12 @@ fn call(input: &mut Input<'_>, job: &Job, victim: Victim, remote: Remote) {
             };
             let request = job.intend_collective(Intent::new(Communicator(0), 0, None));
             let _ = request.map(|request| job.join_collective(request, |_, _| Ok(share)));
+        }
+        8 => {
+            let backwards = Stride { count: 2, local: 4 - len as i64, remote: 8 };
+            let map = PieceMap::strided(4, [backwards].into_iter()).unwrap();
+            let local = input.choose(&[Local::Get(ours), Local::Put(ours.as_source())]);
+            let _ = job.post_pieces(PEER, map, (local, Key::NONE), remote, ids);
         }
         _ => _ = job.probe(None, Queues { local: true, remote: true }),
     }

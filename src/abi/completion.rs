@@ -18,7 +18,7 @@ use crate::sys::bytes::{Destination, Source};
 /// # Safety
 /// An id with a size must point to that many bytes.
 #[inline(always)]
-unsafe fn read_ids<'a>(
+pub(super) unsafe fn read_ids<'a>(
     job: &Job,
     local: photon_cid,
     remote: photon_cid,

@@ -65,7 +65,7 @@ impl Error {
         use error::Error::*;
         let kind = match error {
             NotInitialized => return Self::exiting(),
-            NoSuchRank { .. } | Overflow { .. } | Atomic(_) => ErrorKind::InvalidInput,
+            NoSuchRank { .. } | Overflow { .. } | Pieces(_) | Atomic(_) => ErrorKind::InvalidInput,
             TooManyRequests { .. } => ErrorKind::Busy,
             RegistryFull | Pin(_) | OutOfMemory | NoPoolMemory { .. } => ErrorKind::OutOfMemory,
             Peer { fault, .. } | CollectiveFailed(fault) => match fault {

@@ -60,7 +60,7 @@ impl Ids {
     }
 
     #[inline]
-    fn convert(self) -> job::Ids<'static> {
+    pub(super) fn convert(self) -> job::Ids<'static> {
         job::Ids { local: self.local.map(Id::Value), remote: self.remote.map(Id::Value) }
     }
 }
@@ -130,7 +130,11 @@ impl Job {
 
     /// [`call`](Self::call) for one that is aimed at `peer`.
     #[inline]
-    fn call_on<T>(&self, peer: Rank, call: impl FnOnce(&Arc<RankState>) -> Result<T>) -> Result<T> {
+    pub(super) fn call_on<T>(
+        &self,
+        peer: Rank,
+        call: impl FnOnce(&Arc<RankState>) -> Result<T>,
+    ) -> Result<T> {
         if peer >= self.size {
             let size = self.size;
             return Err(Error::invalid(format_args!(

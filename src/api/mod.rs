@@ -8,6 +8,7 @@ mod error;
 mod job;
 mod memory;
 mod options;
+mod pieces;
 pub(crate) mod process;
 mod rank;
 mod region;

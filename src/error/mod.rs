@@ -2,11 +2,13 @@
 
 mod fault;
 mod path;
+mod pieces;
 
 use std::fmt::Display;
 
 pub use self::fault::{Fault, HandshakeFailure, OsError, PinFailure, Refusal};
 pub use self::path::{PathCause, PathFailure};
+pub use self::pieces::BadPieces;
 use crate::Rank;
 
 /// Why start-up failed. Start-up may allocate, so this is free text.
@@ -72,6 +74,8 @@ pub enum Error {
     Peer { peer: Rank, fault: Fault },
     #[error("every other rank has left the job or died, so the wait cannot end")]
     Alone,
+    #[error(transparent)]
+    Pieces(#[from] BadPieces),
     #[error("an atomic operation {0}")]
     Atomic(&'static str),
     #[error("{0}")]

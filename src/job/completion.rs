@@ -278,13 +278,14 @@ impl Connection {
     }
 
     /// Posts an access, which its remote id follows.
-    fn post_with_ids(&mut self, access: Access<'_>, ids: Ids<'_>) -> Result<(), Error> {
+    pub(super) fn post_with_ids(&mut self, access: Access<'_>, ids: Ids<'_>) -> Result<(), Error> {
         self.reopen()?;
         self.session.admit()?;
         self.session.unfinished += 1;
         let (local, id) = (ids.local.map(Completion::from), ids.remote.map(Message::Id));
         let then = Continuation::Report { local, has_spent_credit: id.is_some() };
-        let is_read = matches!(access, Access::Get(..) | Access::Flush);
+        let is_read = matches!(access, Access::Get(..) | Access::Flush)
+            || matches!(access, Access::Pieces(pieces) if pieces.is_get());
         let posted = match id {
             None => self.post_access(access, then),
             Some(id) if is_read || !self.session.sender.try_spend(id.charge()) => {

@@ -20,6 +20,7 @@ mod message;
 mod messages;
 mod offers;
 mod peers;
+mod pieces;
 mod polling;
 mod probe;
 mod rendezvous;

@@ -91,8 +91,9 @@ pub fn forget(extent: Extent) {
     }
 }
 
+/// Fails unless every page of `bytes` allows reading, or writing, as `right` says.
 #[inline(always)]
-fn check(bytes: Source<'_>, right: Right) -> Result<(), Refusal> {
+pub fn check(bytes: Source<'_>, right: Right) -> Result<(), Refusal> {
     // Miri cannot ask the kernel, and checks every access itself.
     if cfg!(miri) || is_on_known_page(bytes, right) {
         Ok(())

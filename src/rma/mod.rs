@@ -15,6 +15,7 @@ mod crowding;
 mod link;
 mod operation;
 mod peer;
+mod pieces;
 mod progress;
 mod queue;
 #[cfg(test)]
@@ -32,6 +33,7 @@ pub use self::crowding::Crowding;
 pub use self::link::{Body, Handler, Link, Payload, Received, Status, payload_of};
 pub use self::operation::{Access, Data, Message, Operation, OwnedOperation};
 pub use self::peer::{Change, Locked, Peer, set_began_unwinding};
+pub use self::pieces::{MOST_PIECES, Piece, PieceMap, Pieces, Stride};
 pub use self::progress::{start_progress_thread, with_wireup};
 pub use self::queue::{Queue, Queued, Token};
 pub use self::wait::{is_between_polls, poll_until};

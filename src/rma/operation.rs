@@ -1,8 +1,10 @@
 //! What a client can ask a link to do.
 
+use std::sync::Arc;
+
 use smallvec::SmallVec;
 
-use super::AtomicOp;
+use super::{AtomicOp, Pieces};
 use crate::error::Fault;
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
@@ -64,6 +66,8 @@ pub enum Access<'a> {
     Put(Data<'a>, Remote),
     /// Reads from the peer's memory. It has no message.
     Get(Destination<'static>, Remote),
+    /// Writes or reads scattered pieces of it. A get has no message.
+    Pieces(&'a Arc<Pieces>),
     /// Changes elements of the peer's memory.
     Atomic(AtomicOp, Data<'a>, Remote),
     /// Changes one 64-bit word, and stores what it held. It has no message.
@@ -125,7 +129,7 @@ impl Access<'_> {
         }
     }
 
-    /// The peer's memory that it uses, and how many bytes of that.
+    /// Where the peer's memory that it uses starts, and how many bytes it moves.
     #[inline(always)]
     pub(super) fn target(self) -> Option<(Remote, usize)> {
         match self {
@@ -133,6 +137,7 @@ impl Access<'_> {
                 Some((remote, data.bytes().len()))
             }
             Self::Get(into, remote) | Self::Fetch(_, _, remote, into) => Some((remote, into.len())),
+            Self::Pieces(pieces) => Some((pieces.remote, pieces.map.len())),
             Self::None | Self::Flush | Self::Goodbye => None,
         }
     }
@@ -152,6 +157,7 @@ impl<'a> Operation<'a> {
     }
 
     /// The same operation, with the transient bytes of its access and of its message replaced.
+    /// Pieces are left out.
     #[inline(always)]
     fn with_transient<'b>(
         self,
@@ -162,7 +168,7 @@ impl<'a> Operation<'a> {
             Data::Stable(bytes) => Data::Stable(bytes),
         };
         let access = match self.access {
-            Access::None => Access::None,
+            Access::None | Access::Pieces(_) => Access::None,
             Access::Put(bytes, to) => Access::Put(data(bytes, false), to),
             Access::Get(into, from) => Access::Get(into, from),
             Access::Atomic(op, operands, at) => Access::Atomic(op, data(operands, false), at),
@@ -199,7 +205,8 @@ impl<'a> Operation<'a> {
             parts.iter().for_each(|part| part.append_to(&mut copied));
             copied.into()
         };
-        Ok(OwnedOperation { operation, copied, body_at })
+        let pieces = if let Access::Pieces(it) = self.access { Some(it.clone()) } else { None };
+        Ok(OwnedOperation { operation, copied, body_at, pieces })
     }
 }
 
@@ -213,6 +220,8 @@ pub struct OwnedOperation {
     /// Those of the access, and from `body_at` on those of the message.
     copied: SmallVec<[u8; INLINE]>,
     body_at: usize,
+    /// They take the place of the access.
+    pieces: Option<Arc<Pieces>>,
 }
 
 impl OwnedOperation {
@@ -225,7 +234,9 @@ impl OwnedOperation {
     #[inline]
     pub fn get(&self) -> Operation<'_> {
         let (of_access, of_message) = self.copied.split_at(self.body_at);
-        self.operation
-            .with_transient(|_, is_body| if is_body { of_message } else { of_access }.into())
+        let Operation { access, message } = self
+            .operation
+            .with_transient(|_, is_body| if is_body { of_message } else { of_access }.into());
+        Operation { access: self.pieces.as_ref().map_or(access, Access::Pieces), message }
     }
 }

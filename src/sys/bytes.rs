@@ -31,6 +31,8 @@ pub struct Destination<'a>(Source<'a>, PhantomData<&'a Cell<u8>>);
 // SAFETY: one that is queued for another thread comes from `Destination::new`, whose caller has
 // given the bytes up to the library.
 unsafe impl Send for Destination<'static> {}
+// SAFETY: a shared reference allows no more than a copy does, and that can be sent.
+unsafe impl Sync for Destination<'static> {}
 
 impl<'a> Source<'a> {
     /// No bytes.

@@ -29,6 +29,7 @@ pub mod quota;
 pub mod random;
 pub mod resolve;
 pub mod retry;
+pub mod rows;
 pub mod shared;
 pub mod signal_handlers;
 pub mod signals;

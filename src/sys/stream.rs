@@ -288,9 +288,12 @@ impl Stream {
         self.as_fd().as_raw_fd().into()
     }
 
-    /// [`receive`](Self::receive) into two ranges.
-    pub fn receive_parts(&self, parts: &[Destination<'_>; 2]) -> io::Result<usize> {
-        let mut vectors = parts.map(|part| iovec(part.as_source()));
+    /// [`receive`](Self::receive) into up to [`MOST_PARTS`] ranges: the `parts`, and then the `rest`.
+    #[inline(never)]
+    pub fn receive_parts(&self, parts: &[Destination<'_>], rest: &mut [u8]) -> io::Result<usize> {
+        let mut vectors = ArrayVec::<_, MOST_PARTS>::new();
+        parts.iter().for_each(|part| vectors.push(iovec(part.as_source())));
+        vectors.push(iovec(Destination::from(rest).as_source()));
         // SAFETY: the ranges may be written, and the kernel checks that it can.
         match count(unsafe {
             libc::syscall(libc::SYS_recvmsg, self.number(), &mut message(&mut vectors), NONE)

@@ -13,6 +13,10 @@ use crate::sys::bytes::{Destination, Source};
 /// The length of the end of a put, which must land after all the rest.
 pub const LAST_WORD: usize = size_of::<u64>();
 
+/// The most ranges that a body is [sent from](Channel::send_parts), or
+/// [received into](Channel::receive_in_place), at once.
+pub const MOST_BODY_PARTS: usize = crate::sys::stream::MOST_PARTS - 1;
+
 /// What a peer has done that asks for a [pull](Channel::pull) where there are none.
 pub const NO_PULLS: Fault = Fault::Protocol("it asks us to read its memory");
 
@@ -93,6 +97,13 @@ pub struct Capabilities {
     pub overlap_len: Option<usize>,
     /// In how many [styles](Channel::set_copy_style) it can copy a body.
     pub copy_styles: u8,
+    /// It has [`Channel::send_filled`].
+    pub fills_frames: bool,
+    /// Scattered pieces of this length are quicker [sent](Channel::send_parts) and
+    /// [received](Channel::receive_in_place) where they lie than packed.
+    pub shortest_unpacked_piece: usize,
+    /// Scattered pieces of this length are quicker as a direct transfer each than in frames.
+    pub shortest_direct_piece: usize,
     /// The most frames that may be unacknowledged.
     pub window: u16,
     /// Acknowledgements come through [`Channel::acknowledged`], and need no frames.
@@ -122,6 +133,9 @@ impl Capabilities {
             in_place_len: frame_len,
             overlap_len: None,
             copy_styles: 1,
+            fills_frames: false,
+            shortest_unpacked_piece: usize::MAX,
+            shortest_direct_piece: usize::MAX,
             window: Self::LARGEST_WINDOW,
             has_side_acknowledgements: false,
             orders_frames_after_writes: false,
@@ -260,6 +274,16 @@ pub trait Channel: Send {
         self.send(header, body)
     }
 
+    /// [`send`](Self::send) for a body of `len` bytes, which `fill` writes straight into the frame.
+    fn send_filled(&mut self, _: Header, _len: usize, _fill: &dyn Fn(Destination<'_>)) -> bool {
+        false
+    }
+
+    /// [`send`](Self::send) for a long body that lies in up to [`MOST_BODY_PARTS`] places.
+    fn send_parts(&mut self, _: Header, _: &[Source<'_>]) -> bool {
+        false
+    }
+
     /// Chooses how it copies bodies from now on. The styles differ only in speed, and it takes a
     /// trial to tell which is quickest.
     fn set_copy_style(&mut self, _style: u8) {}
@@ -298,8 +322,9 @@ pub trait Channel: Send {
         true
     }
 
-    /// Receives missing bytes of the current frame straight `into` their place, and says how many.
-    fn receive_in_place(&mut self, _into: Destination<'_>) -> Result<usize, Refusal> {
+    /// Receives missing bytes of the current frame straight `into` their places, of which there are
+    /// at most [`MOST_BODY_PARTS`], and says how many.
+    fn receive_in_place(&mut self, _into: &[Destination<'_>]) -> Result<usize, Refusal> {
         Ok(0)
     }
 
@@ -351,6 +376,17 @@ pub trait Channel: Send {
         _act: &mut dyn FnMut(Destination<'_>),
     ) -> Result<bool, Refusal> {
         Ok(false)
+    }
+
+    /// [`with_mapped`](Self::with_mapped) for a caller that uses only parts of the range. If that is
+    /// this process's own memory, the caller checks the pages of those.
+    fn with_mapped_extent(
+        &mut self,
+        remote: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        self.with_mapped(remote, len, Right::Update, act)
     }
 
     /// Starts a direct transfer, and says whether there was room for it.

@@ -68,6 +68,16 @@ impl Channel for Loopback {
         }
         Ok(true)
     }
+
+    fn with_mapped_extent(
+        &mut self,
+        Remote { address, key }: Remote,
+        len: usize,
+        act: &mut dyn FnMut(Destination<'_>),
+    ) -> Result<bool, Refusal> {
+        act(self.registry.open(key.fingerprint(), address, len as u64)?.unchecked(address, len));
+        Ok(true)
+    }
 }
 
 /// One end of a pair. Nothing wakes a sleeping peer, so both must keep polling.

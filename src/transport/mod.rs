@@ -32,8 +32,8 @@ use std::time::Duration;
 use rustix::process::Pid;
 
 pub use self::channel::{
-    Capabilities, Channel, Costs, Frame, Header, LAST_WORD, Local, NO_PULLS, Reach, TransferEnd,
-    WireHeader, next_piece,
+    Capabilities, Channel, Costs, Frame, Header, LAST_WORD, Local, MOST_BODY_PARTS, NO_PULLS,
+    Reach, TransferEnd, WireHeader, next_piece,
 };
 pub use self::dispatch::AnyChannel;
 pub use self::finding::{Finding, Obstacle};

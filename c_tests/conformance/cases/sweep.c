@@ -57,6 +57,14 @@ static buffer *local(void) {
     return &range;
 }
 
+static const struct photon_piece_t *piece(void) {
+    static struct photon_piece_t only;
+    only.size = a.size;
+    return &only;
+}
+
+static const struct photon_stride_t TWICE = {2, 16, 24};
+
 #define TRANSFER (PEER | BYTES | SIZE | DESCRIPTOR)
 
 /* Each function, the fields whose spoiling must fail it, and its arguments. */
@@ -90,6 +98,14 @@ static buffer *local(void) {
       a.id, a.flags)                                                                               \
     X(get_with_completion, TRANSFER | ID | FLAGS, a.peer, a.size, local(), a.descriptor, a.id,     \
       a.id, a.flags)                                                                               \
+    X(put_pieces, TRANSFER | COUNT | ID | FLAGS, a.peer, local(), a.descriptor, piece(), a.count,  \
+      a.id, a.id, a.flags)                                                                         \
+    X(get_pieces, TRANSFER | COUNT | ID | FLAGS, a.peer, local(), a.descriptor, piece(), a.count,  \
+      a.id, a.id, a.flags)                                                                         \
+    X(put_strided, TRANSFER | COUNT | ID | FLAGS, a.peer, local(), a.descriptor, a.size, &TWICE,   \
+      a.count, a.id, a.id, a.flags)                                                                \
+    X(get_strided, TRANSFER | COUNT | ID | FLAGS, a.peer, local(), a.descriptor, a.size, &TWICE,   \
+      a.count, a.id, a.id, a.flags)                                                                \
     X(probe_completion, PEER | OUT | SECOND_OUT | KIND | QUIET, a.peer, a.out, NULL, a.second_out, \
       a.out, NULL, a.kind)                                                                         \
     X(wait_completion, PEER | OUT | SECOND_OUT | KIND, a.peer, a.out, NULL, a.second_out, a.out,   \

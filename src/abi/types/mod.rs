@@ -36,6 +36,7 @@ mod config;
 mod endpoint;
 mod io;
 mod layout;
+mod pieces;
 mod pool;
 mod status;
 
@@ -47,5 +48,6 @@ pub use collectives::*;
 pub use config::*;
 pub use endpoint::*;
 pub use io::*;
+pub use pieces::*;
 pub use pool::*;
 pub use status::*;

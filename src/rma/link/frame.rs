@@ -35,16 +35,47 @@ pub enum Kind {
     Goodbye,
     /// A whole put, whose body only says where its [source](super::pull::PullSource) is.
     Pull,
+    /// Entries of the [`Layout`](crate::rma::pieces::Layout) of a transfer of pieces, for the
+    /// [`Purpose`] in the code. The first word is its block, and the address that of its extent.
+    Layout,
+    /// The stream of the put whose layout came last, from the offset in the second word on. With no
+    /// body, it ends that layout or that stream early.
+    Scatter,
+    /// Any other bits, which no peer should send.
+    Unknown,
 }
 
+/// Why a layout is sent.
+#[derive(Clone, Copy, PartialEq, Eq, strum::FromRepr)]
+#[repr(u8)]
+pub enum Purpose {
+    /// Its stream follows.
+    Put,
+    /// The receiver is to reply with its stream.
+    Get,
+    /// The receiver is only to reply whether it allows the pieces to be written.
+    ApprovePut,
+    /// The same for reading.
+    ApproveGet,
+}
+
+impl Purpose {
+    pub fn is_get(self) -> bool {
+        matches!(self, Self::Get | Self::ApproveGet)
+    }
+}
+
+/// The bits of a tag that hold its kind.
+const KIND: u16 = 0xf;
+
 /// More frames of the same operation, or of the same reply, follow.
-pub const MORE: u16 = 1 << 3;
+pub const MORE: u16 = 1 << 4;
 /// The sender waits for the acknowledgement.
-pub const AWAITED: u16 = 1 << 4;
+pub const AWAITED: u16 = 1 << 5;
 /// The put is followed by a message with no body, of the kind in the code, with the first word.
-pub const WITH_MESSAGE: u16 = 1 << 5;
+pub const WITH_MESSAGE: u16 = 1 << 6;
 /// The atomic wants a reply.
-pub const FETCH: u16 = 1 << 6;
+pub const FETCH: u16 = 1 << 7;
 
 impl Tag {
     #[inline(always)]
@@ -71,13 +102,19 @@ impl Tag {
 
     #[inline(always)]
     pub fn is(self, kind: Kind) -> bool {
-        self.0 & 7 == kind as u16
+        self.0 & KIND == kind as u16
+    }
+
+    /// Whether its frame belongs to a get, of one range or of pieces.
+    pub fn is_of_get(self) -> bool {
+        self.is(Kind::Get) || (self.is(Kind::Layout) && self.code() == Purpose::Get as u8)
     }
 
     #[inline(always)]
     pub fn kind(self) -> Kind {
         use Kind::*;
-        [Put, Message, Get, Atomic, Reply, Ack, Goodbye, Pull][usize::from(self.0 & 7)]
+        let known = [Put, Message, Get, Atomic, Reply, Ack, Goodbye, Pull, Layout, Scatter];
+        known.get(usize::from(self.0 & KIND)).copied().unwrap_or(Unknown)
     }
 
     #[inline(always)]

@@ -58,8 +58,8 @@ impl<T: Token> Link<T> {
                 return self.send_message(operation.message, offset, is_awaited);
             }
             Stage::Pull { written } => return self.send_pull(operation, written),
-            Stage::Mapped { .. } | Stage::Split | Stage::Direct => {
-                unreachable!("those stages send no frame")
+            Stage::Mapped { .. } | Stage::Split | Stage::Direct | Stage::Pieces(_) => {
+                unreachable!("those stages send no frame here")
             }
         };
         let Some(write) = Write::of(operation, offset) else {
@@ -143,15 +143,17 @@ impl<T: Token> Link<T> {
         };
         if is_sent {
             self.count_frame(tag);
-            self.sequence.last_access = self.sequence.sent;
-            self.unapplied.note_write(
-                self.sequence.sent,
-                write.at.address,
-                write.data.bytes().len(),
-            );
-            self.include_in_flushes();
+            self.count_write(write.at.address, write.data.bytes().len());
         }
         is_sent
+    }
+
+    /// The frame that was just sent writes within the `len` bytes at `address`.
+    #[inline(always)]
+    pub(super) fn count_write(&mut self, address: u64, len: usize) {
+        self.sequence.last_access = self.sequence.sent;
+        self.unapplied.note_write(self.sequence.sent, address, len);
+        self.include_in_flushes();
     }
 
     /// Sends the one frame that asks for a get or a fetch.
@@ -227,12 +229,12 @@ impl<T: Token> Link<T> {
     }
 
     #[inline(always)]
-    fn header(&self, tag: Tag, words: [u64; 3]) -> Header {
+    pub(super) fn header(&self, tag: Tag, words: [u64; 3]) -> Header {
         Header { tag: tag.0, acknowledged: self.sequence.tellable() as u16, words }
     }
 
     #[inline(always)]
-    fn count_frame(&mut self, tag: Tag) {
+    pub(super) fn count_frame(&mut self, tag: Tag) {
         #[cfg(test)]
         crate::testing::panic_point(crate::testing::Layer::Rma);
         let sequence = &mut self.sequence;

@@ -10,6 +10,7 @@ mod framing;
 mod journal;
 mod mapped;
 mod pending;
+mod pieces;
 mod pull;
 mod receive;
 mod reply;
@@ -26,6 +27,7 @@ use bitflags::bitflags;
 use self::direct::Transfers;
 use self::journal::Journal;
 use self::pending::Pending;
+use self::pieces::DirectPieces;
 use self::pull::Unapplied;
 use self::receive::Target;
 pub use self::receive::{Body, Payload, Received, payload_of};
@@ -128,6 +130,9 @@ pub struct Link<T> {
     /// What is before this position in the backlog is the rest of an operation whose access is done.
     withdrawable: u64,
     transfers: Transfers<T>,
+    direct_pieces: DirectPieces,
+    /// Where pieces are packed for a channel that cannot have that done in its own frame.
+    staging: Vec<u8>,
     pending: Pending<T>,
     target: Target,
     unapplied: Unapplied,
@@ -163,6 +168,8 @@ impl<T: Token> Default for Link<T> {
             stage: None,
             withdrawable: 0,
             transfers: Transfers::default(),
+            direct_pieces: DirectPieces::default(),
+            staging: Vec::new(),
             pending: Pending::default(),
             target: Target::default(),
             unapplied: Unapplied::default(),
@@ -362,7 +369,8 @@ impl<T: Token> Link<T> {
                 self.is_connected() && (has_backlog || self.transfers.holds_frames_back),
             );
         }
-        if self.owes_frames() | target.is_starved | self.channel.is_busy() {
+        let has_frame_waiting = target.is_starved | target.layouts.is_checking();
+        if self.owes_frames() | has_frame_waiting | self.channel.is_busy() {
             status |= Status::BUSY;
         }
         status.set(Status::UNCONFIRMED, !is_confirmed);
@@ -392,6 +400,7 @@ impl<T: Token> Link<T> {
                 | Stage::Mapped { offset }
                 | Stage::Message { offset, .. },
             ) => offset,
+            Some(Stage::Pieces(progress)) => progress.bytes_sent(),
             _ => 0,
         };
         self.backlog.iter().map(|queued| queued.operation.get().len()).sum::<usize>() - sent
@@ -546,6 +555,7 @@ impl<T: Token> Link<T> {
     pub fn trim(&mut self, keep: usize) {
         self.backlog.trim(keep);
         self.pending.trim(keep);
+        self.staging = Vec::new();
         self.journal.trim(self.sequence.acknowledged);
         (self.is_flooded, self.checked) = (false, UNCHECKED);
         if !self.has_unapplied_frames() {

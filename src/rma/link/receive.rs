@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 
 use super::frame::{AWAITED, FETCH, Kind, MORE, Tag, WITH_MESSAGE};
 use super::pending::MOST_UNANSWERED;
+use super::pieces::Layouts;
 use super::pull::PullSource;
 use super::reply::Reply;
 use super::{Handler, Link, Status, pull};
@@ -76,11 +77,12 @@ impl Body<'_> {
 #[derive(Default)]
 pub struct Target {
     /// Why an earlier frame of the current operation was refused.
-    spoiled: Option<Refusal>,
+    pub spoiled: Option<Refusal>,
     /// The puts and atomics in the frames up to this count have been applied already.
     pub applied_ahead: u64,
     /// As much as has come of a message that takes several frames.
     assembly: Option<Vec<u8>>,
+    pub layouts: Layouts,
     pub replies: VecDeque<Reply>,
     /// There is no memory for the next frame, so it stays in the channel.
     pub is_starved: bool,
@@ -160,7 +162,10 @@ impl<T: Token> Link<T> {
             };
             match taken {
                 Ok(Some(has_moved)) => has_taken |= has_moved,
-                ended => break ended.map(drop),
+                ended => {
+                    has_taken |= self.target.layouts.is_checking();
+                    break ended.map(drop);
+                }
             }
             if enough(handler) && !self.channel.expects_more() {
                 break Ok(());
@@ -299,11 +304,12 @@ impl<T: Token> Link<T> {
         let Frame { header: header @ Header { words, .. }, offset, missing, .. } = frame;
         let (tag, number) = (Tag(header.tag), sequence.applied + 1);
         let kind = tag.kind();
-        if missing > 0 && !matches!(kind, Kind::Put | Kind::Reply) {
+        if missing > 0 && !matches!(kind, Kind::Put | Kind::Scatter | Kind::Reply) {
             return Err(Fault::Protocol("a frame is too long"));
         }
-        let is_spoilable = matches!(kind, Kind::Put | Kind::Pull | Kind::Message | Kind::Atomic)
-            && !tag.has(FETCH);
+        let is_spoilable =
+            matches!(kind, Kind::Put | Kind::Pull | Kind::Scatter | Kind::Message | Kind::Atomic)
+                && !tag.has(FETCH);
         if is_spoilable && (target.spoiled.is_some() || kind != Kind::Message) {
             sequence.reserve_refusal()?;
         }
@@ -318,10 +324,13 @@ impl<T: Token> Link<T> {
         let body = frame.body;
         match kind {
             _ if is_spoilable && target.spoiled.is_some() => {}
-            Kind::Put | Kind::Pull => {
-                if number > target.applied_ahead && kind == Kind::Put {
-                    target.spoiled = apply_put(frame, handler).err();
-                }
+            Kind::Put | Kind::Pull | Kind::Scatter => {
+                target.spoiled = match kind {
+                    _ if number <= target.applied_ahead => None,
+                    Kind::Put => apply_put(frame, handler).err(),
+                    Kind::Scatter => target.layouts.scatter(frame, handler)?.err(),
+                    _ => None,
+                };
                 if tag.has(WITH_MESSAGE) && missing == 0 && target.spoiled.is_none() {
                     // If the message must wait for memory, the put must not be applied again.
                     target.applied_ahead = target.applied_ahead.max(number);
@@ -343,6 +352,11 @@ impl<T: Token> Link<T> {
             }
             Kind::Atomic if number <= target.applied_ahead => {}
             Kind::Atomic => target.spoiled = apply_atomic(tag, words, body, handler)?.err(),
+            Kind::Layout if target.take_layout(tag, words, body, handler)? => {}
+            Kind::Layout => return Ok(None),
+            Kind::Reply if pending.replies == 0 && self.direct_pieces.awaits_verdict() => {
+                self.direct_pieces.take_verdict(&frame)?
+            }
             Kind::Reply => pending.take_reply(&frame, !self.discards_outputs)?,
             Kind::Ack => match tag.refusal() {
                 Some(_) if words[0] <= sequence.acknowledged || words[0] > sequence.sent => {
@@ -352,6 +366,7 @@ impl<T: Token> Link<T> {
                 _ => {}
             },
             Kind::Goodbye => target.has_left = true,
+            Kind::Unknown => return Err(Fault::Protocol("a frame is of no known kind")),
         }
         if missing > 0 {
             let received = offset + body.len();
@@ -377,21 +392,24 @@ impl<T: Token> Link<T> {
         missing: usize,
         handler: &impl Handler,
     ) -> usize {
-        let len = missing - LAST_WORD;
-        match Tag(header.tag).is(Kind::Reply) {
-            true if !self.discards_outputs => {
-                self.pending.place_reply(len, |into| self.channel.receive_in_place(into))
+        let (len, shortest) = (missing - LAST_WORD, self.capabilities.shortest_unpacked_piece);
+        let mut receive = |into: &[Destination<'_>]| self.channel.receive_in_place(into);
+        let placed = match Tag(header.tag).kind() {
+            Kind::Reply if self.discards_outputs => return 0,
+            Kind::Reply => return self.pending.place_reply(len, shortest, receive),
+            _ if self.target.spoiled.is_some() => return 0,
+            Kind::Scatter => {
+                let offset = header.words[1] as usize + received;
+                self.target.layouts.place(offset..offset + len, shortest, handler, receive)
             }
-            false if self.target.spoiled.is_none() => {
+            _ => {
                 let (key, address, rest) = rest_of_put(header, received, received + missing);
-                let placed = handler.open(key, address, rest, Right::Write).and_then(|region| {
-                    self.channel.receive_in_place(region.unchecked(address, len))
-                });
-                self.target.spoiled = placed.err();
-                placed.unwrap_or(0)
+                let region = handler.open(key, address, rest, Right::Write);
+                region.and_then(|region| receive(&[region.unchecked(address, len)]))
             }
-            _ => 0,
-        }
+        };
+        self.target.spoiled = placed.err();
+        placed.unwrap_or(0)
     }
 
     /// Applies the puts that have arrived, up to any frame that they must not overtake, and leaves all
@@ -409,7 +427,7 @@ impl<T: Token> Link<T> {
                 Kind::Atomic => {
                     matches!(apply_atomic(tag, words, frame.body, handler), Ok(Ok(_)))
                 }
-                Kind::Get | Kind::Pull => false,
+                Kind::Get | Kind::Pull | Kind::Layout | Kind::Scatter | Kind::Unknown => false,
                 _ => true,
             };
             target.applied_ahead = target.applied_ahead.max(number - u64::from(!is_passed));
@@ -420,7 +438,7 @@ impl<T: Token> Link<T> {
 }
 
 impl Target {
-    fn add_reply(&mut self, reply: Reply) -> Result<(), Fault> {
+    pub(super) fn add_reply(&mut self, reply: Reply) -> Result<(), Fault> {
         if self.replies.len() == MOST_UNANSWERED {
             return Err(Fault::Protocol("it never reads its answers"));
         }

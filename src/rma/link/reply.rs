@@ -5,6 +5,7 @@
 //! are all that reading makes it hold.
 
 use super::frame::{Kind, MORE, Tag};
+use super::pieces::must_pause;
 use super::{Handler, Link};
 use crate::error::Refusal;
 use crate::memory::Right;
@@ -17,7 +18,9 @@ use crate::transport::next_piece;
 pub enum Reply {
     /// So many bytes of memory, which are read as they go.
     Data { rest: u64, address: u64, key: u64 },
-    /// What a fetch has found.
+    /// The stream of a get of pieces, from this offset on.
+    Stream { offset: usize },
+    /// What a fetch has found, or whether pieces are approved.
     Value(Result<u64, Refusal>),
 }
 
@@ -47,6 +50,12 @@ impl<T: Token> Link<T> {
                 Some(left) => self.target.replies.push_front(left),
                 None => fragment = None,
             }
+            if let (Reply::Stream { offset: before }, Some(Reply::Stream { offset })) =
+                (reply, left)
+                && must_pause(before..offset)
+            {
+                break;
+            }
         }
     }
 
@@ -59,6 +68,7 @@ impl<T: Token> Link<T> {
     ) -> Option<Option<Reply>> {
         let (rest, address, key) = match reply {
             Reply::Data { rest, address, key } => (rest, address, key),
+            Reply::Stream { offset } => return self.send_stream_reply(offset, handler),
             Reply::Value(value) => {
                 let tag = Tag::new(Kind::Reply, value.err().map_or(0, |refusal| refusal as u8));
                 return self.send(tag, [value.unwrap_or(0), 0, 0], Source::EMPTY).then_some(None);

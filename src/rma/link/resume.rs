@@ -86,6 +86,7 @@ impl<T: Token> Link<T> {
             let Some(TransferEnd::Landed) = self.channel.next_transfer_end() else { break };
             transfer.landed = Some(Stage::MESSAGE);
         }
+        self.direct_pieces.forget_running();
         // A frame that was waiting for memory will come again.
         (self.channel, self.is_suspended, self.target.is_starved) =
             (AnyChannel::disconnected(), true, false);
@@ -192,8 +193,8 @@ impl<T: Token> Link<T> {
     }
 
     fn send_again(&mut self, Kept { tag, words, body }: &Kept) -> bool {
-        let is_read = tag.is(Kind::Get) || tag.has(FETCH);
-        let is_sent = self.may_send_frame(tag.is(Kind::Get))
+        let is_read = tag.is_of_get() || tag.has(FETCH);
+        let is_sent = self.may_send_frame(tag.is_of_get())
             && (!is_read || self.pending.replies < MOST_UNANSWERED)
             && self.has_room_in_window()
             && self.pending.make_room()

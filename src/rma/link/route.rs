@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use super::Link;
+use super::pieces::Progress;
 use super::send::Stage;
 use super::tuner::{self, Route, Routes};
 use crate::error::Refusal;
@@ -30,7 +31,7 @@ const LONG_RUN: u8 = 32;
 const COST_OF_WAKING: Duration = Duration::from_micros(30);
 
 /// Into how many fragments a lone transfer is cut, so that its two copies overlap.
-const OVERLAPPING_FRAGMENTS: usize = 4;
+pub const OVERLAPPING_FRAGMENTS: usize = 4;
 
 impl<T: Token> Link<T> {
     /// The first stage of `operation`. It fails if the peer is known to refuse the access.
@@ -39,6 +40,10 @@ impl<T: Token> Link<T> {
         let Some((Remote { address, key }, len)) = operation.access.target() else {
             return Ok(Stage::MESSAGE);
         };
+        if let Access::Pieces(pieces) = operation.access {
+            self.channel.check(address, key, pieces.map.remote.extent_len())?;
+            return Ok(Stage::Pieces(Progress::START));
+        }
         // The target checks a packed put in any case, so a run of them is spared looking each time.
         let (checked_key, Extent { start, end }) = self.checked;
         if !operation.is_packed() {

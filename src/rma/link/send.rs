@@ -3,6 +3,7 @@
 use super::frame::{AWAITED, Kind, Tag};
 use super::mapped::LARGEST_MAPPED;
 use super::pending::Wait;
+use super::pieces::Progress;
 use super::route::check_pages;
 use super::{Handler, Link, Status};
 use crate::error::{Fault, Refusal};
@@ -23,6 +24,8 @@ pub enum Stage {
     Split,
     /// Its access is to be a direct transfer.
     Direct,
+    /// Its access is a transfer of pieces, which has routes of its own.
+    Pieces(Progress),
     /// Only its message is left. It `is_awaited` if its access has yet to be acknowledged.
     Message { offset: usize, is_awaited: bool },
 }
@@ -37,6 +40,7 @@ impl Stage {
             Self::Message { offset, .. } => offset > 0 || operation.access.target().is_some(),
             Self::Frames { offset, .. } | Self::Mapped { offset } => offset > 0,
             Self::Pull { written } => written > 0,
+            Self::Pieces(progress) => !matches!(progress, Progress::Checking { .. }),
             Self::Split | Self::Direct => false,
         }
     }
@@ -241,6 +245,11 @@ impl<T: Token> Link<T> {
                 },
                 (_, Some(Stage::Mapped { offset })) => self.step_mapped(operation, offset)?,
                 (_, Some(Stage::Direct)) => self.post_direct(operation)?,
+                (Access::Pieces(pieces), Some(Stage::Pieces(mut progress))) => {
+                    let step = self.advance_pieces(pieces, operation.message, &mut progress)?;
+                    *stage = Some(Stage::Pieces(progress));
+                    step
+                }
                 (_, Some(_)) if !self.may_send_frame_of(operation) => Step::Blocked,
                 (Access::Put(data, at), Some(Stage::Split)) => match self.transfers.is_empty() {
                     true => self.start_split(data.bytes(), at)?,

@@ -167,6 +167,16 @@ impl Channel for Simulated {
         self.enqueue(header, Body::InPlace(body))
     }
 
+    fn send_filled(&mut self, header: Header, len: usize, fill: &dyn Fn(Destination<'_>)) -> bool {
+        let mut body = vec![0; len];
+        fill((&mut body[..]).into());
+        self.send(header, body[..].into())
+    }
+
+    fn send_parts(&mut self, header: Header, parts: &[Source<'_>]) -> bool {
+        self.send(header, Vec::from_iter(parts.iter().flat_map(|it| it.to_vec()))[..].into())
+    }
+
     fn frames_in_use(&self) -> u64 {
         let unsent = &self.network.lock().directions[self.side].unsent;
         unsent.iter().skip_while(|(_, body, _)| matches!(body, Body::Copied(_))).count() as u64
@@ -197,12 +207,17 @@ impl Channel for Simulated {
         }
     }
 
-    fn receive_in_place(&mut self, into: Destination<'_>) -> Result<usize, Refusal> {
+    fn receive_in_place(&mut self, into: &[Destination<'_>]) -> Result<usize, Refusal> {
         let (_, body) = self.current.as_ref().expect("a frame has more to come");
-        let len = self.network.lock().random.usize(..=into.len());
-        into.part(0, len).copy_from(body[self.offset..][..len].into());
-        self.offset += len;
-        Ok(len)
+        let total =
+            self.network.lock().random.usize(..=into.iter().map(|it| it.len()).sum::<usize>());
+        let end = self.offset + total;
+        for part in into {
+            let len = part.len().min(end - self.offset);
+            part.part(0, len).copy_from(body[self.offset..][..len].into());
+            self.offset += len;
+        }
+        Ok(total)
     }
 
     fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {

@@ -7,6 +7,7 @@ mod examples;
 #[cfg(not(miri))]
 mod fast_link;
 mod model;
+mod pieces;
 #[cfg(not(miri))]
 mod rails;
 

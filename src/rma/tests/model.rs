@@ -3,15 +3,16 @@
 use fastrand::Rng;
 
 use super::channel::{Abilities, FRAME_LEN};
+use super::pieces::Scattered;
 use super::{Completion, End, Memory, Pair, Recorder, leaked};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote};
 use crate::numeric::{Element, Operator};
-use crate::rma::{Access, AtomicOp, Data, Message, Operation, Status};
+use crate::rma::{Access, AtomicOp, Data, Message, Operation, Piece, Pieces, Status};
 use crate::sys::bytes::Destination;
 use crate::testing::seeded;
-use crate::transport::Reach;
 use crate::transport::adapter::mock::STALE_KEY;
+use crate::transport::{Local, Reach};
 
 const OPERATIONS: usize = if cfg!(miri) { 16 } else { 48 };
 const LONGEST: usize = 5 * FRAME_LEN;
@@ -23,6 +24,8 @@ enum Kind {
     StablePut,
     TransientPut,
     Get,
+    PutPieces,
+    GetPieces,
     Add,
     FetchAdd,
     Flush,
@@ -33,7 +36,10 @@ enum Kind {
 struct Posted {
     kind: Kind,
     offset: usize,
+    /// How many bytes of the target's memory it spans.
+    len: usize,
     data: Vec<u8>,
+    scattered: Scattered,
     has_stale_key: bool,
     message: Option<Vec<u8>>,
     /// Our end of it.
@@ -59,38 +65,61 @@ fn bytes(random: &mut Rng, len: usize) -> Vec<u8> {
 impl Posted {
     fn new(random: &mut Rng) -> Self {
         use Kind::*;
-        let kinds = [Message, StablePut, StablePut, TransientPut, Get, Add, FetchAdd, Flush];
+        let kinds = [
+            Message,
+            StablePut,
+            StablePut,
+            TransientPut,
+            Get,
+            PutPieces,
+            GetPieces,
+            Add,
+            FetchAdd,
+            Flush,
+        ];
         let kind = random.choice(kinds).unwrap();
         let unit = if matches!(kind, Add | FetchAdd) { 8 } else { 1 };
-        let len = if kind == FetchAdd { 8 } else { length(random).next_multiple_of(unit) };
+        let scattered = Scattered::new(random);
+        let [local_len, len] = match kind {
+            FetchAdd => [8; 2],
+            PutPieces | GetPieces => scattered.extents(),
+            _ => [length(random).next_multiple_of(unit); 2],
+        };
         let offset = match random.u8(..16) {
             0 => Memory::LEN - len + unit,
             _ => random.usize(..=Memory::LEN - len) / unit * unit,
         };
-        let has_message =
-            kind == Message || (matches!(kind, StablePut | TransientPut | Add) && random.bool());
+        let has_message = kind == Message
+            || (matches!(kind, StablePut | TransientPut | PutPieces | Add) && random.bool());
         let body_len = if random.bool() { 0 } else { length(random) };
         Self {
             kind,
             offset,
-            data: bytes(random, len),
+            len,
+            data: bytes(random, local_len),
+            scattered,
             has_stale_key: random.u8(..16) == 0,
             message: has_message.then(|| bytes(random, body_len)),
-            local: leaked(len),
+            local: leaked(local_len),
             is_withdrawn: false,
         }
     }
 
     fn post(&self, number: usize, end: &mut End) {
         // An adapter may place part of a put that overruns its memory, so it is given none such.
+        // Several pieces are approved first.
+        let (map, has_pieces) =
+            (self.scattered.map(), matches!(self.kind, Kind::PutPieces | Kind::GetPieces));
+        let overruns = self.refusal().is_some() && !(has_pieces && map.remote.count() > 1);
         let stale = if number.is_multiple_of(2) { STALE_KEY } else { Key::UNPINNED };
         let key = match Memory::keys() {
             _ if self.has_stale_key => Key { id: 3, token: 0 }.with_adapter_key(stale),
-            keys => keys[usize::from(self.refusal().is_some() || number % 5 == 4)],
+            keys => keys[usize::from(overruns || number % 5 == 4)],
         };
         let at = Remote { key, ..Memory::remote(self.offset) };
         let (mut data, mut body) = (self.data.clone(), self.message.clone());
         let transient = Data::Transient(data[..].into());
+        let pieces;
         let access = match self.kind {
             Kind::Message => Access::None,
             Kind::StablePut => {
@@ -99,6 +128,15 @@ impl Posted {
             }
             Kind::TransientPut => Access::Put(transient, at),
             Kind::Get => Access::Get(self.local, at),
+            Kind::PutPieces => {
+                self.local.copy_from(data[..].into());
+                pieces = Pieces::new(map, Local::Put(self.local.as_source()), at);
+                Access::Pieces(&pieces)
+            }
+            Kind::GetPieces => {
+                pieces = Pieces::new(map, Local::Get(self.local), at);
+                Access::Pieces(&pieces)
+            }
             Kind::Add => Access::Atomic(ADD, transient, at),
             Kind::FetchAdd => Access::Fetch(ADD, transient, at, self.local),
             Kind::Flush => Access::Flush,
@@ -118,7 +156,7 @@ impl Posted {
         match self.kind {
             Kind::Message | Kind::Flush => None,
             _ if self.has_stale_key => Some(Refusal::StaleKey),
-            _ => (self.offset + self.data.len() > Memory::LEN).then_some(Refusal::OutOfRange),
+            _ => (self.offset + self.len > Memory::LEN).then_some(Refusal::OutOfRange),
         }
     }
 
@@ -128,6 +166,34 @@ impl Posted {
 
     fn takes_effect(&self) -> bool {
         !self.is_withdrawn && self.refusal().is_none()
+    }
+
+    /// The target's memory after each of its pieces, if it puts such.
+    fn apply_pieces(&self, before: &[u8]) -> Vec<Vec<u8>> {
+        let is_put = self.kind == Kind::PutPieces && self.takes_effect();
+        let mut memory = before.to_vec();
+        let pieces = self.scattered.pieces.iter().filter(|_| is_put);
+        Vec::from_iter(pieces.map(|&Piece { local, remote, size }| {
+            let data = &self.data[local as usize..][..size as usize];
+            memory[self.offset + remote as usize..][..data.len()].copy_from_slice(data);
+            memory.clone()
+        }))
+    }
+
+    /// What it leaves in our buffer, if it reads this `memory`.
+    fn read(&self, memory: &[u8]) -> Option<Vec<u8>> {
+        let (source, mut ours) = (&memory[self.offset..], vec![0; self.data.len()]);
+        match self.kind {
+            Kind::Get | Kind::FetchAdd if self.takes_effect() => ours = source[..self.len].to_vec(),
+            Kind::GetPieces => {
+                for piece in self.scattered.pieces.iter().filter(|_| self.takes_effect()) {
+                    let data = &source[piece.remote as usize..][..piece.size as usize];
+                    ours[piece.local as usize..][..data.len()].copy_from_slice(data);
+                }
+            }
+            _ => return None,
+        }
+        Some(ours)
     }
 
     /// The target's memory afterwards.
@@ -146,7 +212,8 @@ impl Posted {
                     *word = sum.to_ne_bytes();
                 }
             }
-            Kind::Message | Kind::Get | Kind::Flush => {}
+            Kind::PutPieces => return self.apply_pieces(before).pop().unwrap(),
+            Kind::Message | Kind::Get | Kind::GetPieces | Kind::Flush => {}
         }
         memory
     }
@@ -157,11 +224,13 @@ fn check(posted: &[Posted], initiator: &Recorder, target: &Recorder, was_cut: bo
     // The memory before each operation, and after the last.
     let mut states = vec![vec![0; Memory::LEN]];
     posted.iter().for_each(|it| states.push(it.apply(&states[states.len() - 1])));
+    let partial =
+        Vec::from_iter(posted.iter().zip(&states).map(|(it, state)| it.apply_pieces(state)));
     // Later operations may have landed too, wholly or in part.
     let shows = |number: usize, memory: &[u8]| {
-        let later = &states[number + 1..];
-        later.iter().any(|state| state == memory)
-            || (0..Memory::LEN).all(|at| later.iter().any(|state| state[at] == memory[at]))
+        let later = || states[number + 1..].iter().chain(partial[number + 1..].iter().flatten());
+        later().any(|state| state == memory)
+            || (0..Memory::LEN).all(|at| later().any(|state| state[at] == memory[at]))
     };
     // A packed put that goes directly completes only once it has landed, or has been refused.
     let is_early = |number: usize, it: &Posted| {
@@ -185,14 +254,13 @@ fn check(posted: &[Posted], initiator: &Recorder, target: &Recorder, was_cut: bo
         }
         let refusal = it.refusal().filter(|_| !is_early(number, it));
         assert_eq!(completion.outcome.err(), refusal.map(Fault::from), "{number}: {it:?}");
+        if let Some(expected) = it.read(&states[number]) {
+            assert_eq!(it.local.as_source().to_vec(), expected, "{number} read the wrong bytes");
+        }
         if refusal.is_some() || it.is_packed() || it.kind == Kind::Message {
             continue;
         }
         assert!(shows(number, &completion.memory), "{number} completed before it landed: {it:?}");
-        if matches!(it.kind, Kind::Get | Kind::FetchAdd) {
-            let expected = &states[number][it.offset..][..it.data.len()];
-            assert_eq!(it.local.as_source().to_vec(), expected, "{number} read the wrong bytes");
-        }
         if it.kind == Kind::Flush {
             let losses = losses_among(&posted[..number]).len();
             assert!(completion.losses >= losses, "flush {number} overtook a refusal");
@@ -279,6 +347,9 @@ fn simulate(change: fn(&mut Abilities)) {
         let depth = random.choice([1, 2, 4, 64]).unwrap();
         let mut abilities = Abilities { depth, ..Abilities::FRAMES };
         abilities.capabilities.window = random.choice([2, 3, 8, 1 << 14]).unwrap();
+        abilities.capabilities.fills_frames = random.bool();
+        abilities.capabilities.shortest_unpacked_piece = 8;
+        abilities.capabilities.shortest_direct_piece = 4;
         change(&mut abilities);
         Pair::new(abilities, random.u64(..))
     });

@@ -24,6 +24,9 @@ use crate::transport::{
 /// socket can tell that this is why, so it gets so long to do that.
 const WAIT_FOR_CAUSE: Duration = Duration::from_millis(200);
 
+/// Copying a shorter range costs less than pinning it for one transfer.
+const WORTH_PINNING: usize = 256 << 10;
+
 /// How a channel that has its adapter to itself is polled: all the time while it is watched, and
 /// otherwise when the adapter's event descriptor shows in the poll set.
 pub struct Dedicated {
@@ -122,8 +125,10 @@ impl AdapterChannel {
 
 impl Channel for AdapterChannel {
     fn capabilities(&self) -> Capabilities {
-        let Capacity { is_direct, longest_transfer, .. } = self.queue.capacity;
+        let Capacity { is_direct, longest_transfer, has_windows, .. } = self.queue.capacity;
         Capabilities {
+            // An endpoint's buffers are not registered, so each of its transfers must pin its own.
+            shortest_direct_piece: if has_windows { WORTH_PINNING } else { self.frame_len() },
             window: self.terms.window,
             is_replaceable: self.terms.is_replaceable,
             copied_write_len: if is_direct { self.frame_len().min(longest_transfer) } else { 0 },

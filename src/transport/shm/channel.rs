@@ -31,6 +31,9 @@ const SHORTEST_UNCACHED: usize = 1 << 10;
 /// Shorter fragments would cost more in frames than they gain by overlapping the two copies.
 const SHORTEST_FRAGMENT: usize = 4 << 10;
 
+/// Each direct piece takes a system call, and a shorter one is not shared between the two ends.
+const SHORTEST_DIRECT_PIECE: usize = 128 << 10;
+
 /// What a channel has of its peer besides the rings.
 pub(super) enum Peer {
     /// A rank of the same job, whose memory we may use.
@@ -124,14 +127,25 @@ impl ShmChannel {
     /// Writes a frame of any length, and first takes room back if it must.
     #[inline(never)]
     fn write(&mut self, tag: u32, words: [u64; 3], body: Source<'_>) -> bool {
-        let len = body.len();
+        let is_cached = self.style != Style::Uncached || body.len() < SHORTEST_UNCACHED;
+        self.write_with(tag, words, body.len(), |to| match is_cached {
+            true => to.copy_from(body),
+            false => to.stream_from(body),
+        })
+    }
+
+    /// [`write`](Self::write) for a body of `len` bytes that `fill` writes.
+    #[inline(always)]
+    fn write_with(
+        &mut self,
+        tag: u32,
+        words: [u64; 3],
+        len: usize,
+        fill: impl Fn(Destination<'_>),
+    ) -> bool {
         loop {
             let (ring, is_cached) = (&self.ours.ring, self.style != Style::Uncached);
-            let fill = |to: Destination<'_>| match is_cached || len < SHORTEST_UNCACHED {
-                true => to.copy_from(body),
-                false => to.stream_from(body),
-            };
-            if self.writer.write(ring, tag, words, len, fill) {
+            if self.writer.write(ring, tag, words, len, &fill) {
                 if is_cached && len > INLINE {
                     self.writer.prepare_body(
                         ring,
@@ -218,6 +232,8 @@ impl Channel for ShmChannel {
         Capabilities {
             overlap_len: Some(SHORTEST_FRAGMENT),
             copy_styles: Style::COUNT,
+            fills_frames: true,
+            shortest_direct_piece: SHORTEST_DIRECT_PIECE,
             has_side_acknowledgements: true,
             ..Capabilities::frames_only(TransportKind::Shm.c_name(), LONGEST_FRAGMENT)
         }
@@ -247,6 +263,13 @@ impl Channel for ShmChannel {
     #[inline(always)]
     fn send_in_place(&mut self, header: Header, body: Source<'static>) -> bool {
         self.send(header, body)
+    }
+
+    fn send_filled(&mut self, header: Header, len: usize, fill: &dyn Fn(Destination<'_>)) -> bool {
+        let tag = u32::from(header.acknowledged) << 16 | u32::from(header.tag);
+        let is_written = self.write_with(tag, header.words, len, fill);
+        self.in_burst |= is_written;
+        is_written
     }
 
     #[inline(always)]

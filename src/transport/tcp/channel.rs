@@ -195,6 +195,8 @@ impl Channel for TcpChannel {
             // The heap's reserve can provide this much.
             copied_len: 120 << 10,
             in_place_len: LONGEST_BODY,
+            fills_frames: true,
+            shortest_unpacked_piece: LONGEST_COPIED,
             ..Capabilities::frames_only(TransportKind::Tcp.c_name(), FRAME_LEN)
         }
     }
@@ -203,6 +205,14 @@ impl Channel for TcpChannel {
         if body.len() <= FRAME_LEN {
             return self.make_room() && self.outbox.push(header, body, Source::EMPTY);
         }
+        self.send_parts(header, &[body])
+    }
+
+    fn send_filled(&mut self, header: Header, len: usize, fill: &dyn Fn(Destination<'_>)) -> bool {
+        self.make_room() && self.outbox.push_filled(header, len, fill)
+    }
+
+    fn send_parts(&mut self, header: Header, body: &[Source<'_>]) -> bool {
         if !self.is_blocked {
             self.write();
         }
@@ -288,7 +298,7 @@ impl Channel for TcpChannel {
         self.current.take().into_iter().for_each(|piece| self.inbox.advance(piece));
     }
 
-    fn receive_in_place(&mut self, into: Destination<'_>) -> Result<usize, Refusal> {
+    fn receive_in_place(&mut self, into: &[Destination<'_>]) -> Result<usize, Refusal> {
         self.is_placement_declined = false;
         match (self.reads_left > 0).then(|| self.inbox.read_in_place(&self.socket, into)) {
             Some(Ok((placed @ 1.., may_have_more))) => {

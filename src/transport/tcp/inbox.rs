@@ -101,18 +101,19 @@ impl Inbox {
         Ok(self.end == CAPACITY)
     }
 
-    /// Reads missing bytes `into` their place, which must leave the last word out. Gives how many,
+    /// Reads missing bytes `into` their places, which must leave the last word out. Gives how many,
     /// and whether the socket may have more.
     pub fn read_in_place(
         &mut self,
         socket: &Stream,
-        into: Destination<'_>,
+        into: &[Destination<'_>],
     ) -> io::Result<(usize, bool)> {
+        let len: usize = into.iter().map(|part| part.len()).sum();
         let is_worthwhile =
-            |piece: &&mut Piece| piece.missing >= SHORTEST_IN_PLACE.max(into.len() + LAST_WORD);
+            |piece: &&mut Piece| piece.missing >= SHORTEST_IN_PLACE.max(len + LAST_WORD);
         let Some(piece) = self.partial.as_mut().filter(is_worthwhile) else { return Ok((0, true)) };
-        let received = socket.receive_parts(&[into, (&mut self.buffer[..PEEK]).into()])?;
-        let placed = received.min(into.len());
+        let received = socket.receive_parts(into, &mut self.buffer[..PEEK])?;
+        let placed = received.min(len);
         (piece.len, piece.missing) = (piece.len + placed, piece.missing - placed);
         (self.start, self.end) = (0, received - placed);
         Ok((placed, self.end == PEEK))

@@ -1,12 +1,12 @@
 //! The frames that wait for the socket, and how far the peer's host has acknowledged them.
 
 use std::collections::VecDeque;
-use std::io;
+use std::{io, iter};
 
 use zerocopy::IntoBytes;
 
 use super::{FRAME_LEN, Prefix};
-use crate::sys::bytes::Source;
+use crate::sys::bytes::{Destination, Source};
 use crate::sys::stream::{MOST_PARTS, Stream};
 use crate::transport::Header;
 
@@ -79,11 +79,9 @@ impl Outbox {
     #[inline]
     pub fn push(&mut self, header: Header, copied: Source<'_>, in_place: Source<'static>) -> bool {
         let len = copied.len() + in_place.len();
-        if self.copied.try_reserve(size_of::<Prefix>() + copied.len()).is_err() {
+        if !self.push_prefix(header, len, copied.len()) {
             return false;
         }
-        let prefix = Prefix { len: (len as u32).into(), header: header.into() };
-        self.copied.extend_from_slice(prefix.as_bytes());
         copied.append_to(&mut self.copied);
         if !in_place.is_empty() {
             let (after, frame) = (self.copied.len(), self.end.frames);
@@ -93,23 +91,49 @@ impl Outbox {
         true
     }
 
-    /// Offers the socket a long frame at once, which saves copying all that it takes. The outbox
-    /// must be empty. Says whether there was memory for whatever might be left.
-    pub fn write_through(&mut self, header: Header, body: Source<'_>, socket: &Stream) -> bool {
-        if self.copied.try_reserve_exact(size_of::<Prefix>() + body.len()).is_err() {
+    /// [`push`](Self::push) for a body of `len` bytes that `fill` writes.
+    pub fn push_filled(
+        &mut self,
+        header: Header,
+        len: usize,
+        fill: impl Fn(Destination<'_>),
+    ) -> bool {
+        if !self.push_prefix(header, len, len) {
             return false;
         }
-        let prefix = Prefix { len: (body.len() as u32).into(), header: header.into() };
-        let parts = [prefix.as_bytes().into(), body];
+        let start = self.copied.len();
+        self.copied.resize(start + len, 0);
+        fill((&mut self.copied[start..]).into());
+        self.count_frame(len);
+        true
+    }
+
+    /// Begins a frame with a body of `len` bytes, if there is memory for the part that is `copied`.
+    #[inline]
+    fn push_prefix(&mut self, header: Header, len: usize, copied: usize) -> bool {
+        let prefix = Prefix { len: (len as u32).into(), header: header.into() };
+        let room = self.copied.try_reserve(size_of::<Prefix>() + copied);
+        room.map(|()| self.copied.extend_from_slice(prefix.as_bytes())).is_ok()
+    }
+
+    /// Offers the socket a long frame at once, which saves copying all that it takes. The outbox
+    /// must be empty. Says whether there was memory for whatever might be left.
+    pub fn write_through(&mut self, header: Header, body: &[Source<'_>], socket: &Stream) -> bool {
+        let len: usize = body.iter().map(|part| part.len()).sum();
+        if self.copied.try_reserve_exact(size_of::<Prefix>() + len).is_err() {
+            return false;
+        }
+        let prefix = Prefix { len: (len as u32).into(), header: header.into() };
+        let parts = iter::once(prefix.as_bytes().into()).chain(body.iter().copied());
         // An error shows again when the rest is written.
-        let mut taken = socket.send_parts(&mut parts.into_iter()).unwrap_or(0);
+        let mut taken = socket.send_parts(&mut parts.clone()).unwrap_or(0);
         self.written += taken as u64;
         for part in parts {
             let (sent, rest) = part.split(taken.min(part.len()));
             rest.append_to(&mut self.copied);
             taken -= sent.len();
         }
-        self.count_frame(body.len());
+        self.count_frame(len);
         true
     }
 
