@@ -38,7 +38,7 @@ extern "C" {
 #define PHOTON_ERROR_RESOURCE 4
 
 /**
- * The time that a call on an endpoint or a listener was given has run out.
+ * The time that `photon_wait_until` or a call on an endpoint or a listener was given has run out.
  */
 #define PHOTON_ERROR_TIMEOUT 16
 
@@ -48,7 +48,7 @@ extern "C" {
 #define PHOTON_ERROR_CLOSED 32
 
 /**
- * A flag for cancelling a request.
+ * A flag for `photon_cancel`, which ignores its flags.
  */
 #define PHOTON_SHUTDOWN 8
 
@@ -108,12 +108,12 @@ extern "C" {
 #define PHOTON_REQ_PWC_NO_RCE 4
 
 /**
- * Atomic fetch and add.
+ * No call takes this, here or in Photon 1.1. `photon_atomic_fetch` fetches and adds.
  */
 #define PHOTON_AMO_FADD 1
 
 /**
- * Atomic compare and swap.
+ * No call takes this, here or in Photon 1.1. `photon_atomic_compare_swap` compares and swaps.
  */
 #define PHOTON_AMO_CSWAP 2
 

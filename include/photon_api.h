@@ -22,6 +22,9 @@ int photon_initialized(void);
  *
  * `cfg` need not outlive the call. If its `nproc` is 0, the rank and the size are learned from
  * the exchange and written to `address` and `nproc`. A second call warns and returns `PHOTON_OK`.
+ *
+ * NULL takes every default, and finds the other ranks through whichever launcher started them.
+ * With no launcher, the job has this one rank.
  */
 int photon_init(photonConfig cfg);
 

@@ -38,7 +38,20 @@ typedef enum {
   PHOTON_ATOMIC_MIN = 1,
   PHOTON_ATOMIC_MAX = 2,
   PHOTON_ATOMIC_SUM = 3,
+  /**
+   * The end of those that Photon 1.1 has. It is no operation.
+   */
   PHOTON_ATOMIC_LAST = 4,
+  /**
+   * Bitwise, like the next two, and so only for integers.
+   */
+  PHOTON_ATOMIC_AND = 6,
+  PHOTON_ATOMIC_OR = 7,
+  PHOTON_ATOMIC_XOR = 8,
+  /**
+   * Replaces the element.
+   */
+  PHOTON_ATOMIC_SWAP = 9,
 } photon_atomic_op;
 
 #ifdef __cplusplus

@@ -11,22 +11,22 @@ extern "C" {
 #endif
 
 /**
- * In a ring barrier: the sender has arrived.
+ * In a ring barrier: the sender has arrived. No call takes it.
  */
 #define PHOTON_COLL_MSG_RING_AT_BR 65
 
 /**
- * In a ring barrier: every rank has arrived.
+ * In a ring barrier: every rank has arrived. No call takes it.
  */
 #define PHOTON_COLL_MSG_RING_RELEASE_BR 67
 
 /**
- * In a tree barrier: a child has arrived.
+ * In a tree barrier: a child has arrived. No call takes it.
  */
 #define PHOTON_COLL_MSG_TREE_CHILD_AT_BR 68
 
 /**
- * The tag of a barrier by recursive doubling.
+ * The tag of a barrier by recursive doubling. No call takes it.
  */
 #define PHOTON_COLL_MSG_REC_DOUBLING_TAG 1
 
@@ -66,6 +66,9 @@ typedef enum {
   PHOTON_COLL_IBARRIER = 5,
   PHOTON_COLL_IALLREDUCE = 6,
   PHOTON_COLL_ISCAN = 7,
+  /**
+   * The end of those that Photon 1.1 has. It is no collective.
+   */
   PHOTON_COLL_MAXVAL = 8,
   PHOTON_COLL_BCAST = 9,
   PHOTON_COLL_GATHER = 10,
@@ -73,7 +76,7 @@ typedef enum {
 } photon_coll;
 
 /**
- * An algorithm for a collective.
+ * An algorithm for a collective. No call takes one.
  */
 typedef enum {
   PHOTON_COLL_ALGO_RING = 1,
@@ -82,7 +85,7 @@ typedef enum {
 } photon_coll_algo;
 
 /**
- * A rank's part in such an algorithm.
+ * A rank's part in such an algorithm. No call takes one.
  */
 typedef enum {
   PHOTON_COLL_NODE_RING_HEAD = 1,
@@ -94,7 +97,7 @@ typedef enum {
 } photon_coll_node;
 
 /**
- * A kind of data in a collective.
+ * A kind of data in a collective. No call takes one: they take a `photon_datatype`.
  */
 typedef enum {
   PHOTON_COLL_DATA_DOUBLE = 1,
@@ -109,6 +112,9 @@ typedef enum {
   PHOTON_COLL_OP_MIN = 2,
   PHOTON_COLL_OP_MAX = 3,
   PHOTON_COLL_OP_PROD = 4,
+  /**
+   * It is no operation, and no call takes it.
+   */
   PHOTON_COLL_TYPE = 5,
   PHOTON_COLL_OP_BAND = 6,
   PHOTON_COLL_OP_BOR = 7,

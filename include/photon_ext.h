@@ -13,6 +13,32 @@ extern "C" {
 #endif
 
 /**
+ * Returns this rank, from 0, or -1 if the library is not initialized.
+ */
+int photon_job_rank(void);
+
+/**
+ * Returns the number of ranks, or -1 if the library is not initialized.
+ */
+int photon_job_size(void);
+
+/**
+ * Returns when every rank has called it, and all that they had posted before has landed.
+ *
+ * It is a collective among all ranks, and each rank must join those in the same order.
+ */
+int photon_barrier(void);
+
+/**
+ * Has every rank allocate `size` zeroed bytes of its pool, and fills `all[r]` with rank r's.
+ *
+ * `all` has room for `photon_job_size()` descriptors. It is a collective among all ranks, whose
+ * sizes may differ. If one rank cannot allocate, all fail, and leave `all` as it was. Each rank
+ * gives its own back with `photon_pool_free`, or leaves that to `photon_finalize`.
+ */
+int photon_pool_alloc_all(uint64_t size, struct photon_buffer_t *all);
+
+/**
  * This thread's last failure, in words, or an empty string if it has had none.
  *
  * The library owns the text, which stays as it is until this thread's next call to Photon.
@@ -172,6 +198,18 @@ int photon_get_strided(int proc,
                        int flags);
 
 /**
+ * Stores in `*fd` a descriptor for `poll`, `epoll` or an event loop. It is readable while
+ * `photon_probe_completion` has an id or a failure to give, of any rank and of either queue, and
+ * from then until a probe finds nothing. So probe until that happens, and then sleep on it.
+ *
+ * Once `photon_probe`, `photon_probe_ledger` or `photon_test` has found nothing, the descriptor is
+ * also readable while there is a message, an offer or an ended request, respectively.
+ *
+ * Each call gives the same one, which `photon_finalize` closes. Do not read from it or close it.
+ */
+int photon_completion_fd(int *fd);
+
+/**
  * Atomically adds `addend` to the aligned 64-bit word at `rbuf` on rank `proc`.
  *
  * Once `photon_test` or `photon_wait` finds the request complete, `*previous` has what the word
@@ -192,6 +230,76 @@ int photon_compare_swap(int proc,
                         uint64_t desired,
                         uint64_t *previous,
                         photon_rid *request);
+
+/**
+ * How `photon_wait_until` compares the word, on the left, with the value.
+ */
+typedef enum {
+  PHOTON_CMP_EQ = 1,
+  PHOTON_CMP_NE = 2,
+  PHOTON_CMP_LT = 3,
+  PHOTON_CMP_LE = 4,
+  PHOTON_CMP_GT = 5,
+  PHOTON_CMP_GE = 6,
+} photon_comparison;
+
+/**
+ * Atomically combines `operand` into the word at byte `offset` from the address of `rbuf`, on rank
+ * `proc`. It does not wait, and reports no id.
+ *
+ * `datatype` is `PHOTON_INT32`, `PHOTON_UINT32`, `PHOTON_INT64` or `PHOTON_UINT64`. The word must be
+ * aligned for it and within the registration, and the operand must fit in it. A flush or a barrier
+ * shows that the update has landed. If it fails later, a flush or a probe reports that.
+ */
+int photon_atomic_update(int proc,
+                         photonBuffer rbuf,
+                         uint64_t offset,
+                         photon_datatype datatype,
+                         photon_atomic_op op,
+                         uint64_t operand);
+
+/**
+ * `photon_atomic_update` that stores what the word held before in `*previous`, which has that type.
+ *
+ * If `request` is NULL it waits for that. Otherwise the value is there once `photon_test` or
+ * `photon_wait` finds the request complete. To read a word atomically, use `PHOTON_ATOMIC_OR` with 0.
+ */
+int photon_atomic_fetch(int proc,
+                        photonBuffer rbuf,
+                        uint64_t offset,
+                        photon_datatype datatype,
+                        photon_atomic_op op,
+                        uint64_t operand,
+                        void *previous,
+                        photon_rid *request);
+
+/**
+ * Like `photon_atomic_fetch`, but replaces the word with `desired` if it equals `expected`.
+ *
+ * If `previous` and `request` are both NULL it fetches nothing, like `photon_atomic_update`.
+ */
+int photon_atomic_compare_swap(int proc,
+                               photonBuffer rbuf,
+                               uint64_t offset,
+                               photon_datatype datatype,
+                               uint64_t expected,
+                               uint64_t desired,
+                               void *previous,
+                               photon_rid *request);
+
+/**
+ * Waits, asleep if need be, until this rank's aligned `word` compares so with `value`. The types are
+ * those of `photon_atomic_update`. What landed before that change of the word is then visible.
+ *
+ * It wakes at once for an atomic and for a put with a remote id, and looks at least once a
+ * millisecond for any other change. After `timeout_ms` it gives `PHOTON_ERROR_TIMEOUT`. -1 waits for
+ * ever, but gives `PHOTON_ERROR` if there were other ranks and all are gone.
+ */
+int photon_wait_until(const void *word,
+                      photon_datatype datatype,
+                      photon_comparison comparison,
+                      uint64_t value,
+                      int timeout_ms);
 
 /**
  * The pool's counts. Each array has one entry for each class of chunks, smallest first.
@@ -240,7 +348,9 @@ struct photon_pool_stats_t {
 int photon_pool_alloc(uint64_t size, photonBuffer out);
 
 /**
- * Gives back what `photon_pool_alloc` gave. Freeing anything else, or freeing twice, is an error.
+ * Gives back what `photon_pool_alloc` gave, or this rank's part of `photon_pool_alloc_all`.
+ *
+ * Freeing anything else, or freeing twice, is an error.
  */
 int photon_pool_free(photonBuffer buffer);
 

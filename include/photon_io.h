@@ -11,7 +11,7 @@ extern "C" {
 #endif
 
 /**
- * A kind of information about a backend.
+ * A kind of information about a backend. No call takes one.
  */
 typedef enum {
   PHOTON_CI = 0,

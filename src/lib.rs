@@ -41,8 +41,8 @@ mod fuzzing;
 mod testing;
 
 pub use self::api::{
-    Endpoint, EndpointOptions, Error, ErrorKind, Event, Ids, Job, Listener, Region, RemoteRegion,
-    RemoteWindow, Result, Rights, Window,
+    Comparison, Endpoint, EndpointOptions, Error, ErrorKind, Event, Ids, Job, Listener, Region,
+    RemoteRegion, RemoteWindow, Result, Rights, Update, Window, Word,
 };
 use self::log::log;
 pub use self::rma::{Piece, Stride};

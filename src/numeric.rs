@@ -51,6 +51,7 @@ pub type Combine = fn(&mut [u8], &[u8]);
 
 impl Element {
     /// Its size in bytes.
+    #[inline]
     pub fn size(self) -> usize {
         [1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 8, 16, 16, 32][self as usize]
     }
@@ -58,6 +59,12 @@ impl Element {
     /// Whether processors can change one atomically: it is real, and at most 8 bytes.
     pub fn can_be_atomic(self) -> bool {
         self as u8 <= Self::Double as u8
+    }
+
+    /// Whether it is an integer of 32 or 64 bits, for which processors have atomic instructions.
+    #[inline]
+    pub fn is_word(self) -> bool {
+        matches!(self, Self::I32 | Self::U32 | Self::I64 | Self::U64)
     }
 
     /// How `operator` combines these, if it makes sense for them.

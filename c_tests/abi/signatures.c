@@ -88,6 +88,18 @@ TAKES(photon_get_pieces, int, photonBuffer, photonBuffer, const struct photon_pi
       photon_cid, photon_cid, int);
 TAKES(photon_get_strided, int, photonBuffer, photonBuffer, uint64_t, const struct photon_stride_t *,
       int, photon_cid, photon_cid, int);
+TAKES(photon_atomic_update, int, photonBuffer, uint64_t, photon_datatype, photon_atomic_op,
+      uint64_t);
+TAKES(photon_atomic_fetch, int, photonBuffer, uint64_t, photon_datatype, photon_atomic_op, uint64_t,
+      void *, photon_rid *);
+TAKES(photon_atomic_compare_swap, int, photonBuffer, uint64_t, photon_datatype, uint64_t, uint64_t,
+      void *, photon_rid *);
+TAKES(photon_wait_until, const void *, photon_datatype, photon_comparison, uint64_t, int);
+TAKES(photon_completion_fd, int *);
+TAKES(photon_job_rank, void);
+TAKES(photon_job_size, void);
+TAKES(photon_barrier, void);
+TAKES(photon_pool_alloc_all, uint64_t, struct photon_buffer_t *);
 TAKES(photon_pool_alloc, uint64_t, photonBuffer);
 TAKES(photon_pool_free, photonBuffer);
 TAKES(photon_pool_stats, struct photon_pool_stats_t *);

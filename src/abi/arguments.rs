@@ -2,6 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 use std::ptr::NonNull;
+use std::time::Duration;
 
 use super::process::REGISTRY;
 use super::types::*;
@@ -107,6 +108,15 @@ pub unsafe fn place(descriptor: photonBuffer, what: &'static str) -> Result<Remo
         let id = (&raw const (*descriptor).priv_.key0).read_unaligned();
         let token = (&raw const (*descriptor).priv_.key1).read_unaligned();
         Ok(Remote { address, key: Key { id, token } })
+    }
+}
+
+impl photon_buffer_t {
+    /// The descriptor of `size` bytes at a place.
+    #[inline]
+    pub(super) fn new(Remote { address, key }: Remote, size: u64) -> Self {
+        let priv_ = photon_buffer_priv_t { key0: key.id, key1: key.token };
+        Self { addr: address as usize, size, priv_ }
     }
 }
 
@@ -242,6 +252,15 @@ pub fn element_of(datatype: photon_datatype) -> Result<Element, Error> {
 #[inline]
 pub fn rank_or_any(job: &Job, proc: c_int) -> Result<Option<Rank>, Error> {
     (proc != PHOTON_ANY_SOURCE).then(|| job.rank_of(proc)).transpose()
+}
+
+/// A time-out in milliseconds, where -1 is none.
+pub fn timeout_of(milliseconds: c_int) -> Result<Option<Duration>, Error> {
+    match u64::try_from(milliseconds) {
+        Ok(milliseconds) => Ok(Some(Duration::from_millis(milliseconds))),
+        Err(_) if milliseconds == -1 => Ok(None),
+        Err(_) => Err(Error::Invalid { what: "the timeout", value: milliseconds }),
+    }
 }
 
 /// Checks that `flags` holds only `PHOTON_REQ_` flags.

@@ -7,8 +7,23 @@ use super::boundary::Call;
 use super::types::*;
 use crate::error::Error;
 use crate::job::{Atomic, Id, Ids};
-use crate::numeric::Operator;
+use crate::numeric::{Element, Operator};
 use crate::rma::AtomicOp;
+
+#[inline(always)]
+pub(super) fn atomic_op_of(op: photon_atomic_op, element: Element) -> Result<AtomicOp, Error> {
+    let operator = match op {
+        PHOTON_ATOMIC_MIN => Operator::Min,
+        PHOTON_ATOMIC_MAX => Operator::Max,
+        PHOTON_ATOMIC_SUM => Operator::Sum,
+        PHOTON_ATOMIC_AND => Operator::And,
+        PHOTON_ATOMIC_OR => Operator::Or,
+        PHOTON_ATOMIC_XOR => Operator::Xor,
+        PHOTON_ATOMIC_SWAP => return Ok(AtomicOp::Swap(element)),
+        _ => return Err(Error::Invalid { what: "the atomic operation", value: op }),
+    };
+    Ok(AtomicOp::Combine(element, operator))
+}
 
 /// Combines the `lbuf->size` bytes of elements at `lbuf` into those at `rbuf` on rank `proc`.
 ///
@@ -29,13 +44,7 @@ pub unsafe extern "C" fn photon_atomic(
     Call("photon_atomic").in_job(|job| {
         let peer = job.rank_of(proc)?;
         check_request_flags(flags)?;
-        let operator = match op {
-            PHOTON_ATOMIC_MIN => Operator::Min,
-            PHOTON_ATOMIC_MAX => Operator::Max,
-            PHOTON_ATOMIC_SUM => Operator::Sum,
-            _ => return Err(Error::Invalid { what: "the atomic operation", value: op }),
-        };
-        let op = AtomicOp::Combine(element_of(datatype)?, operator);
+        let op = atomic_op_of(op, element_of(datatype)?)?;
         // SAFETY: the caller's descriptors are null or readable, and it keeps the source until the
         // operation is reported.
         let (operands, target) = unsafe {

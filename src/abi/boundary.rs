@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::process::JOB;
-use super::types::{PHOTON_ERROR, PHOTON_ERROR_NOINIT, PHOTON_OK};
+use super::types::{PHOTON_ERROR, PHOTON_ERROR_NOINIT, PHOTON_ERROR_TIMEOUT, PHOTON_OK};
 use crate::error::Error;
 use crate::job::Job;
 use crate::log;
@@ -90,6 +90,7 @@ impl Call {
         self.note(error);
         match error {
             Error::NotInitialized => PHOTON_ERROR_NOINIT,
+            Error::WordTimedOut => PHOTON_ERROR_TIMEOUT,
             _ => special(&error).unwrap_or(PHOTON_ERROR),
         }
     }
@@ -102,6 +103,7 @@ impl Call {
         let routine = match error {
             // Programs ask by trying, or retry until there is room.
             Error::EmptyLedger | Error::TooManyRequests { .. } | Error::TooLate { .. } => true,
+            Error::WordTimedOut => true,
             Error::Unregistered { .. } => self.0 == "photon_get_buffer_private",
             Error::Peer { .. } => self.0 == "photon_peer_status",
             // The program is exiting, and its other threads cannot know.

@@ -88,8 +88,7 @@ pub unsafe extern "C" fn photon_get_buffer_remote(
         let (at, size) = job.offered_buffer(RequestId(request))?;
         // SAFETY: the caller's pointer is null or writable.
         if let Some(out) = unsafe { Out::optional(ret_buf) } {
-            let priv_ = photon_buffer_priv_t { key0: at.key.id, key1: at.key.token };
-            out.set(photon_buffer_t { addr: at.address as usize, size, priv_ });
+            out.set(photon_buffer_t::new(at, size));
         }
         Ok(())
     })

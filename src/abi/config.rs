@@ -27,14 +27,37 @@ pub struct Config {
 /// The most that the original allows of its buffers and ledgers.
 const LARGEST_BUFFER: u32 = 8192;
 
+const DEFAULT_CAP: photon_cfg_cap_t = photon_cfg_cap_t {
+    max_cid_size: -1,
+    eager_buf_size: -1,
+    pwc_buf_size: -1,
+    small_msg_size: -1,
+    small_pwc_size: -1,
+    ledger_entries: -1,
+    max_rd: -1,
+    default_rd: -1,
+    num_cq: -1,
+    use_rcq: -1,
+};
+
 fn bad(member: &str, value: c_int, expected: &str) -> SetupError {
     SetupError(format!("the config's {member} is {value}, but must be {expected}"))
 }
 
 impl Config {
     /// # Safety
-    /// `config` and its strings must be readable until this is dropped, and its callbacks must do what their names say.
-    pub unsafe fn read(config: *const photon_config_t) -> Self {
+    /// `config` must be null, or as [`read`](Self::read) needs it.
+    pub unsafe fn read_or_default(config: *const photon_config_t) -> Self {
+        // Zero is the default of every other member.
+        let defaults = photon_config_t { cap: DEFAULT_CAP, ..Default::default() };
+        // SAFETY: the caller's condition, and the defaults have no strings or callbacks.
+        unsafe { Self::read(if config.is_null() { &defaults } else { config }) }
+    }
+
+    /// # Safety
+    /// `config` must be readable, and its strings until this is dropped. Its callbacks must do what
+    /// their names say.
+    unsafe fn read(config: *const photon_config_t) -> Self {
         macro_rules! member {
             ($($name:ident).+) => {
                 // SAFETY: the caller's condition.

@@ -96,9 +96,5 @@ unsafe fn logger_of(
 
 /// A timeout in milliseconds, of which -1 is none.
 pub fn read_timeout(milliseconds: c_int) -> Result<Option<Duration>, Error> {
-    match u64::try_from(milliseconds) {
-        Ok(milliseconds) => Ok(Some(Duration::from_millis(milliseconds))),
-        Err(_) if milliseconds == -1 => Ok(None),
-        Err(_) => Err(error::Error::Invalid { what: "the timeout", value: milliseconds }.into()),
-    }
+    Ok(super::arguments::timeout_of(milliseconds)?)
 }

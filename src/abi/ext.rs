@@ -1,9 +1,9 @@
 //! Calls that the original lacks.
 
 use std::ffi::{c_char, c_int};
-use std::time::Duration;
+use std::os::fd::AsRawFd;
 
-use super::arguments::{Out, rank_or_any};
+use super::arguments::{Out, rank_or_any, timeout_of};
 use super::boundary::{self, Call};
 use super::probe::Probe;
 use super::process::JOB;
@@ -98,11 +98,7 @@ pub unsafe extern "C" fn photon_wait_completion(
         // SAFETY: the caller's pointers are null or writable, and its callback is a function.
         let probe = unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) };
         let job = JOB.enter().ok_or(Error::NotInitialized)?;
-        let timeout = match u64::try_from(timeout_ms) {
-            Ok(milliseconds) => Some(Duration::from_millis(milliseconds)),
-            Err(_) if timeout_ms == -1 => None,
-            Err(_) => return Err(Error::Invalid { what: "the time-out", value: timeout_ms }),
-        };
+        let timeout = timeout_of(timeout_ms)?;
         let probe = probe?;
         let peer = probe.peer(&job)?;
         let event = job.wait_event(peer, probe.queues, timeout);
@@ -110,5 +106,22 @@ pub unsafe extern "C" fn photon_wait_completion(
         // The callback may do anything, even finalize.
         drop(job);
         event?.map_or(Ok(()), |event| probe.report(event))
+    })
+}
+
+/// Stores in `*fd` a descriptor for `poll`, `epoll` or an event loop. It is readable while
+/// `photon_probe_completion` has an id or a failure to give, of any rank and of either queue, and
+/// from then until a probe finds nothing. So probe until that happens, and then sleep on it.
+///
+/// Once `photon_probe`, `photon_probe_ledger` or `photon_test` has found nothing, the descriptor is
+/// also readable while there is a message, an offer or an ended request, respectively.
+///
+/// Each call gives the same one, which `photon_finalize` closes. Do not read from it or close it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_completion_fd(fd: *mut c_int) -> c_int {
+    Call("photon_completion_fd").in_job(|job| {
+        // SAFETY: the caller's pointer is null or writable.
+        let out = unsafe { Out::required(fd, "the descriptor's pointer") }?;
+        job.completion_fd().map(|fd| out.set(fd.as_raw_fd()))
     })
 }

@@ -63,7 +63,7 @@ pub unsafe extern "C" fn photon_compare_swap(
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
-    let swap = (AtomicOp::CompareAndSwap, &[expected, desired][..]);
+    let swap = (AtomicOp::CompareAndSwap(Element::U64), &[expected, desired][..]);
     // SAFETY: the caller's arguments are as documented.
     unsafe { fetch(Call("photon_compare_swap"), (proc, rbuf), swap, previous, request) }
 }

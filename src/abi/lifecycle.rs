@@ -36,6 +36,9 @@ pub extern "C" fn photon_initialized() -> c_int {
 ///
 /// `cfg` need not outlive the call. If its `nproc` is 0, the rank and the size are learned from
 /// the exchange and written to `address` and `nproc`. A second call warns and returns `PHOTON_OK`.
+///
+/// NULL takes every default, and finds the other ranks through whichever launcher started them.
+/// With no launcher, the job has this one rank.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_init(cfg: photonConfig) -> c_int {
     let _guards = (cancellation::Disabled::enter(), fd::StandardReserved::enter());
@@ -47,15 +50,15 @@ pub unsafe extern "C" fn photon_init(cfg: photonConfig) -> c_int {
             log!(Warn, "photon_init: the library is initialized already");
             return Ok(());
         }
-        // SAFETY: the caller's config is readable, and writable if its `nproc` is 0.
-        let (out, config) = unsafe { (Out::required(cfg, "the config")?, Config::read(cfg)) };
+        // SAFETY: the caller's config is null or readable, and writable if its `nproc` is 0.
+        let (out, config) = unsafe { (Out::optional(cfg), Config::read_or_default(cfg)) };
         started = start(&config, out);
         Ok(())
     });
     started.map_or_else(|error| call.fail(&error), |()| code)
 }
 
-fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
+fn start(config: &Config, out: Option<Out<photon_config_t>>) -> Result<(), SetupError> {
     let (settings, valid) = Settings::from_env();
     Stuck::set_timeout(settings.timeout);
     let claimed = config.place()?;
@@ -66,7 +69,7 @@ fn start(config: &Config, out: Out<photon_config_t>) -> Result<(), SetupError> {
         .map_err(|error| valid.clone().err().unwrap_or(error))?;
     let config_of_job = valid.and_then(|()| config.for_job(&settings));
     JOB.open(Job::start(&mut *exchange, &settings, config_of_job, &REGISTRY)?);
-    if claimed.is_none() {
+    if let (None, Some(out)) = (claimed, out) {
         set_member!(out, address, exchange.rank().cast_signed());
         set_member!(out, nproc, exchange.size().cast_signed());
     }

@@ -34,6 +34,8 @@ mod share;
 mod tests;
 pub mod types;
 mod windows;
+mod words;
+mod world;
 
 pub use atomics::*;
 pub use buffers::*;
@@ -53,3 +55,5 @@ pub use pool::*;
 pub use rendezvous::*;
 pub use requests::*;
 pub use windows::*;
+pub use words::*;
+pub use world::*;

@@ -16,14 +16,14 @@ pub unsafe extern "C" fn photon_pool_alloc(size: u64, out: photonBuffer) -> c_in
     Call("photon_pool_alloc").in_job(|job| {
         // SAFETY: the caller's pointer is null or writable.
         let out = unsafe { Out::required(out, "the descriptor") }?;
-        let at = job.pool.allocate(size)?;
-        let priv_ = photon_buffer_priv_t { key0: at.key.id, key1: at.key.token };
-        out.set(photon_buffer_t { addr: at.address as usize, size, priv_ });
+        out.set(photon_buffer_t::new(job.pool.allocate(size)?, size));
         Ok(())
     })
 }
 
-/// Gives back what `photon_pool_alloc` gave. Freeing anything else, or freeing twice, is an error.
+/// Gives back what `photon_pool_alloc` gave, or this rank's part of `photon_pool_alloc_all`.
+///
+/// Freeing anything else, or freeing twice, is an error.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_pool_free(buffer: photonBuffer) -> c_int {
     Call("photon_pool_free").in_job(|job| {

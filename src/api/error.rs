@@ -66,6 +66,9 @@ impl Error {
         let kind = match error {
             NotInitialized => return Self::exiting(),
             NoSuchRank { .. } | Overflow { .. } | Pieces(_) | Atomic(_) => ErrorKind::InvalidInput,
+            Misaligned { .. } => ErrorKind::InvalidInput,
+            WordTimedOut => ErrorKind::TimedOut,
+            AllocationFailed { .. } => ErrorKind::OutOfMemory,
             TooManyRequests { .. } => ErrorKind::Busy,
             RegistryFull | Pin(_) | OutOfMemory | NoPoolMemory { .. } => ErrorKind::OutOfMemory,
             Peer { fault, .. } | CollectiveFailed(fault) => match fault {

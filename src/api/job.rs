@@ -1,21 +1,16 @@
-//! A rank of a job: puts, gets, atomics, events and collectives.
+//! A rank of a job: puts, gets, events and collectives.
 
 use std::fmt;
 use std::ops::RangeBounds;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
-use super::error::zeroed;
-use super::memory::without_unwinding;
 use super::process::{ProcessLocal, inside_call};
 use super::rank::RankState;
-use super::{Error, Region, RemoteRegion, Result, bounded};
-use crate::job::{self, Atomic, Awaited, Communicator, Id, Intent, Pattern, Queues, Share};
+use super::{Error, Region, RemoteRegion, Result, bounded, world};
+use crate::job::{self, Awaited, Id, Pattern, Queues};
 use crate::memory::Remote;
-use crate::numeric::{Element, Operator};
-use crate::rma::AtomicOp;
 use crate::sys::bytes::{Destination, Source};
 use crate::{Rank, log};
 
@@ -124,7 +119,7 @@ impl Job {
     }
 
     #[inline]
-    fn call<T>(&self, call: impl FnOnce(&Arc<RankState>) -> Result<T>) -> Result<T> {
+    pub(super) fn call<T>(&self, call: impl FnOnce(&Arc<RankState>) -> Result<T>) -> Result<T> {
         self.state.call(|state| if state.has_left() { Err(Error::exiting()) } else { call(state) })
     }
 
@@ -155,6 +150,12 @@ impl Job {
     /// so reach it with a plain copy.
     pub fn allocate(&self, len: usize) -> Result<Region> {
         self.call(|state| Region::allocate(state, len))
+    }
+
+    /// Has every rank [`allocate`](Self::allocate), and gives this rank's region with the
+    /// descriptors of all, by rank. It is collective. If one rank has no memory, all fail.
+    pub fn allocate_all(&self, len: usize) -> Result<(Region, Vec<RemoteRegion>)> {
+        self.call(|state| Region::allocate_all(state, len))
     }
 
     /// Makes a region of `bytes` while `scope` runs.
@@ -249,37 +250,6 @@ impl Job {
         self.call_on(peer, |it| put(&it.job, peer, Source::EMPTY, Remote::NOWHERE, Ids::remote(id)))
     }
 
-    /// Adds to the 64-bit word at `offset` of `target`, wrapping around, and gives what it held before.
-    ///
-    /// The word must be aligned. This is atomic with every other atomic on it, from any rank.
-    pub fn fetch_add(&self, target: &RemoteRegion, offset: u64, addend: u64) -> Result<u64> {
-        self.fetch(target, offset, AtomicOp::Combine(Element::U64, Operator::Sum), &[addend])
-    }
-
-    /// Like [`fetch_add`](Self::fetch_add), but replaces the word with `desired` if it is `expected`.
-    pub fn compare_swap(
-        &self,
-        target: &RemoteRegion,
-        offset: u64,
-        expected: u64,
-        desired: u64,
-    ) -> Result<u64> {
-        self.fetch(target, offset, AtomicOp::CompareAndSwap, &[expected, desired])
-    }
-
-    fn fetch(&self, at: &RemoteRegion, offset: u64, op: AtomicOp, operands: &[u64]) -> Result<u64> {
-        let (peer, target) = (at.rank(), at.place_of(offset, size_of::<u64>())?);
-        let (atomic, mut previous) =
-            (Atomic { op, operands: operands.as_bytes().into(), target }, 0_u64);
-        self.call_on(peer, |state| {
-            // SAFETY: the wait ends only with the request, since nothing interrupts this job's waits.
-            let output = unsafe { output(previous.as_mut_bytes()) };
-            without_unwinding(|| state.job.wait_request(state.job.fetch(peer, atomic, output)?))
-                .map_err(Error::of_job)
-        })?;
-        Ok(previous)
-    }
-
     /// Takes an event if there is one, without waiting. Local ones come first.
     ///
     /// A put or a get that failed gives an error in its place. See [`Error::operation`].
@@ -291,6 +261,16 @@ impl Job {
             }
             event.map(Event::convert).transpose()
         })
+    }
+
+    /// A descriptor for `poll`, `epoll` or an event loop, which is readable while
+    /// [`probe`](Self::probe) has something to give. It stays so until a probe finds nothing, or a
+    /// timed wait runs out.
+    ///
+    /// Each call gives the same one. Do not read from it.
+    pub fn completion_fd(&self) -> Result<BorrowedFd<'_>> {
+        let state = self.state.get()?;
+        self.call(|_| state.job.completion_fd().map_err(Error::of_job))
     }
 
     /// [`probe`](Self::probe) that sleeps until there is an event. It fails if none can come, because
@@ -328,43 +308,19 @@ impl Job {
     ///
     /// Like the other collectives, the ranks must call it in one order.
     pub fn barrier(&self) -> Result<()> {
-        self.join(Pattern::Barrier, None)
+        self.call(|state| state.job.join_world(Pattern::Barrier, None).map_err(Error::of_job))
     }
 
     /// Gives every rank's bytes, one after another in rank order. It is collective, and all must give
     /// the same number of bytes.
     pub fn allgather(&self, ours: &[u8]) -> Result<Vec<u8>> {
-        let mut all = zeroed(ours.len().saturating_mul(self.size as usize))?;
-        self.join(Pattern::Allgather, Some((ours, &mut all))).map(|()| all)
+        self.call(|state| world::allgather(&state.job, ours).map_err(Error::of_job))
     }
 
     /// Gives the descriptor of the region that each rank has passed, by rank. It is collective.
     pub fn exchange(&self, ours: &Region) -> Result<Vec<RemoteRegion>> {
         let all = self.allgather(&ours.descriptor().to_bytes())?;
         Ok(all.as_chunks().0.iter().copied().map(RemoteRegion::from_bytes).collect())
-    }
-
-    fn join(&self, pattern: Pattern, buffers: Option<(&[u8], &mut [u8])>) -> Result<()> {
-        let (input, result) = buffers.unzip();
-        let share = Share {
-            pattern,
-            is_blocking: true,
-            len: input.map_or(0, <[u8]>::len),
-            input: input.map(Source::from),
-            // SAFETY: a collective that blocks writes nothing after its call, even if that fails.
-            output: result.map(|bytes| unsafe { output(bytes) }),
-            element: input.map(|_| Element::U8),
-            operator: None,
-        };
-        self.call(|state| {
-            let (job, intent) = (&state.job, Intent::new(Communicator(0), 0, None));
-            let request = job.intend_collective(intent).map_err(Error::of_job)?;
-            without_unwinding(|| job.join_collective(request, |_, _| Ok(share))).map_err(|error| {
-                // The request is left only if the collective never began.
-                let _ = job.cancel(request);
-                Error::of_job(error)
-            })
-        })
     }
 
     /// Leaves the job. It is not collective, and the rank's regions can no longer be reached.

@@ -3,6 +3,7 @@
 //! Like `abi`, it checks, converts and calls. It also keeps the promises that C leaves to the
 //! program: that memory outlives every access to it, and that nothing else refers to it meanwhile.
 
+mod atomics;
 mod endpoint;
 mod error;
 mod job;
@@ -13,7 +14,9 @@ pub(crate) mod process;
 mod rank;
 mod region;
 mod window;
+pub(crate) mod world;
 
+pub use self::atomics::{Comparison, Update, Word};
 pub use self::endpoint::{Endpoint, Listener};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::job::{Event, Ids, Job};

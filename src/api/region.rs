@@ -11,10 +11,10 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::memory::{Memory, check_fit, without_unwinding};
 use super::process::ProcessLocal;
 use super::rank::RankState;
-use super::{Error, Result};
+use super::{Error, Result, world};
 use crate::Rank;
 use crate::memory::{Extent, Key, Remote};
-use crate::sys::bytes::Destination;
+use crate::sys::bytes::{Destination, Source};
 use crate::sys::lock::Lock;
 
 /// Memory of this rank's that every rank of the job may read and write.
@@ -37,9 +37,27 @@ pub struct Region {
 impl Region {
     pub(super) fn allocate(state: &Arc<RankState>, len: usize) -> Result<Self> {
         let place = state.job.pool.allocate_separate(len as u64).map_err(Error::of_job)?;
+        // SAFETY: it has just been allocated.
+        Ok(unsafe { Self::of_pool(state, place, len) })
+    }
+
+    pub(super) fn allocate_all(
+        state: &Arc<RankState>,
+        len: usize,
+    ) -> Result<(Self, Vec<RemoteRegion>)> {
+        let all = world::allocate_all(&state.job, Ok(len as u64)).map_err(Error::of_job)?;
+        let all = (0..).zip(all).map(|(rank, (place, len))| RemoteRegion { rank, place, len });
+        let all = Vec::from_iter(all);
+        // SAFETY: this rank's has just been allocated.
+        Ok((unsafe { Self::of_pool(state, all[state.job.rank() as usize].place, len) }, all))
+    }
+
+    /// # Safety
+    /// `place` must be a separate allocation of `len` bytes from the pool, with no other owner.
+    unsafe fn of_pool(state: &Arc<RankState>, place: Remote, len: usize) -> Self {
         // SAFETY: the pool keeps the memory until `drop` frees it, or else for as long as `state`.
         let memory = unsafe { Memory::new(place.address as usize, len) };
-        Ok(Self::new(state, memory, place.key, false))
+        Self::new(state, memory, place.key, false)
     }
 
     /// # Safety
@@ -103,12 +121,30 @@ impl Region {
         peer: Rank,
         range: impl RangeBounds<usize>,
     ) -> Result<Destination<'static>> {
-        if !Arc::ptr_eq(self.state.get()?, state) {
-            return Err(Error::invalid("the region belongs to another job"));
-        }
+        self.check_belongs_to(state)?;
         self.peers.lock().insert(peer);
         // SAFETY: `drop` waits for what has been posted to these peers.
         unsafe { self.memory.part(range) }
+    }
+
+    /// The `len` bytes at `offset`, for a call of `state` that only reads them.
+    pub(super) fn source(
+        &self,
+        state: &Arc<RankState>,
+        offset: usize,
+        len: usize,
+    ) -> Result<Source<'_>> {
+        self.check_belongs_to(state)?;
+        check_fit(offset as u64, len, self.len() as u64)?;
+        // SAFETY: the bytes are within the region, which the result borrows.
+        Ok(unsafe { Source::new(self.memory.address() + offset, len) })
+    }
+
+    fn check_belongs_to(&self, state: &Arc<RankState>) -> Result<()> {
+        match Arc::ptr_eq(self.state.get()?, state) {
+            true => Ok(()),
+            false => Err(Error::invalid("the region belongs to another job")),
+        }
     }
 
     fn release(&self, state: &RankState) {

@@ -78,6 +78,14 @@ pub enum Error {
     Pieces(#[from] BadPieces),
     #[error("an atomic operation {0}")]
     Atomic(&'static str),
+    #[error("{value:#x} does not fit in a word of 32 bits")]
+    TooWide { value: u64 },
+    #[error("the word at {address:#x} is not aligned for its type")]
+    Misaligned { address: u64 },
+    #[error("the word did not meet the condition in time")]
+    WordTimedOut,
+    #[error("the descriptor cannot be made: {0}")]
+    NoDescriptor(OsError),
     #[error("{0}")]
     Collective(&'static str),
     #[error("{0}")]
@@ -88,6 +96,8 @@ pub enum Error {
     MessageTooLong { size: u64, room: u64 },
     #[error("there is no memory for {size} bytes of the pool")]
     NoPoolMemory { size: u64 },
+    #[error("rank {rank} could not allocate its part, so no rank has one")]
+    AllocationFailed { rank: Rank },
     #[error("the buffer at {address:#x} is not from the pool, or has been freed already")]
     NotFromPool { address: u64 },
     #[error("there is no I/O forwarder")]

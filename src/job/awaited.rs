@@ -22,6 +22,8 @@ pub enum Awaited {
     Room(Rank),
     /// With a rank that has yet to confirm it.
     Flush(Option<Rank>),
+    /// A change to the word at this address.
+    Word(u64),
     /// The end of what was accepted, before this rank leaves.
     Departure(Option<Rank>),
 }
@@ -35,7 +37,7 @@ impl Awaited {
             Self::Event(peer, _) | Self::Collective(peer) => peer,
             Self::AnyOffer(peer) | Self::Message(peer) => peer,
             Self::Flush(peer) | Self::Departure(peer) => peer,
-            Self::AnyRequest(_) | Self::SendRequest(_) => None,
+            Self::AnyRequest(_) | Self::SendRequest(_) | Self::Word(_) => None,
         }
     }
 }
@@ -61,6 +63,7 @@ impl Display for Awaited {
             Self::Event(..) => out.write_str("a local or a remote id"),
             Self::Collective(_) => out.write_str("a contribution to a collective"),
             Self::Room(_) => out.write_str("the end of earlier operations (cap.max_rd)"),
+            Self::Word(address) => write!(out, "a change to the word at {address:#x}"),
             Self::Flush(_) => out.write_str("the confirmation of a flush"),
             Self::Departure(_) => out.write_str("the end of its operations, so that it can leave,"),
         }?;

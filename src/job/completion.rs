@@ -1,15 +1,14 @@
-//! Puts, gets and atomics with completion: operations that report an id at each end.
+//! Puts and gets with completion: operations that report an id at each end.
 
 use super::flow::{Charge, Lane};
 use super::id::{Completion, Id};
 use super::message::{Message, Scratch};
-use super::requests::{Class, Request, RequestId};
 use super::session::{Continuation, LOCAL_EVENTS};
 use super::{Connection, Job};
 use crate::Rank;
 use crate::error::{Error, Refusal};
 use crate::memory::{Key, Remote};
-use crate::rma::{Access, AtomicOp, Change, Data, Operation, Status};
+use crate::rma::{Access, Change, Data, Operation, Status};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::Local;
@@ -26,24 +25,6 @@ pub struct Ids<'a> {
     pub local: Option<Id<'a>>,
     /// To the peer, unless suppressed.
     pub remote: Option<Id<'a>>,
-}
-
-/// One atomic, as a caller asks for it.
-#[derive(Clone, Copy)]
-pub struct Atomic<'a> {
-    /// What it does.
-    pub op: AtomicOp,
-    /// They need no registration.
-    pub operands: Source<'a>,
-    /// Where it does it.
-    pub target: Remote,
-}
-
-impl Atomic<'_> {
-    fn check(&self, peer: Rank) -> Result<usize, Error> {
-        check_key(peer, self.target)?;
-        self.op.target_len(self.target.address, self.operands.len()).map_err(Error::Atomic)
-    }
 }
 
 /// Only a packed put may leave its target's key to be looked up.
@@ -90,7 +71,7 @@ impl Job {
     /// Posts an access whose ids are by value, if nothing is in its way: it has room, credit, and a
     /// link that takes it at once. Otherwise nothing has happened.
     #[inline(always)]
-    fn try_post(&self, peer: Rank, access: Access<'_>, ids: Ids<'_>) -> bool {
+    pub(super) fn try_post(&self, peer: Rank, access: Access<'_>, ids: Ids<'_>) -> bool {
         let (Some(peer), None | Some(Id::Value(_)), None | Some(Id::Value(_))) =
             (self.worker.known_peer(peer), ids.remote, ids.local)
         else {
@@ -171,46 +152,6 @@ impl Job {
             }
             connection.check_transfer(into.as_source(), has_key, from)?;
             connection.post_with_ids(Access::Get(into, from), ids)
-        })
-    }
-
-    /// Posts an atomic, with ids as for a put. As with a put, short operands are copied during the
-    /// call.
-    #[inline]
-    pub fn atomic_with_completion(
-        &self,
-        peer: Rank,
-        atomic: Atomic<'static>,
-        ids: Ids<'_>,
-    ) -> Result<(), Error> {
-        let Atomic { op, operands, target } = atomic;
-        let access = match (!operands.is_empty()).then(|| atomic.check(peer)).transpose()? {
-            None => Access::None,
-            Some(len) if len <= self.limits.packed_len.max(128) => {
-                let access = Access::Atomic(op, Data::Transient(operands), target);
-                if self.try_post(peer, access, ids) {
-                    return Ok(());
-                }
-                access
-            }
-            Some(_) => Access::Atomic(op, Data::Stable(operands), target),
-        };
-        self.post_paced(ids.local.is_some(), || self.worker.lock(peer).post_with_ids(access, ids))
-    }
-
-    /// Posts an atomic on one 64-bit word. When its request completes, `previous` has what the
-    /// word held before.
-    pub fn fetch(
-        &self,
-        peer: Rank,
-        atomic: Atomic<'_>,
-        previous: Destination<'static>,
-    ) -> Result<RequestId, Error> {
-        let request = Request::awaiting(Class::Transfer, 0, atomic.check(peer)? as u64);
-        let access =
-            Access::Fetch(atomic.op, Data::Transient(atomic.operands), atomic.target, previous);
-        self.issue(peer, request, |connection, serial| {
-            connection.post(access.into(), Continuation::Request(serial))
         })
     }
 }

@@ -1,10 +1,11 @@
 //! A rank of a job: requests, rendezvous, completion ids, messages and collectives.
 //!
 //! A [`Job`] is a client of [`rma`](crate::rma). It says what the ranks' messages mean, and keeps
-//! what has arrived until the program asks for it. Only the calls in `waiting` and `leaving` block.
+//! what has arrived until the program asks for it. Every call that blocks does so through `waiting`.
 
 #![forbid(unsafe_code)]
 
+mod atomics;
 mod awaited;
 mod collective;
 mod completion;
@@ -32,15 +33,17 @@ mod startup;
 #[cfg(test)]
 mod tests;
 mod waiting;
+mod word;
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
+pub use self::atomics::Atomic;
 pub use self::awaited::Awaited;
 use self::collective::{Collectives, Stimulus};
 pub use self::collective::{Communicator, Intent, MOST_COMMUNICATORS, Pattern, Share};
-pub use self::completion::{Atomic, Ids};
+pub use self::completion::Ids;
 use self::directory::Directory;
 pub use self::id::{Completion, Id};
 pub use self::limits::Limits;
@@ -51,7 +54,9 @@ pub use self::probe::{Event, Queues};
 pub use self::requests::{Class, RequestId, RequestStatus};
 use self::session::Session;
 pub use self::startup::{Config, check_size};
+pub use self::word::{Comparison, Condition};
 use crate::error::Error;
+use crate::log::{self, Level};
 use crate::memory::{Pool, Registry};
 use crate::rma::{self, Client, Worker};
 use crate::transport::in_memory::Loopback;
@@ -82,6 +87,11 @@ pub struct Job {
     /// `photon_finalize` is waiting for the calls on other threads to return.
     is_interrupted: AtomicBool,
     polling: parking_lot::Mutex<Polling>,
+    /// A poll that finds nothing has more to do: the log explains long waits, or the program has a
+    /// [descriptor](Self::completion_fd).
+    follows_empty_polls: AtomicBool,
+    /// How many threads [wait for a word](Self::wait_for_word).
+    word_waiters: AtomicU32,
 }
 
 /// What the job shares with each peer's session.
@@ -124,6 +134,8 @@ impl Job {
             collectives: Collectives::new(rank, size),
             is_interrupted: AtomicBool::new(false),
             polling: Default::default(),
+            follows_empty_polls: AtomicBool::new(log::enabled(Level::Info)),
+            word_waiters: AtomicU32::new(0),
         })
     }
 

@@ -142,7 +142,7 @@ impl Job {
     /// Takes in the puts that have come from `peer`, and takes the first one's id.
     #[inline(never)]
     fn receive_plain_id(&self, peer: &Peer<Session>) -> Option<u64> {
-        self.worker.try_briefly_if_free(
+        let id = self.worker.try_briefly_if_free(
             peer,
             #[inline(always)]
             |connection| {
@@ -154,7 +154,9 @@ impl Job {
                 };
                 Some((id, Change { set, cleared, live: 0 }))
             },
-        )?
+        )?;
+        self.wake_word_waiters();
+        id
     }
 
     #[inline(never)]

@@ -25,8 +25,10 @@ use crate::{Rank, log};
 /// The bits of a peer's status that say what its session has for the program.
 pub const LOCAL_EVENTS: Status = Status::from_bits_retain(1 << 3);
 pub const REMOTE_EVENTS: Status = Status::from_bits_retain(1 << 4);
-/// Offers, messages, or requests that have ended.
-pub const OTHER_EVENTS: Status = Status::from_bits_retain(1 << 5);
+pub const OFFERS: Status = Status::from_bits_retain(1 << 5);
+pub const MESSAGES: Status = Status::from_bits_retain(1 << 6);
+pub const ENDED_REQUESTS: Status = Status::from_bits_retain(1 << 7);
+pub const OTHER_EVENTS: Status = OFFERS.union(MESSAGES).union(ENDED_REQUESTS);
 
 /// What is to happen when an operation ends.
 pub enum Continuation {
@@ -439,10 +441,11 @@ impl rma::Session for Session {
     #[inline(always)]
     fn summary(&self) -> (Status, u32) {
         let when = |holds: bool, flag| if holds { flag } else { Status::empty() };
-        let others = self.offers.len() | self.messages.len() | self.requests.ended_count();
         let status = when(!self.local_events.is_empty(), LOCAL_EVENTS)
             | when(!self.remote_events.is_empty(), REMOTE_EVENTS)
-            | when(others > 0, OTHER_EVENTS)
+            | when(self.offers.len() > 0, OFFERS)
+            | when(!self.messages.is_empty(), MESSAGES)
+            | when(self.requests.ended_count() > 0, ENDED_REQUESTS)
             | when(self.sender.held_count() > 0, Status::UNFINISHED)
             | when(self.failures.unreported().is_some(), Status::UNCONFIRMED);
         (status, self.live())

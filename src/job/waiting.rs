@@ -6,12 +6,15 @@ use std::mem;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
-use super::collective::CollectiveId;
+use super::collective::{CollectiveId, Communicator, Intent, Pattern};
 use super::flush::Flush;
 use super::session::{Continuation, OTHER_EVENTS};
 use super::{Awaited, Class, Event, Job, Ledger, Queues, RequestId, Share, Wanted};
 use crate::error::Error;
 use crate::log::{STUCK, Stuck};
+use crate::numeric::Element;
+use crate::rma::Status;
+use crate::sys::bytes::{Destination, Source};
 use crate::{Rank, log, rma};
 
 impl Job {
@@ -20,10 +23,20 @@ impl Job {
         &self,
         timeout: Option<Duration>,
         awaited: &dyn Fn() -> Awaited,
+        attempt: impl FnMut(bool) -> Option<T>,
+    ) -> Option<T> {
+        self.poll_until_every((timeout, rma::LONGEST_SLEEP), awaited, attempt)
+    }
+
+    /// The same for [`rma::poll_until_every`].
+    fn poll_until_every<T>(
+        &self,
+        times: (Option<Duration>, Duration),
+        awaited: &dyn Fn() -> Awaited,
         mut attempt: impl FnMut(bool) -> Option<T>,
     ) -> Option<T> {
         let mut stuck = Stuck::default();
-        rma::poll_until(self, &self.worker.wakeup().waiters, timeout, |is_slow| {
+        rma::poll_until_every(self, &self.worker.wakeup().waiters, times, |is_slow| {
             let outcome = attempt(is_slow);
             if outcome.is_none() && is_slow && stuck.is_due() {
                 self.explain(awaited());
@@ -38,15 +51,16 @@ impl Job {
         self.worker.wakeup().waiters.wake_regardless();
     }
 
-    /// [`poll_until`](Self::poll_until) for a call that may be [interrupted](Self::interrupt_waits).
-    fn wait_within<T>(
+    /// [`poll_until_every`](Self::poll_until_every) for a call that may be
+    /// [interrupted](Self::interrupt_waits).
+    pub(super) fn wait_every<T>(
         &self,
-        timeout: Option<Duration>,
+        times: (Option<Duration>, Duration),
         awaited: &dyn Fn() -> Awaited,
         mut attempt: impl FnMut(bool) -> Result<Option<T>, Error>,
     ) -> Result<Option<T>, Error> {
         let interrupted = || self.is_interrupted.load(SeqCst).then_some(Err(Error::NotInitialized));
-        self.poll_until(timeout, awaited, |is_slow| {
+        self.poll_until_every(times, awaited, |is_slow| {
             attempt(is_slow).transpose().or_else(interrupted)
         })
         .transpose()
@@ -57,7 +71,8 @@ impl Job {
         awaited: &dyn Fn() -> Awaited,
         attempt: impl FnMut(bool) -> Result<Option<T>, Error>,
     ) -> Result<T, Error> {
-        Ok(self.wait_within(None, awaited, attempt)?.expect("only a time-out gives nothing"))
+        let outcome = self.wait_every((None, rma::LONGEST_SLEEP), awaited, attempt)?;
+        Ok(outcome.expect("only a time-out gives nothing"))
     }
 
     /// Connects to `peer`, and names the transport.
@@ -133,7 +148,7 @@ impl Job {
 
     /// Once another thread has begun to exit, a request or a collective ends without its result.
     #[inline]
-    fn check_output_was_written(&self) -> Result<(), Error> {
+    pub(super) fn check_output_was_written(&self) -> Result<(), Error> {
         if self.is_leaving() { Err(Error::NotInitialized) } else { Ok(()) }
     }
 
@@ -153,6 +168,23 @@ impl Job {
         };
         let collective = self.start_collective(id, share)?;
         collective.map_or(Ok(()), |collective| self.wait_collective(collective))
+    }
+
+    /// Joins a barrier of all ranks, or a collective of theirs on the bytes in an input and an output
+    /// `buffers`, and waits for its end.
+    pub fn join_world(
+        &self,
+        pattern: Pattern,
+        buffers: Option<(Source<'_>, Destination<'static>)>,
+    ) -> Result<(), Error> {
+        let (input, output) = buffers.unzip();
+        let (len, element) = (input.map_or(0, Source::len), input.map(|_| Element::U8));
+        let share =
+            Share { pattern, is_blocking: true, len, input, output, element, operator: None };
+        let request = self.intend_collective(Intent::new(Communicator(0), 0, None))?;
+        // The request is left only if the collective never began.
+        self.join_collective(request, |_, _| Ok(share))
+            .inspect_err(|_| _ = self.cancel_collective(request))
     }
 
     #[inline(never)]
@@ -214,7 +246,8 @@ impl Job {
         timeout: Option<Duration>,
     ) -> Result<Option<Event>, Error> {
         let mut is_new = true;
-        self.wait_within(timeout, &|| Awaited::Event(sender, queues), |is_slow| {
+        let awaited = || Awaited::Event(sender, queues);
+        let event = self.wait_every((timeout, rma::LONGEST_SLEEP), &awaited, |is_slow| {
             let senders_left = match sender {
                 _ if !queues.remote => Ok(()),
                 Some(peer) if is_new || is_slow => {
@@ -235,7 +268,11 @@ impl Job {
                 None => senders_left.map(|()| None),
                 event => Ok(event),
             }
-        })
+        });
+        if !matches!(event, Ok(Some(_))) {
+            self.worker.refresh_status_fd(Status::empty());
+        }
+        event
     }
 
     /// Says what a wait that is stuck waits for.

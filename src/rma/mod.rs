@@ -18,6 +18,8 @@ mod peer;
 mod pieces;
 mod progress;
 mod queue;
+mod ready_fd;
+mod status_fd;
 #[cfg(test)]
 mod tests;
 mod wait;
@@ -36,7 +38,8 @@ pub use self::peer::{Change, Locked, Peer, set_began_unwinding};
 pub use self::pieces::{MOST_PIECES, Piece, PieceMap, Pieces, Stride};
 pub use self::progress::{start_progress_thread, with_wireup};
 pub use self::queue::{Queue, Queued, Token};
-pub use self::wait::{is_between_polls, poll_until};
+pub use self::ready_fd::ReadyFd;
+pub use self::wait::{LONGEST_SLEEP, is_between_polls, poll_until, poll_until_every};
 pub use self::wakeup::Wakeup;
 pub use self::worker::Worker;
 use crate::PeerId;

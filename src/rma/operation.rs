@@ -70,7 +70,7 @@ pub enum Access<'a> {
     Pieces(&'a Arc<Pieces>),
     /// Changes elements of the peer's memory.
     Atomic(AtomicOp, Data<'a>, Remote),
-    /// Changes one 64-bit word, and stores what it held. It has no message.
+    /// Changes one word of 32 or 64 bits, and stores what it held. It has no message.
     Fetch(AtomicOp, Data<'a>, Remote, Destination<'static>),
     /// Waits until all earlier operations have landed, and any refusal has been reported.
     Flush,
@@ -133,9 +133,8 @@ impl Access<'_> {
     #[inline(always)]
     pub(super) fn target(self) -> Option<(Remote, usize)> {
         match self {
-            Self::Put(data, remote) | Self::Atomic(_, data, remote) => {
-                Some((remote, data.bytes().len()))
-            }
+            Self::Put(data, remote) => Some((remote, data.bytes().len())),
+            Self::Atomic(op, data, remote) => Some((remote, data.bytes().len() / op.arity())),
             Self::Get(into, remote) | Self::Fetch(_, _, remote, into) => Some((remote, into.len())),
             Self::Pieces(pieces) => Some((pieces.remote, pieces.map.len())),
             Self::None | Self::Flush | Self::Goodbye => None,

@@ -110,7 +110,7 @@ impl<S: Session> Worker<S> {
         peer.summary.store(summary & !u64::from(cleared.bits()) | u64::from(set.bits()), Release);
         drop(guard);
         if !set.is_empty() {
-            self.wakeup().wake_waiters();
+            self.wakeup().wake_waiters(set);
         }
         if set.contains(Status::UNFINISHED) {
             self.wakeup().need_review();
@@ -209,7 +209,7 @@ impl<S: Session> Drop for Notifier<'_, S> {
     fn drop(&mut self) {
         let Some(status) = self.change else { return };
         let wakeup = self.worker.wakeup();
-        wakeup.wake_waiters();
+        wakeup.wake_waiters(status);
         self.peer.waiters.wake();
         if status.intersects(Status::BUSY | Status::UNFINISHED) {
             if status.contains(Status::BUSY) {

@@ -14,7 +14,7 @@ const YIELD: Duration = Duration::from_micros(500);
 const POLLS_PER_CLOCK_READING: u32 = 16;
 
 /// A sleeper looks at its condition this often, for those that also depend on the time.
-const LONGEST_SLEEP: Duration = Duration::from_secs(1);
+pub const LONGEST_SLEEP: Duration = Duration::from_secs(1);
 
 thread_local! {
     static IS_BETWEEN_POLLS: Cell<bool> = const { Cell::new(false) };
@@ -46,6 +46,17 @@ pub fn poll_until<T>(
     client: &impl Client,
     waiters: &WaitQueue,
     timeout: Option<Duration>,
+    attempt: impl FnMut(bool) -> Option<T>,
+) -> Option<T> {
+    poll_until_every(client, waiters, (timeout, LONGEST_SLEEP), attempt)
+}
+
+/// [`poll_until`] for something that may also happen with no waking. It never sleeps for longer than
+/// `period`, and the `attempt` before each sleep is told to look closely.
+pub fn poll_until_every<T>(
+    client: &impl Client,
+    waiters: &WaitQueue,
+    (timeout, period): (Option<Duration>, Duration),
     mut attempt: impl FnMut(bool) -> Option<T>,
 ) -> Option<T> {
     let worker = client.worker();
@@ -84,8 +95,8 @@ pub fn poll_until<T>(
                 between_polls(|| worker.crowding.yield_now());
             }
             _ => {
-                match sleep(client, waiters, timeout.map(|timeout| started + timeout), &mut attempt)
-                {
+                let deadline = timeout.map(|timeout| started + timeout);
+                match sleep(client, waiters, (deadline, period), &mut attempt) {
                     Some(value) => return Some(value),
                     None => idle_since = None,
                 }
@@ -99,13 +110,13 @@ pub fn poll_until<T>(
 fn sleep<T>(
     client: &impl Client,
     waiters: &WaitQueue,
-    deadline: Option<Instant>,
+    (deadline, period): (Option<Instant>, Duration),
     attempt: &mut dyn FnMut(bool) -> Option<T>,
 ) -> Option<T> {
     let waiter = waiters.join();
     client.worker().wakeup().hand_over();
     // The first sleep is short, because a waker's fence is a light one.
-    let mut limit = GRACE;
+    let mut limit = GRACE.min(period);
     loop {
         if let Some(value) = attempt(true) {
             return Some(value);
@@ -115,6 +126,6 @@ fn sleep<T>(
         if between_polls(|| waiter.sleep(limit.min(left))) {
             return None;
         }
-        limit = LONGEST_SLEEP;
+        limit = period;
     }
 }

@@ -4,6 +4,8 @@ use std::sync::atomic::Ordering::{Acquire, Relaxed, Release, SeqCst};
 use std::sync::atomic::{AtomicBool, fence};
 use std::{io, mem};
 
+use super::Status;
+use super::status_fd::StatusFd;
 use crate::PeerId;
 use crate::sys::lock::Mutex;
 use crate::sys::poller::Doorbell;
@@ -25,6 +27,8 @@ pub struct Wakeup {
     pub(super) doorbell: Doorbell,
     /// The application's threads that sleep until anything happens.
     pub waiters: WaitQueue,
+    /// The descriptor that its event loop sleeps on instead, if it has asked for one.
+    pub(super) status_fd: StatusFd,
     /// The application has polled since the progress thread last looked.
     is_polled: AtomicBool,
     /// The progress thread is asleep, or about to be, and counts on no channel being watched.
@@ -54,6 +58,7 @@ impl Wakeup {
         ) = Default::default();
         Ok(Self {
             doorbell: Doorbell::new()?,
+            status_fd: StatusFd::default(),
             waiters,
             is_polled,
             is_asleep,
@@ -65,11 +70,20 @@ impl Wakeup {
         })
     }
 
-    /// Something has happened that a waiting thread may want.
+    /// Something has happened that a waiting thread may want, and has left a peer with this `status`.
     #[inline(always)]
-    pub fn wake_waiters(&self) {
+    pub fn wake_waiters(&self, status: Status) {
         light_fence();
+        if self.waiters.is_wanted() {
+            self.wake_threads_and_descriptor(status);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn wake_threads_and_descriptor(&self, status: Status) {
         self.waiters.wake();
+        self.status_fd.note(status);
     }
 
     /// There is work that somebody must poll for.
@@ -121,7 +135,7 @@ impl Wakeup {
     }
 
     /// A thread that was polling is going to sleep, so the progress thread should take over now.
-    pub(super) fn hand_over(&self) {
+    pub fn hand_over(&self) {
         self.set_polled(false);
         if !self.is_asleep() {
             self.doorbell.ring();

@@ -226,6 +226,11 @@ impl<S: Session> Worker<S> {
         self.crowding.note_empty_poll(self.transports.are_cheap_to_poll());
     }
 
+    /// See [`Transports::await_word`].
+    pub fn await_word(&self, address: u64) {
+        self.transports.await_word(address);
+    }
+
     /// Makes the peers active whose channels have become ready, and says whether there were any. It
     /// takes no peer's lock.
     #[inline(always)]

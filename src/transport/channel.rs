@@ -389,6 +389,12 @@ pub trait Channel: Send {
         self.with_mapped(remote, len, Right::Update, act)
     }
 
+    /// An atomic has just changed `len` bytes at `address` through a mapping. Says whether a thread of
+    /// the peer's may be asleep until they change. If so the caller must wake it, and no other is told.
+    fn take_word_waiter(&mut self, _address: u64, _len: usize) -> bool {
+        false
+    }
+
     /// Starts a direct transfer, and says whether there was room for it.
     ///
     /// Transfers take effect and end in order. The last word of a put lands last, except that if a

@@ -89,6 +89,7 @@ impl AnyChannel {
         fn costs() -> Costs;
         fn set_copy_style(style: u8);
         fn is_busy() -> bool;
+        fn take_word_waiter(address: u64, len: usize) -> bool;
     }
 
     /// See [`Channel::send`].

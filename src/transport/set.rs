@@ -122,6 +122,11 @@ impl Transports {
         self.shm.get().iter().for_each(|shm| shm.set_polling(true));
     }
 
+    /// Asks the peers that map our memory to send a frame when an atomic changes the word at `address`.
+    pub fn await_word(&self, address: u64) {
+        self.shm.get().iter().for_each(|shm| shm.await_word(address));
+    }
+
     /// Clears the event descriptor that the poller has reported by `token`.
     pub fn clear_event_fd(&self, token: u64) {
         match self.by_kind.get(token as usize) {

@@ -16,7 +16,10 @@ static void check_atomic(buffer target, buffer next_target, size_t count, photon
                          photon_atomic_op op) {
     static const photon_coll_op same_op[] = {[PHOTON_ATOMIC_MIN] = PHOTON_COLL_OP_MIN,
                                              [PHOTON_ATOMIC_MAX] = PHOTON_COLL_OP_MAX,
-                                             [PHOTON_ATOMIC_SUM] = PHOTON_COLL_OP_SUM};
+                                             [PHOTON_ATOMIC_SUM] = PHOTON_COLL_OP_SUM,
+                                             [PHOTON_ATOMIC_AND] = PHOTON_COLL_OP_BAND,
+                                             [PHOTON_ATOMIC_OR] = PHOTON_COLL_OP_BOR,
+                                             [PHOTON_ATOMIC_XOR] = PHOTON_COLL_OP_BXOR};
     /* One element in, so that the short types start inside a word. */
     size_t offset = element_size(type), size = count * offset;
     buffer source = buffer_at(malloc(size + 1), size), expected = buffer_at(malloc(size + 1), size);
@@ -29,8 +32,11 @@ static void check_atomic(buffer target, buffer next_target, size_t count, photon
            op, 1, 2, 0);
     expect_local(1);
     expect_remote(2, previous_rank);
-    combine_elements(fill_elements(expected, type, 100), fill_elements(source, type, previous_rank),
-                     type, same_op[op]);
+    if (op == PHOTON_ATOMIC_SWAP)
+        fill_elements(expected, type, previous_rank);
+    else
+        combine_elements(fill_elements(expected, type, 100),
+                         fill_elements(source, type, previous_rank), type, same_op[op]);
     check_elements(slice(target, offset, size), expected, type);
     check_blank(slice(target, 0, offset));
     check_blank(slice(target, offset + size, offset));
@@ -43,9 +49,13 @@ CASE(every_type_and_operation_combines_each_element, .max_ranks = 3) {
     start();
     for (size_t i = 0; i < COUNT_OF(ALLOCATORS); i++) {
         buffer target = ALLOCATORS[i](8 * (many + 2)), next_target = buffer_of(next_rank, target);
-        for (photon_datatype type = 0; type <= PHOTON_DOUBLE; type++)
+        for (photon_datatype type = 0; type <= PHOTON_DOUBLE; type++) {
             for (photon_atomic_op op = PHOTON_ATOMIC_MIN; op < PHOTON_ATOMIC_LAST; op++)
                 check_atomic(target, next_target, 21, type, op);
+            photon_atomic_op first = type < PHOTON_FLOAT ? PHOTON_ATOMIC_AND : PHOTON_ATOMIC_SWAP;
+            for (photon_atomic_op op = first; op <= PHOTON_ATOMIC_SWAP; op++)
+                check_atomic(target, next_target, 21, type, op);
+        }
         check_atomic(target, next_target, 0, PHOTON_INT32, PHOTON_ATOMIC_SUM);
         check_atomic(target, next_target, many, PHOTON_DOUBLE, PHOTON_ATOMIC_SUM);
     }
@@ -178,6 +188,7 @@ static void check_bad_arguments(buffer remote) {
     FAILS(try_atomic(next_rank, local, crooked, PHOTON_INT64, sum, 1, 2, 0));
     FAILS(try_atomic(next_rank, local, remote, PHOTON_INT64, 0, 1, 2, 0));
     FAILS(try_atomic(next_rank, local, remote, PHOTON_INT64, PHOTON_ATOMIC_LAST, 1, 2, 0));
+    FAILS(try_atomic(next_rank, local, remote, PHOTON_DOUBLE, PHOTON_ATOMIC_XOR, 1, 2, 0));
     for (photon_datatype type = PHOTON_FLOAT_COMPLEX; type <= PHOTON_DATATYPE_LAST; type++)
         FAILS(try_atomic(next_rank, local, remote, type, sum, 1, 2, 0));
 

@@ -88,7 +88,6 @@ CASE(backend_is_only_a_preference, .max_ranks = 3) {
 }
 
 CASE(bad_values_are_refused, .max_ranks = 2, .may_print = true) {
-    FAILS(photon_init(NULL));
     WITH(nproc, 0, is_refused);
     WITH(nproc, -1, is_refused);
     WITH(address, -1, is_refused);

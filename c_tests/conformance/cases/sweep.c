@@ -124,6 +124,16 @@ static const struct photon_stride_t TWICE = {2, 16, 24};
       a.operation, 1, 2, a.flags)                                                                  \
     X(fetch_add, PEER | DESCRIPTOR | OUT, a.peer, a.descriptor, 1, a.second_out, a.out)            \
     X(compare_swap, PEER | DESCRIPTOR | OUT, a.peer, a.descriptor, 1, 2, a.second_out, a.out)      \
+    X(atomic_update, PEER | DESCRIPTOR | TYPE | OPERATION, a.peer, a.descriptor, a.size,           \
+      a.type, a.operation, 1)                                                                      \
+    X(atomic_fetch, PEER | DESCRIPTOR | SIZE | TYPE | OPERATION | OUT, a.peer, a.descriptor,       \
+      a.size, a.type, a.operation, 1, a.out, NULL)                                                 \
+    X(atomic_compare_swap, PEER | DESCRIPTOR | TYPE | OUT, a.peer, a.descriptor, a.size,           \
+      a.type, 1, 2, a.out, &a.request)                                                             \
+    X(wait_until, BYTES | TYPE | KIND, a.bytes, a.type, a.kind, 0, 0)                              \
+    X(completion_fd, OUT, a.out)                                                                   \
+    X(barrier, 0, )                                                                                \
+    X(pool_alloc_all, SIZE | OUT, a.size, a.out)                                                   \
     X(send, ADDRESS | BYTES | SIZE | OUT, a.address, a.bytes, a.size, a.flags, a.out)              \
     X(probe, OUT | SECOND_OUT, a.address, a.out, a.second_out)                                     \
     X(recv, REQUEST | BYTES | SIZE, a.request, a.bytes, a.size, a.flags)                           \
@@ -233,6 +243,8 @@ static void sweep(void) {
     photon_gettime_(NULL);
     photon_gettime_(a.out);
     photon_io_print_info(NULL);
+    CHECK_EQ(photon_job_rank(), in_job ? 0 : -1);
+    CHECK_EQ(photon_job_size(), in_job ? 1 : -1);
     CHECK(in_job || photon_finalize() == PHOTON_ERROR_NOINIT);
 }
 
@@ -255,7 +267,7 @@ static void sweep_waits(void) {
 CASE(every_call_survives_every_spoiled_argument_in_every_state, EXACTLY(1), .may_print = true) {
     ring.source = new_unregistered(64);
     memset(bytes_of(ring.source), 0, ring.source.size);
-    FAILS(photon_init(NULL));
+    FAILS(photon_init(&(struct photon_config_t){.nproc = -1}));
     run_on_small_stack(sweep);
 
     /* Logging takes the most stack. */

@@ -10,12 +10,12 @@ pub const PHOTON_ERROR_NOINIT: c_int = 1;
 pub const PHOTON_ERROR: c_int = 2;
 /// "Try again". No post returns it: what cannot go at once is queued.
 pub const PHOTON_ERROR_RESOURCE: c_int = 4;
-/// The time that a call on an endpoint or a listener was given has run out.
+/// The time that `photon_wait_until` or a call on an endpoint or a listener was given has run out.
 pub const PHOTON_ERROR_TIMEOUT: c_int = 16;
 /// The endpoint's connection has ended, or the listener has been closed.
 pub const PHOTON_ERROR_CLOSED: c_int = 32;
 
-/// A flag for cancelling a request.
+/// A flag for `photon_cancel`, which ignores its flags.
 pub const PHOTON_SHUTDOWN: c_int = 8;
 
 /// The ranks find each other over TCP, as under `photon-run`.
@@ -43,9 +43,9 @@ pub const PHOTON_REQ_PWC_NO_LCE: c_int = 2;
 /// Do not report the remote completion id.
 pub const PHOTON_REQ_PWC_NO_RCE: c_int = 4;
 
-/// Atomic fetch and add.
+/// No call takes this, here or in Photon 1.1. `photon_atomic_fetch` fetches and adds.
 pub const PHOTON_AMO_FADD: c_int = 1;
-/// Atomic compare and swap.
+/// No call takes this, here or in Photon 1.1. `photon_atomic_compare_swap` compares and swaps.
 pub const PHOTON_AMO_CSWAP: c_int = 2;
 
 /// Probe for local completions.

@@ -2,7 +2,7 @@
 
 use macro_rules_attribute::apply;
 
-/// A kind of information about a backend.
+/// A kind of information about a backend. No call takes one.
 #[apply(open_enum)]
 #[repr(C)]
 pub enum photon_info_t {

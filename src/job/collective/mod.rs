@@ -29,6 +29,7 @@ use super::session::Continuation;
 use crate::Rank;
 use crate::error::{Error, Fault};
 use crate::numeric::{Element, Operator};
+use crate::rma::Status;
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::heap;
 use crate::sys::lock::{Guard, Lock, poll_lock};
@@ -276,7 +277,7 @@ impl Job {
             !group.runs.is_empty()
         });
         self.advance_flushes(table);
-        self.worker.wakeup().wake_waiters();
+        self.worker.wakeup().wake_waiters(Status::empty());
     }
 
     /// Starts a flush under a request of this rank's own, which ends with no further call.

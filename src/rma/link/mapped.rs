@@ -1,13 +1,15 @@
 //! Accesses to memory that the channel has mapped, which are plain loads and stores.
 
 use super::Link;
+use super::frame::{Kind, Tag};
 use super::route::check_pages;
 use super::send::{Stage, Step};
 use crate::error::Refusal;
 use crate::memory::Right;
+use crate::rma::atomic::store_fetched;
 use crate::rma::{Access, Operation, Token};
-use crate::sys::bytes::Destination;
-use crate::transport::next_piece;
+use crate::sys::bytes::{Destination, Source};
+use crate::transport::{Reach, next_piece};
 
 /// The most that is copied through a mapping at once, while the peer is kept from releasing it.
 pub const LARGEST_MAPPED: usize = 4 << 20;
@@ -19,6 +21,15 @@ impl<T: Token> Link<T> {
     pub fn try_post_mapped(&mut self, access: Access<'_>) -> bool {
         self.is_clear
             && matches!(self.route(access.into()), Ok(Stage::Mapped { .. }))
+            && self.try_mapped(access)
+    }
+
+    /// [`try_post_mapped`](Self::try_post_mapped) for an atomic, which has no other direct route to
+    /// weigh. One that is refused is left to a post, which says why.
+    #[inline(always)]
+    pub fn try_mapped_atomic(&mut self, access: Access<'_>) -> bool {
+        self.is_clear
+            && access.target().is_some_and(|(at, _)| self.channel.reach(at.key) == Reach::Mapped)
             && self.try_mapped(access)
     }
 
@@ -70,7 +81,7 @@ impl<T: Token> Link<T> {
         let Some((remote, _)) = access.target() else { return Ok(false) };
         let right = if let Access::Get(..) = access { Right::Read } else { Right::Write };
         let is_wanted = !self.discards_outputs;
-        self.channel.with_mapped(
+        let is_done = self.channel.with_mapped(
             remote.offset(offset),
             len,
             right,
@@ -79,14 +90,29 @@ impl<T: Token> Link<T> {
                 Access::Put(data, _) => there.land(data.bytes().part(offset, len)),
                 Access::Get(into, _) if is_wanted => into.part(offset, len).land(there.as_source()),
                 Access::Atomic(op, operands, _) => {
-                    op.apply(operands.bytes().part(offset, len), there);
+                    op.apply(operands.bytes().part(offset, len * op.arity()), there);
                 }
                 Access::Fetch(op, operands, _, into) => {
                     let previous = op.apply(operands.bytes(), there);
-                    is_wanted.then(|| into.copy_from(previous.to_ne_bytes()[..].into()));
+                    is_wanted.then(|| store_fetched(into, previous));
                 }
                 _ => {}
             },
-        )
+        )?;
+        let is_atomic = matches!(access, Access::Atomic(..) | Access::Fetch(..));
+        if is_done && is_atomic && self.channel.take_word_waiter(remote.offset(offset).address, len)
+        {
+            self.wake_word_waiter();
+        }
+        Ok(is_done)
+    }
+
+    /// Any frame wakes the peer's threads. If there is no room for this one, others are on their way.
+    #[cold]
+    #[inline(never)]
+    fn wake_word_waiter(&mut self) {
+        if self.send(Tag::new(Kind::Ack, 0), [0; 3], Source::EMPTY) {
+            self.channel.flush(false);
+        }
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::frame::{MORE, Tag};
 use crate::error::{Fault, Refusal};
+use crate::rma::atomic::store_fetched;
 use crate::rma::{MOST_PIECES, Pieces};
 use crate::sys::bytes::Destination;
 use crate::transport::{Frame, Local};
@@ -205,7 +206,7 @@ impl<T> Pending<T> {
             }
             (Wait::Value(into), _) if len == 0 && is_last => {
                 if is_wanted {
-                    into.copy_from(frame.header.words[0].to_ne_bytes()[..].into());
+                    store_fetched(*into, frame.header.words[0]);
                 }
             }
             _ => return wrong_length,

@@ -490,7 +490,9 @@ fn apply_atomic(
     let shape = op.and_then(|op| Some((op, op.target_len(address, operands.len()).ok()?)));
     let (op, len) = shape.ok_or(Fault::Protocol("an atomic is malformed"))?;
     let apply = || {
-        let region = handler.open(key, address, rest.max(len as u64), Right::Update)?;
+        // `rest` counts the operands of this frame and of those to come.
+        let whole = (rest / op.arity() as u64).max(len as u64);
+        let region = handler.open(key, address, whole, Right::Update)?;
         let target = region.destination(address, len)?;
         // A window may start at any address, whatever its offsets are.
         op.target_len(target.as_source().address() as u64, operands.len())

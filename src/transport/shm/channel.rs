@@ -439,6 +439,11 @@ impl Channel for ShmChannel {
         self.with_pool(remote, len, act)
     }
 
+    #[inline(always)]
+    fn take_word_waiter(&mut self, address: u64, len: usize) -> bool {
+        matches!(&self.peer, Peer::Trusted(peer) if peer.awaited_words().take(address, len))
+    }
+
     fn post_transfer(&mut self, local: Local, remote: Remote, _: bool) -> Result<bool, Refusal> {
         let Peer::Trusted(peer) = &mut self.peer else { return Ok(false) };
         let has_begun = peer.begin_copy(local, remote);

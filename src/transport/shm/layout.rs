@@ -2,6 +2,7 @@
 
 use static_assertions::const_assert;
 
+use super::awaited_words::AwaitedWords;
 use super::claims::Claims;
 use super::pull::Pulls;
 use super::ring;
@@ -36,6 +37,8 @@ pub struct Directory {
     pub identity_page: Isolated<AtomicU64>,
     /// The rank's progress thread holds it.
     pub liveness: Isolated<Liveness>,
+    /// The words that its threads are asleep on.
+    pub awaited_words: Isolated<AwaitedWords>,
     /// The ranks that have written to a ring which this rank was not watching.
     pub ready: ReadyPeers<{ words_for(MOST_RANKS) }>,
     grants: [Grant; PUBLISHED_SLOTS],

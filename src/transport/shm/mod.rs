@@ -4,6 +4,7 @@
 //! they copy through the kernel, and map each other's pools. An endpoint's peer gets the rings and
 //! nothing else.
 
+mod awaited_words;
 mod channel;
 mod claims;
 mod copy;
@@ -111,6 +112,11 @@ impl Shm {
         if self.directory.is_polling.load(Relaxed) != u32::from(is_polling) {
             self.directory.is_polling.store(is_polling.into(), Relaxed);
         }
+    }
+
+    /// Asks to be woken by the next peer whose atomic changes the word at `address` through a mapping.
+    pub(super) fn await_word(&self, address: u64) {
+        self.directory.awaited_words.add(address);
     }
 
     /// Whether `peer` is using our memory under `key`, or under any.

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use rustix::io::Errno;
 
 use super::Shm;
+use super::awaited_words::AwaitedWords;
 use super::copy::{Copy, Help, Obstacle, Plan, Step};
 use super::layout::{Directory, Segment};
 use super::peer_pool::PeerPool;
@@ -77,6 +78,11 @@ impl TrustedPeer {
     /// Wakes the peer's progress thread.
     pub fn ring_doorbell(&self) {
         self.doorbell.ring();
+    }
+
+    #[inline(always)]
+    pub fn awaited_words(&self) -> &AwaitedWords {
+        &self.directory.awaited_words
     }
 
     /// Whether the peer's application is polling.
