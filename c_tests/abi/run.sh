@@ -28,8 +28,9 @@ runs() {
 }
 
 headers_are_current() {
-  ${CARGO:-cargo} run --quiet --package photon-headers -- "$scratch/include"
+  ${CARGO:-cargo} run --quiet --package photon-headers -- "$scratch/include" "$scratch/reference.md"
   diff -ru include "$scratch/include"
+  diff -u docs/reference.md "$scratch/reference.md"
 }
 
 exports_match() { nm --defined-only --extern-only "$@" | awk 'NF == 3 { print $3 }' | diff $here/exports.txt -; }
@@ -81,7 +82,7 @@ archive_keeps_the_destructor() {
   [[ $(readelf --sections --wide "$lib/libphoton.a") == *FINI_ARRAY* ]]
 }
 
-check "the headers are what \`make headers\` generates" headers_are_current
+check "the headers and the reference are what \`make headers\` generates" headers_are_current
 for compilers in gcc:g++ clang:clang++; do
   cc=${compilers%:*} cxx=${compilers#*:}
   check "$cc: each header compiles as C99" headers_compile "$cc" -x c -std=c99 -Wstrict-prototypes
