@@ -6,6 +6,7 @@ override PREFIX := $(patsubst ~/%,$(HOME)/%,$(PREFIX))
 BINDIR ?= $(PREFIX)/bin
 LIBDIR ?= $(PREFIX)/lib
 INCLUDEDIR ?= $(PREFIX)/include
+MANDIR ?= $(PREFIX)/share/man
 
 BUILD = build
 CARGO ?= cargo
@@ -13,9 +14,9 @@ export CARGO_TARGET_DIR ?= target
 CFLAGS ?= -O2 -g
 STRICT_CFLAGS := -Wall -Wextra -Werror
 
-# `make install` keeps the choice of the last build, so that it needs no cargo under sudo.
+# `make install` and `make deb` keep the choice of the last build, so that they need no cargo under sudo.
 last_verbs := $(patsubst $(BUILD)/with-verbs.%,%,$(wildcard $(BUILD)/with-verbs.*))
-VERBS ?= $(or $(if $(filter install,$(MAKECMDGOALS)),$(last_verbs)),yes)
+VERBS ?= $(or $(if $(filter install deb,$(MAKECMDGOALS)),$(last_verbs)),yes)
 ifeq ($(filter yes no,$(VERBS)),)
   $(error VERBS must be yes or no, not "$(VERBS)")
 endif
@@ -28,6 +29,8 @@ PROGRAMS := $(basename $(notdir $(wildcard crates/programs/src/bin/*)))
 SHARED_LIBRARY := libphoton.so.0.0.0
 SHARED_LINKS := libphoton.so.0 libphoton.so
 STAGED := $(BUILD)/staged
+MAN_PAGES := $(PROGRAMS:%=$(BUILD)/share/man/man1/%.1)
+CMAKE_FILES := cmake/Photon/PhotonConfig.cmake cmake/Photon/PhotonConfigVersion.cmake
 
 # Cargo schedules its own jobs, and warns if it is shown a job server that it cannot reach.
 cargo := env -u MAKEFLAGS -u MFLAGS $(CARGO)
@@ -43,7 +46,7 @@ MAKEFLAGS += --no-print-directory
 
 .PHONY: all headers clean help
 
-all: $(STAGED) $(BUILD)/lib/libphoton.a $(BUILD)/lib/pkgconfig/photon.pc ## Build everything into build/ (the default)
+all: $(STAGED) $(BUILD)/lib/libphoton.a $(BUILD)/lib/pkgconfig/photon.pc $(CMAKE_FILES:%=$(BUILD)/lib/%) $(MAN_PAGES) ## Build everything into build/ (the default)
 
 # Make knows the sources so that `sudo make install` after `make` does not need cargo.
 $(STAGED): Cargo.toml Cargo.lock $(shell find src crates/libphoton crates/programs/src crates/verbs-sys) \
@@ -71,8 +74,16 @@ $(BUILD)/lib/pkgconfig/photon.pc: pkgconfig/photon.pc.in scripts/print-pc
 	@mkdir -p $(@D)
 	scripts/print-pc . $(BUILD)/lib include >$@
 
-headers: ## Regenerate include/ from the Rust sources
-	$(cargo) run --quiet --package photon-headers -- include
+$(BUILD)/lib/cmake/Photon/%: cmake/%.in scripts/print-cmake Cargo.toml
+	@mkdir -p $(@D)
+	scripts/print-cmake $* $(VERSION) $(BUILD)/lib include $(BUILD)/bin >$@
+
+$(BUILD)/share/man/man1/%.1: crates/programs/src/bin/%/help.txt man/%.1.in scripts/print-man Cargo.toml
+	@mkdir -p $(@D)
+	scripts/print-man $(VERSION) $< man/$*.1.in >$@
+
+headers: ## Regenerate include/ and docs/reference.md from the Rust sources
+	$(cargo) run --quiet --package photon-headers -- include docs/reference.md
 
 clean: ## Remove what was built
 	rm -rf $(BUILD)
@@ -84,7 +95,7 @@ help: ## Show this list
 
 ## Installing
 
-.PHONY: install uninstall dist
+.PHONY: install uninstall dist deb
 
 # The loader finds libraries in /usr/local/lib only through its cache.
 refresh_loader_cache = if [ -z "$(DESTDIR)" ] && [ -w /etc/ld.so.cache ]; then $(LDCONFIG); fi
@@ -98,21 +109,30 @@ install: all ## Install under PREFIX (/usr/local), inside DESTDIR if that is set
 	cp -Pf $(SHARED_LINKS:%=$(BUILD)/lib/%) "$(DESTDIR)$(LIBDIR)"
 	pc=$$(scripts/print-pc "$(PREFIX)" "$(LIBDIR)" "$(INCLUDEDIR)") && printf '%s\n' "$$pc" | \
 	  install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/pkgconfig/photon.pc"
+	for file in $(CMAKE_FILES); do \
+	  text=$$(scripts/print-cmake $${file##*/} $(VERSION) "$(LIBDIR)" "$(INCLUDEDIR)" "$(BINDIR)") && \
+	  printf '%s\n' "$$text" | install -D -m 644 /dev/stdin "$(DESTDIR)$(LIBDIR)/$$file" || exit; done
+	install -D -t "$(DESTDIR)$(MANDIR)/man1" -m 644 $(MAN_PAGES)
 	@$(refresh_loader_cache)
 
 uninstall: ## Remove what `make install` installed
 	rm -f $(PROGRAMS:%="$(DESTDIR)$(BINDIR)/%")
 	rm -f $(HEADERS:include/%="$(DESTDIR)$(INCLUDEDIR)/%")
-	rm -f $(patsubst %,"$(DESTDIR)$(LIBDIR)/%",$(SHARED_LIBRARY) $(SHARED_LINKS) libphoton.a pkgconfig/photon.pc)
+	rm -f $(patsubst %,"$(DESTDIR)$(LIBDIR)/%",$(SHARED_LIBRARY) $(SHARED_LINKS) libphoton.a pkgconfig/photon.pc $(CMAKE_FILES))
+	[ ! -d "$(DESTDIR)$(LIBDIR)/cmake/Photon" ] || rmdir --ignore-fail-on-non-empty "$(DESTDIR)$(LIBDIR)/cmake/Photon"
+	rm -f $(PROGRAMS:%="$(DESTDIR)$(MANDIR)/man1/%.1")
 	@$(refresh_loader_cache)
 
 DIST_FILES := $(wildcard .ci .gitignore *.md *.toml Cargo.lock LICENSE Makefile \
-  benches c_tests crates docs examples fuzz/Cargo.* fuzz/fuzz_targets fuzz/harness include pkgconfig proptest-regressions scripts src)
+  benches c_tests cmake crates docs examples fuzz/Cargo.* fuzz/fuzz_targets fuzz/harness include man pkgconfig proptest-regressions scripts src)
 
 dist: ## Pack the sources into build/photon-VERSION.tar.gz
 	@mkdir -p $(BUILD)
 	tar --create --gzip --file $(BUILD)/photon-$(VERSION).tar.gz --sort=name --exclude-backups \
 	  --owner=0 --group=0 --numeric-owner --transform 's,^,photon-$(VERSION)/,S' $(DIST_FILES)
+
+deb: packages-for-deb all ## Build a Debian package, as build/photon-rdma_VERSION_ARCHITECTURE.deb
+	scripts/build-deb $(BUILD) $(VERSION) $(VERBS)
 
 ## Trying and checking (these first install the system packages that they lack)
 
@@ -121,7 +141,7 @@ COMPILING_SUITES := test-packaging test-loom test-abi
 # These have deadlines and ranks that spin, and run one at a time.
 SUITES := test-rust test-conformance test-failures $(if $(with_verbs),test-verbs) test-fabric \
   test-launchers test-mpi test-examples
-GOALS_WITH_PACKAGES := demo test test-verbs test-fabric test-slurm test-aarch64 lint bench bench-verbs bench-fabric
+GOALS_WITH_PACKAGES := deb demo test test-verbs test-fabric test-slurm test-aarch64 lint bench bench-verbs bench-fabric
 
 .PHONY: demo examples test test-slurm test-aarch64 fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
 

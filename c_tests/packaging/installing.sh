@@ -32,7 +32,8 @@ files_under() { find "$1" ! -type d -printf '%P\n' | sort; }
 holds_an_installation() {
   printf '%s\n' bin/photon-{info,perf,run} include/photon{,_api,_atomics,_attributes,_collectives,_config}.h \
     include/photon_{endpoint,ext,handles,io,late,wc}.h \
-    "$2"/{libphoton.{a,so,so.0,so.0.0.0},pkgconfig/photon.pc} | sort | diff - <(files_under "$1")
+    "$2"/{libphoton.{a,so,so.0,so.0.0.0},pkgconfig/photon.pc,cmake/Photon/PhotonConfig{,Version}.cmake} \
+    share/man/man1/photon-{info,perf,run}.1 | sort | diff - <(files_under "$1")
   [[ $(readlink "$1/$2/libphoton.so" "$1/$2/libphoton.so.0" | uniq) == libphoton.so.0.0.0 ]]
   [[ -z $(find "$1" ! -perm -o=r) ]]
 }
@@ -128,5 +129,6 @@ uninstalls() {
   holds_an_installation removed/usr/local lib
   touch removed/usr/local/lib/libother.so
   make_in archive uninstall DESTDIR="$scratch/removed"
-  [[ $(files_under removed) == usr/local/lib/libother.so ]]
+  [[ $(files_under removed) == usr/local/lib/libother.so && ! -e removed/usr/local/lib/cmake/Photon ]]
+  make_in archive uninstall DESTDIR="$scratch/removed"
 }

@@ -6,8 +6,11 @@
 cd "$(dirname "$0")/../.." || exit
 source c_tests/checks.sh
 source c_tests/launch.sh
+source c_tests/packaging/cmake.sh
+source c_tests/packaging/deb.sh
 source c_tests/packaging/installing.sh
 source c_tests/packaging/linking.sh
+source c_tests/packaging/man_pages.sh
 source c_tests/packaging/rust_dependent.sh
 source c_tests/packaging/system_packages.sh
 
@@ -16,8 +19,8 @@ compiled_dependencies=$(realpath "$1")
 
 # Nothing of the make that started us, or of the user's own installation, may help or hinder.
 unset MAKEFLAGS MFLAGS MAKELEVEL CARGO_TARGET_DIR CARGO_BUILD_TARGET
-unset PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR VERBS
-unset LD_LIBRARY_PATH LD_PRELOAD PKG_CONFIG_PATH
+unset PREFIX DESTDIR BINDIR LIBDIR INCLUDEDIR MANDIR VERBS
+unset LD_LIBRARY_PATH LD_PRELOAD PKG_CONFIG_PATH CMAKE_PREFIX_PATH Photon_ROOT Photon_DIR
 export LDCONFIG=true
 cd "$scratch" || exit
 
@@ -50,6 +53,17 @@ check "archive: DESTDIR and LIBDIR stage a system package" stages_a_system_packa
 check "archive: a prefix may have a space in it" installs_under_a_space
 check "archive: make uninstall removes its own files only" uninstalls
 check_installation archive
+
+check "cmake: a program builds and runs against an installation that has been moved" cmake_builds_after_a_move
+check "cmake: the checkout's build directory serves too" cmake_builds_against "$scratch/archive/build"
+check "cmake: only a version that this release satisfies is found" cmake_checks_the_version
+check "cmake: an installation that lacks a file is not found, and says which" cmake_names_a_missing_file
+check "deb: make deb packs the expected files" deb_has_the_expected_files
+check "deb: it depends on the packages of the libraries that it needs, and no others" deb_depends_on_what_it_needs
+check "deb: dpkg installs it, a program runs on it, and dpkg removes it" deb_installs_and_is_removed
+for program in photon-info photon-perf photon-run; do
+  check "man: the page of $program says all that its --help does" man_page_agrees_with_help $program
+done
 
 check "rust: the ring builds in a crate that depends on this one by git URL" ring_builds_by_git_url
 check "rust: that crate sees nothing but the safe interface" dependent_sees_no_internals

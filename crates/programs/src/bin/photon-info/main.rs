@@ -22,26 +22,7 @@ const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 const BAD_USAGE: u8 = 2;
 
-const HELP: &str = "\
-Usage: photon-info [--json]
-       LAUNCHER photon-info --check [--json]
-
-Prints Photon's version, its settings, and this host's transports and devices,
-with the remedy for each that cannot be used.
-
-Options:
-  --check        join the job that photon-run, mpirun, mpiexec or srun started,
-                 move verified data between its ranks, and show each pair's path,
-                 each host's adapters, each rank's place, and speeds between hosts
-  --json         print the same as one JSON object
-  -h, --help     print this and exit
-  -V, --version  print the version and exit
-
-Exit status:
-  0  all is well, even if some transports cannot be used
-  1  a setting is not valid, the job could not start, or a pair failed
-  2  bad usage
-";
+const HELP: &str = include_str!("help.txt");
 
 /// Something to tell a person or a script.
 trait Document: Display {

@@ -5,27 +5,7 @@ use std::time::Duration;
 
 use crate::workload::Operation;
 
-pub const HELP: &str = "\
-Usage: LAUNCHER photon-perf [OPTION...]
-
-Measures latency, bandwidth and message rate between rank 0 and one other rank of
-the job that photon-run, mpirun, mpiexec or srun started. Any others sleep.
-
-Options:
-  --operations LIST  of put, get, atomic, send and rendezvous (put,get)
-  --sizes LIST       lengths in bytes, with an optional K, M or G; LOW:HIGH stands
-                     for LOW, twice that, and so on up to HIGH (8:4M)
-  --peer RANK        the other rank (the last)
-  --window N         how many operations a stream has outstanding (64)
-  --seconds TIME     about how long each figure is measured for (0.1)
-  --pool             use memory from photon_pool_alloc, not from malloc
-  --csv              print comma-separated values
-  -h, --help         print this and exit
-  -V, --version      print the version and exit
-
-Latency is half a round trip, or for get and atomic a whole operation. Each figure
-is the median of five rounds. A megabyte is 1,000,000 bytes.
-";
+pub const HELP: &str = include_str!("help.txt");
 
 /// Each rank has two buffers of the largest size.
 const LARGEST: usize = 1 << 30;

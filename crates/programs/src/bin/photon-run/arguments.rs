@@ -6,30 +6,7 @@ use std::ffi::OsString;
 pub const USAGE_HINT: &str = "Usage: photon-run -n N program [argument...]   (--help says more)";
 
 /// What `--help` prints.
-pub const HELP: &str = "\
-Usage: photon-run -n N program [argument...]
-
-Runs N ranks of a program that uses PHOTON_EXCH_TCP, on this host.
-
-Options:
-  -n N, -np N    the number of ranks
-  -h, --help     print this and exit
-  -V, --version  print the version and exit
-  --             end the options
-
-Each rank gets PHOTON_RANK, PHOTON_SIZE, PHOTON_ROOT and PHOTON_SECRET. Rank 0
-gets standard input. Output is passed on in whole lines, and the signals INT,
-TERM, HUP, QUIT, USR1 and USR2 go to every rank. When a rank fails, the others
-get TERM and, 3 seconds later, KILL.
-
-Exit status:
-  0      every rank exited with 0
-  other  that of the first rank to fail, or 128 + the signal that killed it
-  2      bad usage
-  125    photon-run itself failed
-  126    the program cannot be executed
-  127    the program was not found
-";
+pub const HELP: &str = include_str!("help.txt");
 
 /// What the user wants.
 pub enum Request {
