@@ -18,6 +18,12 @@ pub mod fuzzing {
     pub use crate::fuzzing::*;
 }
 
+/// Asking a running process how things stand.
+pub mod inspection {
+    pub use crate::rma::{INSPECTION_SOCKET, PAGE_LEN};
+    pub use crate::sys::datagram::DatagramSocket;
+}
+
 /// What the library's log prints.
 pub mod log {
     pub use crate::log::{Level, enabled};

@@ -45,7 +45,7 @@ pub use self::api::{
     RemoteRegion, RemoteWindow, Result, Rights, Update, Window, Word,
 };
 use self::log::log;
-pub use self::rma::{Piece, Stride};
+pub use self::rma::{ByteCounts, Counters, Piece, Stride};
 
 /// A process's number within its job, from 0.
 pub type Rank = u32;

@@ -239,6 +239,27 @@ MEMBER(struct photon_stride_t, count, 0, 8, uint64_t);
 MEMBER(struct photon_stride_t, local, 8, 8, int64_t);
 MEMBER(struct photon_stride_t, remote, 16, 8, int64_t);
 
+// The counters.
+SIZE(struct photon_byte_counts_t, 32);
+MEMBER(struct photon_byte_counts_t, total, 0, 8, uint64_t);
+MEMBER(struct photon_byte_counts_t, framed, 8, 8, uint64_t);
+MEMBER(struct photon_byte_counts_t, direct, 16, 8, uint64_t);
+MEMBER(struct photon_byte_counts_t, mapped, 24, 8, uint64_t);
+
+SIZE(struct photon_counters_t, 144);
+MEMBER(struct photon_counters_t, transport, 0, 8, const char *);
+MEMBER(struct photon_counters_t, posted, 8, 8, uint64_t);
+MEMBER(struct photon_counters_t, failed, 16, 8, uint64_t);
+MEMBER(struct photon_counters_t, live, 24, 8, uint64_t);
+MEMBER(struct photon_counters_t, queued, 32, 8, uint64_t);
+MEMBER(struct photon_counters_t, in_flight, 40, 8, uint64_t);
+MEMBER(struct photon_counters_t, taken, 48, 8, uint64_t);
+MEMBER(struct photon_counters_t, untaken, 56, 8, uint64_t);
+MEMBER(struct photon_counters_t, frames_sent, 64, 8, uint64_t);
+MEMBER(struct photon_counters_t, frames_received, 72, 8, uint64_t);
+MEMBER(struct photon_counters_t, sent, 80, 32, struct photon_byte_counts_t);
+MEMBER(struct photon_counters_t, received, 112, 32, struct photon_byte_counts_t);
+
 // What the endpoints add.
 VALUE(PHOTON_ERROR_TIMEOUT, 16);
 VALUE(PHOTON_ERROR_CLOSED, 32);

@@ -74,6 +74,7 @@ RETURNS(const char *, photon_last_error, void);
 TAKES(photon_peer_transport, int, const char **);
 TAKES(photon_peer_transport_reason, int, const char **);
 TAKES(photon_peer_status, int);
+TAKES(photon_peer_counters, int, struct photon_counters_t *);
 TAKES(photon_flush, int);
 TAKES(photon_post_flush, int, photon_rid *);
 TAKES(photon_wait_completion, int, int *, int *, photon_cid *, int *, void (*)(photon_cid), int,
@@ -112,6 +113,7 @@ TAKES(photon_listener_close, photonListener);
 TAKES(photon_connect, const char *, uint16_t, const struct photon_endpoint_options_t *, int,
       photonEndpoint *);
 TAKES(photon_endpoint_transport, photonEndpoint, const char **);
+TAKES(photon_endpoint_counters, photonEndpoint, struct photon_counters_t *);
 TAKES(photon_endpoint_max_message_size, photonEndpoint, uint64_t *);
 TAKES(photon_endpoint_send, photonEndpoint, const void *, uint64_t, int);
 TAKES(photon_endpoint_recv, photonEndpoint, void *, uint64_t, uint64_t *, int);

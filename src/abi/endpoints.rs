@@ -135,6 +135,20 @@ pub unsafe extern "C" fn photon_endpoint_transport(
     })
 }
 
+/// Fills `*out` with what has passed through the endpoint, and what is waiting. It works after the
+/// connection has ended too.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_endpoint_counters(
+    ep: photonEndpoint,
+    out: *mut photon_counters_t,
+) -> c_int {
+    ENDPOINTS.run(Call("photon_endpoint_counters"), ep, |endpoint| {
+        // SAFETY: the caller's pointer is null or writable.
+        unsafe { Out::required(out, "the counters' pointer") }?.set(endpoint.counters().into());
+        Ok(())
+    })
+}
+
 /// Gives the longest message that both ends allow.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_endpoint_max_message_size(

@@ -57,6 +57,20 @@ pub extern "C" fn photon_peer_status(proc: c_int) -> c_int {
     Call("photon_peer_status").in_job(|job| job.check_status(job.rank_of(proc)?))
 }
 
+/// Fills `*out` with what has passed between this rank and rank `proc`, and what is waiting.
+///
+/// It neither connects nor makes progress, and works for a rank that is gone. The target of a direct
+/// transfer does not see it, so only the rank that posts one counts its bytes.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_peer_counters(proc: c_int, out: *mut photon_counters_t) -> c_int {
+    Call("photon_peer_counters").in_job(|job| {
+        // SAFETY: the caller's pointer is null or writable.
+        let out = unsafe { Out::required(out, "the counters' pointer") }?;
+        out.set(job.counters(job.rank_of(proc)?).into());
+        Ok(())
+    })
+}
+
 /// Returns when all earlier puts and atomics to rank `proc` have landed, or those to every rank if
 /// `proc` is `PHOTON_ANY_SOURCE`. It needs no call by the targets.
 ///

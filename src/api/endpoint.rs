@@ -127,6 +127,11 @@ impl Endpoint {
         self.max_message_size
     }
 
+    /// What has passed through it, and what is waiting.
+    pub fn counters(&self) -> Result<crate::Counters> {
+        self.call(|inner| Ok(inner.counters()))
+    }
+
     /// Sends a copy of `message`, which may be empty.
     ///
     /// It waits while the peer has no room, for ever if there is no `timeout`. If the time runs out,

@@ -12,7 +12,7 @@ use super::{Error, Region, RemoteRegion, Result, bounded, world};
 use crate::job::{self, Awaited, Id, Pattern, Queues};
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
-use crate::{Rank, log};
+use crate::{Counters, Rank, log};
 
 const BOTH_QUEUES: Queues = Queues { local: true, remote: true };
 
@@ -144,6 +144,11 @@ impl Job {
     pub fn transport(&self, peer: Rank) -> Result<&'static str> {
         let name = self.call_on(peer, |it| it.job.wait_transport(peer).map_err(Error::of_job))?;
         Ok(name.to_str().unwrap_or_default())
+    }
+
+    /// What has passed between this rank and `peer`, and what is waiting. It does not connect.
+    pub fn counters(&self, peer: Rank) -> Result<Counters> {
+        self.call_on(peer, |it| Ok(it.job.counters(peer)))
     }
 
     /// Makes a region of `len` zeroed bytes, which starts on a page. Ranks on this host map it, and

@@ -52,6 +52,11 @@ impl Endpoint {
         self.largest_message
     }
 
+    /// What has passed through it, and what is waiting.
+    pub fn counters(&self) -> rma::Counters {
+        self.lock().counters()
+    }
+
     /// Where its messages go.
     pub fn logger(&self) -> &Logger {
         &self.logger

@@ -10,11 +10,11 @@ use super::listener::Backlog;
 use super::report::{LogQueue, Reporter};
 use super::session::Session;
 use super::terms::{Side, Terms};
-use super::{Connection, Error, Options};
+use super::{Connection, Error, Options, inspection};
 use crate::PeerId;
 use crate::error::{Fault, SetupError};
 use crate::log::Level;
-use crate::rma::{self, Client, Status, Wakeup, Worker};
+use crate::rma::{self, Client, Page, Status, Wakeup, Worker};
 use crate::secret::Secret;
 use crate::settings::Settings;
 use crate::sys::lock::Mutex;
@@ -211,6 +211,15 @@ impl Client for Endpoints {
     fn review(&self) -> bool {
         self.worker.peers_with(Status::UNFINISHED).map(|id| self.worker.lock(id).review()).count()
             > 0
+    }
+
+    fn describe(&self, page: &mut Page) {
+        page.title("endpoints");
+    }
+
+    fn describe_peer(&self, connection: &Connection, page: &mut Page) -> bool {
+        let is_open = connection.session.reporter.transport.is_some();
+        is_open.then(|| inspection::describe_peer(connection, page)).is_some()
     }
 
     fn review_period(&self) -> Duration {

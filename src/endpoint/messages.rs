@@ -131,6 +131,12 @@ impl Outgoing {
         self.lengths.is_empty()
     }
 
+    /// What of the peer's would hold the next message back.
+    pub fn obstacle(&self) -> Option<Blocked> {
+        // One that has ended has no depth, and no allowance either.
+        self.allowance.check().err().filter(|_| self.depth > 0)
+    }
+
     /// Makes sure that a message of `len` bytes can be [added](Self::add).
     pub fn reserve(&mut self, len: usize) -> Result<(), Blocked> {
         self.allowance.check()?;
@@ -199,6 +205,8 @@ pub struct Incoming {
     queue: VecDeque<Payload>,
     owed_messages: CreditReturn,
     owed_bytes: CreditReturn,
+    /// How many the program has received.
+    pub taken: u64,
 }
 
 impl Incoming {
@@ -209,7 +217,12 @@ impl Incoming {
             queue: VecDeque::new(),
             owed_messages: CreditReturn::new(our_limit.messages, 0),
             owed_bytes: CreditReturn::new(our_limit.bytes, 0),
+            taken: 0,
         }
+    }
+
+    pub fn len(&self) -> usize {
+        self.queue.len()
     }
 
     /// Fails unless the peer may send a message of `len` bytes, and it can be kept.
@@ -241,6 +254,7 @@ impl Incoming {
         if len <= into.len() {
             into.part(0, len).copy_from(oldest[..].into());
             self.queue.pop_front();
+            self.taken += 1;
             self.owed_messages.add(1);
             self.owed_bytes.add(len as u64 + OVERHEAD);
         }

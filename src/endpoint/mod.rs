@@ -11,6 +11,7 @@ mod connect;
 mod context;
 mod error;
 pub mod exit;
+mod inspection;
 mod listener;
 mod messages;
 mod options;

@@ -109,7 +109,7 @@ impl Reporter {
         Self { logger, timeout: side.timeout, transport: None, host, peer, queue: Some(queue) }
     }
 
-    fn peer(&self) -> SocketAddr {
+    pub fn peer(&self) -> SocketAddr {
         self.peer.unwrap_or((Ipv4Addr::UNSPECIFIED, 0).into())
     }
 

@@ -14,7 +14,9 @@ use super::{Connection, Error, exit};
 use crate::PeerId;
 use crate::error::{Fault, PathCause, PathFailure, Refusal};
 use crate::memory::{Region, Right};
-use crate::rma::{self, Data, Handler, Link, Message, Operation, Queued, Received, Status};
+use crate::rma::{
+    self, Counters, Data, Handler, Link, Message, Operation, Queued, Received, Status,
+};
 use crate::sys::bytes::Source;
 
 /// The kinds of message. A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
@@ -54,6 +56,9 @@ pub struct Session {
     /// The listener that has admitted it, until it is connected.
     pub backlog: Option<Arc<Backlog>>,
     pub id: PeerId,
+    /// How many sends have been accepted, and how many sends and transfers have failed after that.
+    sends: u64,
+    failed: u64,
     pub is_closing: bool,
     pub ending: Option<Ending>,
     /// The program's attempts to send and to receive, since the last that succeeded.
@@ -118,6 +123,7 @@ impl Connection {
             .post(message.into(), Token::Message, &mut self.session)
             .map_err(|_| Blocked::Memory)?;
         self.session.outgoing.add(bytes.len());
+        self.session.sends += 1;
         self.send_due();
         self.link.flush();
         Ok(())
@@ -188,6 +194,8 @@ impl Handler for Session {
     fn completed(&mut self, token: Token, outcome: Result<(), Fault>) {
         #[cfg(test)]
         crate::testing::panic_point(crate::testing::Layer::Endpoint);
+        self.failed +=
+            u64::from(outcome.is_err() && !matches!(token, Token::Credit | Token::Goodbye));
         match token {
             Token::Message if outcome.is_ok() => self.outgoing.note_sent(),
             Token::Credit => self.is_credit_queued = false,
@@ -273,6 +281,17 @@ impl rma::Session for Session {
 
     fn advances(&self, of_link: u64) -> u64 {
         of_link + self.outgoing.delivered
+    }
+
+    fn complete_counters(&self, of_link: Counters) -> Counters {
+        Counters {
+            posted: self.sends + self.transfers_begun,
+            failed: self.failed,
+            live: (self.transfers + self.outcomes.len()) as u64,
+            taken: self.incoming.taken,
+            untaken: self.incoming.len() as u64,
+            ..of_link
+        }
     }
 
     fn trim(&mut self, _: usize) {}

@@ -239,7 +239,10 @@ impl Connection {
                 posted.inspect_err(|_| self.session.sender.refund(Lane::Ids))
             }
         };
-        posted.inspect_err(|_| self.session.unfinished -= 1)
+        posted.inspect_err(|_| {
+            self.session.unfinished -= 1;
+            self.session.counts.posted -= 1;
+        })
     }
 
     /// The access goes alone, and its id keeps its place among the others until that has ended.

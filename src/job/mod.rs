@@ -15,6 +15,7 @@ mod fallback;
 mod flow;
 mod flush;
 mod id;
+mod inspection;
 mod leaving;
 mod limits;
 mod message;
@@ -46,6 +47,7 @@ pub use self::collective::{Communicator, Intent, MOST_COMMUNICATORS, Pattern, Sh
 pub use self::completion::Ids;
 use self::directory::Directory;
 pub use self::id::{Completion, Id};
+use self::inspection::BlockedCalls;
 pub use self::limits::Limits;
 pub use self::offers::{Ledger, Wanted};
 use self::polling::Polling;
@@ -58,7 +60,7 @@ pub use self::word::{Comparison, Condition};
 use crate::error::Error;
 use crate::log::{self, Level};
 use crate::memory::{Pool, Registry};
-use crate::rma::{self, Client, Worker};
+use crate::rma::{self, Client, Page, Worker};
 use crate::transport::in_memory::Loopback;
 use crate::transport::{AnyChannel, Device};
 use crate::wireup::{Authenticated, ListenerId, Notice, Plan, Wireup};
@@ -92,6 +94,7 @@ pub struct Job {
     follows_empty_polls: AtomicBool,
     /// How many threads [wait for a word](Self::wait_for_word).
     word_waiters: AtomicU32,
+    blocked_calls: BlockedCalls,
 }
 
 /// What the job shares with each peer's session.
@@ -136,6 +139,7 @@ impl Job {
             polling: Default::default(),
             follows_empty_polls: AtomicBool::new(log::enabled(Level::Info)),
             word_waiters: AtomicU32::new(0),
+            blocked_calls: BlockedCalls::default(),
         })
     }
 
@@ -212,6 +216,15 @@ impl Client for Job {
 
     fn review(&self) -> bool {
         self.review_operations() | self.ask_late_members()
+    }
+
+    fn describe(&self, page: &mut Page) {
+        self.describe_rank(page);
+    }
+
+    fn describe_peer(&self, connection: &Connection, page: &mut Page) -> bool {
+        let is_used = connection.peer != self.rank || connection.session.counts.posted > 0;
+        is_used.then(|| inspection::describe_peer(connection, page)).is_some()
     }
 
     fn review_period(&self) -> Duration {

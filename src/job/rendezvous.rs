@@ -70,7 +70,7 @@ impl Job {
         let (label, offered) =
             session.offers.take(wanted.ledger, found).expect("it was just found");
         let charge = offered.charge();
-        // The log counts a handle as something taken.
+        // A handle counts as something taken, and each of its transfers as something posted.
         session.counts.posted -= 1;
         session.requests.update(serial, |request| {
             (request.tag, request.size) = (label.tag, label.size);
@@ -177,6 +177,7 @@ impl Job {
             request.set_spoiled(request.fault.is_some());
             before
         });
+        connection.session.counts.posted += 1;
         let Some((local, remote)) = ends else {
             // Like any other get, it ends only when our earlier puts have landed.
             if connection.post_flush(Waiter::EagerGet(serial)).is_err() {
@@ -186,6 +187,7 @@ impl Job {
         };
         connection.post_access(access_of(local, remote), Continuation::Request(serial)).inspect_err(
             |_| {
+                connection.session.counts.posted -= 1;
                 connection.session.requests.update(serial, |request| {
                     (request.phase, request.tag) = before.expect("the handle exists");
                     request.pending -= 1;

@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use super::flow::Shortage;
 use super::{Connection, Job};
 use crate::error::Fault;
-use crate::rma::Status;
+use crate::rma::{Counters, Status};
 use crate::{Rank, log};
 
 /// What has ever happened with one peer.
@@ -37,7 +37,7 @@ impl PeerReport {
             connection: connection.failure().map_or(Ok(connection.link.transport()), Err),
             counts: session.counts,
             live: session.live(),
-            untaken: session.remote_events.len() + session.offers.len() + session.messages.len(),
+            untaken: session.untaken(),
             shortage: session.sender.shortage(),
         }
     }
@@ -75,6 +75,12 @@ impl Job {
     /// How things stand with `peer`, if it has been used.
     pub(super) fn report_on(&self, peer: Rank) -> Option<PeerReport> {
         self.worker.known_peer(peer).map(|peer| PeerReport::of(&self.worker.lock_peer(peer)))
+    }
+
+    /// The counters of `peer`. They are all 0 if it has not been used.
+    pub fn counters(&self, peer: Rank) -> Counters {
+        let known = self.worker.known_peer(peer);
+        known.map(|peer| self.worker.lock_peer(peer).counters()).unwrap_or_default()
     }
 
     /// Warns once of each peer whose operations have stopped moving, and says whether any has

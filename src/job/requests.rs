@@ -212,6 +212,11 @@ impl Requests {
         self.table.get(serial)
     }
 
+    /// See [`SerialTable::sample`].
+    pub fn sample(&self, most: usize) -> impl Iterator<Item = (u32, &Request)> {
+        self.table.sample(most)
+    }
+
     /// Every change to a request goes through here, which keeps the counts and sets in step.
     #[inline(always)]
     pub fn update<T>(&mut self, serial: u32, change: impl FnOnce(&mut Request) -> T) -> Option<T> {
@@ -343,7 +348,10 @@ impl Connection {
     ) -> Result<RequestId, Error> {
         self.session.admit()?;
         let serial = self.session.requests.add(request)?;
-        post(self, serial).inspect_err(|_| self.session.requests.withdraw(serial))?;
+        post(self, serial).inspect_err(|_| {
+            self.session.requests.withdraw(serial);
+            self.session.counts.posted -= 1;
+        })?;
         Ok(RequestId::new(self.peer, serial))
     }
 }

@@ -91,6 +91,13 @@ impl<T> SerialTable<T> {
         }
     }
 
+    /// At `most` so many of the values. It looks at a bounded number of places, and so may find fewer
+    /// in a large table that is nearly empty.
+    pub fn sample(&self, most: usize) -> impl Iterator<Item = (u32, &T)> {
+        let values = self.places.iter().take(1 << 14).flatten();
+        values.take(most).map(|(serial, value)| (*serial, value))
+    }
+
     pub fn iter_mut(&mut self) -> impl Iterator<Item = (u32, &mut T)> {
         self.places.iter_mut().flatten().map(|(serial, value)| (*serial, value))
     }

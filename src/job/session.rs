@@ -18,7 +18,7 @@ use super::{Limits, Shared};
 use crate::error::{Error, Fault, Refusal};
 use crate::fifo::Fifo;
 use crate::memory::{Region, Registry, Right};
-use crate::rma::{self, Handler, Link, Payload, Received, Status, Token};
+use crate::rma::{self, Counters, Handler, Link, Payload, Received, Status, Token};
 use crate::sys::heap;
 use crate::{Rank, log};
 
@@ -128,6 +128,11 @@ impl Session {
     #[inline(always)]
     pub fn live(&self) -> u32 {
         self.unfinished + self.local_events.len() as u32 + self.requests.live()
+    }
+
+    /// How many of the peer's ids, offers and messages wait for the program.
+    pub fn untaken(&self) -> usize {
+        self.remote_events.len() + self.offers.len() + self.messages.len()
     }
 
     /// Whether one more request is allowed, and needs no memory, with so many `live`.
@@ -426,7 +431,7 @@ impl rma::Session for Session {
             self.forget_offers(fault);
         }
         self.sender.reset();
-        self.receiver.reset(self.remote_events.len() + self.messages.len() + self.offers.len());
+        self.receiver.reset(self.untaken());
         self.outbox = Outbox::default();
         self.collectives.disconnect();
         self.shared.stimulus.raise();
@@ -455,6 +460,13 @@ impl rma::Session for Session {
     /// going.
     fn advances(&self, of_link: u64) -> u64 {
         self.sender.released() + if self.sender.shortage().is_some() { 0 } else { of_link }
+    }
+
+    fn complete_counters(&self, of_link: Counters) -> Counters {
+        let Counts { posted, failed, taken } = self.counts;
+        let (live, untaken) = (self.live().into(), self.untaken() as u64);
+        let queued = of_link.queued + self.sender.held_count() as u64;
+        Counters { posted, failed, live, queued, taken, untaken, ..of_link }
     }
 
     fn trim(&mut self, keep: usize) {

@@ -18,7 +18,7 @@ use crate::sys::bytes::{Destination, Source};
 use crate::{Rank, log, rma};
 
 impl Job {
-    /// [`rma::poll_until`], which says in the log what is `awaited` if that takes long.
+    /// [`rma::poll_until`], which shows `photon-info` what is `awaited`, and the log if that takes long.
     pub(super) fn poll_until<T>(
         &self,
         timeout: Option<Duration>,
@@ -35,11 +35,14 @@ impl Job {
         awaited: &dyn Fn() -> Awaited,
         mut attempt: impl FnMut(bool) -> Option<T>,
     ) -> Option<T> {
-        let mut stuck = Stuck::default();
+        let (mut stuck, mut call) = (Stuck::default(), self.blocked_calls.prepare());
         rma::poll_until_every(self, &self.worker.wakeup().waiters, times, |is_slow| {
             let outcome = attempt(is_slow);
-            if outcome.is_none() && is_slow && stuck.is_due() {
-                self.explain(awaited());
+            if outcome.is_none() && is_slow {
+                call.update(awaited());
+                if stuck.is_due() {
+                    self.explain(awaited());
+                }
             }
             outcome
         })

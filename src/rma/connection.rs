@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::wakeup::{Request, Wakeup};
-use super::{Handler, Link, Operation, Status};
+use super::{Counters, Handler, Link, Operation, Status};
 use crate::PeerId;
 use crate::error::{Error, Fault};
 use crate::sys::heap;
@@ -35,6 +35,9 @@ pub trait Session: Handler + Send + Sized + 'static {
 
     /// Turns [`Link::advances`] into a number that changes whenever its operations move.
     fn advances(&self, of_link: u64) -> u64;
+
+    /// Adds its own counts to those `of_link`.
+    fn complete_counters(&self, of_link: Counters) -> Counters;
 
     /// Gives back the memory of a past burst, but for room for `keep` of each thing.
     fn trim(&mut self, keep: usize);
@@ -402,6 +405,15 @@ impl<S: Session> Connection<S> {
                 || earlier.unwrap_or(Stall { advances, since: Instant::now(), is_reported: false }),
             );
         self.stall.as_ref().map(|stall| stall.since.elapsed())
+    }
+
+    /// What [`stalled_for`](Self::stalled_for) would say if it has found them stalled before.
+    pub fn known_stall(&self) -> Option<Duration> {
+        let advances = self.session.advances(self.link.advances());
+        let is_unfinished =
+            (self.link.status() | self.session.summary().0).contains(Status::UNFINISHED);
+        let stall = self.stall.as_ref().filter(|stall| is_unfinished && stall.advances == advances);
+        stall.map(|stall| stall.since.elapsed())
     }
 
     /// Says whether they have not moved for `timeout`, and says so only once.

@@ -10,8 +10,10 @@
 mod active_set;
 mod atomic;
 mod connection;
+mod counters;
 mod credits;
 mod crowding;
+mod inspection;
 mod link;
 mod operation;
 mod peer;
@@ -30,8 +32,10 @@ use std::time::Duration;
 
 pub use self::atomic::AtomicOp;
 pub use self::connection::{Connection, Session};
+pub use self::counters::{ByteCounts, Counters};
 pub use self::credits::{CreditReturn, Credits};
 pub use self::crowding::Crowding;
+pub use self::inspection::{INSPECTION_SOCKET, MOST_LISTED, PAGE_LEN, Page};
 pub use self::link::{Body, Handler, Link, Payload, Received, Status, payload_of};
 pub use self::operation::{Access, Data, Message, Operation, OwnedOperation};
 pub use self::peer::{Change, Locked, Peer, set_began_unwinding};
@@ -77,6 +81,13 @@ pub trait Client: Send + Sync + Sized + 'static {
 
     /// See [`review`](Self::review).
     fn review_period(&self) -> Duration;
+
+    /// Tells `photon-info --pid` what it is, and what waits that concerns no one peer.
+    fn describe(&self, page: &mut Page);
+
+    /// Names the peer of a `connection` there, and lists what waits at it. Says whether it has, which
+    /// it need not for a connection that is not in use.
+    fn describe_peer(&self, connection: &Connection<Self::Session>, page: &mut Page) -> bool;
 
     /// Does what could not be done under a lock. The progress thread calls this before each wait.
     fn run_deferred(&self) {}

@@ -9,8 +9,9 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::Client;
+use super::inspection::Inspector;
 use super::wakeup::Request;
-use super::worker::DOORBELL;
+use super::worker::{DOORBELL, INSPECTOR};
 use crate::error::{Fault, OsError};
 use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
@@ -39,9 +40,13 @@ const ROUNDS_PER_FULL_VISIT: u32 = 64;
 /// Starts the thread of `client`'s worker. It takes no signals.
 pub fn start_progress_thread<C: Client>(client: &Arc<C>) -> io::Result<()> {
     let shared = client.clone();
+    let inspector = Inspector::open(&client.worker().poller, INSPECTOR)
+        .inspect_err(|error| log!(Info, "photon-info --pid cannot see this process: {error}"))
+        .ok();
     let thread = thread::spawn(c"photon", move || {
         let mut thread = ProgressThread {
             client: &*shared,
+            inspector,
             tended: Instant::now(),
             rounds: 0,
             looks: 0,
@@ -163,6 +168,7 @@ impl<C: Client> Subscriber for Subscription<'_, C> {
 
 struct ProgressThread<'a, C> {
     client: &'a C,
+    inspector: Option<Inspector>,
     /// When the worker was last tended, or its channels unwatched.
     tended: Instant,
     rounds: u32,
@@ -303,6 +309,7 @@ impl<C: Client> ProgressThread<'_, C> {
                     worker.wakeup().doorbell.clear();
                     use_wireup(client, |_, _| ());
                 }
+                INSPECTOR => self.inspector.iter().for_each(|it| it.answer(client)),
                 socket => {
                     use_wireup(client, |wireup, subscriber| wireup.handle(socket, subscriber))
                 }

@@ -66,6 +66,11 @@ impl<T: Token> Queue<T> {
         self.entries.is_empty()
     }
 
+    /// How many it has.
+    pub fn len(&self) -> usize {
+        self.entries.len() - self.withdrawn
+    }
+
     /// The position of the first. It goes up whenever the queue moves.
     pub fn start(&self) -> u64 {
         self.entries.front().map_or(self.end, |first| first.position)

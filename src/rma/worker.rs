@@ -30,8 +30,10 @@ const WORTH_WAKING: u64 = 8;
 /// An idle peer keeps room for so many of each thing.
 const KEPT: usize = 256;
 
-/// The poller reports the progress thread's doorbell by this token, and wire-up's sockets by those above.
+/// The poller reports the progress thread's doorbell and the socket for `photon-info` by these
+/// tokens, and wire-up's sockets by those above.
 pub(super) const DOORBELL: u64 = Transports::TOKENS;
+pub(super) const INSPECTOR: u64 = DOORBELL + 1;
 
 /// The transports, the connections and the progress thread of one client.
 pub struct Worker<S: Session> {
@@ -75,7 +77,7 @@ impl<S: Session> Worker<S> {
             connecting: PeerSet::new(capacity),
             transports: Transports::new(),
             wakeup,
-            wireup: Mutex::new(Wireup::new(Tokens::new(poller.clone(), DOORBELL + 1))),
+            wireup: Mutex::new(Wireup::new(Tokens::new(poller.clone(), INSPECTOR + 1))),
             poller,
             thread: Mutex::default(),
             crowding: Crowding::default(),

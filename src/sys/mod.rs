@@ -9,6 +9,7 @@ pub mod cancellation;
 pub mod checkers;
 pub mod close_on_exec;
 pub mod cross_memory;
+pub mod datagram;
 pub mod dl;
 pub mod environment;
 pub mod fd;

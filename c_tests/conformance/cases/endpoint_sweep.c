@@ -12,6 +12,7 @@ static _Alignas(16) char room[256];
 static void *const bytes = room + 1, *const out = room + 65, *const lent = room + 129;
 
 static void refuse_as_endpoint(void *handle) {
+    FAILS(photon_endpoint_counters(handle, out));
     FAILS(photon_endpoint_transport(handle, out));
     FAILS(photon_endpoint_max_message_size(handle, out));
     FAILS(photon_endpoint_send(handle, bytes, 1, 0));
@@ -39,6 +40,7 @@ static void spoil_pointers(void) {
     FAILS(photon_connect(NULL, port, NULL, 0, out));
     FAILS(photon_connect(LOOPBACK, port, NULL, 0, NULL));
     FAILS(photon_connect(LOOPBACK, port, OPTIONS(.secret_size = 1), 0, out));
+    FAILS(photon_endpoint_counters(near, NULL));
     FAILS(photon_endpoint_transport(near, NULL));
     FAILS(photon_endpoint_max_message_size(near, NULL));
     FAILS(photon_endpoint_send(near, NULL, 1, 0));

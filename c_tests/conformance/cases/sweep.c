@@ -142,6 +142,7 @@ static const struct photon_stride_t TWICE = {2, 16, 24};
     X(get_dev_name, OUT, a.out)                                                                    \
     X(get_dev_addr, OUT, a.kind, a.out)                                                            \
     X(peer_transport, PEER | OUT, a.peer, a.out)                                                   \
+    X(peer_counters, PEER | OUT, a.peer, a.out)                                                    \
     X(peer_transport_reason, PEER | OUT, a.peer, a.out)                                            \
     X(peer_status, PEER, a.peer)                                                                   \
     X(flush, PEER, a.peer)                                                                         \

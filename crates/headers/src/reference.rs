@@ -7,7 +7,7 @@ const INTRODUCTION: &str = "\
 
 # Reference
 
-Each call, type and constant of the C interface, in the headers' words. `photon.h` includes `photon_api.h` and the headers that have no calls.
+The calls, types and constants of the C interface, in the headers' words. `photon.h` includes `photon_api.h` and the headers that have no calls.
 A call returns `PHOTON_OK` or [an error](api.md#errors), unless it says otherwise. [The API](api.md) defines [the terms](api.md#terms), and gives the
 rules that hold across calls.
 ";
@@ -42,8 +42,8 @@ pub fn write(headers: &[(String, String)]) -> String {
     let calls = headers.iter().flat_map(|header| header.all(Kind::Call));
     let calls = BTreeSet::from_iter(calls.map(|call| call.name.as_str()));
 
-    let mut page = format!("{INTRODUCTION}\n| Header | Calls |\n|---|---|\n");
-    page.extend(headers.iter().map(Header::index_row));
+    let mut page = format!("{INTRODUCTION}\n");
+    page.extend(headers.iter().map(Header::index_entry));
     page.extend(headers.iter().map(|header| header.section(&calls)));
     page
 }
@@ -60,9 +60,9 @@ impl<'a> Header<'a> {
         self.items.iter().filter(move |item| item.kind == kind)
     }
 
-    fn index_row(&self) -> String {
-        let calls = Vec::from_iter(self.all(Kind::Call).map(|call| link(&call.name))).join(", ");
-        format!("| [{}](#{}) | {calls} |\n", self.name, self.name.replace('.', ""))
+    fn index_entry(&self) -> String {
+        let calls = self.all(Kind::Call).map(|call| format!("  · {}\n", link(&call.name)));
+        format!("- [{}](#{})\n{}", self.name, self.name.replace('.', ""), String::from_iter(calls))
     }
 
     fn section(&self, calls: &BTreeSet<&str>) -> String {
@@ -121,7 +121,7 @@ fn shorten_comments(declaration: &str) -> String {
 }
 
 fn link(call: &str) -> String {
-    format!("[`{call}`](#{call})")
+    format!("[`{call}`](#{})", call.to_lowercase())
 }
 
 /// `text`, with a link for each of the `calls` that it names.

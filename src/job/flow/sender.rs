@@ -62,6 +62,18 @@ impl Sender {
         room.or(is_starved.then_some(Shortage::Credit)).filter(|_| self.held_count > 0)
     }
 
+    /// What the first event that is held in a `lane` lacks, if the peer is the cause.
+    pub fn shortage_of(&self, lane: Lane) -> Option<Shortage> {
+        let lacks_credit = lane.needs_credit() && self.credits.available() == 0;
+        let room = self.room[lane as usize].has_asked().then_some(Shortage::Room);
+        lacks_credit.then_some(Shortage::Credit).or(room)
+    }
+
+    /// The events that are held in a `lane`, oldest first, each with whether its access has yet to end.
+    pub fn held(&self, lane: Lane) -> impl Iterator<Item = (&Continuation, bool)> {
+        self.held[lane as usize].iter().map(|event| (&event.token.then, event.token.is_blocked))
+    }
+
     /// Whether an id by value may go now.
     #[inline(always)]
     pub fn has_credit(&self) -> bool {

@@ -141,6 +141,7 @@ impl<T: Token> Link<T> {
                         Ok(()) => {
                             // A get starts again, since one frame asks for all of it.
                             let offset = if matches!(access, Access::Put(..)) { offset } else { 0 };
+                            self.traffic.sent.direct += offset as u64;
                             self.stage = Some(self.in_frames(access, offset));
                             self.backlog.push_front(oldest.position, oldest.queued);
                             break;
@@ -161,8 +162,11 @@ impl<T: Token> Link<T> {
         handler: &mut impl Handler<Token = T>,
     ) {
         // From now on nothing else would report the loss of a message that has gone ahead.
-        let message = queued.operation.get().message.filter(|_| sent_after.is_some());
-        self.unconfirmed += u64::from(message.is_some_and(|it| it.is_flushed));
+        let Operation { access, message } = queued.operation.get();
+        self.unconfirmed += u64::from(sent_after.and(message).is_some_and(|it| it.is_flushed));
+        if let (Ok(()), Some((_, len))) = (outcome, access.target()) {
+            self.traffic.of(access).direct += len as u64;
+        }
         handler.completed(queued.token, outcome.map_err(Into::into));
     }
 

@@ -142,7 +142,7 @@ impl<T: Token> Link<T> {
             data => self.channel.send(self.header(tag, words), data.bytes()),
         };
         if is_sent {
-            self.count_frame(tag);
+            self.count_frame(tag, write.data.bytes().len());
             self.count_write(write.at.address, write.data.bytes().len());
         }
         is_sent
@@ -234,9 +234,10 @@ impl<T: Token> Link<T> {
     }
 
     #[inline(always)]
-    pub(super) fn count_frame(&mut self, tag: Tag) {
+    pub(super) fn count_frame(&mut self, tag: Tag, body_len: usize) {
         #[cfg(test)]
         crate::testing::panic_point(crate::testing::Layer::Rma);
+        self.traffic.sent.framed += body_len as u64;
         let sequence = &mut self.sequence;
         sequence.sent += 1;
         sequence.told = sequence.tellable();
@@ -253,7 +254,7 @@ impl<T: Token> Link<T> {
             false => self.channel.send(self.header(tag, words), body),
         };
         if is_sent {
-            self.count_frame(tag);
+            self.count_frame(tag, body.len());
         }
         is_sent
     }

@@ -99,6 +99,9 @@ impl<T: Token> Link<T> {
                 _ => {}
             },
         )?;
+        if is_done {
+            self.traffic.of(access).mapped += len as u64;
+        }
         let is_atomic = matches!(access, Access::Atomic(..) | Access::Fetch(..));
         if is_done && is_atomic && self.channel.take_word_waiter(remote.offset(offset).address, len)
         {

@@ -18,6 +18,7 @@ mod resume;
 mod route;
 mod send;
 mod sequence;
+mod state;
 mod tuner;
 
 use std::mem;
@@ -34,6 +35,8 @@ pub use self::receive::{Body, Payload, Received, payload_of};
 use self::resume::Replay;
 use self::send::Stage;
 use self::sequence::Sequence;
+use self::state::Traffic;
+pub use self::state::Unfinished;
 use self::tuner::Tuner;
 use super::{Access, Queue, Queued, Token};
 use crate::error::{Fault, PinFailure, Refusal};
@@ -104,6 +107,7 @@ pub struct Link<T> {
     is_clear: bool,
     status: Status,
     sequence: Sequence,
+    traffic: Traffic,
     /// At most so many operations have completed here, and are not known to have arrived.
     unconfirmed: u64,
     /// Tells a stream from a conversation.
@@ -154,6 +158,7 @@ impl<T: Token> Default for Link<T> {
             is_clear: false,
             status: Status::empty(),
             sequence: Sequence::default(),
+            traffic: Traffic::default(),
             unconfirmed: 0,
             sent_at_last_arrival: 0,
             is_flooded: false,
@@ -198,7 +203,8 @@ impl<T: Token> Link<T> {
     /// Drops the channel, after which nothing touches the application's memory, and fails every
     /// operation with `fault`. A new channel may follow.
     pub fn disconnect(&mut self, fault: Fault, handler: &mut impl Handler<Token = T>) {
-        let fresh = Self { discards_outputs: self.discards_outputs, ..Self::default() };
+        let (discards_outputs, traffic) = (self.discards_outputs, self.traffic_so_far());
+        let fresh = Self { discards_outputs, traffic, ..Self::default() };
         let Self { channel, sequence, mut backlog, transfers, pending, replay, .. } =
             mem::replace(self, fresh);
         drop(channel);

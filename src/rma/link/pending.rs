@@ -119,6 +119,11 @@ impl<T> Pending<T> {
         self.entries.iter().map(|entry| &entry.token)
     }
 
+    /// Each one's token and what it waits for, oldest first.
+    pub fn waits(&self) -> impl Iterator<Item = (&T, Wait)> {
+        self.entries.iter().map(|entry| (&entry.token, entry.wait))
+    }
+
     /// Takes the oldest out if it has ended, given how many frames are `acknowledged`.
     #[inline(always)]
     pub fn pop_ended(&mut self, acknowledged: u64) -> Option<(T, Result<(), Fault>)> {

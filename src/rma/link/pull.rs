@@ -37,6 +37,13 @@ pub struct PullSource {
     last_word: [u8; LAST_WORD],
 }
 
+impl PullSource {
+    /// The length of the whole put.
+    pub fn put_len(&self) -> usize {
+        (self.len as usize).saturating_add(LAST_WORD)
+    }
+}
+
 /// What the frames that the peer has yet to apply will write.
 #[derive(Default)]
 pub struct Unapplied {
@@ -90,6 +97,10 @@ impl<T: Token> Link<T> {
         let step = self.send_last_write(write, operation.message);
         self.unapplied.others = others;
         let (number, end) = (self.sequence.sent, at.address.saturating_add(len));
+        if !matches!(step, Step::Blocked) {
+            // The frame's body has been counted, and stands for the put.
+            self.traffic.sent.framed += (bytes.len() - size_of::<PullSource>()) as u64;
+        }
         match step {
             Step::Blocked => {}
             _ if written == 0 => self.unapplied.note_write(number, at.address, bytes.len()),

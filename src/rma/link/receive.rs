@@ -224,13 +224,17 @@ impl<T: Token> Link<T> {
             let may_take = is_usual
                 && offset | missing == 0
                 && (!has_message || handler.has_room_for_word(tag.code()));
+            let mut len = body.len();
             let is_done = match () {
                 () if !may_take => false,
                 () if is(Kind::Put) => {
                     open.write(key, address, body.len() as u64, body, handler).is_ok()
                 }
                 () if is(Kind::Pull) => match body.read() {
-                    Some(source) => self.take_pull(header.words, source, handler)?,
+                    Some(source) => {
+                        len = PullSource::put_len(&source);
+                        self.take_pull(header.words, source, handler)?
+                    }
                     None => false,
                 },
                 () => is(Kind::Message) && body.is_empty() && self.target.assembly.is_none(),
@@ -245,7 +249,7 @@ impl<T: Token> Link<T> {
                 handler.received_word(word);
                 self.has_delivered = true;
             }
-            self.pass(tag, header.acknowledged);
+            self.pass(tag, header.acknowledged, len);
             if enough(handler) && !self.channel.expects_more() {
                 return Ok(false);
             }
@@ -274,10 +278,11 @@ impl<T: Token> Link<T> {
         self.release();
     }
 
-    /// Moves past a frame that has been applied or refused.
+    /// Moves past a frame that has been applied or refused, and has brought `len` bytes.
     #[inline(always)]
-    fn pass(&mut self, tag: Tag, acknowledged: u16) {
+    fn pass(&mut self, tag: Tag, acknowledged: u16, len: usize) {
         self.channel.advance();
+        self.traffic.received.framed = self.traffic.received.framed.wrapping_add(len as u64);
         self.sequence.acknowledge(acknowledged);
         self.sequence.applied += 1;
         if tag.has(AWAITED) {
@@ -313,8 +318,10 @@ impl<T: Token> Link<T> {
         if is_spoilable && (target.spoiled.is_some() || kind != Kind::Message) {
             sequence.reserve_refusal()?;
         }
+        let pulled = frame.body.read::<PullSource>().filter(|_| kind == Kind::Pull);
+        let len = pulled.as_ref().map_or(offset + frame.body.len(), PullSource::put_len);
         if kind == Kind::Pull && target.spoiled.is_none() && number > target.applied_ahead {
-            let source = frame.body.read().ok_or(Fault::Protocol("a pull is malformed"))?;
+            let source = pulled.ok_or(Fault::Protocol("a pull is malformed"))?;
             frame = Frame::whole(header, Source::EMPTY);
             match pull::apply(channel, words, source, handler)? {
                 Ok(false) => return Ok(None),
@@ -379,7 +386,7 @@ impl<T: Token> Link<T> {
             sequence.wanted = number;
         }
         self.has_delivered |= kind == Kind::Message || tag.has(WITH_MESSAGE);
-        self.pass(tag, header.acknowledged);
+        self.pass(tag, header.acknowledged, len);
         Ok(Some(true))
     }
 

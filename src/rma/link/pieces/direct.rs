@@ -127,6 +127,7 @@ impl<T: Token> Link<T> {
             Ok(false) => Ok(Step::Blocked),
             Ok(true) => {
                 self.direct_pieces.running += 1;
+                self.traffic.towards(pieces.is_get()).direct += len as u64;
                 Ok(next(Progress::Direct { offset: offset + len }))
             }
             Err(Refusal::Unpinnable) => Err(Setback::NeedsFrames),

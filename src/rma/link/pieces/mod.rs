@@ -223,11 +223,11 @@ impl<T: Token> Link<T> {
                 }
             }
         };
-        Ok(match self.channel.with_mapped_extent(*remote, map.remote.extent_len(), &mut copy)? {
-            false => next(Progress::in_frames(pieces)),
-            true if end < map.len() => next(Progress::Mapped { offset: end }),
-            true => landed(message),
-        })
+        if !self.channel.with_mapped_extent(*remote, map.remote.extent_len(), &mut copy)? {
+            return Ok(next(Progress::in_frames(pieces)));
+        }
+        self.traffic.towards(pieces.is_get()).mapped += (end - offset) as u64;
+        Ok(if end < map.len() { next(Progress::Mapped { offset: end }) } else { landed(message) })
     }
 
     /// Sends the next frame of the target's layout, of which so many entries have been `sent`.
@@ -319,7 +319,7 @@ impl<T: Token> Link<T> {
             None if self.capabilities.fills_frames => self.channel.send_filled(header, len, &fill),
             None => return self.send_staged(tag, words, len, fill).then_some(end),
         };
-        is_sent.then(|| self.count_frame(tag)).map(|()| end)
+        is_sent.then(|| self.count_frame(tag, len)).map(|()| end)
     }
 
     /// Sends a frame whose `len` bytes `fill` writes, over a channel that can only copy a body.

@@ -1,11 +1,14 @@
-//! `photon-info`: says what the library would do on this host, and checks a job's connections.
+//! `photon-info`: says what the library would do on this host, checks a job's connections, and
+//! inspects a running rank.
 
 mod check;
 mod details;
 mod host;
+mod inspection;
 mod job;
 mod placement;
 mod plan;
+mod process;
 mod report;
 mod speed;
 
@@ -15,8 +18,10 @@ use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use photon::internals::{Context, SetupError};
+use rustix::process::Pid;
 
 use host::Host;
+use inspection::Inspection;
 
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -49,20 +54,38 @@ enum Request {
     Version,
     Describe(Format),
     Check(Format),
+    Inspect(Pid, Format),
 }
 
-fn parse(words: impl Iterator<Item = OsString>) -> Result<Request, String> {
-    let (mut check, mut format) = (false, Format::Text);
-    for word in words {
+fn parse(mut words: impl Iterator<Item = OsString>) -> Result<Request, String> {
+    let (mut check, mut process, mut format) = (false, None, Format::Text);
+    while let Some(word) = words.next() {
         match &*word.to_string_lossy() {
             "-h" | "--help" => return Ok(Request::Help),
             "-V" | "--version" => return Ok(Request::Version),
             "--check" => check = true,
             "--json" => format = Format::Json,
+            "--pid" => {
+                let id = words.next().ok_or("--pid needs the number of a process")?;
+                process = Some(parse_process(&id.to_string_lossy())?);
+            }
+            other if other.starts_with("--pid=") => {
+                process = Some(parse_process(&other["--pid=".len()..])?);
+            }
             other => return Err(format!("unknown argument {other:?}; --help lists the options")),
         }
     }
-    Ok(if check { Request::Check(format) } else { Request::Describe(format) })
+    match (check, process) {
+        (false, None) => Ok(Request::Describe(format)),
+        (true, None) => Ok(Request::Check(format)),
+        (false, Some(process)) => Ok(Request::Inspect(process, format)),
+        (true, Some(_)) => Err("--check and --pid cannot be used together".into()),
+    }
+}
+
+fn parse_process(id: &str) -> Result<Pid, String> {
+    let number = id.parse().ok().filter(|&number| number > 0);
+    number.and_then(Pid::from_raw).ok_or(format!("--pid needs the number of a process, not {id:?}"))
 }
 
 fn main() -> ExitCode {
@@ -73,6 +96,9 @@ fn main() -> ExitCode {
         }
         Ok(Request::Describe(format)) => describe(format),
         Ok(Request::Check(format)) => check::run(format),
+        Ok(Request::Inspect(process, format)) => {
+            Inspection::of(process).and_then(|it| format.print(&it)).map(|()| ExitCode::SUCCESS)
+        }
         Err(mistake) => return complain(&mistake, BAD_USAGE.into()),
     };
     outcome.unwrap_or_else(|error| complain(&error.0, ExitCode::FAILURE))
