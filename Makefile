@@ -207,8 +207,9 @@ test-slurm: packages-for-test packages-for-test-slurm $(STAGED) ## The same unde
 test-mpi: packages-for-test $(STAGED) ## The collectives against MPI's, and late-form programs under both MPIs
 	c_tests/mpi/run.sh $(BUILD)
 
-test-examples: packages-for-test $(EXAMPLES) $(BUILD)/programs/ring ## The examples, which check their own results
+test-examples: packages-for-test $(BUILD)/lib/pkgconfig/photon.pc $(EXAMPLES) $(BUILD)/programs/ring ## The examples, which check their own results
 	c_tests/examples.sh $(BUILD)
+	c_tests/tutorial.sh $(BUILD)
 
 test-packaging: packages-for-test all ## Installing, and linking MPI programs in each way
 	c_tests/packaging/run.sh "$(cargo_output)"

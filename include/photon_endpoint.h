@@ -177,6 +177,12 @@ int photon_connect(const char *host,
 int photon_endpoint_transport(photonEndpoint ep, const char **name);
 
 /**
+ * Fills `*out` with what has passed through the endpoint, and what is waiting. It works after the
+ * connection has ended too.
+ */
+int photon_endpoint_counters(photonEndpoint ep, struct photon_counters_t *out);
+
+/**
  * Gives the longest message that both ends allow.
  */
 int photon_endpoint_max_message_size(photonEndpoint ep, uint64_t *size);

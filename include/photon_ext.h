@@ -39,6 +39,82 @@ int photon_barrier(void);
 int photon_pool_alloc_all(uint64_t size, struct photon_buffer_t *all);
 
 /**
+ * Bytes in one direction, by their route.
+ */
+struct photon_byte_counts_t {
+  /**
+   * The sum of the other three.
+   */
+  uint64_t total;
+  /**
+   * In frames, which both processes handle and count.
+   */
+  uint64_t framed;
+  /**
+   * By RDMA or by the kernel's copy between processes. Only the process that posts counts them.
+   */
+  uint64_t direct;
+  /**
+   * Through a mapping of the peer's pool. Only the process that posts counts them.
+   */
+  uint64_t mapped;
+};
+
+/**
+ * What has passed between this process and one peer so far, and what is waiting now.
+ */
+struct photon_counters_t {
+  /**
+   * "self", "shm", "verbs", "fabric" or "tcp", or "" while there is no connection. It is never freed.
+   */
+  const char *transport;
+  /**
+   * The operations that the program has posted.
+   */
+  uint64_t posted;
+  /**
+   * How many of those have failed.
+   */
+  uint64_t failed;
+  /**
+   * How many it has yet to be told the end of.
+   */
+  uint64_t live;
+  /**
+   * The operations that wait here to be sent, the library's own included.
+   */
+  uint64_t queued;
+  /**
+   * Those that have been sent, and wait for the peer's answer or for the adapter.
+   */
+  uint64_t in_flight;
+  /**
+   * The peer's ids, offers and messages that the program has taken.
+   */
+  uint64_t taken;
+  /**
+   * Those that have arrived, and wait for the program.
+   */
+  uint64_t untaken;
+  /**
+   * The frames that have been sent, acknowledgements included.
+   */
+  uint64_t frames_sent;
+  /**
+   * The peer's that have been received.
+   */
+  uint64_t frames_received;
+  /**
+   * The bytes that have gone to the peer.
+   */
+  struct photon_byte_counts_t sent;
+  /**
+   * The bytes that have come from it.
+   */
+  struct photon_byte_counts_t received;
+};
+
+/**
  * This thread's last failure, in words, or an empty string if it has had none.
  *
  * The library owns the text, which stays as it is until this thread's next call to Photon.
@@ -69,6 +145,14 @@ int photon_peer_transport_reason(int proc, const char **reason);
 int photon_peer_status(int proc);
 
 /**
+ * Fills `*out` with what has passed between this rank and rank `proc`, and what is waiting.
+ *
+ * It neither connects nor makes progress, and works for a rank that is gone. The target of a direct
+ * transfer does not see it, so only the rank that posts one counts its bytes.
+ */
+int photon_peer_counters(int proc, struct photon_counters_t *out);
+
+/**
  * Returns when all earlier puts and atomics to rank `proc` have landed, or those to every rank if
  * `proc` is `PHOTON_ANY_SOURCE`. It needs no call by the targets.
  *
@@ -96,6 +180,18 @@ int photon_wait_completion(int proc,
                            void (*cb)(photon_cid id),
                            int flags,
                            int timeout_ms);
+
+/**
+ * Stores in `*fd` a descriptor for `poll`, `epoll` or an event loop. It is readable while
+ * `photon_probe_completion` has an id or a failure to give, of any rank and of either queue, and
+ * from then until a probe finds nothing. So probe until that happens, and then sleep on it.
+ *
+ * Once `photon_probe`, `photon_probe_ledger` or `photon_test` has found nothing, the descriptor is
+ * also readable while there is a message, an offer or an ended request, respectively.
+ *
+ * Each call gives the same one, which `photon_finalize` closes. Do not read from it or close it.
+ */
+int photon_completion_fd(int *fd);
 
 /**
  * One piece of a scattered transfer.
@@ -196,18 +292,6 @@ int photon_get_strided(int proc,
                        photon_cid local,
                        photon_cid remote,
                        int flags);
-
-/**
- * Stores in `*fd` a descriptor for `poll`, `epoll` or an event loop. It is readable while
- * `photon_probe_completion` has an id or a failure to give, of any rank and of either queue, and
- * from then until a probe finds nothing. So probe until that happens, and then sleep on it.
- *
- * Once `photon_probe`, `photon_probe_ledger` or `photon_test` has found nothing, the descriptor is
- * also readable while there is a message, an offer or an ended request, respectively.
- *
- * Each call gives the same one, which `photon_finalize` closes. Do not read from it or close it.
- */
-int photon_completion_fd(int *fd);
 
 /**
  * Atomically adds `addend` to the aligned 64-bit word at `rbuf` on rank `proc`.

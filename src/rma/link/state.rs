@@ -137,7 +137,8 @@ impl<T: Token> Link<T> {
     /// What the first operation in the backlog waits for.
     fn obstacle(&self) -> &'static str {
         use Progress::{AwaitingApproval, Checking, Describing, Direct, Sending};
-        let is_behind = self.replay.len() > 0 || self.pending.gets > 0 || self.transfers.holds_frames_back;
+        let is_behind =
+            self.replay.len() > 0 || self.pending.gets > 0 || self.transfers.holds_frames_back;
         match self.stage {
             _ if !self.is_connected() => "a connection",
             _ if self.target.has_left => "the end of the peer's process, which has left the job",
@@ -149,7 +150,9 @@ impl<T: Token> Link<T> {
             | Some(Stage::Pieces(Describing { .. } | Sending { .. })) => {
                 "room in the connection, which the peer makes by taking earlier frames"
             }
-            _ if self.has_unapplied_frames() => "the peer to apply earlier frames, which it must not overtake",
+            _ if self.has_unapplied_frames() => {
+                "the peer to apply earlier frames, which it must not overtake"
+            }
             Some(Stage::Pieces(Direct { .. })) => "the end of its direct transfers",
             _ => "room for another transfer",
         }
