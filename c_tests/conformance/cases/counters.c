@@ -25,12 +25,11 @@ CASE(unused_peer_has_only_zeroes_and_stays_unconnected, EXACTLY(2)) {
 }
 
 CASE(every_byte_of_a_put_or_a_get_is_counted_once_by_one_route, EXACTLY(2)) {
-    enum { ROUNDS = 10 };
     struct ring whole = start_ring(LARGE);
     uint64_t operations = 0, bytes = 0;
     FOR_EACH_SIZE(size) {
         struct ring ring = ring_slice(whole, 0, size);
-        for (int i = 0; i < ROUNDS; i++, operations += 2, bytes += size) {
+        for (size_t i = 0; i < scaled(10); i++, operations += 2, bytes += size) {
             if (my_rank == 1) {
                 expect_remote(2, 0);
                 continue;
