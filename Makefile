@@ -255,11 +255,11 @@ DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
 .PHONY: bench duel duel-program sweep bench-instructions bench-model bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-  bench-windows bench-load bench-scale bench-start-up bench-verbs bench-fabric
+  bench-windows bench-blocks bench-load bench-scale bench-start-up bench-verbs bench-fabric
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
 	@$(MAKE) -j1 bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-	  bench-windows bench-load bench-scale bench-start-up
+	  bench-windows bench-blocks bench-load bench-scale bench-start-up
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
   --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2
@@ -287,10 +287,14 @@ bench-pool: packages-for-bench $(BUILD)/programs/pool ## Compare the pool with a
 bench-windows: packages-for-bench $(BUILD)/programs/windows ## Compare an endpoint's windows with puts and gets, over tcp
 	PHOTON_TRANSPORT=tcp $(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/windows
 
+bench-blocks: packages-for-bench $(BUILD)/programs/blocks ## 10,000 scattered blocks from a window, beside a plain socket
+	PHOTON_TRANSPORT=shm $(BUILD)/programs/blocks
+	PHOTON_TRANSPORT=tcp $(BUILD)/programs/blocks
+
 bench-load: packages-for-bench $(BUILD)/programs/load ## What ten times the registrations, requests and bytes cost
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/load
 
-$(addprefix $(BUILD)/programs/,neighbours pool windows load): $(BUILD)/programs/%: benches/%.c benches/rounds.h $(HEADERS) \
+$(addprefix $(BUILD)/programs/,neighbours pool windows blocks load): $(BUILD)/programs/%: benches/%.c benches/rounds.h $(HEADERS) \
   $(STAGED)
 	@mkdir -p $(@D)
 	$(CC) $(CFLAGS) $< $(link_photon) -o $@

@@ -39,12 +39,13 @@ static uint16_t parse_port(const char *text) {
 // Both ends take the secret, if there is one, from BLOCK_SECRET.
 static struct photon_endpoint_options_t block_options(void) {
     const char *secret = getenv("BLOCK_SECRET");
-    return (struct photon_endpoint_options_t){
-        .size = sizeof(struct photon_endpoint_options_t),
-        .max_message_size = sizeof(struct request),
-        .secret = secret,
-        .secret_size = secret ? strlen(secret) : 0,
-    };
+    struct photon_endpoint_options_t options;
+    memset(&options, 0, sizeof options);
+    options.size = sizeof options;
+    options.max_message_size = sizeof(struct request);
+    options.secret = secret;
+    options.secret_size = secret ? strlen(secret) : 0;
+    return options;
 }
 
 #endif

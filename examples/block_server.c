@@ -2,8 +2,8 @@
 //
 //   block_server FILE [HOST [PORT]]
 //
-// It prints its port, and runs until it is interrupted. Set BLOCK_SECRET before naming a HOST that
-// others can reach.
+// It prints its port once clients can connect, and runs until it is interrupted. Set BLOCK_SECRET
+// before naming a HOST that others can reach.
 #define _DEFAULT_SOURCE
 #include "block_protocol.h"
 
@@ -20,7 +20,7 @@ static int file;
 static ssize_t carry_out(photonEndpoint client, const struct request *request, void *block) {
     struct photon_window_t window;
     photon_window_decode(request->window, PHOTON_WINDOW_LITTLE_ENDIAN, &window);
-    const uint32_t size = window.length < BLOCK_SIZE ? window.length : BLOCK_SIZE;
+    const uint32_t size = window.length < BLOCK_SIZE ? window.length : (uint32_t)BLOCK_SIZE;
     const off_t position = (off_t)le64toh(request->position);
 
     switch (le64toh(request->operation)) {
@@ -40,7 +40,8 @@ static ssize_t carry_out(photonEndpoint client, const struct request *request, v
     return -1;
 }
 
-static void *serve(void *client) {
+static void *serve(void *argument) {
+    photonEndpoint client = (photonEndpoint)argument;
     void *block = malloc(BLOCK_SIZE);
     struct request request;
     uint64_t size;

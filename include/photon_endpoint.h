@@ -18,6 +18,7 @@ extern "C" {
 
 typedef struct photon_listener_t *photonListener;
 typedef struct photon_endpoint_t *photonEndpoint;
+typedef struct photon_region_t *photonRegion;
 
 /**
  * The peer may read the window.
@@ -50,6 +51,26 @@ typedef struct photon_endpoint_t *photonEndpoint;
 #define PHOTON_WINDOW_WIRE_SIZE 16
 
 /**
+ * For `photon_endpoint_fd`: a message is waiting to be received.
+ */
+#define PHOTON_ENDPOINT_RECV 1
+
+/**
+ * A send would not wait.
+ */
+#define PHOTON_ENDPOINT_SEND 2
+
+/**
+ * A posted transfer has ended, and has yet to be freed by a test, a wait or a cancel.
+ */
+#define PHOTON_ENDPOINT_TRANSFER 4
+
+/**
+ * Names a posted read or write of one endpoint. It is never 0.
+ */
+typedef uint64_t photon_transfer;
+
+/**
  * For the log callback: a call has failed.
  */
 #define PHOTON_LOG_ERROR 1
@@ -73,11 +94,11 @@ struct photon_window_t {
    */
   uint64_t offset;
   /**
-   * Admits to it.
+   * The key that the peer must show to use it.
    */
   uint32_t token;
   /**
-   * How many bytes it has.
+   * How many bytes it has, or all ones from 4 GiB on.
    */
   uint32_t length;
 };
@@ -105,7 +126,7 @@ struct photon_endpoint_options_t {
    */
   uint32_t max_message_size;
   /**
-   * The window reads that may be under way in each direction (16, at most 255). The lower of the
+   * The blocking reads that may be under way in each direction (16, at most 255). The lower of the
    * two ends' limits holds, and further reads wait.
    */
   uint32_t max_reads;
@@ -149,6 +170,15 @@ int photon_listen(const char *host,
 int photon_listener_port(photonListener listener, uint16_t *port);
 
 /**
+ * Gives a descriptor for `poll` or `epoll`, which is readable while a client is waiting.
+ *
+ * `photon_accept` with a timeout of 0 never waits. The descriptor must not be read or closed, and is
+ * closed with the listener.
+ */
+int photon_listener_fd(photonListener listener,
+                       int *fd);
+
+/**
  * Waits for the next client. Its endpoint outlives the listener.
  */
 int photon_accept(photonListener listener, int timeout_ms, photonEndpoint *out);
@@ -188,6 +218,18 @@ int photon_endpoint_counters(photonEndpoint ep, struct photon_counters_t *out);
 int photon_endpoint_max_message_size(photonEndpoint ep, uint64_t *size);
 
 /**
+ * Gives a descriptor for `poll` or `epoll`, which is readable while any of `events` holds, and once
+ * the connection has ended.
+ *
+ * `events` is any of `PHOTON_ENDPOINT_RECV`, `PHOTON_ENDPOINT_SEND` and `PHOTON_ENDPOINT_TRANSFER`, and
+ * the same events give the same descriptor. A call with a timeout of 0 never waits. The descriptor
+ * must not be read or closed, and is closed with the endpoint.
+ */
+int photon_endpoint_fd(photonEndpoint ep,
+                       int events,
+                       int *fd);
+
+/**
  * Sends a message, which may be empty. `data` may be reused as soon as the call returns.
  *
  * It waits while the peer holds `receive_depth` unread messages or `PHOTON_MAX_UNRECEIVED` bytes of
@@ -222,7 +264,8 @@ int photon_endpoint_wait_disconnect(photonEndpoint ep, int timeout_ms);
  * result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. If a failure of the connection has
  * lost messages, it is an error too. `photon_last_error` then says how many were left for whom. It is
  * no error that the peer has closed or died. Calls that are waiting on other threads return
- * `PHOTON_ERROR_CLOSED`. `exit` and a return from `main` deliver in the same way.
+ * `PHOTON_ERROR_CLOSED`. Transfers are cancelled and freed, but a write still precedes the messages
+ * that were sent after it. `exit` and a return from `main` deliver in the same way.
  */
 int photon_endpoint_close(photonEndpoint ep);
 
@@ -240,9 +283,21 @@ int photon_window_register(photonEndpoint ep,
                            struct photon_window_t *out);
 
 /**
+ * `photon_window_register` for any size.
+ *
+ * From 4 GiB on, the window's `length` is all ones and its owner checks the bound. The calls that
+ * take pieces reach all of it.
+ */
+int photon_window_register64(photonEndpoint ep,
+                             void *addr,
+                             uint64_t size,
+                             int rights,
+                             struct photon_window_t *out);
+
+/**
  * Takes a window back, also after the connection has ended. No byte of it is read or written again.
  *
- * An access that is under way fails, and over verbs the connection ends with it.
+ * An access that is under way fails. If an adapter was serving it, the connection ends too.
  */
 int photon_window_deregister(photonEndpoint ep, const struct photon_window_t *window);
 
@@ -279,9 +334,112 @@ int photon_window_encode(const struct photon_window_t *window, int order, void *
  */
 int photon_window_decode(const void *bytes, int order, struct photon_window_t *out);
 
+/**
+ * Registers `size` bytes once, so that windows of them can be lent to any number of endpoints.
+ *
+ * `rights` is the most that such a window may have. No peer reaches any of the memory until it is
+ * lent. It must stay mapped until the region is deregistered.
+ */
+int photon_region_register(void *addr, uint64_t size, int rights, photonRegion *out);
+
+/**
+ * Lends `size` bytes of a region, from its byte `at` on, to this endpoint's peer and to nobody else.
+ *
+ * It pins nothing, and costs the same at any size. Over verbs the window is served by this process's
+ * thread, and not by the adapter. It is otherwise like one from `photon_window_register64`.
+ */
+int photon_window_lend(photonEndpoint ep,
+                       photonRegion region,
+                       uint64_t at,
+                       uint64_t size,
+                       int rights,
+                       struct photon_window_t *out);
+
+/**
+ * Takes back every window of a region, from all endpoints, and frees the handle. No byte of it is
+ * read or written again.
+ */
+int photon_region_deregister(photonRegion region);
+
+/**
+ * Writes `count` pieces of the `size` bytes at `data` into the peer's window, as one operation, and
+ * returns once they are there.
+ *
+ * The pieces' offsets count from `data` and from the start of the window. All are checked before any
+ * moves, and where they overlap in the window the later one wins. It is otherwise like
+ * `photon_window_write`.
+ */
+int photon_window_write_pieces(photonEndpoint ep,
+                               const void *data,
+                               uint64_t size,
+                               const struct photon_window_t *remote,
+                               const struct photon_piece_t *pieces,
+                               uint64_t count);
+
+/**
+ * Reads `count` pieces of the peer's window into the `size` bytes at `data`. It is otherwise like
+ * `photon_window_write_pieces`.
+ */
+int photon_window_read_pieces(photonEndpoint ep,
+                              void *data,
+                              uint64_t size,
+                              const struct photon_window_t *remote,
+                              const struct photon_piece_t *pieces,
+                              uint64_t count);
+
+/**
+ * Starts what `photon_window_write_pieces` does, and returns without waiting.
+ *
+ * `remote` and `pieces` are free again on return. `data` is in use until a test or a wait has
+ * reported the transfer's end, or it has been cancelled, or the endpoint closed. The transfer needs
+ * no further call to go on, and takes effect in order with the endpoint's others and its messages.
+ */
+int photon_window_post_write(photonEndpoint ep,
+                             const void *data,
+                             uint64_t size,
+                             const struct photon_window_t *remote,
+                             const struct photon_piece_t *pieces,
+                             uint64_t count,
+                             photon_transfer *out);
+
+/**
+ * Starts what `photon_window_read_pieces` does. It is otherwise like `photon_window_post_write`.
+ */
+int photon_window_post_read(photonEndpoint ep,
+                            void *data,
+                            uint64_t size,
+                            const struct photon_window_t *remote,
+                            const struct photon_piece_t *pieces,
+                            uint64_t count,
+                            photon_transfer *out);
+
+/**
+ * Sets `*flag` to 0 if a transfer is under way. Otherwise it sets it to 1, frees the transfer and
+ * returns its result.
+ */
+int photon_transfer_test(photonEndpoint ep, photon_transfer transfer, int *flag);
+
+/**
+ * Waits for a transfer to end, frees it and returns its result. After `PHOTON_ERROR_TIMEOUT` it is
+ * still under way.
+ *
+ * No timer ends a transfer while the peer is only slow or stopped.
+ */
+int photon_transfer_wait(photonEndpoint ep, photon_transfer transfer, int timeout_ms);
+
+/**
+ * Ends a transfer and frees it. Once this has returned, its buffer is not touched again.
+ *
+ * Any part of the transfer may have been done, and bytes of a write that had left may still land.
+ * The call does not wait for the peer's process, and the connection carries on. A wait for the
+ * transfer on another thread returns `PHOTON_ERROR`.
+ */
+int photon_transfer_cancel(photonEndpoint ep, photon_transfer transfer);
+
 /*
- * Three of those symbols take 32 bits, to which the compiler would silently cut a larger or negative
- * size or offset. So a call by name goes through one of the functions below, and fails with
+ * photon_window_register, photon_window_write and photon_window_read take 32 bits, to which the
+ * compiler would silently cut a larger or negative size or offset.
+ * So a call by name goes through one of the functions below, and fails with
  * PHOTON_ERROR instead. They pass on arguments that the library refuses for that very reason. A
  * pointer to one of the three is a pointer to the symbol.
  */

@@ -40,6 +40,7 @@ mod fuzzing;
 #[cfg_attr(fuzzing, allow(dead_code))]
 mod testing;
 
+pub use self::api::{Buffer, Interest, Transfer};
 pub use self::api::{
     Comparison, Endpoint, EndpointOptions, Error, ErrorKind, Event, Ids, Job, Listener, Region,
     RemoteRegion, RemoteWindow, Result, Rights, Update, Window, Word,

@@ -125,5 +125,23 @@ TAKES(photon_window_write, photonEndpoint, const void *, uint32_t, const struct 
       uint32_t);
 TAKES(photon_window_read, photonEndpoint, void *, uint32_t, const struct photon_window_t *,
       uint32_t);
+TAKES(photon_listener_fd, photonListener, int *);
+TAKES(photon_endpoint_fd, photonEndpoint, int, int *);
+TAKES(photon_window_register64, photonEndpoint, void *, uint64_t, int, struct photon_window_t *);
+TAKES(photon_region_register, void *, uint64_t, int, photonRegion *);
+TAKES(photon_region_deregister, photonRegion);
+TAKES(photon_window_lend, photonEndpoint, photonRegion, uint64_t, uint64_t, int,
+      struct photon_window_t *);
+TAKES(photon_window_write_pieces, photonEndpoint, const void *, uint64_t,
+      const struct photon_window_t *, const struct photon_piece_t *, uint64_t);
+TAKES(photon_window_read_pieces, photonEndpoint, void *, uint64_t, const struct photon_window_t *,
+      const struct photon_piece_t *, uint64_t);
+TAKES(photon_window_post_write, photonEndpoint, const void *, uint64_t,
+      const struct photon_window_t *, const struct photon_piece_t *, uint64_t, uint64_t *);
+TAKES(photon_window_post_read, photonEndpoint, void *, uint64_t, const struct photon_window_t *,
+      const struct photon_piece_t *, uint64_t, uint64_t *);
+TAKES(photon_transfer_test, photonEndpoint, uint64_t, int *);
+TAKES(photon_transfer_wait, photonEndpoint, uint64_t, int);
+TAKES(photon_transfer_cancel, photonEndpoint, uint64_t);
 TAKES(photon_window_encode, const struct photon_window_t *, int, void *);
 TAKES(photon_window_decode, const void *, int, struct photon_window_t *);

@@ -10,9 +10,9 @@ use zerocopy::IntoBytes;
 
 use super::frames::{PART, Victim, frame};
 use super::input::Input;
-use crate::endpoint::{Context, Endpoint, Error, Listener, Logger, Options, Window};
+use crate::endpoint::{Context, Endpoint, Error, Listener, Logger, Options};
 use crate::error::Fault;
-use crate::memory::{Key, Permission, Remote};
+use crate::memory::Permission;
 use crate::secret::Secret;
 use crate::settings::TransportKind;
 use crate::transport::{Local, WireHeader};
@@ -128,10 +128,6 @@ pub fn handshakes(bytes: &[u8]) {
     assert!(secret == SECRET || heard.len() <= 8, "a stranger has heard more than a refusal");
 }
 
-fn place_of(window: Window) -> Remote {
-    Remote { address: window.offset, key: Key::NONE.with_adapter_key(window.token.into()) }
-}
-
 /// The byte stream of TCP, and the frames and messages of an endpoint in it.
 pub fn endpoint_stream(bytes: &[u8]) {
     let (mut input, listener, victim) = (Input(bytes), LISTENER.with(|it| *it), Victim::new());
@@ -142,7 +138,7 @@ pub fn endpoint_stream(bytes: &[u8]) {
     let (writable, readable) = (lend(victim.writable(), true), lend(victim.guard(), false));
     let revoked = lend(victim.guard(), true);
     server.revoke(revoked).unwrap();
-    let places = [writable, writable, readable, revoked].map(place_of);
+    let places = [writable, writable, readable, revoked].map(|window| window.place(0));
     let get = Local::Get(victim.output().part(0, input.choose(&[0, 8, PART])));
     thread::scope(|scope| {
         let server = &server;

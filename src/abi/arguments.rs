@@ -181,15 +181,22 @@ pub unsafe fn lend_mut(
     len: u64,
     what: &'static str,
 ) -> Result<Destination<'static>, Error> {
+    check_range(address, len, what)?;
+    check_mapped(address, len, what)?;
+    // SAFETY: the caller's condition.
+    Ok(unsafe { Destination::new(address, len as usize) })
+}
+
+/// Fails unless there can be `len` bytes at `address`.
+#[inline]
+pub fn check_range(address: usize, len: u64, what: &'static str) -> Result<(), Error> {
     if address == 0 && len > 0 {
         return Err(Error::Null(what));
     }
     if Extent::new(address as u64, len)?.size() > isize::MAX as u64 {
         return Err(Error::Overflow { address: address as u64, len });
     }
-    check_mapped(address, len, what)?;
-    // SAFETY: the caller's condition.
-    Ok(unsafe { Destination::new(address, len as usize) })
+    Ok(())
 }
 
 /// [`lend_mut`] for bytes that are all going to be written, and so can be checked now.

@@ -1,7 +1,10 @@
 //! Listening, connecting, and messages.
 
 use std::ffi::{c_char, c_int, c_void};
+use std::os::fd::AsRawFd;
 use std::ptr;
+
+use static_assertions::const_assert;
 
 use super::arguments::{Out, address_of, lend, lend_mut};
 use super::boundary::Call;
@@ -9,11 +12,17 @@ use super::endpoint_options::{read_options, read_timeout};
 use super::handles::{ENDPOINTS, LISTENERS, photonEndpoint, photonListener, run_logged};
 use super::types::*;
 use crate::api::process;
-use crate::endpoint::{Endpoint, Error, Listener, Options};
+use crate::endpoint::{Endpoint, Error, Interest, Listener, Options};
 use crate::error;
 use crate::sys::bytes::LazyText;
 use crate::sys::fd::StandardReserved;
 use crate::sys::stack::on_large_stack;
+
+const_assert!(
+    PHOTON_ENDPOINT_RECV == Interest::RECEIVE.bits() as c_int
+        && PHOTON_ENDPOINT_SEND == Interest::SEND.bits() as c_int
+        && PHOTON_ENDPOINT_TRANSFER == Interest::TRANSFER.bits() as c_int
+);
 
 /// Runs a call that makes something from a host's name, which may be null, and options.
 ///
@@ -65,6 +74,19 @@ pub unsafe extern "C" fn photon_listener_port(listener: photonListener, port: *m
     LISTENERS.run(Call("photon_listener_port"), listener, |listener| {
         // SAFETY: the caller's pointer is null or writable.
         unsafe { Out::required(port, "the port's pointer") }?.set(listener.port());
+        Ok(())
+    })
+}
+
+/// Gives a descriptor for `poll` or `epoll`, which is readable while a client is waiting.
+///
+/// `photon_accept` with a timeout of 0 never waits. The descriptor must not be read or closed, and is
+/// closed with the listener.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_listener_fd(listener: photonListener, fd: *mut c_int) -> c_int {
+    LISTENERS.run(Call("photon_listener_fd"), listener, |listener| {
+        // SAFETY: the caller's pointer is null or writable.
+        unsafe { Out::required(fd, "the descriptor's pointer") }?.set(listener.fd()?.as_raw_fd());
         Ok(())
     })
 }
@@ -163,6 +185,29 @@ pub unsafe extern "C" fn photon_endpoint_max_message_size(
     })
 }
 
+/// Gives a descriptor for `poll` or `epoll`, which is readable while any of `events` holds, and once
+/// the connection has ended.
+///
+/// `events` is any of `PHOTON_ENDPOINT_RECV`, `PHOTON_ENDPOINT_SEND` and `PHOTON_ENDPOINT_TRANSFER`, and
+/// the same events give the same descriptor. A call with a timeout of 0 never waits. The descriptor
+/// must not be read or closed, and is closed with the endpoint.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_endpoint_fd(
+    ep: photonEndpoint,
+    events: c_int,
+    fd: *mut c_int,
+) -> c_int {
+    ENDPOINTS.run(Call("photon_endpoint_fd"), ep, |endpoint| {
+        // SAFETY: the caller's pointer is null or writable.
+        let out = unsafe { Out::required(fd, "the descriptor's pointer") }?;
+        let interest = u8::try_from(events).ok().and_then(Interest::from_bits);
+        let interest =
+            interest.ok_or(error::Error::Invalid { what: "the events", value: events })?;
+        out.set(endpoint.fd(interest)?.as_raw_fd());
+        Ok(())
+    })
+}
+
 /// Sends a message, which may be empty. `data` may be reused as soon as the call returns.
 ///
 /// It waits while the peer holds `receive_depth` unread messages or `PHOTON_MAX_UNRECEIVED` bytes of
@@ -221,7 +266,8 @@ pub extern "C" fn photon_endpoint_wait_disconnect(ep: photonEndpoint, timeout_ms
 /// result is `PHOTON_ERROR_TIMEOUT`, and the rest is done anyway. If a failure of the connection has
 /// lost messages, it is an error too. `photon_last_error` then says how many were left for whom. It is
 /// no error that the peer has closed or died. Calls that are waiting on other threads return
-/// `PHOTON_ERROR_CLOSED`. `exit` and a return from `main` deliver in the same way.
+/// `PHOTON_ERROR_CLOSED`. Transfers are cancelled and freed, but a write still precedes the messages
+/// that were sent after it. `exit` and a return from `main` deliver in the same way.
 #[unsafe(no_mangle)]
 pub extern "C" fn photon_endpoint_close(ep: photonEndpoint) -> c_int {
     on_large_stack(|| {

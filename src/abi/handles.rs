@@ -1,4 +1,4 @@
-//! Listeners and endpoints by their handles, and how calls on them end.
+//! Listeners, endpoints and regions by their handles, and how calls on them end.
 //!
 //! A handle is a serial number, so one that is stale or forged is an error and not a crash.
 
@@ -14,7 +14,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::boundary::Call;
 use super::types::*;
 use crate::api::process::inside_call;
-use crate::endpoint::{Endpoint, Error, Listener, Logger, exit};
+use crate::endpoint::{Endpoint, Error, Listener, Logger, Registration, exit};
 use crate::error::Fault;
 use crate::log::Level;
 use crate::sys::lock::{self, Lock};
@@ -29,17 +29,23 @@ pub enum photon_endpoint_t {}
 /// An endpoint.
 pub type photonEndpoint = *mut photon_endpoint_t;
 
-pub static LISTENERS: Table<Listener> = Table::new("listener", Listener::logger);
-pub static ENDPOINTS: Table<Endpoint> = Table::new("endpoint", Endpoint::logger);
+/// What a region's handle seems to point to.
+pub enum photon_region_t {}
+/// A region.
+pub type photonRegion = *mut photon_region_t;
+
+pub static LISTENERS: Table<Listener> = Table::new("listener", |it| it.logger().clone());
+pub static ENDPOINTS: Table<Endpoint> = Table::new("endpoint", |it| it.logger().clone());
+pub static REGIONS: Table<Registration> = Table::new("region", |_| Logger::default());
 
 pub struct Table<T> {
     open: Lock<BTreeMap<usize, Arc<T>>>,
     kind: &'static str,
-    logger: fn(&T) -> &Logger,
+    logger: fn(&T) -> Logger,
 }
 
 impl<T> Table<T> {
-    const fn new(kind: &'static str, logger: fn(&T) -> &Logger) -> Self {
+    const fn new(kind: &'static str, logger: fn(&T) -> Logger) -> Self {
         Self { open: Lock::new(BTreeMap::new()), kind, logger }
     }
 
@@ -55,6 +61,10 @@ impl<T> Table<T> {
         ptr::without_provenance_mut(number)
     }
 
+    pub fn get<H>(&self, handle: *mut H) -> Result<Arc<T>, Error> {
+        self.with(|open| open.get(&handle.addr()).cloned()).ok_or(Error::NoSuch(self.kind))
+    }
+
     /// Runs the body of a call on an open object.
     pub fn run<H>(
         &self,
@@ -63,9 +73,9 @@ impl<T> Table<T> {
         body: impl FnOnce(&T) -> Result<(), Error>,
     ) -> c_int {
         inside_call(|| {
-            let object = self.with(|open| open.get(&handle.addr()).cloned());
-            let logger = object.as_deref().map(self.logger).cloned().unwrap_or_default();
-            run_logged(call, &logger, || body(&*object.ok_or(Error::NoSuch(self.kind))?))
+            let object = self.get(handle);
+            let logger = object.as_deref().map(self.logger).unwrap_or_default();
+            run_logged(call, &logger, || body(&*object?))
         })
     }
 
@@ -86,7 +96,7 @@ impl<T> Table<T> {
     }
 }
 
-/// The endpoints that `exit` must close.
+/// The endpoints that have a handle.
 pub fn open_endpoints() -> Vec<Arc<Endpoint>> {
     ENDPOINTS.with(|open| open.values().cloned().collect())
 }
@@ -100,6 +110,7 @@ pub unsafe fn abandon_after_fork() {
     unsafe {
         lock::replace_after_fork(&LISTENERS.open, BTreeMap::new());
         lock::replace_after_fork(&ENDPOINTS.open, BTreeMap::new());
+        lock::replace_after_fork(&REGIONS.open, BTreeMap::new());
     }
 }
 

@@ -6,7 +6,7 @@ use super::arguments::{Out, address_of, lend, lend_mut};
 use super::boundary::Call;
 use super::handles::{ENDPOINTS, photonEndpoint};
 use super::types::*;
-use crate::endpoint::{self, ByteOrder, Window};
+use crate::endpoint::{self, ByteOrder, Endpoint, Window};
 use crate::error::Error;
 use crate::memory::Permission;
 use crate::transport::Local;
@@ -19,7 +19,7 @@ impl From<Window> for photon_window_t {
 
 /// # Safety
 /// `window` must be null or readable.
-unsafe fn read_window(window: *const photon_window_t) -> Result<Window, Error> {
+pub(super) unsafe fn read_window(window: *const photon_window_t) -> Result<Window, Error> {
     // SAFETY: the caller's condition.
     let window = (!window.is_null()).then(|| unsafe { window.read_unaligned() });
     let photon_window_t { offset, token, length } = window.ok_or(Error::Null("the window"))?;
@@ -34,7 +34,7 @@ fn read_order(order: c_int) -> Result<ByteOrder, Error> {
     }
 }
 
-fn read_rights(rights: c_int) -> Result<Permission, Error> {
+pub(super) fn read_rights(rights: c_int) -> Result<Permission, Error> {
     if rights == 0 || rights & !(PHOTON_WINDOW_READ | PHOTON_WINDOW_WRITE) != 0 {
         return Err(Error::Invalid { what: "the rights", value: rights });
     }
@@ -42,6 +42,30 @@ fn read_rights(rights: c_int) -> Result<Permission, Error> {
         read: rights & PHOTON_WINDOW_READ != 0,
         write: rights & PHOTON_WINDOW_WRITE != 0,
     })
+}
+
+/// Refuses an access that ends beyond 32 bits, which is how the header passes on one that does not fit.
+fn check_32_bits(at: u32, size: u32) -> Result<(), endpoint::Error> {
+    at.checked_add(size).map(drop).ok_or(endpoint::Error::Beyond32Bits)
+}
+
+/// # Safety
+/// The pointers must be null or sound, and the bytes writable if the `rights` say so.
+unsafe fn register(
+    endpoint: &Endpoint,
+    (addr, size): (*mut c_void, u64),
+    rights: c_int,
+    out: *mut photon_window_t,
+) -> Result<(), endpoint::Error> {
+    // SAFETY: the caller's condition, and the bytes are written only with that right.
+    let (out, bytes) = unsafe {
+        (
+            Out::required(out, "the window's pointer")?,
+            lend_mut(address_of(addr), size, "the range")?,
+        )
+    };
+    out.set(endpoint.lend(bytes, read_rights(rights)?)?.into());
+    Ok(())
 }
 
 /// Lends `size` bytes to this endpoint's peer, and to nobody else.
@@ -57,21 +81,34 @@ pub unsafe extern "C" fn photon_window_register(
     rights: c_int,
     out: *mut photon_window_t,
 ) -> c_int {
-    // SAFETY: the caller's pointers are null or sound, and the bytes are written only with that right.
-    ENDPOINTS.run(Call("photon_window_register"), ep, |endpoint| unsafe {
-        let out = Out::required(out, "the window's pointer")?;
-        if rights == PHOTON_WINDOW_TOO_LARGE_ {
-            return Err(endpoint::Error::BeyondAnyWindow);
-        }
-        let bytes = lend_mut(address_of(addr), size.into(), "the range")?;
-        out.set(endpoint.lend(bytes, read_rights(rights)?)?.into());
-        Ok(())
+    ENDPOINTS.run(Call("photon_window_register"), ep, |endpoint| match rights {
+        PHOTON_WINDOW_TOO_LARGE_ => Err(endpoint::Error::Beyond32Bits),
+        // SAFETY: the caller's pointers are null or sound.
+        _ => unsafe { register(endpoint, (addr, size.into()), rights, out) },
+    })
+}
+
+/// `photon_window_register` for any size.
+///
+/// From 4 GiB on, the window's `length` is all ones and its owner checks the bound. The calls that
+/// take pieces reach all of it.
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn photon_window_register64(
+    ep: photonEndpoint,
+    addr: *mut c_void,
+    size: u64,
+    rights: c_int,
+    out: *mut photon_window_t,
+) -> c_int {
+    // SAFETY: the caller's pointers are null or sound.
+    ENDPOINTS.run(Call("photon_window_register64"), ep, |endpoint| unsafe {
+        register(endpoint, (addr, size), rights, out)
     })
 }
 
 /// Takes a window back, also after the connection has ended. No byte of it is read or written again.
 ///
-/// An access that is under way fails, and over verbs the connection ends with it.
+/// An access that is under way fails. If an adapter was serving it, the connection ends too.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_window_deregister(
     ep: photonEndpoint,
@@ -98,7 +135,8 @@ pub unsafe extern "C" fn photon_window_write(
     // SAFETY: the caller's pointers are null or readable, and nothing uses them after the call.
     ENDPOINTS.run(Call("photon_window_write"), ep, |endpoint| unsafe {
         let bytes = lend(data.expose_provenance(), size.into(), "the data")?;
-        endpoint.transfer(Local::Put(bytes), read_window(remote)?, at)
+        check_32_bits(at, size)?;
+        endpoint.transfer(Local::Put(bytes), read_window(remote)?, at.into())
     })
 }
 
@@ -114,7 +152,8 @@ pub unsafe extern "C" fn photon_window_read(
     // SAFETY: the caller's pointers are null or sound, and nothing uses them after the call.
     ENDPOINTS.run(Call("photon_window_read"), ep, |endpoint| unsafe {
         let bytes = lend_mut(address_of(data), size.into(), "the buffer")?;
-        endpoint.transfer(Local::Get(bytes), read_window(remote)?, at)
+        check_32_bits(at, size)?;
+        endpoint.transfer(Local::Get(bytes), read_window(remote)?, at.into())
     })
 }
 

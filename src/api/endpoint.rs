@@ -1,19 +1,16 @@
 //! Listeners, and connections between processes that start separately.
 
 use std::fmt;
+use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use super::error::zeroed;
-use super::job::output;
-use super::memory::without_unwinding;
 use super::process::{self, ENDPOINTS, ProcessLocal, inside_call};
-use super::{EndpointOptions, Error, RemoteWindow, Result, Rights, Window, bounded};
+use super::{Buffer, EndpointOptions, Error, Interest, Result, Rights, Window, bounded};
 use crate::endpoint::{self, exit};
-use crate::sys::bytes::Source;
 use crate::sys::fd::StandardReserved;
 use crate::sys::stack::on_large_stack;
-use crate::transport::Local;
 
 /// Runs a call that opens descriptors, and may load an adapter's libraries.
 fn open<T>(make: impl FnOnce() -> Result<T, endpoint::Error>) -> Result<T> {
@@ -51,6 +48,14 @@ impl Listener {
             .call(|it| it.accept(bounded(timeout)).map(Endpoint::new).map_err(Error::of_endpoint))
     }
 
+    /// A descriptor for an event loop, which is readable while a client is waiting, and once the
+    /// listener has been closed. It must not be read. [`accept`](Self::accept) with a timeout of zero
+    /// never waits.
+    pub fn fd(&self) -> Result<BorrowedFd<'_>> {
+        let inner = self.inner.get()?;
+        inside_call(|| inner.fd()).map_err(Error::of_endpoint)
+    }
+
     /// Gives the port up, and closes the connections that were never accepted. An `accept` that is
     /// waiting on another thread fails.
     pub fn close(&self) {
@@ -78,7 +83,7 @@ impl fmt::Debug for Listener {
 /// Any number of threads may use it. Dropping it [closes](Self::close) it. If the process exits
 /// first, as by [`std::process::exit`], what was sent is still delivered.
 pub struct Endpoint {
-    inner: ProcessLocal<endpoint::Endpoint>,
+    pub(super) inner: ProcessLocal<endpoint::Endpoint>,
     transport: &'static str,
     max_message_size: usize,
 }
@@ -110,7 +115,7 @@ impl Endpoint {
         })
     }
 
-    fn call<T>(
+    pub(super) fn call<T>(
         &self,
         call: impl FnOnce(&endpoint::Endpoint) -> Result<T, endpoint::Error>,
     ) -> Result<T> {
@@ -140,6 +145,13 @@ impl Endpoint {
         self.call(|inner| inner.send(message.into(), bounded(timeout)))
     }
 
+    /// [`send`](Self::send) for the bytes of a [`Buffer`].
+    pub fn send_buffer(&self, message: &Buffer, timeout: Option<Duration>) -> Result<()> {
+        // SAFETY: a send has its own copy when it returns.
+        let bytes = unsafe { message.bytes(false) }?.as_source();
+        self.call(|inner| inner.send(bytes, bounded(timeout)))
+    }
+
     /// Waits for the next message, for ever if there is no `timeout`. Once the connection has ended
     /// and no message is left, the error is [`Disconnected`](crate::ErrorKind::Disconnected).
     pub fn receive(&self, timeout: Option<Duration>) -> Result<Vec<u8>> {
@@ -161,10 +173,19 @@ impl Endpoint {
         self.call(|inner| inner.await_end(bounded(timeout)))
     }
 
-    /// Lends the bytes of `owner`, such as a `Vec<u8>`, to the peer and to nobody else. There must be
-    /// fewer than 4 GiB. The window keeps the owner until it is dropped.
-    pub fn lend(&self, owner: impl AsMut<[u8]> + Send + 'static, rights: Rights) -> Result<Window> {
-        Window::owning(&self.inner, Box::new(owner), rights)
+    /// A descriptor for an event loop, which is readable while any of `interest` holds, and once the
+    /// connection has ended. It must not be read. The same interest gives the same descriptor.
+    ///
+    /// A send, a receive or a wait with a timeout of zero never waits.
+    pub fn fd(&self, interest: Interest) -> Result<BorrowedFd<'_>> {
+        let inner = self.inner.get()?;
+        inside_call(|| inner.fd(interest)).map_err(Error::of_endpoint)
+    }
+
+    /// Lends a [`Buffer`], or something like a `Vec<u8>` that makes one, to the peer and to nobody
+    /// else. The window keeps the buffer until it is dropped.
+    pub fn lend(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Window> {
+        Window::new(&self.inner, buffer.into(), rights)
     }
 
     /// Lends `bytes` to the peer while `scope` runs. When this returns, also by a panic, the window
@@ -193,37 +214,14 @@ impl Endpoint {
         rights: Rights,
         scope: impl FnOnce(&Window) -> T,
     ) -> Result<T> {
-        // SAFETY: `scope` has only a shared reference, so the window is dropped in this call.
-        let window = unsafe { Window::borrowing(&self.inner, bytes, rights) }?;
-        Ok(scope(&window))
+        // SAFETY: `scope` has only a shared reference to the window, which never gives its buffer out.
+        // So both are dropped in this call.
+        let buffer = unsafe { Buffer::from_raw_parts(bytes.as_mut_ptr(), bytes.len(), true, ()) };
+        self.lend(buffer, rights).map(|window| scope(&window))
     }
 
-    /// Fills `into` from the peer's `window`, from its byte `offset` on.
-    ///
-    /// An access that the window does not allow is [`Refused`](crate::ErrorKind::Refused). Over verbs
-    /// it ends the connection.
-    pub fn read(&self, window: &RemoteWindow, offset: u64, into: &mut [u8]) -> Result<()> {
-        // SAFETY: a transfer has ended when its call returns.
-        self.transfer(Local::Get(unsafe { output(into) }), window, offset)
-    }
-
-    /// Writes `from` into the peer's `window`, from its byte `offset` on, and returns once the bytes
-    /// are there. It is otherwise like [`read`](Self::read).
-    pub fn write(&self, window: &RemoteWindow, offset: u64, from: &[u8]) -> Result<()> {
-        // SAFETY: a transfer has ended when its call returns.
-        let from = unsafe { Source::new(from.as_ptr().expose_provenance(), from.len()) };
-        self.transfer(Local::Put(from), window, offset)
-    }
-
-    fn transfer(&self, local: Local, window: &RemoteWindow, offset: u64) -> Result<()> {
-        self.call(|inner| {
-            let offset = offset.try_into().map_err(|_| endpoint::Error::BeyondAnyWindow)?;
-            without_unwinding(|| inner.transfer(local, window.0, offset))
-        })
-    }
-
-    /// Delivers what was sent, ends the connection and takes its windows back. Calls that are waiting
-    /// on other threads fail, and so do later ones.
+    /// Delivers what was sent, ends the connection and takes its windows back. Transfers and calls
+    /// that are under way fail, and so do later ones.
     ///
     /// It fails if messages were lost, and says how many. It is no error that the peer has closed
     /// or died.
@@ -237,7 +235,7 @@ impl Drop for Endpoint {
         if let Ok(inner) = self.inner.get() {
             on_large_stack(|| {
                 inside_call(|| {
-                    // A window may keep `inner` for longer. A loss has been logged.
+                    // A window or a transfer may keep `inner` for longer. A loss has been logged.
                     let _ = inner.close();
                     ENDPOINTS.remove(inner);
                 });

@@ -30,7 +30,9 @@ pub enum ErrorKind {
     Disconnected,
     /// The peer would not allow the access: its memory is no longer lent, or not with that right.
     Refused,
-    /// Too many operations are live. Take some events, and try again.
+    /// The transfer was cancelled before it had ended.
+    Cancelled,
+    /// Too many operations are live. Take some events, or drop some transfers, and try again.
     Busy,
     /// There is no memory, or it cannot be pinned.
     OutOfMemory,
@@ -69,6 +71,7 @@ impl Error {
             Misaligned { .. } => ErrorKind::InvalidInput,
             WordTimedOut => ErrorKind::TimedOut,
             AllocationFailed { .. } => ErrorKind::OutOfMemory,
+            Invalid { .. } => ErrorKind::InvalidInput,
             TooManyRequests { .. } => ErrorKind::Busy,
             RegistryFull | Pin(_) | OutOfMemory | NoPoolMemory { .. } => ErrorKind::OutOfMemory,
             Peer { fault, .. } | CollectiveFailed(fault) => match fault {
@@ -93,9 +96,10 @@ impl Error {
             Closed(_) | Ended(_) => ErrorKind::Disconnected,
             Undelivered { .. } => ErrorKind::Undelivered,
             Refused(_) => ErrorKind::Refused,
-            NoSuch(_) | TooLong { .. } | PastTheEnd { .. } | BeyondAnyWindow | Protected => {
-                ErrorKind::InvalidInput
-            }
+            Cancelled => ErrorKind::Cancelled,
+            TooManyTransfers => ErrorKind::Busy,
+            NoSuch(_) | TooLong { .. } | PastTheEnd { .. } | Protected => ErrorKind::InvalidInput,
+            Beyond32Bits | BeyondRights => ErrorKind::InvalidInput,
         };
         Self::new(kind, error)
     }

@@ -11,6 +11,7 @@ use super::{Error, Result};
 use crate::sys::bytes::Destination;
 
 /// Bytes that are only ever copied, and never referred to.
+#[derive(Clone, Copy)]
 pub struct Memory {
     address: usize,
     len: usize,
@@ -43,6 +44,12 @@ impl Memory {
     /// # Safety
     /// The operation must end before the memory does.
     pub unsafe fn part(&self, range: impl RangeBounds<usize>) -> Result<Destination<'static>> {
+        // SAFETY: the range is within our bytes, and the caller vouches for the time.
+        self.slice(range).map(|it| unsafe { Destination::new(it.address, it.len) })
+    }
+
+    /// The bytes in `range`.
+    pub fn slice(&self, range: impl RangeBounds<usize>) -> Result<Self> {
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
             Bound::Excluded(&before) => before.saturating_add(1),
@@ -55,8 +62,7 @@ impl Memory {
         };
         let backwards = || Error::invalid(format_args!("the range {start}..{end} runs backwards"));
         let len = end.checked_sub(start).ok_or_else(backwards)?;
-        // SAFETY: the range is within our bytes, and the caller vouches for the time.
-        self.address_of(start, len).map(|address| unsafe { Destination::new(address, len) })
+        self.address_of(start, len).map(|address| Self { address, len })
     }
 
     fn address_of(&self, offset: usize, len: usize) -> Result<usize> {

@@ -4,6 +4,7 @@
 //! program: that memory outlives every access to it, and that nothing else refers to it meanwhile.
 
 mod atomics;
+mod buffer;
 mod endpoint;
 mod error;
 mod job;
@@ -13,20 +14,25 @@ mod pieces;
 pub(crate) mod process;
 mod rank;
 mod region;
+mod transfer;
 mod window;
 pub(crate) mod world;
 
 pub use self::atomics::{Comparison, Update, Word};
+pub use self::buffer::Buffer;
 pub use self::endpoint::{Endpoint, Listener};
 pub use self::error::{Error, ErrorKind, Result};
 pub use self::job::{Event, Ids, Job};
 pub use self::options::EndpointOptions;
 pub use self::region::{Region, RemoteRegion};
+pub use self::transfer::Transfer;
 pub use self::window::{RemoteWindow, Rights, Window};
+pub use crate::endpoint::Interest;
 
 use std::time::Duration;
 
 static_assertions::assert_impl_all!((Job, Region, Listener, Endpoint, Window, Error): Send, Sync);
+static_assertions::assert_impl_all!((Buffer, Transfer): Send, Sync);
 
 /// Makes tests of the guide's programs.
 #[cfg(doctest)]

@@ -1,4 +1,4 @@
-//! What a program can do with a connection.
+//! One end of a connection: how its calls wait, and those for messages and for lending.
 
 use std::ffi::CStr;
 use std::sync::Arc;
@@ -6,16 +6,16 @@ use std::time::{Duration, Instant};
 
 use super::context::Endpoints;
 use super::messages::Blocked;
+use super::readiness::Descriptors;
 use super::report::Stall;
-use super::session::{Session, Token};
+use super::session::Session;
 use super::window::check_lendable;
 use super::{Connection, Context, Error, Logger, Window};
 use crate::PeerId;
 use crate::error::{self, Fault};
 use crate::memory::Permission;
-use crate::rma::{self, Access, Client, Locked};
+use crate::rma::{self, Client, Locked};
 use crate::sys::bytes::{Destination, Source};
-use crate::transport::Local;
 
 /// How soon a send that lacks memory tries again. No waking says when there is some.
 const MEMORY_RETRY: Duration = Duration::from_millis(5);
@@ -28,6 +28,7 @@ pub struct Endpoint {
     largest_message: u32,
     pub(super) timeout: Duration,
     logger: Logger,
+    pub(super) descriptors: Descriptors,
 }
 
 impl Endpoint {
@@ -39,7 +40,8 @@ impl Endpoint {
             (reporter.transport.unwrap_or_default(), terms.largest_message);
         let (timeout, logger) = (reporter.timeout, reporter.logger.clone());
         drop(connection);
-        Self { context, id, transport, largest_message, timeout, logger }
+        let descriptors = Descriptors::default();
+        Self { context, id, transport, largest_message, timeout, logger, descriptors }
     }
 
     /// The name of what carries it.
@@ -70,16 +72,54 @@ impl Endpoint {
         self.endpoints().worker().lock(self.id)
     }
 
-    /// Repeats `attempt` until it gives a value or `timeout` has passed. Nothing wakes a sleeper
-    /// when a wait has become long or a path has stopped moving, so it is repeated every so often.
-    fn wait<T>(
+    /// Tries `attempt`, and again after one poll of this connection. The progress thread does not
+    /// take that for a sign that the program is polling, and so carries on.
+    pub(super) fn look<T>(
         &self,
-        timeout: Option<Duration>,
         mut attempt: impl FnMut(&mut Connection) -> Option<T>,
     ) -> Option<T> {
         if let outcome @ Some(_) = attempt(&mut self.lock()) {
             return outcome;
         }
+        self.endpoints().worker().gather_ready();
+        self.poll_and(attempt)
+    }
+
+    fn poll_and<T>(&self, attempt: impl FnOnce(&mut Connection) -> Option<T>) -> Option<T> {
+        let connection = &mut *self.lock();
+        if self.endpoints().worker().peer(self.id).is_due() {
+            connection.poll();
+        }
+        attempt(connection)
+    }
+
+    /// Repeats `attempt` until it gives a value or `timeout` has passed.
+    pub(super) fn wait<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Connection) -> Option<T>,
+    ) -> Option<T> {
+        if timeout == Some(Duration::ZERO) && self.descriptors.are_in_use() {
+            return self.look(attempt);
+        }
+        if let outcome @ Some(_) = attempt(&mut self.lock()) {
+            return outcome;
+        }
+        let outcome = self.poll_for(timeout, attempt);
+        // The program may now sleep on a descriptor, which only the progress thread can then raise.
+        if self.descriptors.are_in_use() {
+            self.endpoints().worker().wakeup().hand_over();
+        }
+        outcome
+    }
+
+    /// Nothing wakes a sleeper when a wait has become long or a path has stopped moving, so this
+    /// repeats `attempt` every so often in any case.
+    fn poll_for<T>(
+        &self,
+        timeout: Option<Duration>,
+        mut attempt: impl FnMut(&mut Connection) -> Option<T>,
+    ) -> Option<T> {
         let (peer, started) = (self.endpoints().worker().peer(self.id), Instant::now());
         let period = (self.timeout / 12).max(MEMORY_RETRY);
         loop {
@@ -87,11 +127,7 @@ impl Endpoint {
                 timeout.map_or(Duration::MAX, |timeout| timeout.saturating_sub(started.elapsed()));
             let outcome =
                 rma::poll_until(self.endpoints(), &peer.waiters, Some(left.min(period)), |_| {
-                    let connection = &mut *self.lock();
-                    if peer.is_due() {
-                        connection.poll();
-                    }
-                    attempt(connection)
+                    self.poll_and(&mut attempt)
                 });
             if outcome.is_some() || left <= period {
                 return outcome;
@@ -170,7 +206,7 @@ impl Endpoint {
         outcome.unwrap_or(Err(Error::TimedOut("the connection to end")))
     }
 
-    /// Lets the peer use `bytes`, of which there are fewer than 4 GiB.
+    /// Lets the peer use `bytes`.
     pub fn lend(
         &self,
         bytes: Destination<'static>,
@@ -204,46 +240,9 @@ impl Endpoint {
         self.lock().session.windows.revoke(window)
     }
 
-    /// Reads or writes the peer's `window` from byte `at` on, and returns when that is done.
-    pub fn transfer(&self, local: Local, window: Window, at: u32) -> Result<(), Error> {
-        let (size, length, is_read) =
-            (local.bytes().len(), window.length, matches!(local, Local::Get(_)));
-        match u32::try_from(size).ok().and_then(|size| at.checked_add(size)) {
-            None => return Err(Error::BeyondAnyWindow),
-            Some(end) if end > length => return Err(Error::PastTheEnd { size, at, length }),
-            Some(_) => {}
-        }
-        // An adapter shows no progress until a whole transfer is done.
-        let (patience, mut begun) = (self.timeout + Duration::from_secs(size as u64 >> 20), None);
-        self.wait_for_peer(patience, |connection| {
-            let session = &mut connection.session;
-            match (begun, session.obstacle()) {
-                (None, Some(obstacle)) => return Some(Err(obstacle)),
-                (None, None) if size == 0 => return Some(Ok(())),
-                (None, None) if is_read && session.reads >= session.terms.reads.into() => {
-                    return None;
-                }
-                (None, None) => {
-                    match connection.begin_transfer(Access::transfer(local, window.place(at))) {
-                        Ok(number) => begun = Some(number),
-                        Err(error) => return Some(Err(error)),
-                    }
-                }
-                (Some(_), _) => {}
-            }
-            let session = &mut connection.session;
-            Some(match session.outcomes.remove(&begun?)? {
-                // Once closing has begun, a read ends without its data.
-                Ok(()) if !(is_read && session.is_closing) => Ok(()),
-                Err(Fault::Refused(refusal)) if !session.is_closing => Err(Error::Refused(refusal)),
-                _ => Err(session.obstacle().unwrap_or(error::Error::OutOfMemory.into())),
-            })
-        })
-    }
-
     /// Waits for something that needs no call of the peer's. It cannot be withdrawn, so when nothing
     /// has moved for `patience` the connection ends, and with it the channel's use of memory.
-    fn wait_for_peer<T>(
+    pub(super) fn wait_for_peer<T>(
         &self,
         patience: Duration,
         mut attempt: impl FnMut(&mut Connection) -> Option<Result<T, Error>>,
@@ -261,28 +260,5 @@ impl Endpoint {
             })
         });
         outcome.expect("only a time-out gives nothing")
-    }
-}
-
-impl Connection {
-    /// Gives the number under which the outcome will be.
-    fn begin_transfer(&mut self, access: Access<'_>) -> Result<u64, Error> {
-        let (session, is_read) = (&mut self.session, matches!(access, Access::Get(..)));
-        session
-            .outcomes
-            .try_reserve(session.transfers + 1)
-            .map_err(|_| error::Error::OutOfMemory)?;
-        let number = session.transfers_begun;
-        session.transfers_begun += 1;
-        session.transfers += 1;
-        session.reads += usize::from(is_read);
-        if let Err(fault) =
-            self.link.post(access.into(), Token::Transfer { number, is_read }, session)
-        {
-            rma::Handler::completed(session, Token::Transfer { number, is_read }, Err(fault));
-        }
-        self.has_changed = true;
-        self.link.flush();
-        Ok(number)
     }
 }

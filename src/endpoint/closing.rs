@@ -30,6 +30,8 @@ impl Endpoint {
         let connection = &mut *self.lock();
         if !std::mem::replace(&mut connection.session.is_closing, true) {
             connection.session.incoming.clear();
+            let has_messages = !connection.session.outgoing.is_empty();
+            connection.session.transfers.stop_for_close(has_messages);
             connection.link.discard_outputs();
             connection.restart_stall_clock();
             connection.has_changed = true;

@@ -180,6 +180,7 @@ impl Client for Endpoints {
     }
 
     fn connected(&self, Connection { peer, link, session, .. }: &mut Connection, _: bool) {
+        session.windows.start_generation(link, session.reporter.transport.is_some());
         session.reporter.connected(link.transport().unwrap_or_default());
         session.backlog.take().into_iter().for_each(|backlog| backlog.mark_connected(*peer));
     }

@@ -4,6 +4,7 @@ use std::io;
 use std::net::SocketAddr;
 
 use super::messages::Amount;
+use super::transfers::MOST_TRANSFERS;
 use crate::error::{self, Fault, OsError, PinFailure, Refusal, SetupError};
 
 /// Why a call on an endpoint or a listener failed.
@@ -31,14 +32,28 @@ pub enum Error {
         "a message of {size} bytes exceeds the limit of {limit} (max_message_size, at either end)"
     )]
     TooLong { size: usize, limit: u32 },
-    #[error("{size} bytes at {at} do not fit a window of {length}")]
-    PastTheEnd { size: usize, at: u32, length: u32 },
-    #[error("the size or the offset is negative or too large: a window has fewer than 4 GiB")]
-    BeyondAnyWindow,
+    #[error("{size} bytes at {at} do not fit a {what} of {length}")]
+    PastTheEnd { size: u64, at: u64, what: &'static str, length: u64 },
+    #[error(
+        "the size or the offset is negative or too large: this call reaches fewer than 4 GiB, and \
+         photon_window_register64 and the calls with pieces reach more"
+    )]
+    Beyond32Bits,
+    #[error("a window cannot have a right that its region lacks")]
+    BeyondRights,
+    #[error("the transfer was cancelled")]
+    Cancelled,
+    #[error("this endpoint has {MOST_TRANSFERS} transfers already: wait for some of them first")]
+    TooManyTransfers,
     #[error("the access was refused: {}", explain_refusal(*.0))]
     Refused(Refusal),
     #[error("the range is unmapped, or protected against the rights that it is to be lent with")]
     Protected,
+}
+
+impl Error {
+    /// That of a wait for a transfer which is still under way.
+    pub const TRANSFER_TIMED_OUT: Self = Self::TimedOut("the transfer to end");
 }
 
 impl From<io::Error> for Error {

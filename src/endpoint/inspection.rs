@@ -9,7 +9,7 @@ pub(super) fn describe_peer(Connection { link, session, .. }: &Connection, page:
     page.peer(session.reporter.peer());
     page.operations(link, |token| match token {
         Token::Message => "a send",
-        Token::Transfer { .. } => "of a window",
+        Token::Transfer(_) => "of a window",
         Token::Credit | Token::Goodbye => "the library's own",
     });
     if let Some(blocked) = session.outgoing.obstacle() {

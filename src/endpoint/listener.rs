@@ -3,7 +3,8 @@
 use std::collections::VecDeque;
 use std::mem;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use super::connect::parse;
@@ -11,7 +12,7 @@ use super::terms::Side;
 use super::{Context, Endpoint, Error, Logger, Options};
 use crate::PeerId;
 use crate::error::{Context as _, OsError, SetupError};
-use crate::rma::{self, Client};
+use crate::rma::{self, Client, ReadyFd};
 use crate::settings::Settings;
 use crate::sys::lock::Mutex;
 use crate::sys::ports::listen_on_each;
@@ -43,6 +44,8 @@ pub struct Backlog {
     pub side: Side,
     clients: Mutex<Clients>,
     waiters: WaitQueue,
+    /// Once the program has asked for it. It changes under the lock of the clients.
+    descriptor: OnceLock<ReadyFd>,
 }
 
 #[derive(Default)]
@@ -62,9 +65,16 @@ impl Backlog {
     }
 
     pub fn mark_connected(&self, id: PeerId) {
-        let Clients { arriving, connected, .. } = &mut *self.clients.lock();
-        connected.extend(arriving.extract_if(.., |other| *other == id));
+        let clients = &mut *self.clients.lock();
+        clients.connected.extend(clients.arriving.extract_if(.., |other| *other == id));
+        self.update_descriptor(clients);
         self.waiters.wake_regardless();
+    }
+
+    fn update_descriptor(&self, clients: &Clients) {
+        if let Some(fd) = self.descriptor.get() {
+            fd.set(clients.is_closed || !clients.connected.is_empty());
+        }
     }
 
     pub fn mark_failed(&self, id: PeerId) {
@@ -114,8 +124,8 @@ impl Listener {
             needs_unix.then(|| endpoints.unix_id(ADMISSION)).transpose()?.unwrap_or_default();
         let side = Side::new(options, &settings, transports, unix_id);
         let admission = Admission { stay: ADMISSION.stay.min(settings.timeout), ..ADMISSION };
-        let backlog =
-            Arc::new(Backlog { side, clients: Mutex::default(), waiters: WaitQueue::default() });
+        let (clients, waiters, descriptor) = Default::default();
+        let backlog = Arc::new(Backlog { side, clients, waiters, descriptor });
         let id = rma::with_wireup(endpoints, |wireup, _| {
             let id = wireup.listen(sockets, backlog.side.credentials(), admission);
             id.inspect(|&id| drop(endpoints.listeners.lock().insert(id, backlog.clone())))
@@ -136,15 +146,34 @@ impl Listener {
     /// The client that has been connected for longest and not yet been taken.
     pub fn accept(&self, timeout: Option<Duration>) -> Result<Endpoint, Error> {
         let endpoints = &*self.context.0;
-        let taken = rma::poll_until(endpoints, &self.backlog.waiters, timeout, |_| {
+        let take = |_| {
             let clients = &mut *self.backlog.clients.lock();
             let oldest = clients.connected.pop_front();
+            self.backlog.update_descriptor(clients);
             if oldest.is_some() && clients.is_full {
                 endpoints.worker().wakeup().interrupt();
             }
             oldest.map(Ok).or(clients.is_closed.then_some(Err(Error::Closed("listener"))))
-        });
+        };
+        // Polling would make the progress thread stand by, and an event loop depends on that thread.
+        let taken = match timeout == Some(Duration::ZERO) && self.backlog.descriptor.get().is_some()
+        {
+            true => take(false),
+            false => rma::poll_until(endpoints, &self.backlog.waiters, timeout, take),
+        };
         Ok(Endpoint::new(self.context.clone(), taken.ok_or(Error::TimedOut("a client"))??))
+    }
+
+    /// A descriptor that is readable for as long as [`accept`](Self::accept) would not wait.
+    pub fn fd(&self) -> Result<BorrowedFd<'_>, Error> {
+        let Backlog { clients, descriptor, .. } = &*self.backlog;
+        if let Some(fd) = descriptor.get() {
+            return Ok(fd.as_fd());
+        }
+        let (made, clients) = (ReadyFd::new()?, clients.lock());
+        let fd = descriptor.get_or_init(|| made);
+        self.backlog.update_descriptor(&clients);
+        Ok(fd.as_fd())
     }
 
     /// Gives the port up, and closes the connections that have not been taken.
@@ -155,6 +184,7 @@ impl Listener {
         let closed = Clients { is_closed: true, ..Clients::default() };
         let Clients { arriving, failed, connected, .. } =
             mem::replace(&mut *self.backlog.clients.lock(), closed);
+        self.backlog.update_descriptor(&self.backlog.clients.lock());
         self.backlog.waiters.wake_regardless();
         arriving.into_iter().chain(failed).chain(connected).for_each(|id| endpoints.release(id));
         endpoints.log.deliver_for(self.logger());

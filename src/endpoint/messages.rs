@@ -137,13 +137,21 @@ impl Outgoing {
         self.allowance.check().err().filter(|_| self.depth > 0)
     }
 
+    /// How many the channel has yet to take.
+    fn queued(&self) -> usize {
+        self.lengths.len() - self.ends.len() - self.unmarked
+    }
+
+    /// Fails unless the limits of both ends allow another message.
+    pub fn check_room(&self) -> Result<(), Blocked> {
+        self.allowance.check()?;
+        if self.queued() < self.depth { Ok(()) } else { Err(Blocked::SendDepth) }
+    }
+
     /// Makes sure that a message of `len` bytes can be [added](Self::add).
     pub fn reserve(&mut self, len: usize) -> Result<(), Blocked> {
-        self.allowance.check()?;
-        let queued = self.lengths.len() - self.ends.len() - self.unmarked;
-        if queued >= self.depth {
-            return Err(Blocked::SendDepth);
-        }
+        self.check_room()?;
+        let queued = self.queued();
         let has_room = may_allocate(len, queued)
             && self.lengths.try_reserve(1).and(self.ends.try_reserve(queued + 1)).is_ok();
         if has_room { Ok(()) } else { Err(Blocked::Memory) }
@@ -223,6 +231,10 @@ impl Incoming {
 
     pub fn len(&self) -> usize {
         self.queue.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.queue.is_empty()
     }
 
     /// Fails unless the peer may send a message of `len` bytes, and it can be kept.

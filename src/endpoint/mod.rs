@@ -5,6 +5,7 @@
 
 #![forbid(unsafe_code)]
 
+mod access;
 mod calls;
 mod closing;
 mod connect;
@@ -15,18 +16,25 @@ mod inspection;
 mod listener;
 mod messages;
 mod options;
+mod readiness;
+mod registration;
 mod report;
 mod session;
 mod terms;
 #[cfg(test)]
 mod tests;
+mod transfers;
 mod window;
 
+pub use self::access::Request;
 pub use self::calls::Endpoint;
 pub use self::context::Context;
 pub use self::error::Error;
 pub use self::listener::Listener;
 pub use self::options::{Logger, Options};
+pub use self::readiness::Interest;
+pub use self::registration::Registration;
+pub use self::transfers::TransferId;
 pub use self::window::{ByteOrder, Window};
 
 type Connection = crate::rma::Connection<session::Session>;

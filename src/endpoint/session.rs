@@ -2,20 +2,20 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
 use zerocopy::little_endian::U64;
 
 use super::listener::Backlog;
 use super::messages::{Amount, Blocked, Incoming, Outgoing};
 use super::report::{Ending, Reporter, Stall};
 use super::terms::Terms;
+use super::transfers::{TransferId, Transfers};
 use super::window::Windows;
-use super::{Connection, Error, exit};
+use super::{Connection, Error, Interest, exit};
 use crate::PeerId;
 use crate::error::{Fault, PathCause, PathFailure, Refusal};
 use crate::memory::{Region, Right};
 use crate::rma::{
-    self, Counters, Data, Handler, Link, Message, Operation, Queued, Received, Status,
+    self, Counters, Data, Handler, Link, Message, Operation, Queued, ReadyFd, Received, Status,
 };
 use crate::sys::bytes::Source;
 
@@ -28,11 +28,8 @@ const CREDIT: u8 = 2;
 pub enum Token {
     Message,
     Credit,
-    /// The read or the write with this number.
-    Transfer {
-        number: u64,
-        is_read: bool,
-    },
+    /// A read or a write.
+    Transfer(TransferId),
     Goodbye,
 }
 
@@ -47,12 +44,9 @@ pub struct Session {
     /// One credit at a time waits for the link, or a peer that never reads could make them pile up.
     is_credit_queued: bool,
     pub windows: Windows,
-    /// How many transfers have ever begun, and how many are under way, in all and as reads.
-    pub transfers_begun: u64,
-    pub transfers: usize,
-    pub reads: usize,
-    /// By number, until their callers take them.
-    pub outcomes: FxHashMap<u64, Result<(), Fault>>,
+    pub transfers: Transfers,
+    /// Those that the program has asked for, each with what makes it readable.
+    pub descriptors: Vec<(Interest, Arc<ReadyFd>)>,
     /// The listener that has admitted it, until it is connected.
     pub backlog: Option<Arc<Backlog>>,
     pub id: PeerId,
@@ -145,7 +139,7 @@ impl Connection {
         }
         if !self.session.is_closing && self.has_just_stalled(self.session.reporter.timeout) {
             let session = &mut self.session;
-            session.reporter.stalled(session.outgoing.undelivered(), session.transfers);
+            session.reporter.stalled(session.outgoing.undelivered(), session.transfers.under_way);
             session.is_stall_reported = true;
         }
     }
@@ -199,11 +193,7 @@ impl Handler for Session {
         match token {
             Token::Message if outcome.is_ok() => self.outgoing.note_sent(),
             Token::Credit => self.is_credit_queued = false,
-            Token::Transfer { number, is_read } => {
-                self.transfers -= 1;
-                self.reads -= usize::from(is_read);
-                self.outcomes.insert(number, outcome);
-            }
+            Token::Transfer(id) => self.transfers.complete(id, outcome),
             Token::Message | Token::Goodbye => {}
         }
     }
@@ -285,14 +275,20 @@ impl rma::Session for Session {
 
     fn complete_counters(&self, of_link: Counters) -> Counters {
         Counters {
-            posted: self.sends + self.transfers_begun,
+            posted: self.sends + self.transfers.begun,
             failed: self.failed,
-            live: (self.transfers + self.outcomes.len()) as u64,
+            live: self.transfers.live() as u64,
             taken: self.incoming.taken,
             untaken: self.incoming.len() as u64,
             ..of_link
         }
     }
 
-    fn trim(&mut self, _: usize) {}
+    fn before_unlock(&self) {
+        self.update_descriptors();
+    }
+
+    fn trim(&mut self, keep: usize) {
+        self.transfers.trim(keep);
+    }
 }

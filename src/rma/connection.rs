@@ -33,6 +33,10 @@ pub trait Session: Handler + Send + Sized + 'static {
     /// but [`Status::UNCONFIRMED`].
     fn summary(&self) -> (Status, u32);
 
+    /// Runs whenever its peer's lock is about to be released, but for a brief use.
+    #[inline(always)]
+    fn before_unlock(&self) {}
+
     /// Turns [`Link::advances`] into a number that changes whenever its operations move.
     fn advances(&self, of_link: u64) -> u64;
 

@@ -185,6 +185,7 @@ impl<S: Session> Drop for Locked<'_, S> {
     fn drop(&mut self) {
         let (connection, Notifier { worker, peer, change }) =
             (&mut *self.connection, &mut self.notifier);
+        connection.session.before_unlock();
         let (mut status, live) = connection.session.summary();
         status |= connection.link.status();
         if thread::panicking() && !BEGAN_UNWINDING.get() {

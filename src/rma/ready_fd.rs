@@ -41,6 +41,11 @@ impl ReadyFd {
         }
     }
 
+    /// Makes it readable or not, for a condition that changes only under a lock which the caller holds.
+    pub fn set(&self, is_ready: bool) {
+        self.change(is_ready, if is_ready { Doorbell::ring } else { Doorbell::clear });
+    }
+
     fn change(&self, is_raised: bool, act: fn(&Doorbell)) {
         if self.is_raised.load(Relaxed) != is_raised {
             let _changing = self.changing.lock();

@@ -439,6 +439,10 @@ pub trait Channel: Send {
         None
     }
 
+    /// On a channel that binds windows, only keys with this id are for its adapter. Until this is
+    /// called, none is.
+    fn set_window_generation(&mut self, _id: u64) {}
+
     /// Whether the latest window has yet to take effect.
     fn is_binding(&self) -> bool {
         false

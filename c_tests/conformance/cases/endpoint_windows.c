@@ -10,13 +10,8 @@
 
 static photonEndpoint endpoint;
 
-/* Collective: the client lends its `range`, and both learn the window. */
 static window share(buffer range, int rights) {
-    if (my_rank == SERVER)
-        return receive_window(endpoint);
-    window lent = lend(endpoint, range, rights);
-    send_window(endpoint, lent);
-    return lent;
+    return share_window(endpoint, range, rights);
 }
 
 static void check_refused(int result) {
@@ -222,19 +217,6 @@ CASE(constant_memory_is_lent_only_for_reading, BETWEEN_TWO) {
     OK(photon_endpoint_close(endpoint));
 }
 
-/* Collective: messages and windows work both ways. */
-static void check_pair_carries_on(void) {
-    buffer bytes = fill(new_unregistered(MEDIUM), pattern(my_rank, 0));
-    window lent = share(bytes, BOTH_RIGHTS);
-    if (my_rank == SERVER) {
-        OK(try_read(endpoint, bytes, lent, 0));
-        send_bytes(endpoint, bytes);
-    } else {
-        receive_bytes(endpoint, bytes);
-    }
-    check_pattern(bytes, pattern(CLIENT, 0));
-}
-
 CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OWNER_CHECKS) {
     enum { PAGES = 600, GUARD = 300 };
     const size_t page = getpagesize(), guard = GUARD * page;
@@ -253,7 +235,7 @@ CASE(guard_page_at_either_end_fails_only_the_accesses_that_reach_it, OWNER_CHECK
         OK(try_write(endpoint, slice(sound, 0, guard), guarded, 0));
         OK(try_read(endpoint, slice(sound, 0, page), guarded, guard + page));
     }
-    check_pair_carries_on();
+    check_pair_carries_on(endpoint);
 }
 
 CASE(lending_touches_no_page, OWNER_CHECKS) {
@@ -290,7 +272,7 @@ CASE(refused_and_overtaken_accesses_fail_alone, OWNER_CHECKS) {
             OK(photon_window_deregister(endpoint, &lent));
             blank(range);
         }
-        check_pair_carries_on();
+        check_pair_carries_on(endpoint);
         if (my_rank == CLIENT)
             check_blank(range);
     }

@@ -99,6 +99,36 @@ window receive_window(photonEndpoint endpoint) {
     return lent;
 }
 
+window share_window(photonEndpoint endpoint, buffer range, int rights) {
+    if (my_rank == SERVER)
+        return receive_window(endpoint);
+    window lent = lend(endpoint, range, rights);
+    send_window(endpoint, lent);
+    return lent;
+}
+
+void check_pair_carries_on(photonEndpoint endpoint) {
+    buffer bytes = fill(new_unregistered(MEDIUM), pattern(my_rank, 0));
+    window lent = share_window(endpoint, bytes, BOTH_RIGHTS);
+    if (my_rank == SERVER) {
+        OK(try_read(endpoint, bytes, lent, 0));
+        send_bytes(endpoint, bytes);
+    } else {
+        receive_bytes(endpoint, bytes);
+    }
+    check_pattern(bytes, pattern(CLIENT, 0));
+}
+
+photon_transfer post_whole(photonEndpoint endpoint, bool is_write, buffer local, window remote,
+                           uint64_t at) {
+    const struct photon_piece_t whole = {0, at, local.size};
+    uint8_t *bytes = bytes_of(local);
+    photon_transfer transfer;
+    OK(is_write ? photon_window_post_write(endpoint, bytes, local.size, &remote, &whole, 1, &transfer)
+                : photon_window_post_read(endpoint, bytes, local.size, &remote, &whole, 1, &transfer));
+    return transfer;
+}
+
 int try_write(photonEndpoint endpoint, buffer from, window remote, uint32_t at) {
     return photon_window_write(endpoint, bytes_of(from), from.size, &remote, at);
 }

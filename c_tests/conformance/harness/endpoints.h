@@ -43,6 +43,16 @@ window lend(photonEndpoint endpoint, buffer range, int rights);
 void send_window(photonEndpoint endpoint, window lent);
 window receive_window(photonEndpoint endpoint);
 
+/* Collective, between two: the client lends its `range`, and both learn the window. */
+window share_window(photonEndpoint endpoint, buffer range, int rights);
+
+/* Collective, between two: messages and windows work both ways. */
+void check_pair_carries_on(photonEndpoint endpoint);
+
+/* Posts one piece: all of `local`, and as much of the window from byte `at` on. */
+photon_transfer post_whole(photonEndpoint endpoint, bool is_write, buffer local, window remote,
+                           uint64_t at);
+
 int try_write(photonEndpoint endpoint, buffer from, window remote, uint32_t at);
 int try_read(photonEndpoint endpoint, buffer into, window remote, uint32_t at);
 

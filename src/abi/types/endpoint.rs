@@ -17,6 +17,16 @@ pub const PHOTON_WINDOW_BIG_ENDIAN: c_int = 1;
 /// How many wire bytes a window has.
 pub const PHOTON_WINDOW_WIRE_SIZE: c_int = 16;
 
+/// For `photon_endpoint_fd`: a message is waiting to be received.
+pub const PHOTON_ENDPOINT_RECV: c_int = 1;
+/// A send would not wait.
+pub const PHOTON_ENDPOINT_SEND: c_int = 2;
+/// A posted transfer has ended, and has yet to be freed by a test, a wait or a cancel.
+pub const PHOTON_ENDPOINT_TRANSFER: c_int = 4;
+
+/// Names a posted read or write of one endpoint. It is never 0.
+pub type photon_transfer = u64;
+
 /// For the log callback: a call has failed.
 pub const PHOTON_LOG_ERROR: c_int = 1;
 /// Something works, but probably not as intended, or a connection has broken.
@@ -30,9 +40,9 @@ pub const PHOTON_LOG_INFO: c_int = 3;
 pub struct photon_window_t {
     /// Where it starts, as its owner counts.
     pub offset: u64,
-    /// Admits to it.
+    /// The key that the peer must show to use it.
     pub token: u32,
-    /// How many bytes it has.
+    /// How many bytes it has, or all ones from 4 GiB on.
     pub length: u32,
 }
 
@@ -50,7 +60,7 @@ pub struct photon_endpoint_options_t {
     pub receive_depth: u32,
     /// The longest message (1 MiB). The lower of the two ends' limits holds for both.
     pub max_message_size: u32,
-    /// The window reads that may be under way in each direction (16, at most 255). The lower of the
+    /// The blocking reads that may be under way in each direction (16, at most 255). The lower of the
     /// two ends' limits holds, and further reads wait.
     pub max_reads: u32,
     /// How long the peer may be silent when it owes an answer (`PHOTON_TIMEOUT`).

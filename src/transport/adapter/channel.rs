@@ -54,14 +54,27 @@ pub struct AdapterChannel {
     terms: Terms,
     sent: u32,
     is_binding: bool,
+    /// See [`Channel::set_window_generation`].
+    window_generation: Option<u64>,
     failed_at: Option<Instant>,
     pub dedicated: Option<Dedicated>,
 }
 
 impl AdapterChannel {
     pub fn new(queue: SendQueue, receiver: ReceiveQueue, terms: Terms) -> Self {
-        let (transfers, sent, is_binding, failed_at, dedicated) = Default::default();
-        Self { queue, transfers, receiver, terms, sent, is_binding, failed_at, dedicated }
+        let (transfers, sent, is_binding, window_generation, failed_at, dedicated) =
+            Default::default();
+        Self {
+            queue,
+            transfers,
+            receiver,
+            terms,
+            sent,
+            is_binding,
+            window_generation,
+            failed_at,
+            dedicated,
+        }
     }
 
     fn frame_len(&self) -> usize {
@@ -250,7 +263,10 @@ impl Channel for AdapterChannel {
     }
 
     fn reach(&self, key: Key) -> Reach {
-        let has_key = key != Key::NONE && key.adapter_key() != Key::UNPINNED;
+        let has_key = match self.queue.capacity.has_windows {
+            true => self.window_generation == Some(key.id),
+            false => key != Key::NONE && key.adapter_key() != Key::UNPINNED,
+        };
         if self.queue.capacity.is_direct && has_key { Reach::Direct } else { Reach::Frames }
     }
 
@@ -287,6 +303,10 @@ impl Channel for AdapterChannel {
             .has_windows
             .then(|| self.queue.driver.bind_window(extent, permission))?;
         Some(window.inspect(|window| self.is_binding = window.is_pending))
+    }
+
+    fn set_window_generation(&mut self, id: u64) {
+        self.window_generation = Some(id);
     }
 
     fn is_binding(&self) -> bool {
