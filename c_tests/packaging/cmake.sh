@@ -2,7 +2,7 @@
 # Tests of find_package(Photon), for run.sh.
 # shellcheck disable=SC2154 # run.sh sets the variables.
 
-# cmake_builds_against PREFIX: the project's own tests run the demo, linked in each way.
+# cmake_builds_against PREFIX: the project's own tests run its program, linked in each way.
 cmake_builds_against() {
   local objects
   objects=$(mktemp -d -p "$scratch")
