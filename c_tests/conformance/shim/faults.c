@@ -28,7 +28,8 @@ bool are_completions_withheld(void) {
 }
 
 void inject_into_request(struct ibv_send_wr *request) {
-    bool is_rdma = request->opcode == IBV_WR_RDMA_WRITE || request->opcode == IBV_WR_RDMA_READ;
+    bool is_rdma = request->opcode == IBV_WR_RDMA_WRITE ||
+                   request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM || request->opcode == IBV_WR_RDMA_READ;
     if (is_rdma && next_remote_key)
         request->wr.rdma.rkey = atomic_exchange(&next_remote_key, 0);
     if (request->num_sge == 0 || request->send_flags & IBV_SEND_INLINE)

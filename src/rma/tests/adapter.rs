@@ -9,7 +9,7 @@ use crate::transport::adapter::Capacity;
 use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE};
 use crate::transport::{AnyChannel, LAST_WORD};
 
-const UNORDERED: Capacity = Capacity { in_order: false, ..RELIABLE };
+const UNORDERED: Capacity = Capacity { in_order: false, has_immediates: false, ..RELIABLE };
 
 impl Wire for Mocks {
     fn step(&self, side: usize) -> bool {
@@ -99,7 +99,7 @@ fn after_a_failure_every_operation_has_ended_and_no_memory_is_touched() {
 #[test]
 fn an_id_that_is_still_on_its_way_when_its_put_completes_counts_as_unconfirmed() {
     let mut pair = pair(Capacity { depth: 16, ..RELIABLE }, 0);
-    let id = Message { kind: 0, word: 0, body: Data::EMPTY, is_flushed: true, is_overdue: false };
+    let id = Message { kind: 0, word: !0, body: Data::EMPTY, is_flushed: true, is_overdue: false };
     pair.ends[0].post(0, Operation { access: put(0, 8), message: Some(id) });
     while pair.ends[0].recorder.completions.is_empty() {
         assert!(pair.wire.step(0));

@@ -22,8 +22,8 @@ const TRANSFERS: usize = 512;
 
 const VERBS: Capacity =
     Capacity { depth: 64, longest_inline: 188, longest_transfer: 1 << 30, ..RELIABLE };
-const EFA: Capacity = Capacity { depth: 128, longest_inline: 32, in_order: false, ..VERBS };
-const CXI: Capacity = Capacity { depth: 128, longest_inline: 192, in_order: false, ..VERBS };
+const EFA: Capacity = Capacity { depth: 128, longest_inline: 32, in_order: false, has_immediates: false, ..VERBS };
+const CXI: Capacity = Capacity { longest_inline: 192, ..EFA };
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stream {

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 use zerocopy::{Immutable, IntoBytes};
 
 use super::completion_queue::ChannelKey;
+use super::immediate::Previous;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::transfers::Transfers;
@@ -53,6 +54,7 @@ pub struct AdapterChannel {
     receiver: ReceiveQueue,
     terms: Terms,
     sent: u32,
+    previous: Previous,
     is_binding: bool,
     /// See [`Channel::set_window_generation`].
     window_generation: Option<u64>,
@@ -62,7 +64,7 @@ pub struct AdapterChannel {
 
 impl AdapterChannel {
     pub fn new(queue: SendQueue, receiver: ReceiveQueue, terms: Terms) -> Self {
-        let (transfers, sent, is_binding, window_generation, failed_at, dedicated) =
+        let (transfers, sent, previous, is_binding, window_generation, failed_at, dedicated) =
             Default::default();
         Self {
             queue,
@@ -70,6 +72,7 @@ impl AdapterChannel {
             receiver,
             terms,
             sent,
+            previous,
             is_binding,
             window_generation,
             failed_at,
@@ -107,7 +110,7 @@ impl AdapterChannel {
     #[cold]
     fn make_room(&mut self) -> bool {
         self.post();
-        self.queue.has_room()
+        self.queue.has_room() && self.receiver.completions.failure.is_none()
     }
 
     #[inline(never)]
@@ -152,17 +155,20 @@ impl Channel for AdapterChannel {
     }
 
     fn send(&mut self, header: Header, body: Source<'_>) -> bool {
-        let has_room = (self.queue.has_room() || self.make_room())
-            && !self.transfers.is_staging()
-            && self.receiver.completions.failure.is_none();
-        if has_room {
+        if self.transfers.is_staging() || self.receiver.completions.failure.is_some() {
+            return false;
+        }
+        if !(body.is_empty() && self.queue.stage_immediate(|| self.previous.abbreviate(header))) {
+            if !(self.queue.has_room() || self.make_room()) {
+                return false;
+            }
             match self.receiver.is_shared() {
                 true => self.stage_addressed(header.into(), body),
                 false => self.queue.stage_frame(&WireHeader::from(header), body),
             }
-            self.sent = self.sent.wrapping_add(1);
         }
-        has_room
+        (self.sent, self.previous) = (self.sent.wrapping_add(1), header.into());
+        true
     }
 
     fn flush(&mut self, _: bool) -> bool {

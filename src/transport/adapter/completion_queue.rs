@@ -16,9 +16,18 @@ use crate::memory::Pin;
 use crate::sys::lock::Mutex;
 use crate::transport::Signal;
 
+/// A frame that has taken a receive buffer.
+#[derive(Clone, Copy)]
+pub enum Arrival {
+    /// It is in the buffer.
+    Sent(Filled),
+    /// See [`immediate`](super::immediate).
+    Immediate(u32),
+}
+
 /// A receive buffer with a frame in it.
 #[derive(Clone, Copy)]
-pub struct Arrival {
+pub struct Filled {
     pub index: u16,
     pub len: u16,
 }

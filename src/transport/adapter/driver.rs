@@ -79,6 +79,9 @@ pub struct Work {
     pub bytes: Source<'static>,
     /// The key of the pin around the bytes, or `None` if they are to go inline.
     pub key: Option<u64>,
+    /// A write with this also takes one of the peer's receive buffers, and is reported there as
+    /// [`Event::Notified`].
+    pub immediate: Option<u32>,
     /// Whether its success must be reported. Failure always is. Where work is not
     /// [in order](Capacity::in_order), all is signalled but inline sends, which are done once
     /// taken.
@@ -108,6 +111,9 @@ pub enum Event {
     },
     /// The next of a queue's own receive buffers, which has this index, holds so many bytes.
     Arrived(QueueId, u16, u16),
+    /// A write has landed, with this immediate data. It has taken the next of the queue's own
+    /// receive buffers, and left that untouched.
+    Notified(QueueId, u32),
     /// The work in this slot of a queue has succeeded.
     Done(QueueId, u8),
     /// A queue's pending [`MemoryWindow`] has taken effect.
@@ -139,6 +145,8 @@ pub struct Capacity {
     pub longest_ordered: usize,
     /// Nor does such a read.
     pub orders_reads: bool,
+    /// A write may have [immediate data](Work::immediate).
+    pub has_immediates: bool,
     /// The peer's keys are [windows](Queue::bind_window), which may allow writing but not reading.
     pub has_windows: bool,
     /// The peer's keys mean something to the adapters. Otherwise only frames are sent.

@@ -38,6 +38,7 @@ pub const RELIABLE: Capacity = Capacity {
     in_order: true,
     longest_ordered: 0,
     orders_reads: true,
+    has_immediates: true,
     has_windows: false,
     is_direct: true,
 };
@@ -85,7 +86,7 @@ impl Network {
             |it: &Flight| matches!(it.work.action, Action::Write(_)) && is_short(&it.work);
         match &flights[position].work {
             _ if in_order && position > 0 => false,
-            Work { action: Action::Send, .. } => {
+            Work { action: Action::Send, .. } | Work { immediate: Some(_), .. } => {
                 let theirs = &self.sides[1 - from];
                 !theirs.receives.is_empty() || (in_order && theirs.queue.is_none())
             }
@@ -147,6 +148,10 @@ impl Network {
                     return true;
                 }
             }
+        }
+        if let Some((immediate, queue)) = work.immediate.zip(theirs.queue) {
+            theirs.filled.push_back(theirs.receives.pop_front().unwrap());
+            theirs.events.push_back((Event::Notified(queue, immediate), 0));
         }
         ours.events.extend(work.signalled.then_some((Event::Done(queue, work.slot), *number)));
         ours.flights.remove(position);

@@ -11,6 +11,7 @@ mod channel;
 mod completion_queue;
 mod connecting;
 mod driver;
+mod immediate;
 #[cfg(test)]
 pub mod mock;
 mod receive_queue;
@@ -29,7 +30,7 @@ use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::buffers::Buffers;
-use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions};
+use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions, Filled};
 use self::connecting::ConnectingChannel;
 pub use self::driver::{
     Action, Adapter, Capacity, DEEPEST_QUEUE, Event, FLUSHED, Queue, QueueId, Receive, Target,
@@ -194,13 +195,13 @@ impl AdapterTransport {
                 it.deliver(|channel_key| channel_key.queue() == id, write)
             });
         };
+        let arrive = |id, arrival| to_queue(id, &|it| it.arrivals.push_back(arrival));
         match event {
             Event::Received { index, len } => {
-                self.dispatch_shared(Arrival { index, len: len.min(self.buffer_size) as u16 })
+                self.dispatch_shared(Filled { index, len: len.min(self.buffer_size) as u16 })
             }
-            Event::Arrived(id, index, len) => {
-                to_queue(id, &|completions| completions.arrivals.push_back(Arrival { index, len }))
-            }
+            Event::Arrived(id, index, len) => arrive(id, Arrival::Sent(Filled { index, len })),
+            Event::Notified(id, immediate) => arrive(id, Arrival::Immediate(immediate)),
             Event::Done(id, slot) => _ = self.deliver(id.peer(), |it| it.deliver_done(id, slot)),
             Event::Bound(id) => to_queue(id, &|completions| completions.is_bound = true),
             Event::Failed(id, fault) => to_queue(id, &|completions| completions.fail(fault)),
@@ -215,15 +216,15 @@ impl AdapterTransport {
     }
 
     /// Gives a frame in a shared buffer to the channel whose key it shows, or else drops it.
-    fn dispatch_shared(&self, arrival: Arrival) {
+    fn dispatch_shared(&self, filled: Filled) {
         let Some(shared) = &self.shared else { return };
-        let is_delivered = Address::split_off(shared.frame(arrival)).is_some_and(|(address, _)| {
+        let is_delivered = Address::split_off(shared.frame(filled)).is_some_and(|(address, _)| {
             let shown = ChannelKey(address.channel_key.get());
-            let write = |completions: &mut Completions| completions.arrivals.push_back(arrival);
+            let write = |it: &mut Completions| it.arrivals.push_back(Arrival::Sent(filled));
             self.deliver(shown.queue().peer(), |it| it.deliver(|key| key == shown, write))
         });
         if !is_delivered {
-            shared.repost([arrival.index].into_iter(), &*self.adapter);
+            shared.repost([filled.index].into_iter(), &*self.adapter);
         }
     }
 

@@ -1,13 +1,15 @@
 //! The receiving side of a channel: its buffers, its completions, and the order of its frames.
 
+use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 
 use super::buffers::Buffers;
-use super::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions};
+use super::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions, Filled};
 use super::driver::{Queue, Receive};
+use super::immediate::Previous;
 use super::{AdapterTransport, Address, WINDOW};
 use crate::PeerId;
 use crate::error::{Fault, OsError, PinFailure};
@@ -53,6 +55,9 @@ pub struct ReceiveQueue {
     taken: usize,
     /// The number of the next frame.
     next: u32,
+    /// The frame before that one, and the one that was last looked at.
+    previous: Previous,
+    peeked: Cell<Previous>,
     /// Copies of the frames that arrived early, by number. If they kept their receive buffers, none
     /// might be left for the frames that they overtook.
     early: BTreeMap<u32, Vec<u8>>,
@@ -74,9 +79,9 @@ impl ReceiveQueue {
         let channel_key = completion_queue.open(index, u32::from_ne_bytes(random::bytes()?));
         let channel_key = channel_key.ok_or(Fault::Connect(OsError(libc::EISCONN)))?;
         let completions = Completions::with_room_for(transport.receive_count);
-        let (taken, next, early) = Default::default();
+        let (taken, next, previous, peeked, early) = Default::default();
         transport.channels.fetch_add(1, Relaxed);
-        Ok(Self { own, transport, completion_queue, channel_key, completions, taken, next, early })
+        Ok(Self { own, transport, completion_queue, channel_key, completions, taken, next, previous, peeked, early })
     }
 
     /// Its own buffers, for a queue that must be dropped before this is.
@@ -107,36 +112,47 @@ impl ReceiveQueue {
     }
 
     /// The number of the frame that is so many arrivals `ahead` of the next, and its bytes from the
-    /// header on.
-    #[inline]
-    fn arrival(&self, ahead: usize) -> Option<(u32, Source<'_>)> {
-        let arrival @ Arrival { index, len } =
-            *self.completions.arrivals.get(self.taken + ahead)?;
-        match (&self.own, &self.transport.shared) {
-            (Some(own), _) => {
-                let bytes = own.get(index.into()).as_source().part(0, len.into());
-                Some((self.next.wrapping_add(ahead as u32), bytes))
+    /// header on, if it is in a shared buffer.
+    fn shared_arrival(&self, ahead: usize) -> Option<(u32, Source<'_>)> {
+        let &Arrival::Sent(filled) = self.completions.arrivals.get(self.taken + ahead)? else {
+            return None;
+        };
+        Address::split_off(self.transport.shared.as_ref()?.frame(filled))
+            .map(|(address, rest)| (address.number.get(), rest))
+    }
+
+    /// The frame that is so many `ahead` of the next, if it and all before it have arrived in order.
+    #[inline(always)]
+    fn frame(&self, ahead: usize, previous: Previous) -> Option<Result<Frame<'_>, Fault>> {
+        let Some(own) = &self.own else {
+            let (number, bytes) = self.shared_arrival(ahead)?;
+            return (number == self.next.wrapping_add(ahead as u32)).then(|| parse(bytes));
+        };
+        Some(match *self.completions.arrivals.get(self.taken + ahead)? {
+            Arrival::Sent(Filled { index, len }) => {
+                parse(own.get(index.into()).as_source().part(0, len.into()))
             }
-            (None, shared) => Address::split_off(shared.as_ref()?.frame(arrival))
-                .map(|(address, rest)| (address.number.get(), rest)),
-        }
+            Arrival::Immediate(data) => Ok(Frame::whole(previous.expand(data), Source::EMPTY)),
+        })
     }
 
     #[inline]
     pub fn peek(&mut self) -> Result<Option<Frame<'_>>, Fault> {
         if self.is_shared() {
             self.set_early_frames_aside()?;
+            if self.early.contains_key(&self.next) {
+                return parse(self.early[&self.next][..].into()).map(Some);
+            }
         }
-        let early = self.early.get(&self.next).map(|copy| Source::from(&copy[..]));
-        match early.or_else(|| Some(self.arrival(0)?.1)) {
-            Some(bytes) => parse(bytes).map(Some).ok_or(Fault::Protocol("a frame is too short")),
+        match self.frame(0, self.previous) {
+            Some(frame) => frame.inspect(|it| self.peeked.set(it.header.into())).map(Some),
             None => self.completions.failure.map_or(Ok(None), Err),
         }
     }
 
     fn set_early_frames_aside(&mut self) -> Result<(), Fault> {
         while !self.early.contains_key(&self.next)
-            && let Some((number, bytes)) = self.arrival(0)
+            && let Some((number, bytes)) = self.shared_arrival(0)
             && number != self.next
         {
             let copy = bytes.to_vec();
@@ -154,14 +170,13 @@ impl ReceiveQueue {
     #[inline]
     pub fn advance(&mut self) {
         self.taken += usize::from(self.early.is_empty() || self.early.remove(&self.next).is_none());
-        self.next = self.next.wrapping_add(1);
+        (self.next, self.previous) = (self.next.wrapping_add(1), self.peeked.get());
     }
 
     /// The frames that have arrived in order, without taking any.
     pub fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
-        (0..).map_while(|ahead| {
-            let (number, bytes) = self.arrival(ahead)?;
-            parse(bytes).filter(|_| number == self.next.wrapping_add(ahead as u32))
+        (0..).scan(self.previous, |previous, ahead| {
+            self.frame(ahead, *previous)?.ok().inspect(|frame| *previous = frame.header.into())
         })
     }
 
@@ -185,15 +200,20 @@ impl ReceiveQueue {
     fn return_shared_buffers(&mut self) {
         if let Some(shared) = self.transport.shared.as_ref().filter(|_| self.taken > 0) {
             let taken = self.completions.arrivals.drain(..mem::take(&mut self.taken));
-            shared.repost(taken.map(|arrival| arrival.index), &*self.transport.adapter);
+            let indices = taken.filter_map(|arrival| match arrival {
+                Arrival::Sent(filled) => Some(filled.index),
+                Arrival::Immediate(_) => None,
+            });
+            shared.repost(indices, &*self.transport.adapter);
         }
     }
 }
 
 #[inline]
-fn parse(bytes: Source<'_>) -> Option<Frame<'_>> {
+fn parse(bytes: Source<'_>) -> Result<Frame<'_>, Fault> {
     let (header, body) = bytes.split(size_of::<WireHeader>().min(bytes.len()));
-    Some(Frame::whole(header.read::<WireHeader>()?.into(), body))
+    let header = header.read::<WireHeader>().ok_or(Fault::Protocol("a frame is too short"))?;
+    Ok(Frame::whole(header.into(), body))
 }
 
 impl Drop for ReceiveQueue {

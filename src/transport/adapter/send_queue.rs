@@ -102,7 +102,7 @@ impl SendQueue {
     #[inline(always)]
     pub fn stage(&mut self, action: Action, bytes: Source<'static>, key: Option<u64>) -> u64 {
         assert!(self.has_room());
-        self.staged.push(Work { slot: self.slot, action, bytes, key, signalled: false });
+        self.staged.push(Work { slot: self.slot, action, bytes, key, immediate: None, signalled: false });
         self.slot =
             if usize::from(self.slot) + 1 < self.capacity.depth { self.slot + 1 } else { 0 };
         (self.next, self.unsignalled) = (self.next + 1, self.unsignalled + 1);
@@ -122,6 +122,20 @@ impl SendQueue {
         self.frames |= 1 << self.slot;
         let key = (frame.len() > self.capacity.longest_inline).then(|| self.buffers.key());
         self.stage(Action::Send, frame.as_source(), key);
+    }
+
+    /// Sends a frame as the `immediate` data of the work that was staged last, if that is a write
+    /// with none and the frame has such a form. Says whether so.
+    #[inline]
+    pub fn stage_immediate(&mut self, immediate: impl FnOnce() -> Option<u32>) -> bool {
+        let Some(last @ Work { action: Action::Write(_), immediate: None, .. }) =
+            self.staged.last_mut().filter(|_| self.capacity.has_immediates)
+        else {
+            return false;
+        };
+        last.immediate = immediate();
+        self.frames |= u128::from(last.immediate.is_some()) << last.slot;
+        last.immediate.is_some()
     }
 
     /// How many frames are not known to be in the peer's buffers. The queue must keep its work in

@@ -3,7 +3,7 @@
 use arrayvec::ArrayVec;
 
 use super::buffers::Buffers;
-use super::completion_queue::Arrival;
+use super::completion_queue::Filled;
 use super::driver::Adapter;
 use crate::error::PinFailure;
 use crate::sys::bytes::Source;
@@ -29,7 +29,7 @@ impl SharedReceives {
         Ok(receives)
     }
 
-    pub fn frame(&self, Arrival { index, len }: Arrival) -> Source<'_> {
+    pub fn frame(&self, Filled { index, len }: Filled) -> Source<'_> {
         self.buffers.get(index.into()).as_source().part(0, len.into())
     }
 

@@ -37,6 +37,7 @@ pub type Clock = Arc<Mutex<f64>>;
 enum Happening {
     /// A frame reaches this side.
     Frame(Vec<u8>),
+    Immediate(u32),
     Event(Event),
 }
 
@@ -88,6 +89,9 @@ impl Link {
             if let Action::Send = work.action {
                 self.schedule(1 - from, arrival, Happening::Frame(work.bytes.to_vec()));
             }
+            if let Some(immediate) = work.immediate {
+                self.schedule(1 - from, arrival, Happening::Immediate(immediate));
+            }
             arrival + LATENCY
         };
         let side = &mut self.sides[from];
@@ -125,6 +129,11 @@ impl Timed {
         let bytes = match side.due.first_entry().filter(|it| it.key().0 <= now as u64)?.remove() {
             Happening::Event(event) => return Some(event),
             Happening::Frame(bytes) => bytes,
+            Happening::Immediate(immediate) => {
+                let receive = side.receives.pop_front().expect("a write must never find no buffer");
+                side.filled.push_back(receive);
+                return side.queue.map(|queue| Event::Notified(queue, immediate));
+            }
         };
         let receive = side.receives.pop_front().expect("a frame must never find no buffer");
         let (index, len) = (receive.index, bytes.len());

@@ -99,6 +99,7 @@ impl Queue for PeerQueue {
             in_order: false,
             longest_ordered: offer.longest_ordered,
             orders_reads: offer.orders_reads,
+            has_immediates: false,
             has_windows: false,
             is_direct: fabric.pins && peer.flags & PINS != 0,
         }))

@@ -125,6 +125,13 @@ impl Completions {
             let queue = QueueId((completion.wr_id >> u16::BITS) as u32);
             match (completion.status, completion.wr_id as u16) {
                 (ibv_wc_status::IBV_WC_SUCCESS, BIND_SLOT) => Event::Bound(queue),
+                (ibv_wc_status::IBV_WC_SUCCESS, RECEIVE_FLAG..)
+                    if completion.opcode == ibv_wc_opcode::IBV_WC_RECV_RDMA_WITH_IMM =>
+                {
+                    // SAFETY: that opcode says which field of the union is meant.
+                    let immediate = unsafe { completion.__bindgen_anon_1.imm_data };
+                    Event::Notified(queue, u32::from_be(immediate))
+                }
                 (ibv_wc_status::IBV_WC_SUCCESS, slot @ RECEIVE_FLAG..) => {
                     Event::Arrived(queue, slot - RECEIVE_FLAG, completion.byte_len as u16)
                 }

@@ -202,6 +202,7 @@ impl Queue for Connection {
             in_order: true,
             longest_ordered: 0,
             orders_reads: true,
+            has_immediates: !self.queue.is_iwarp(),
             has_windows: self.adapter.binds_windows,
             is_direct: true,
         }))

@@ -52,6 +52,10 @@ fn describe(work: &Work, request: &mut ibv_send_wr, part: &mut ibv_sge) {
         | when(work.key.is_none(), ibv_send_flags::IBV_SEND_INLINE);
     request.opcode = match work.action {
         Action::Send => ibv_wr_opcode::IBV_WR_SEND,
+        Action::Write(_) if work.immediate.is_some() => {
+            request.__bindgen_anon_1.imm_data = work.immediate.unwrap_or(0).to_be();
+            ibv_wr_opcode::IBV_WR_RDMA_WRITE_WITH_IMM
+        }
         Action::Write(_) => ibv_wr_opcode::IBV_WR_RDMA_WRITE,
         Action::Read(_) => ibv_wr_opcode::IBV_WR_RDMA_READ,
     };
