@@ -129,7 +129,7 @@ fn half_of_a_ring_pair(dialed: bool) -> Box<dyn Connecting> {
         trial: Duration::ZERO,
         data_socket: None,
         has_control_socket: true,
-        wake_peer: Box::new(|| {}),
+        wake_peer: std::sync::Arc::new(|| {}),
     };
     Arc::new(IsolatedShm).prepare(setup).unwrap()
 }

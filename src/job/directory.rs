@@ -2,8 +2,8 @@
 
 use std::ffi::CStr;
 use std::io;
-use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use crate::secret::Secret;
@@ -88,6 +88,9 @@ impl Directory {
 
 pub fn log_notice(notice: Notice) {
     static HAS_WARNED: AtomicBool = AtomicBool::new(false);
+    /// A port that is cut off fails for every peer, and a few of those show the pattern.
+    const MOST_NAMED: u64 = 3;
+    static FAILED_PATHS: AtomicU64 = AtomicU64::new(0);
     match notice {
         Notice::Rejected { why, .. } => log!(Debug, "dropped a connection: {why}"),
         Notice::Shortage { cause, .. } => log!(Info, "other ranks must wait to connect: {cause}"),
@@ -100,7 +103,12 @@ pub fn log_notice(notice: Notice) {
             log!(Warn, "no address of rank {peer} leads to it{account}");
         }
         Notice::TransportFailed { peer, kind, path: Some(path), why } => {
-            log!(Warn, "{kind} cannot reach rank {peer} {path}: {why}");
+            let failure = format!("{kind} cannot reach rank {peer} {path}: {why}");
+            match FAILED_PATHS.fetch_add(1, Relaxed) + 1 {
+                ..MOST_NAMED => log!(Warn, "{failure}"),
+                MOST_NAMED => log!(Warn, "{failure}; PHOTON_LOG=info shows any others"),
+                _ => log!(Info, "{failure}"),
+            }
         }
         Notice::Replaced { peer, failure, transport, now } => {
             let now = format!("{} {now}", transport.to_string_lossy());

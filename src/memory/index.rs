@@ -49,6 +49,12 @@ impl Extent {
         self.start <= other.start && other.end <= self.end
     }
 
+    /// Whether it has a byte in common with `other`.
+    #[inline]
+    pub fn overlaps(self, other: Self) -> bool {
+        self.start < other.end && other.start < self.end
+    }
+
     /// The exponent of the first power of two that is not below the size.
     pub(super) fn class(self) -> u32 {
         (u64::BITS - self.size().saturating_sub(1).leading_zeros()).min(CLASSES as u32 - 1)

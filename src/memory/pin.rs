@@ -8,6 +8,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use super::Extent;
 use crate::error::PinFailure;
 use crate::log;
+use crate::sys::protection;
 
 /// What an adapter may do to pinned pages, besides reading them for this rank.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,12 +62,15 @@ pub trait Pinner: Send + Sync {
     fn release_finished(&self) {}
 }
 
-/// Pins a registration, for reading alone if its pages allow no more. One that cannot be pinned is
-/// reached by frames.
+/// Pins a registration, for reading alone if none of its pages allows more. One that cannot be
+/// pinned is reached by frames.
 pub(super) fn for_peers(pinner: &dyn Pinner, extent: Extent) -> Option<Arc<Pin>> {
     let pinned = pinner.pin(extent, Rights { write: true, remote: true }).or_else(|failure| {
         match failure.cause.0 {
-            libc::EFAULT | libc::EACCES | libc::EPERM => {
+            // The adapter would refuse each put to a writable page, and end the connection.
+            libc::EFAULT | libc::EACCES | libc::EPERM
+                if !protection::is_any_writable(extent.start as usize, extent.size() as usize) =>
+            {
                 pinner.pin(extent, Rights { write: false, remote: true })
             }
             _ => Err(failure),

@@ -340,7 +340,7 @@ impl Registry {
     pub fn revoke_overlapping(&self, extent: Extent) {
         let table = self.table.lock();
         for (number, registered) in table.index.owners() {
-            if registered.start < extent.end && extent.start < registered.end {
+            if registered.overlaps(extent) {
                 Self::revoke(self.slot(number), table.exposure.as_deref());
             }
         }

@@ -90,6 +90,8 @@ pub struct Settings {
     pub tcp_interfaces: interfaces::Filter,
     /// The TCP ports that we may listen on.
     pub tcp_ports: Ports,
+    /// The most adapters that a long transfer is striped over.
+    pub rails: usize,
     /// Those of the verbs transport.
     pub verbs: VerbsSettings,
     /// The libfabric provider, as typed: compare it without regard to case.
@@ -118,6 +120,7 @@ impl Default for Settings {
             transports: None,
             tcp_interfaces: interfaces::Filter::default(),
             tcp_ports: Ports::default(),
+            rails: 2,
             verbs: VerbsSettings::default(),
             fabric_provider: None,
             fabric_library: None,
@@ -133,6 +136,9 @@ impl Default for Settings {
 }
 
 impl Settings {
+    /// The most that [`rails`](Self::rails) may be.
+    pub const MOST_RAILS: usize = 8;
+
     /// Reads the environment, applies the log level and warns of unknown `PHOTON_*` names.
     ///
     /// A bad value leaves its default in place. The error comes with usable settings because

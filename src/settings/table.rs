@@ -1,6 +1,6 @@
 //! The one definition of each variable: parsing, help and the manual all follow it.
 
-use super::{Hidden, Settings, VerbsSettings, parse};
+use super::{Hidden, Settings, parse};
 
 const SECRET: &str = "PHOTON_SECRET";
 
@@ -55,12 +55,10 @@ pub const VARIABLES: &[Variable] = &[
         parse: |to, text| parse::devices(text).map(|list| to.verbs.devices = Some(list)),
     },
     Variable {
-        name: "PHOTON_VERBS_RAILS",
-        help: "The most ports that `verbs` stripes a long transfer over, from 1 to 8.",
+        name: "PHOTON_RAILS",
+        help: "The most adapters or ports that a long transfer is striped over, from 1 to 8.",
         default: "2",
-        parse: |to, text| {
-            parse::number(text, 1..=VerbsSettings::MOST_RAILS).map(|n| to.verbs.rails = n)
-        },
+        parse: |to, text| parse::number(text, 1..=Settings::MOST_RAILS).map(|n| to.rails = n),
     },
     Variable {
         name: "PHOTON_VERBS_GID_INDEX",

@@ -3,12 +3,10 @@
 use std::fmt::{self, Display};
 
 /// The `PHOTON_VERBS_*` variables. `None` stands for one that is not set.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct VerbsSettings {
     /// The ports that may be used.
     pub devices: Option<DeviceList>,
-    /// The most ports that a long transfer is striped over.
-    pub rails: usize,
     /// The entry of the port's GID table.
     pub gid_index: Option<u8>,
     /// The byte of the route header or the IP header that holds DSCP and ECN.
@@ -23,25 +21,7 @@ pub struct VerbsSettings {
     pub relaxed_ordering: bool,
 }
 
-impl Default for VerbsSettings {
-    fn default() -> Self {
-        Self {
-            devices: None,
-            rails: 2,
-            gid_index: None,
-            traffic_class: None,
-            service_level: None,
-            partition: None,
-            on_demand: None,
-            relaxed_ordering: false,
-        }
-    }
-}
-
 impl VerbsSettings {
-    /// The most that [`rails`](Self::rails) may be.
-    pub const MOST_RAILS: usize = 8;
-
     /// Whether they name something that a host may lack.
     pub fn names_a_path(&self) -> bool {
         self.devices.is_some() || self.gid_index.is_some() || self.partition.is_some()

@@ -41,8 +41,16 @@ pub fn allows(address: usize, len: usize, wants_writing: bool) -> bool {
         false => (MADV_POPULATE_READ, is_readable),
     };
     // The advice also fails before Linux 5.14, and for a device's memory.
-    let mut pages = (page_of(address)..address + len).step_by(rustix::param::page_size());
-    len == 0 || populates(address, len, advice) || pages.all(is_allowed)
+    len == 0 || populates(address, len, advice) || pages_of(address, len).all(is_allowed)
+}
+
+/// Whether any of the `len` bytes at `address` can be written.
+pub fn is_any_writable(address: usize, len: usize) -> bool {
+    pages_of(address, len).any(is_writable)
+}
+
+fn pages_of(address: usize, len: usize) -> impl Iterator<Item = usize> {
+    (page_of(address)..address + len).step_by(rustix::param::page_size())
 }
 
 /// Whether all the `len` bytes at `address` are mapped, in any way. The call has no other effect.

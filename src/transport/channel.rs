@@ -409,6 +409,11 @@ pub trait Channel: Send {
         Ok(false)
     }
 
+    /// Whether the puts that are posted from now on end only once their data is in the peer's
+    /// memory. Otherwise one may end when the peer's adapter has it, which is enough for all that
+    /// follows through the same adapter.
+    fn set_confirms_puts(&mut self, _: bool) {}
+
     /// [`post_transfer`](Self::post_transfer) for a put that a frame announces, and whose bytes are
     /// valid only during this call.
     fn post_copied_write(&mut self, _: Source<'_>, _: Remote) -> bool {

@@ -138,6 +138,9 @@ pub enum SocketNeed {
     Data,
 }
 
+/// Has a peer's wire-up raise the signal at its end of a channel. It costs a system call.
+pub type WakePeer = Arc<dyn Fn() + Send + Sync>;
+
 /// What a transport is told in order to make a channel.
 pub struct Setup {
     /// The peer, as [`Transport::poll`] is to name it.
@@ -161,8 +164,8 @@ pub struct Setup {
     pub data_socket: Option<Arc<Stream>>,
     /// Whether wire-up has a socket of its own that will tell how the peer has ended.
     pub has_control_socket: bool,
-    /// Has the peer's wire-up raise the signal at the other end. It costs a system call.
-    pub wake_peer: Box<dyn Fn() + Send>,
+    /// See [`WakePeer`].
+    pub wake_peer: WakePeer,
 }
 
 /// Who is polling a worker's channels.

@@ -5,7 +5,8 @@ use std::net::Ipv4Addr;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
-use super::adapter::{AdapterTransport, Opened};
+use super::adapter::AdapterTransport;
+use super::rails::Rails;
 use super::shm::{IsolatedShm, Shm};
 use super::tcp::Tcp;
 use super::{Device, Locality, Transport, fabric};
@@ -140,43 +141,38 @@ impl Selection {
         (settings, preferences): (&Settings, &Preferences),
         registry: &'static Registry,
     ) -> Result<Option<String>, SetupError> {
-        let opened: Opened = match kind {
+        let open_ports = || match kind {
+            #[cfg(feature = "verbs")]
+            Verbs => super::verbs::open(settings, preferences, locality),
+            #[cfg(not(feature = "verbs"))]
+            Verbs => Err(SetupError::new(NO_VERBS)),
+            _ => fabric::open(settings, preferences, (size, is_spread), true, locality),
+        };
+        match kind {
             TransportKind::Shm => {
                 let shm =
                     retry::while_out_of_descriptors(deadline, || Shm::new(rank, size, registry))
                         .map_err(OsError::from)
                         .map_err(SetupError::new)?;
                 self.transports.push(self.shm.insert(Arc::new(shm)).clone());
-                return Ok(None);
+                Ok(None)
             }
             TransportKind::Tcp => {
                 self.transports.push(tcp(interface));
-                return Ok(None);
+                Ok(None)
             }
-            #[cfg(feature = "verbs")]
-            Verbs => {
-                let (rails, caveat) = retry::once_descriptors_are_free(deadline, || {
-                    let ports = super::verbs::open(settings, preferences, locality)?;
-                    let caveat = ports[0].0.caveat.clone();
-                    let rails =
-                        super::rails::Rails::open(ports, settings.verbs.rails, size, registry);
-                    rails.map(|rails| (Arc::new(rails), caveat))
+            Verbs | Fabric => {
+                let (rails, home) = retry::once_descriptors_are_free(deadline, || {
+                    let ports = open_ports()?;
+                    let home = ports[0].0.clone();
+                    Rails::open(ports, settings.rails, size, registry)
+                        .map(|it| (Arc::new(it), home))
                 })?;
                 self.transports.push(rails.clone());
-                self.pinner = Some(rails);
-                return Ok(caveat);
+                self.pinner = home.pins.then_some(rails as _);
+                Ok(home.caveat)
             }
-            #[cfg(not(feature = "verbs"))]
-            Verbs => return Err(SetupError::new(NO_VERBS)),
-            Fabric => retry::once_descriptors_are_free(deadline, || {
-                fabric::open(settings, preferences, (size, is_spread), true, locality)
-            })?,
-        };
-        let transport = AdapterTransport::new(opened.clone(), size, Some(registry));
-        let transport = Arc::new(transport.map_err(SetupError::new)?);
-        self.transports.push(transport.clone());
-        self.pinner = opened.pins.then_some(transport as _);
-        Ok(opened.caveat)
+        }
     }
 
     /// Opens what an endpoint may need, in forms that give its peer nothing but what it is lent. The
@@ -303,7 +299,8 @@ fn open_shared(
     /// The provider's queues are sized for so many, and serve more.
     const USUAL_PEERS: u32 = 256;
     let (preferences, locality) = (Preferences::default(), Locality::alone());
-    let opened = fabric::open(settings, &preferences, (USUAL_PEERS, is_spread), false, &locality)?;
+    let (opened, _) =
+        fabric::open(settings, &preferences, (USUAL_PEERS, is_spread), false, &locality)?.remove(0);
     let transport = AdapterTransport::new(opened, peers, None).map_err(SetupError::new)?;
     Ok(shared.0.get_or_init(|| Arc::new(transport)).clone())
 }

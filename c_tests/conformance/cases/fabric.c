@@ -157,6 +157,27 @@ CASE(direct_transfers_need_nothing_of_a_stopped_target, EXACTLY(2), OVER_FABRIC,
 }
 
 /* Needs the wrapper, whose models have two adapters. */
+CASE(long_transfers_are_striped_over_two_adapters, EXACTLY(2), OVER_FABRIC, .only_by_name = true) {
+    struct ring ring = start_ring(MIB);
+    void *wrapper = dlopen(getenv("PHOTON_FABRIC_LIBRARY"), RTLD_NOW | RTLD_NOLOAD);
+    size_t (*moved)(int) = wrapper ? dlsym(wrapper, "wrapper_bytes_moved") : NULL;
+    CHECK(moved);
+    for (int is_put = 0; is_put < 2; is_put++) {
+        size_t first, second;
+        /* The first transfers under a key use one adapter, while the other's key is fetched. */
+        do {
+            first = moved(0), second = moved(1);
+            await_done(is_put ? direct_put(next_rank, ring.source, ring.next_target)
+                              : direct_get(next_rank, ring.target, ring.next_source));
+        } while (moved(0) == first || moved(1) == second);
+        CHECK_AT_MOST(moved(0) - first, MIB / 2 + KIB);
+        CHECK_AT_MOST(moved(1) - second, MIB / 2 + KIB);
+        barrier();
+    }
+    check_put_round(ring);
+    check_get_round(ring);
+}
+
 CASE(ranks_of_a_host_take_different_adapters, EXACTLY(2), OVER_FABRIC, .only_by_name = true) {
     char *name, ours[32] = "", all[2][sizeof ours];
     start();

@@ -57,10 +57,11 @@ static struct shim_counts cost_of_puts(struct ring ring, size_t size, size_t cou
 /* After so many small puts in a row, the library leaves them to the target's processor. */
 enum { LONG_RUN = 32 };
 
-CASE(small_put_is_a_write_and_its_record_until_a_long_run, COUNTED) {
+/* The ids are short, so all but the first are the immediate data of their writes. */
+CASE(small_put_is_a_write_until_a_long_run, COUNTED) {
     struct shim_counts cost = cost_of_puts(start_quietly(SMALL), 8, LONG_RUN);
     CHECK_EQ(cost.writes, my_rank == SENDER ? LONG_RUN : 0);
-    CHECK_EQ(cost.inline_requests, my_rank == SENDER ? 2 * LONG_RUN : 0);
+    CHECK_EQ(cost.inline_requests, my_rank == SENDER ? LONG_RUN + 1 : 0);
     CHECK_AT_MOST(cost.doorbells, LONG_RUN);
 }
 
@@ -79,11 +80,12 @@ CASE(small_put_in_a_long_run_is_one_inline_request_and_one_doorbell, COUNTED) {
     }
 }
 
-CASE(large_put_is_one_write_and_its_record_under_one_doorbell, COUNTED) {
+CASE(large_put_with_a_short_id_is_one_request, COUNTED) {
     struct ring ring = start_quietly(LARGE);
+    CHECK_AT_MOST(cost_of_puts(ring, LARGE, 1).requests, my_rank == SENDER ? 2 : 0);
     for (size_t size = MEDIUM; size <= LARGE; size *= 10) {
         struct shim_counts cost = cost_of_puts(ring, size, 1);
-        CHECK_AT_MOST(cost.requests, my_rank == SENDER ? 2 : 0);
+        CHECK_EQ(cost.requests, my_rank == SENDER);
         CHECK_EQ(cost.writes, my_rank == SENDER);
         CHECK_EQ(cost.doorbells, my_rank == SENDER);
     }

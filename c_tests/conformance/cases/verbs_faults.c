@@ -183,6 +183,18 @@ CASE(path_that_drops_long_packets_is_passed_over, WITH_A_NARROW_PATH) {
     }
 }
 
+CASE(path_that_drops_only_the_longest_packets_fails_once, WITH_A_NARROW_PATH) {
+    shim_limit_path_mtu(3000);
+    struct ring ring = start_connected(LARGE);
+    check_put_round(ring);
+    barrier();
+    capture_messages();
+    check_put_round(ring);
+    check_put_round(ring);
+    barrier();
+    CHECK_EQ(count_lines(captured_messages()), 0);
+}
+
 CASE(path_that_stops_carrying_long_packets_is_named, WITH_A_NARROW_PATH) {
     shorten_timeout();
     struct ring ring = start_connected(LARGE);

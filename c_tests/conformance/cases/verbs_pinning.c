@@ -6,6 +6,7 @@
 #include <linux/capability.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/personality.h>
 #include <sys/resource.h>
 #include <sys/syscall.h>
@@ -57,6 +58,19 @@ CASE(memory_beyond_the_limit_is_copied_after_one_warning, OVER_VERBS, .may_print
     CHECK_EQ(count_lines(said), my_rank);
     if (my_rank == 1)
         check_contains(said, "locked-memory limit of 4194304 bytes");
+}
+
+CASE(put_beside_a_read_only_page_breaks_no_connection, OVER_VERBS, .may_print = true) {
+    const size_t page = (size_t)getpagesize(), size = 16 * page;
+    struct ring ring = start_ring(size);
+    buffer pages = new_pages(size + page);
+    CHECK(mprotect(bytes_of(pages) + size, page, PROT_READ) == 0);
+    ring.target = slice(register_range(pages), 0, size);
+    ring.next_target = buffer_of(next_rank, ring.target);
+    capture_messages();
+    check_put_round(ring);
+    barrier();
+    CHECK_EQ(count_lines(captured_messages()), 0);
 }
 
 CASE(memory_beyond_the_limit_is_paged_on_demand_on_soft_roce, OVER_VERBS, .adapter = "on-demand",

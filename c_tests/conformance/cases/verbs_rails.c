@@ -65,7 +65,7 @@ CASE(long_transfers_are_striped, ON_TWO_DEVICES) {
 }
 
 CASE(one_rail_can_be_asked_for, ON_TWO_DEVICES) {
-    setenv("PHOTON_VERBS_RAILS", "1", true);
+    setenv("PHOTON_RAILS", "1", true);
     start_at_home_on_the_first();
     CHECK_EQ(share_of_the_second(new_ring(LONG)), 0);
 }

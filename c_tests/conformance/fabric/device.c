@@ -24,18 +24,21 @@ struct table {
     struct grant grants[MOST_GRANTS];
 };
 
-static struct table *ours, *peers[MOST_PEERS];
+static struct table *tables[ADAPTERS], *peers[ADAPTERS][MOST_PEERS];
+static _Atomic size_t bytes_moved[ADAPTERS];
+
+size_t wrapper_bytes_moved(int adapter) { return bytes_moved[adapter]; }
 
 static struct table *map_table(int file) {
-    void *table = mmap(NULL, sizeof *ours, PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void *table = mmap(NULL, sizeof(struct table), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     REQUIRE(table != MAP_FAILED);
     return table;
 }
 
-struct device_address open_device(void) {
+struct device_address open_device(int adapter) {
     int file = memfd_create("keys", MFD_CLOEXEC);
-    REQUIRE(file >= 0 && ftruncate(file, sizeof *ours) == 0);
-    ours = map_table(file);
+    REQUIRE(file >= 0 && ftruncate(file, sizeof(struct table)) == 0);
+    struct table *ours = tables[adapter] = map_table(file);
     ours->process = getpid();
     pthread_mutexattr_t shared;
     pthread_mutexattr_init(&shared);
@@ -47,12 +50,12 @@ struct device_address open_device(void) {
     return (struct device_address){ours->process, file};
 }
 
-void add_peer(fi_addr_t peer, struct device_address address) {
+void add_peer(int adapter, fi_addr_t peer, struct device_address address) {
     char path[64];
     snprintf(path, sizeof path, "/proc/%d/fd/%d", address.process, address.table);
     REQUIRE(peer < MOST_PEERS);
     int file = open(path, O_RDWR | O_CLOEXEC);
-    peers[peer] = file < 0 ? NULL : map_table(file);
+    peers[adapter][peer] = file < 0 ? NULL : map_table(file);
     if (file >= 0)
         close(file);
 }
@@ -67,7 +70,8 @@ static struct grant *lock_and_find(struct table *table, uint64_t key) {
     return NULL;
 }
 
-int add_grant(struct grant grant) {
+int add_grant(int adapter, struct grant grant) {
+    struct table *ours = tables[adapter];
     bool is_taken = lock_and_find(ours, grant.key);
     int result = is_taken ? -FI_ENOKEY : ours->count == MOST_GRANTS ? -FI_ENOSPC : 0;
     if (result == 0)
@@ -76,16 +80,17 @@ int add_grant(struct grant grant) {
     return result;
 }
 
-void remove_grant(uint64_t key) {
+void remove_grant(int adapter, uint64_t key) {
+    struct table *ours = tables[adapter];
     struct grant *grant = lock_and_find(ours, key);
     REQUIRE(grant);
     *grant = ours->grants[--ours->count];
     pthread_mutex_unlock(&ours->lock);
 }
 
-int move_part(fi_addr_t peer, bool is_write, char *local, struct fi_rma_iov remote, size_t offset,
-              size_t size) {
-    struct table *table = peers[peer];
+int move_part(int adapter, fi_addr_t peer, bool is_write, char *local, struct fi_rma_iov remote,
+              size_t offset, size_t size) {
+    struct table *table = peers[adapter][peer];
     if (!table)
         return -FI_EHOSTUNREACH;
     const struct grant *grant = lock_and_find(table, remote.key);
@@ -97,6 +102,7 @@ int move_part(fi_addr_t peer, bool is_write, char *local, struct fi_rma_iov remo
         ssize_t moved = is_write ? process_vm_writev(table->process, &here, 1, &there, 1, 0)
                                  : process_vm_readv(table->process, &here, 1, &there, 1, 0);
         result = moved == (ssize_t)size ? 0 : -FI_EHOSTUNREACH;
+        bytes_moved[adapter] += size;
     }
     pthread_mutex_unlock(&table->lock);
     return result;

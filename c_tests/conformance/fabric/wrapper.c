@@ -40,8 +40,6 @@ static const struct model MODELS[] = {
      .rdma_version = 1},
 };
 
-enum { DOMAINS = 2 };
-
 const struct model *model;
 struct fi_info *chosen;
 
@@ -57,8 +55,8 @@ static struct fi_ops real_endpoint;
 static struct fi_ops_ep real_options;
 static struct fi_ops_cm real_names;
 
-static struct device_address device;
-static bool has_event_queue;
+static struct device_address devices[ADAPTERS];
+static bool has_event_queue[ADAPTERS];
 
 void violated(const char *rule) {
     fprintf(stderr, "the provider requires: %s\n", rule);
@@ -82,7 +80,8 @@ __attribute__((constructor)) static void at_load(void) {
             model = &MODELS[i];
     REQUIRE(model);
     REQUIRE(library = dlopen("libfabric.so.1", RTLD_NOW | RTLD_DEEPBIND));
-    device = open_device();
+    for (int adapter = 0; adapter < ADAPTERS; adapter++)
+        devices[adapter] = open_device(adapter);
 
     pthread_t thread;
     signal(SIGTERM, on_signal);
@@ -148,7 +147,7 @@ int fi_getinfo(uint32_t version, const char *node, const char *service, uint64_t
     inner->domain_attr->resource_mgmt = FI_RM_ENABLED;
     int result = truth ? 0 : REAL(fi_getinfo)(FI_VERSION(1, 9), node, service, flags, inner, &truth);
     REAL(fi_freeinfo)(inner);
-    for (int domain = 0; result == 0 && domain < DOMAINS; domain++) {
+    for (int domain = 0; result == 0 && domain < ADAPTERS; domain++) {
         *found = describe(domain, version, hints);
         found = &(*found)->next;
     }
@@ -167,12 +166,14 @@ static int open_completions(struct fid_domain *domain, struct fi_cq_attr *wanted
     REQUIRE(wanted->size > 0 && wanted->size <= 1 << 20);
     struct fi_cq_attr smaller = {.format = wanted->format};
     REQUIRE(real_domain.cq_open(domain, &smaller, queue, context) == 0);
+    set_adapter(&(*queue)->fid, adapter_of(&domain->fid));
     wrap_completions(*queue);
     return 0;
 }
 
 /* An endpoint's name is the real provider's, and then the device's address. */
 static int get_name(fid_t endpoint, void *name, size_t *size) {
+    struct device_address device = devices[adapter_of(endpoint)];
     REQUIRE(*size >= truth->src_addrlen + sizeof device);
     REQUIRE(real_names.getname(endpoint, name, size) == 0 && *size == truth->src_addrlen);
     memcpy((char *)name + *size, &device, sizeof device);
@@ -185,13 +186,14 @@ static int insert_name(struct fid_av *vector, const void *name, size_t count, fi
     struct device_address theirs;
     REQUIRE(count == 1 && real_vector.insert(vector, name, count, peer, flags, context) == 1);
     memcpy(&theirs, (const char *)name + truth->src_addrlen, sizeof theirs);
-    add_peer(*peer, theirs);
+    add_peer(adapter_of(&vector->fid), *peer, theirs);
     return 1;
 }
 
 static int open_vector(struct fid_domain *domain, struct fi_av_attr *wanted, struct fid_av **vector,
                        void *context) {
     REQUIRE(real_domain.av_open(domain, wanted, vector, context) == 0);
+    set_adapter(&(*vector)->fid, adapter_of(&domain->fid));
     INTERPOSE((*vector)->ops, real_vector, copy.insert = insert_name);
     return 0;
 }
@@ -206,13 +208,13 @@ static int get_option(fid_t endpoint, int level, int option, void *value, size_t
 }
 
 static int bind_endpoint(struct fid *endpoint, struct fid *other, uint64_t flags) {
-    has_event_queue |= other->fclass == FI_CLASS_EQ;
+    has_event_queue[adapter_of(endpoint)] |= other->fclass == FI_CLASS_EQ;
     return real_endpoint.bind(endpoint, other, flags);
 }
 
 static int close_endpoint(struct fid *endpoint) {
-    REQUIRE(has_event_queue || !model->needs_event_queue);
-    REQUIRE(count_bound_regions() == 0);
+    REQUIRE(has_event_queue[adapter_of(endpoint)] || !model->needs_event_queue);
+    REQUIRE(count_bound_regions(adapter_of(endpoint)) == 0);
     return real_endpoint.close(endpoint);
 }
 
@@ -220,6 +222,7 @@ static int open_endpoint(struct fid_domain *domain, struct fi_info *info, struct
                          void *context) {
     truth->tx_attr->op_flags = info->tx_attr->op_flags;
     REQUIRE(real_domain.endpoint(domain, truth, endpoint, context) == 0);
+    set_adapter(&(*endpoint)->fid, adapter_of(&domain->fid));
     INTERPOSE((*endpoint)->fid.ops, real_endpoint, copy.bind = bind_endpoint,
               copy.close = close_endpoint);
     INTERPOSE((*endpoint)->ops, real_options, copy.getopt = get_option);
@@ -233,6 +236,9 @@ static int open_domain(struct fid_fabric *fabric, struct fi_info *info, struct f
                        void *context) {
     chosen = REAL(fi_dupinfo)(info);
     REQUIRE(real_fabric.domain(fabric, truth, domain, context) == 0);
+    int adapter;
+    REQUIRE(sscanf(info->domain_attr->name, model->domain_format, &adapter) == 1);
+    set_adapter(&(*domain)->fid, adapter);
     INTERPOSE((*domain)->ops, real_domain, copy.av_open = open_vector,
               copy.cq_open = open_completions, copy.endpoint = open_endpoint);
     wrap_regions(*domain);

@@ -50,15 +50,24 @@ _Noreturn void violated(const char *rule);
         (table) = &copy;                                                                           \
     } while (0)
 
+enum { ADAPTERS = 2 };
+
+/* Each domain is one of the adapters, and so is all that is opened under it. */
+static inline int adapter_of(const struct fid *object) { return (int)(intptr_t)object->context; }
+
+static inline void set_adapter(struct fid *object, int adapter) {
+    object->context = (void *)(intptr_t)adapter;
+}
+
 void wrap_regions(struct fid_domain *domain);
 void wrap_transfers(struct fid_ep *endpoint);
 void wrap_completions(struct fid_cq *queue);
 
-/* Checks that a descriptor is of an enabled region that has these bytes and this access. */
-void check_descriptor(void *descriptor, const void *start, size_t size, uint64_t access);
-int count_bound_regions(void);
+/* Checks that a descriptor is of an enabled region of this adapter, with these bytes and access. */
+void check_descriptor(int adapter, void *descriptor, const void *start, size_t size, uint64_t access);
+int count_bound_regions(int adapter);
 
-/* The device, which has a table of each process's keys. */
+/* The devices, each of which has a table of each process's keys. */
 
 struct device_address {
     pid_t process;
@@ -72,17 +81,20 @@ struct grant {
     size_t size;
 };
 
-struct device_address open_device(void);
-void add_peer(fi_addr_t peer, struct device_address address);
+struct device_address open_device(int adapter);
+void add_peer(int adapter, fi_addr_t peer, struct device_address address);
 
 /* These give 0, or a negated error. */
-int add_grant(struct grant grant);
-void remove_grant(uint64_t key);
+int add_grant(int adapter, struct grant grant);
+void remove_grant(int adapter, uint64_t key);
 
 /* Checks all of a transfer against its key, and then moves `size` of its bytes from `offset` on. */
-int move_part(fi_addr_t peer, bool is_write, char *local, struct fi_rma_iov remote, size_t offset,
-              size_t size);
+int move_part(int adapter, fi_addr_t peer, bool is_write, char *local, struct fi_rma_iov remote,
+              size_t offset, size_t size);
 
 #pragma GCC visibility pop
+
+/* How many bytes this process has moved through an adapter. */
+size_t wrapper_bytes_moved(int adapter);
 
 #endif

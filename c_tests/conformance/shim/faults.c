@@ -27,14 +27,21 @@ bool are_completions_withheld(void) {
     return withholding;
 }
 
-void inject_into_request(struct ibv_send_wr *request) {
+static uint32_t mtu_of(struct ibv_qp *pair) {
+    struct ibv_qp_attr now;
+    REQUIRE(REAL(ibv_query_qp)(pair, &now, IBV_QP_PATH_MTU, &(struct ibv_qp_init_attr){0}) == 0,
+            "a queue pair cannot be queried");
+    return 128u << now.path_mtu;
+}
+
+void inject_into_request(struct ibv_qp *pair, struct ibv_send_wr *request) {
     bool is_rdma = request->opcode == IBV_WR_RDMA_WRITE ||
                    request->opcode == IBV_WR_RDMA_WRITE_WITH_IMM || request->opcode == IBV_WR_RDMA_READ;
     if (is_rdma && next_remote_key)
         request->wr.rdma.rkey = atomic_exchange(&next_remote_key, 0);
     if (request->num_sge == 0 || request->send_flags & IBV_SEND_INLINE)
         return;
-    bool is_dropped = path_mtu && request->sg_list->length > path_mtu;
+    bool is_dropped = path_mtu && request->sg_list->length > path_mtu && mtu_of(pair) > path_mtu;
     has_dropped |= is_dropped;
     if (is_dropped || (is_rdma && atomic_exchange(&spoil_next, false)))
         request->sg_list->lkey ^= 0x555555;

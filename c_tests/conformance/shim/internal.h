@@ -43,7 +43,7 @@ struct ibv_qp *newest_queue_pair(void);
 void count_cm_connection(void);
 
 /* faults.c: alters a request or a completion as the faults that were asked for require. */
-void inject_into_request(struct ibv_send_wr *request);
+void inject_into_request(struct ibv_qp *pair, struct ibv_send_wr *request);
 void inject_into_completion(struct ibv_wc *completion);
 bool are_completions_withheld(void);
 

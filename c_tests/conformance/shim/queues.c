@@ -167,7 +167,7 @@ static int post_send(struct ibv_qp *real, struct ibv_send_wr *first, struct ibv_
     counts.doorbells++;
     for (struct ibv_send_wr *request = first; request; request = request->next) {
         account_for(pair, request);
-        inject_into_request(request);
+        inject_into_request(real, request);
     }
     check_completions_fit(real->send_cq);
     return real_ops.post_send(real, first, refused);

@@ -6,10 +6,8 @@ use super::{Memory, Pair, Wire, leaked, model};
 use crate::memory::Region;
 use crate::rma::{Access, Data, Message, Operation};
 use crate::transport::adapter::Capacity;
-use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE};
+use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE, UNORDERED};
 use crate::transport::{AnyChannel, LAST_WORD};
-
-const UNORDERED: Capacity = Capacity { in_order: false, has_immediates: false, ..RELIABLE };
 
 impl Wire for Mocks {
     fn step(&self, side: usize) -> bool {

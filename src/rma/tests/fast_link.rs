@@ -22,8 +22,12 @@ const TRANSFERS: usize = 512;
 
 const VERBS: Capacity =
     Capacity { depth: 64, longest_inline: 188, longest_transfer: 1 << 30, ..RELIABLE };
-const EFA: Capacity = Capacity { depth: 128, longest_inline: 32, in_order: false, has_immediates: false, ..VERBS };
-const CXI: Capacity = Capacity { longest_inline: 192, ..EFA };
+const EFA: Capacity =
+    Capacity { depth: 128, longest_inline: 32, in_order: false, has_immediates: false, ..VERBS };
+const CXI: Capacity =
+    Capacity { longest_inline: 192, longest_ordered: usize::MAX, orders_reads: false, ..EFA };
+
+const ADAPTERS: [(&str, Capacity); 3] = [("verbs", VERBS), ("efa", EFA), ("cxi", CXI)];
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Stream {
@@ -132,7 +136,7 @@ fn share_of_link(capacity: Capacity, rails: usize, stream: Stream, len: usize) -
 
 #[test]
 fn streams_fill_nine_tenths_of_the_link_from_16_kib() {
-    for (name, capacity) in [("verbs", VERBS), ("efa", EFA), ("cxi", CXI)] {
+    for (name, capacity) in ADAPTERS {
         for stream in [Stream::Puts, Stream::Gets, Stream::Mixed] {
             let shares = [4 << 10, 16 << 10, 64 << 10, 256 << 10]
                 .map(|len| share_of_link(capacity, 1, stream, len));
@@ -144,9 +148,11 @@ fn streams_fill_nine_tenths_of_the_link_from_16_kib() {
 
 #[test]
 fn two_rails_carry_nearly_twice_as_much_as_one_from_1_mib() {
-    for stream in [Stream::Puts, Stream::Gets, Stream::Mixed] {
-        let shares = [256 << 10, 1 << 20].map(|len| share_of_link(VERBS, 2, stream, len));
-        println!("two rails, {stream:?} of 256 KiB and 1 MiB: {shares:.2?} of one link");
-        assert!(shares[1] >= 1.8);
+    for (name, capacity) in ADAPTERS {
+        for stream in [Stream::Puts, Stream::Gets, Stream::Mixed] {
+            let shares = [256 << 10, 1 << 20].map(|len| share_of_link(capacity, 2, stream, len));
+            println!("{name} {stream:?} of 256 KiB and 1 MiB on two rails: {shares:.2?} of one");
+            assert!(shares[1] >= 1.8);
+        }
     }
 }

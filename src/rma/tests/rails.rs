@@ -7,9 +7,9 @@ use fastrand::Rng;
 
 use super::{Memory, Pair, Wire, leaked, model};
 use crate::memory::{Extent, Region};
-use crate::rma::{Access, Data};
+use crate::rma::{Access, Data, Message, Operation};
 use crate::transport::adapter::Capacity;
-use crate::transport::adapter::mock::{Mocks, RELIABLE, connect};
+use crate::transport::adapter::mock::{Mocks, RELIABLE, UNORDERED, connect};
 use crate::transport::rails::Rails;
 use crate::transport::{AnyChannel, LAST_WORD, Signal};
 
@@ -78,30 +78,64 @@ fn the_model_holds_over_two_and_three_rails() {
 }
 
 #[test]
+fn the_model_holds_over_two_rails_that_keep_no_order() {
+    model::run_many(|random: &mut Rng| {
+        pair(UNORDERED, 2, [false, random.bool()], random.u64(..)).0
+    });
+}
+
+#[test]
 fn the_model_holds_where_the_main_lane_must_fetch_its_keys() {
     run_model(1, [false, true]);
     run_model(2, [true; 2]);
 }
 
-fn put(byte: u8, len: usize) -> Access<'static> {
+fn put(byte: u8, offset: usize, len: usize) -> Access<'static> {
     let source = leaked(len);
     source.copy_from(vec![byte; len][..].into());
-    Access::Put(Data::Stable(source.as_source()), Memory::remote(0))
+    Access::Put(Data::Stable(source.as_source()), Memory::remote(offset))
 }
 
 #[test]
 fn the_last_word_of_a_striped_put_lands_last() {
     for (seed, len) in (0..).zip([32, 33, 100, Memory::LEN].repeat(20)) {
         let (mut pair, networks) = pair(RELIABLE, 2, [false; 2], seed);
-        pair.ends[0].post(0, put(1, len));
+        pair.ends[0].post(0, put(1, 0, len));
         pair.run_until_quiet();
         let before = networks.steps[1].get();
-        pair.ends[0].post(1, put(7, len));
+        pair.ends[0].post(1, put(7, 0, len));
         let memory = pair.ends[1].recorder.ours;
         while memory.read()[len - LAST_WORD..len] != [7; LAST_WORD] {
             assert!(pair.wire.step(0) | pair.ends[0].poll(false), "the put has stopped");
         }
         assert_eq!(memory.read()[..len], vec![7; len]);
         assert!(networks.steps[1].get() > before, "it was not striped");
+    }
+}
+
+#[test]
+fn nothing_overtakes_a_write_that_another_adapter_has_yet_to_place() {
+    let id = Message { kind: 0, word: 0, body: Data::EMPTY, is_flushed: true, is_overdue: false };
+    for seed in 0..40 {
+        let (mut pair, networks) = pair(RELIABLE, 2, [false; 2], seed);
+        pair.ends[0].post(0, put(1, 0, 64));
+        pair.run_until_quiet();
+        networks.rails.iter().for_each(Mocks::place_late);
+        let before = networks.steps[1].get();
+        for (round, follows_short_put) in [(0, false), (1, true), (2, false)] {
+            if follows_short_put {
+                pair.ends[0].post(1 + 2 * round, put(2, 56, 8));
+                pair.run_until_quiet();
+            }
+            let byte = 7 + round as u8;
+            pair.ends[0]
+                .post(2 + 2 * round, Operation { access: put(byte, 0, 64), message: Some(id) });
+            while pair.ends[1].recorder.deliveries.len() == round {
+                let has_polled = pair.ends[0].poll(false) | pair.ends[1].poll(false);
+                assert!(pair.wire.step(0) | has_polled, "the put has stopped");
+            }
+            assert_eq!(pair.ends[1].recorder.ours.read()[..64], [byte; 64]);
+        }
+        assert!(networks.steps[1].get() > before, "nothing was striped");
     }
 }

@@ -289,6 +289,11 @@ impl Channel for AdapterChannel {
         Ok(is_taken)
     }
 
+    fn set_confirms_puts(&mut self, is_so: bool) {
+        // Where work is not in order, every write ends only once it has been placed.
+        self.transfers.confirms_puts = is_so && self.queue.capacity.in_order;
+    }
+
     fn post_copied_write(&mut self, bytes: Source<'_>, remote: Remote) -> bool {
         self.receiver.completions.failure.is_none()
             && self.transfers.stage_copy(bytes, remote, &mut self.queue)

@@ -1,6 +1,5 @@
 //! Making a channel: connecting its queue, and then trying the path.
 
-use std::mem;
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
 use std::time::Instant;
@@ -141,7 +140,7 @@ impl Connecting for ConnectingChannel {
             return Ok(None);
         };
         channel.queue.driver.proven();
-        channel.queue.driver.set_waker(mem::replace(&mut self.setup.wake_peer, Box::new(|| ())));
+        channel.queue.driver.set_waker(self.setup.wake_peer.clone());
         if let Some(poll_set) = self.setup.poll_set.take().filter(|_| self.is_dedicated) {
             poll_set.add(self.transport.adapter.event_fd(), self.setup.peer)?;
             channel.dedicated =

@@ -9,7 +9,7 @@ use crate::error::{Fault, OsError, PinFailure};
 use crate::memory::{Extent, MemoryWindow, Permission, Pinner, Remote};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
-use crate::transport::Device;
+use crate::transport::{Device, WakePeer};
 use crate::{MOST_RANKS, PeerId};
 
 /// The most work that a queue is ever given at once.
@@ -264,7 +264,7 @@ pub trait Queue: Send + Display {
 
     /// Gives it a way to make the peer poll, for an adapter that cannot wake a sleeping one. Each
     /// call of `wake_peer` is a system call.
-    fn set_waker(&mut self, wake_peer: Box<dyn Fn() + Send>) {
+    fn set_waker(&mut self, wake_peer: WakePeer) {
         let _ = wake_peer;
     }
 

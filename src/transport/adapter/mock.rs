@@ -43,11 +43,16 @@ pub const RELIABLE: Capacity = Capacity {
     is_direct: true,
 };
 
+/// The same, for an adapter that keeps no order.
+pub const UNORDERED: Capacity = Capacity { in_order: false, has_immediates: false, ..RELIABLE };
+
 struct Flight {
     work: Work,
     /// What went inline.
     copy: Option<Vec<u8>>,
     number: usize,
+    /// It reads only to learn that the write before it has been placed.
+    is_confirmation: bool,
     /// It is a read or write whose last bytes are in place.
     is_end_placed: bool,
 }
@@ -66,6 +71,10 @@ struct Side {
     known_done: usize,
     pins: BTreeMap<u64, (Extent, Rights)>,
     last_key: u64,
+    /// Where the latest work has ended, if it was a write.
+    written_until: Option<u64>,
+    /// The writes that the peer's adapter has acknowledged, and has yet to place.
+    unplaced: Vec<(u64, Vec<u8>)>,
 }
 
 struct Network {
@@ -73,6 +82,8 @@ struct Network {
     /// What each side's peer may use.
     memories: [Region; 2],
     capacity: Capacity,
+    /// A write is placed only when something else follows it, as if the peer's bus were slow.
+    places_late: bool,
     random: fastrand::Rng,
 }
 
@@ -100,7 +111,7 @@ impl Network {
         let ready = Vec::from_iter(all.filter(|&position| self.may_land(from, position)));
         let Some(position) = self.random.choice(ready) else { return false };
         let [ours, theirs] = self.sides.get_disjoint_mut([from, 1 - from]).unwrap();
-        let Flight { work, copy, number, is_end_placed } = &mut ours.flights[position];
+        let Flight { work, copy, number, is_end_placed, .. } = &mut ours.flights[position];
         let (local, len) = (work.bytes.address(), work.bytes.len());
         let is_read = matches!(work.action, Action::Read(_));
         let allows = |&(Extent { start, end }, rights): &(Extent, Rights)| {
@@ -123,7 +134,13 @@ impl Network {
             (ours.queue, ours.flights) = Default::default();
             return true;
         }
+        for (address, bytes) in ours.unplaced.drain(..) {
+            self.memories[1 - from].unchecked(address, bytes.len()).copy_from(bytes[..].into());
+        }
         match work.action {
+            Action::Write(at) if self.places_late && work.immediate.is_none() => {
+                ours.unplaced.push((at.address, source.to_vec()))
+            }
             Action::Send => {
                 let receive @ Receive { index, bytes, key } = theirs.receives.pop_front().unwrap();
                 if theirs.pins.contains_key(&key) {
@@ -169,7 +186,8 @@ pub struct Mocks {
 impl Mocks {
     pub fn new(capacity: Capacity, memories: [Region; 2], seed: u64) -> Self {
         let (sides, random) = (Default::default(), fastrand::Rng::with_seed(seed));
-        let network = Arc::new(Mutex::new(Network { sides, memories, capacity, random }));
+        let network =
+            Arc::new(Mutex::new(Network { sides, memories, capacity, places_late: false, random }));
         let transports = [0, 1].map(|side| {
             let doorbell = Arc::new(Doorbell::new().unwrap());
             let adapter = Arc::new(Mock { network: network.clone(), side, doorbell });
@@ -183,6 +201,11 @@ impl Mocks {
             Arc::new(AdapterTransport::new(opened, 1, None).unwrap())
         });
         Self { network, transports, signals: Default::default() }
+    }
+
+    /// Has each write from now on be acknowledged before it is placed.
+    pub fn place_late(&self) {
+        self.network.lock().places_late = true;
     }
 
     /// Makes a channel between them. Any earlier one must have been dropped.
@@ -216,7 +239,7 @@ pub fn connect(
             trial: Duration::from_secs(60),
             data_socket: None,
             has_control_socket: true,
-            wake_peer: Box::new(|| {}),
+            wake_peer: Arc::new(|| {}),
         };
         transports[side].clone().prepare(setup).unwrap()
     });
@@ -337,8 +360,14 @@ impl Queue for MockQueue {
             side.posted += 1;
             assert!(side.posted - side.known_done <= capacity.depth, "the queue overflows");
             side.known_done += usize::from(!capacity.in_order && !work.signalled);
-            let is_reading =
-                side.flights.iter().any(|it| matches!(it.work.action, Action::Read(_)));
+            let is_confirmation = matches!(work.action, Action::Read(at)
+                if work.bytes.len() == 1 && side.written_until == Some(at.address + 1));
+            side.written_until = match work.action {
+                Action::Write(at) => Some(at.address + work.bytes.len() as u64),
+                _ => None,
+            };
+            let is_reading = (side.flights.iter())
+                .any(|it| matches!(it.work.action, Action::Read(_)) && !it.is_confirmation);
             let is_write = matches!(work.action, Action::Write(_)) && !work.bytes.is_empty();
             assert!(!(is_reading && is_write), "a write may overtake a read");
             let longest = match (work.key, work.action) {
@@ -349,7 +378,8 @@ impl Queue for MockQueue {
             };
             assert!(work.bytes.len() <= longest, "{work:?} is beyond the limits");
             let copy = work.key.is_none().then(|| work.bytes.to_vec());
-            let flight = Flight { work, copy, number: side.posted, is_end_placed: false };
+            let flight =
+                Flight { work, copy, number: side.posted, is_confirmation, is_end_placed: false };
             side.flights.extend(side.queue.map(|_| flight));
         }
         Ok(taken)

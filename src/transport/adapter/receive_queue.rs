@@ -81,7 +81,18 @@ impl ReceiveQueue {
         let completions = Completions::with_room_for(transport.receive_count);
         let (taken, next, previous, peeked, early) = Default::default();
         transport.channels.fetch_add(1, Relaxed);
-        Ok(Self { own, transport, completion_queue, channel_key, completions, taken, next, previous, peeked, early })
+        Ok(Self {
+            own,
+            transport,
+            completion_queue,
+            channel_key,
+            completions,
+            taken,
+            next,
+            previous,
+            peeked,
+            early,
+        })
     }
 
     /// Its own buffers, for a queue that must be dropped before this is.

@@ -102,7 +102,14 @@ impl SendQueue {
     #[inline(always)]
     pub fn stage(&mut self, action: Action, bytes: Source<'static>, key: Option<u64>) -> u64 {
         assert!(self.has_room());
-        self.staged.push(Work { slot: self.slot, action, bytes, key, immediate: None, signalled: false });
+        self.staged.push(Work {
+            slot: self.slot,
+            action,
+            bytes,
+            key,
+            immediate: None,
+            signalled: false,
+        });
         self.slot =
             if usize::from(self.slot) + 1 < self.capacity.depth { self.slot + 1 } else { 0 };
         (self.next, self.unsignalled) = (self.next + 1, self.unsignalled + 1);

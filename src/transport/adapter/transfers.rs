@@ -26,6 +26,8 @@ struct Unstaged {
     /// It goes in several pieces. Its last byte is read first, so that nothing is written if its
     /// end is outside the peer's registration.
     needs_probe: bool,
+    /// Its last byte is read afterwards. The peer's adapter answers only once it has placed the data.
+    needs_confirmation: bool,
     /// Its last word is a write of its own, since the adapter may place one write in any order.
     has_last_word_apart: bool,
     is_announced: bool,
@@ -34,6 +36,8 @@ struct Unstaged {
 /// The direct transfers of one channel. Its numbers are marks in the send queue.
 #[derive(Default)]
 pub struct Transfers {
+    /// See [`set_confirms_puts`](crate::transport::Channel::set_confirms_puts).
+    pub confirms_puts: bool,
     /// The transfer that is being staged. There is one at a time, which keeps them in order.
     unstaged: Option<Unstaged>,
     /// The mark at which each fully staged transfer ends.
@@ -99,6 +103,7 @@ impl Transfers {
             pin,
             staged: 0,
             needs_probe: may_cut && bytes.len() > capacity.longest_transfer,
+            needs_confirmation: may_cut && self.confirms_puts,
             has_last_word_apart: may_cut && !is_announced,
             is_announced,
         });
@@ -182,7 +187,8 @@ impl Transfers {
                 return;
             }
             self.stage_piece(&mut transfer, queue, completion_queue);
-            self.unstaged = (transfer.staged < transfer.local.bytes().len()).then_some(transfer);
+            let is_whole = transfer.staged == transfer.local.bytes().len();
+            self.unstaged = (!is_whole || transfer.needs_confirmation).then_some(transfer);
         }
     }
 
@@ -197,6 +203,13 @@ impl Transfers {
         let at = |offset| Target { address: target.address + offset as u64, ..target };
         if std::mem::take(&mut transfer.needs_probe) {
             self.last_read = queue.stage_probe(at(rest - 1));
+            return queue.signal();
+        }
+        if rest == 0 {
+            // Nothing uses the byte, so later writes need not wait for this read.
+            (self.last_write, transfer.needs_confirmation) =
+                (queue.stage_probe(at(staged - 1)), false);
+            self.ends.push_back(self.last_write);
             return queue.signal();
         }
         let len = match transfer.has_last_word_apart && rest > LAST_WORD {
@@ -220,7 +233,7 @@ impl Transfers {
                 .iter()
                 .for_each(|pin| completion_queue.keep_pin(queue.latest_slot(), pin.clone()));
         }
-        if len == rest {
+        if len == rest && !transfer.needs_confirmation {
             self.ends.push_back(self.last_read.max(self.last_write));
         }
     }

@@ -56,6 +56,8 @@ pub struct Criteria<'a> {
     pub is_spread: bool,
     /// The peers may be given keys.
     pub are_trusted: bool,
+    /// The most domains to open.
+    pub rails: usize,
     /// The interface that the program would like.
     pub interface: &'a str,
     /// The local addresses that a provider's sockets may use.
@@ -102,7 +104,7 @@ impl Criteria<'_> {
         for position in 0..offers.len() {
             let offer = &offers[position].0;
             // A provider lists a domain once for each set of limits, and the first is its best.
-            if (&offer.provider, &offer.fabric) == (&best.provider, &best.fabric)
+            if offer.is_on_fabric_of(&best)
                 && order(offer) == order(&best)
                 && offers[..equals].iter().all(|(earlier, _)| earlier.domain != offer.domain)
             {
@@ -145,6 +147,7 @@ mod tests {
             precedes_verbs: false,
             is_spread: true,
             are_trusted: true,
+            rails: 1,
             interface: "",
             filter: &filter,
             host: &host,

@@ -111,6 +111,11 @@ impl ProviderInfo {
             == (&other.provider, &other.fabric, &other.domain, other.address)
     }
 
+    /// Whether it reaches the same peers as `other`, in the same way.
+    pub fn is_on_fabric_of(&self, other: &Self) -> bool {
+        (&self.provider, &self.fabric) == (&other.provider, &other.fabric)
+    }
+
     /// Whether its address is one of the interface with this name.
     pub fn is_on(&self, interface: &str, host: &[interfaces::Interface]) -> bool {
         host.iter().any(|each| each.name == interface && Some(each.net.addr()) == self.address)

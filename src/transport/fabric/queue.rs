@@ -12,6 +12,7 @@ use super::{Fabric, STOPPED};
 use crate::error::Fault;
 use crate::sys::close_on_exec;
 use crate::sys::lock::wait_until;
+use crate::transport::WakePeer;
 use crate::transport::adapter::{Action, Adapter, Capacity, Queue, QueueId, Work};
 
 /// How long the provider gets to end the direct transfers of a channel that has ended. Some never
@@ -146,7 +147,7 @@ impl Queue for PeerQueue {
         self.buffers = Some(buffers);
     }
 
-    fn set_waker(&mut self, wake: Box<dyn Fn() + Send>) {
+    fn set_waker(&mut self, wake: WakePeer) {
         let is_needed = self.peer.as_ref().is_some_and(|peer| peer.flags & NEEDS_WAKING != 0);
         self.waker = is_needed.then(|| Waker { wake, last_send: coarse_now() });
     }

@@ -23,6 +23,7 @@ use crate::sys::lock::{Lock, Mutex};
 use crate::sys::stack::Stack;
 use crate::sys::{environment, ports};
 use crate::transport::adapter::{DEEPEST_QUEUE, Opened, USUAL_BUFFER, USUAL_RECEIVES};
+use crate::transport::rails::Place;
 use crate::transport::{Finding, Locality};
 
 /// One peer may use this fraction of the provider's transmit queue, so a few stopped peers cannot
@@ -35,14 +36,15 @@ const LARGE_BUFFER: usize = 8 << 10;
 const NO_PROVIDER: &str = "no provider has a reliable-datagram endpoint with RMA";
 
 /// Opens the best provider that is allowed, for `size` peers that may be spread over hosts. Its
-/// keys work for any peer, so transfers are direct only if the peers `are_trusted`.
+/// keys work for any peer, so transfers are direct only if the peers `are_trusted`. If they are
+/// direct, further domains of its fabric follow the first, as rails.
 pub fn open(
     settings: &Settings,
     preferences: &Preferences,
     (size, is_spread): (u32, bool),
     are_trusted: bool,
     locality: &Locality,
-) -> Result<Opened, SetupError> {
+) -> Result<Vec<(Opened, Place)>, SetupError> {
     let (preferred, interface) =
         (preferences.fabric.provider.read(), preferences.fabric.interface.read());
     let host = interfaces::list().unwrap_or_default();
@@ -72,11 +74,10 @@ pub fn open(
             }
             Err(why) => {
                 let failure = format!("the config's fi.provider is {name}: {why}");
-                let opened = open_best(&functions, None, &criteria, size).map_err(|_| &failure)?;
-                Ok(Opened {
-                    caveat: Some(format!("using another provider, because {failure}")),
-                    ..opened
-                })
+                let mut rails =
+                    open_best(&functions, None, &criteria, size).map_err(|_| &failure)?;
+                rails[0].0.caveat = Some(format!("using another provider, because {failure}"));
+                Ok(rails)
             }
             opened => opened,
         }
@@ -120,6 +121,7 @@ fn criteria<'a>(
         precedes_verbs: false,
         is_spread: false,
         are_trusted: true,
+        rails: settings.rails,
         interface: "",
         filter: &settings.tcp_interfaces,
         host,
@@ -129,23 +131,23 @@ fn criteria<'a>(
     }
 }
 
-/// Opens the best offer that will open. The error is about the best of all.
+/// Opens the best offer that will open, and its further rails. The error is about the best of all.
 fn open_best(
     functions: &Arc<Functions>,
     provider: Option<&str>,
     criteria: &Criteria<'_>,
     size: u32,
-) -> Result<Opened, String> {
+) -> Result<Vec<(Opened, Place)>, String> {
     let infos = Infos::query(functions, provider, Hints::ANY);
     let infos = infos.map_err(|code| format!("fi_getinfo fails: {}", functions.explain(code)))?;
     let mut offers = Vec::from_iter(infos.iter());
     criteria.sort(&mut offers);
     let mut first_failure = None;
-    for (offer, info) in offers {
-        let opened = match criteria.obstacle(&offer) {
+    for (position, &(ref offer, info)) in offers.iter().enumerate() {
+        let opened = match criteria.obstacle(offer) {
             Some((why, remedy)) => Err(format!("{why}; {remedy}")),
             // SAFETY: the list is still there.
-            None => match unsafe { open_domain(functions, &offer, info, size, criteria) } {
+            None => match unsafe { open_domain(functions, offer, info, size, criteria) } {
                 // Another address might have a free port, but the other ranks would not use it.
                 Err(Code(libc::EADDRINUSE)) => {
                     let why = criteria.ports.explain(Errno::ADDRINUSE.into());
@@ -155,11 +157,46 @@ fn open_best(
             },
         };
         match opened {
-            Ok(opened) => return Ok(opened),
+            // SAFETY: as above.
+            Ok(home) => {
+                return Ok(unsafe {
+                    add_rails(home, &offers[position..], functions, size, criteria)
+                });
+            }
             Err(why) => _ = first_failure.get_or_insert(format!("{offer}: {why}")),
         }
     }
     Err(first_failure.unwrap_or(NO_PROVIDER.into()))
+}
+
+/// The `home` rail, which is the first of these `offers`, and the next domains that can serve
+/// beside it.
+///
+/// # Safety
+/// As for [`open_domain`], for each offer.
+unsafe fn add_rails(
+    home: Opened,
+    offers: &[(ProviderInfo, NonNull<fi_info>)],
+    functions: &Arc<Functions>,
+    size: u32,
+    criteria: &Criteria<'_>,
+) -> Vec<(Opened, Place)> {
+    let (first, wanted) = (&offers[0].0, if home.pins { criteria.rails } else { 1 });
+    let mut rails = vec![(home, &first.domain)];
+    for (offer, info) in offers {
+        let is_new = rails.iter().all(|(_, domain)| **domain != offer.domain);
+        if rails.len() < wanted && is_new && offer.is_on_fabric_of(first) {
+            // SAFETY: the caller's condition.
+            match unsafe { open_domain(functions, offer, *info, size, criteria) } {
+                Ok(opened) => rails.extend(opened.pins.then_some((opened, &offer.domain))),
+                Err(code) => log!(Info, "{offer} is no rail: {}", functions.explain(code)),
+            }
+        }
+    }
+    let position = |domain| rails.iter().filter(|(_, other)| other < domain).count() as u8;
+    // Providers need not say how fast a link is, and those of one fabric are alike.
+    let place = |domain| Place { position: position(domain), speed: 0 };
+    rails.iter().map(|(opened, domain)| (opened.clone(), place(domain))).collect()
 }
 
 /// Opens the domain of `offer`, with the attributes that suit its provider best.

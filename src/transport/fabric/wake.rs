@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use rustix::time::{ClockId, clock_gettime};
 
+use crate::transport::WakePeer;
+
 /// After so long without a frame, a peer's pauses have grown to a millisecond.
 const IDLE: Duration = Duration::from_millis(4);
 
@@ -36,7 +38,7 @@ impl WakeBudget {
 }
 
 pub struct Waker {
-    pub wake: Box<dyn Fn() + Send>,
+    pub wake: WakePeer,
     pub last_send: Duration,
 }
 
@@ -53,7 +55,7 @@ mod tests {
 
     #[test]
     fn a_stream_wakes_nobody_and_a_broadcast_only_a_few() {
-        let mut waker = Waker { wake: Box::new(|| ()), last_send: Duration::ZERO };
+        let mut waker = Waker { wake: std::sync::Arc::new(|| ()), last_send: Duration::ZERO };
         let wakes = [1, 2, 3, 5, 6].map(|periods| waker.note_send(IDLE * periods));
         assert_eq!(wakes, [false, false, false, true, false]);
 

@@ -144,7 +144,7 @@ impl ConnectingRails {
             signal: self.setup.signal.clone(),
             poll_set: None,
             data_socket: None,
-            wake_peer: Box::new(|| {}),
+            wake_peer: self.setup.wake_peer.clone(),
             ..self.setup
         };
         let connecting = transport.clone().prepare(setup)?;
@@ -163,6 +163,7 @@ impl ConnectingRails {
                     lanes.push(Lane::new(channel, memory.clone(), [rail == 0, is_peer_home]));
                 }
                 Err(why) => {
+                    misses.store(MOST_MISSES.min(misses.load(Relaxed) + 1), Relaxed);
                     let (name, peer) = (transport.device().name, self.setup.peer);
                     let (name, path) =
                         (name.to_string_lossy(), connecting.path().unwrap_or_default());
@@ -175,10 +176,11 @@ impl ConnectingRails {
 }
 
 impl Rail {
-    /// Whether to try a further lane on it. That counts as a miss until the lane works.
+    /// Whether to try a further lane on it.
     fn may_stripe_beside(&self, main: &Self) -> bool {
         self.place.speed == main.place.speed
-            && self.misses.fetch_add(1, Relaxed) % RETRY_EVERY < MOST_MISSES
+            && (self.misses.load(Relaxed) < MOST_MISSES
+                || self.skips.fetch_add(1, Relaxed) % RETRY_EVERY == RETRY_EVERY - 1)
     }
 }
 

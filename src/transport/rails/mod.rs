@@ -24,13 +24,13 @@ use super::{Attention, Connecting, Device, Setup, Transport};
 use crate::PeerId;
 use crate::error::{Fault, OsError, PinFailure, SetupError};
 use crate::memory::{Extent, Pin, Pinner, Registry, Rights};
-use crate::settings::{TransportKind, VerbsSettings};
+use crate::settings::{Settings, TransportKind};
 use crate::sys::poller::Poller;
 
 /// The most rails that a rank opens.
 pub const MOST_RAILS: usize = super::MOST_PATHS - 2;
 
-const MOST_LANES: usize = VerbsSettings::MOST_RAILS;
+const MOST_LANES: usize = Settings::MOST_RAILS;
 
 /// A shorter stripe saves less than the round trip that its id must then wait for.
 pub const SHORTEST_STRIPE: usize = 128 << 10;
@@ -52,14 +52,15 @@ struct Rail {
     place: Place,
     /// It has had a lane, and so needs polling.
     is_used: AtomicBool,
-    /// For how many channels in a row it has not been a further lane.
+    /// How many lanes in a row have failed to connect on it, and how many have been spared that.
     misses: AtomicU8,
+    skips: AtomicU8,
 }
 
 impl Rail {
     /// A rail whose lanes get their keys from `memory`.
     fn new(transport: Arc<AdapterTransport>, memory: Arc<dyn RailMemory>, place: Place) -> Self {
-        Self { transport, memory, place, is_used: false.into(), misses: 0.into() }
+        Self { transport, memory, place, is_used: false.into(), misses: 0.into(), skips: 0.into() }
     }
 }
 

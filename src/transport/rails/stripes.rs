@@ -1,4 +1,7 @@
 //! Dividing long transfers among lanes, and keeping the order that one lane would have kept.
+//!
+//! An adapter acknowledges a write before the data has crossed its host's bus, and nothing orders
+//! two adapters. So where there are several lanes, every part of a long put is *confirmed* by a read.
 
 use std::collections::VecDeque;
 
@@ -37,6 +40,8 @@ struct Transfer {
     class: Class,
     /// What it writes, at the peer or here.
     written: Extent,
+    /// The span of the earlier short puts, which are in the peer's memory once it has ended.
+    confirms: Option<Extent>,
     lanes: LaneSet,
     /// The lanes on which a part has yet to end.
     running: LaneSet,
@@ -47,7 +52,14 @@ impl Transfer {
     /// One that runs on the main lane, and writes `len` bytes from `start` on.
     fn new(class: Class, start: u64, len: usize) -> Self {
         let written = Extent { start, end: start.saturating_add(len as u64) };
-        Self { class, written, lanes: MAIN, running: MAIN, end: TransferEnd::Landed }
+        Self {
+            class,
+            written,
+            confirms: None,
+            lanes: MAIN,
+            running: MAIN,
+            end: TransferEnd::Landed,
+        }
     }
 
     fn is_striped(&self) -> bool {
@@ -57,9 +69,7 @@ impl Transfer {
     fn may_run_beside(&self, other: &Self) -> bool {
         let (ours, theirs) = (self.written, other.written);
         // Those that are divided alike write each byte by the same lane.
-        let keep_order = (self.lanes == other.lanes && ours == theirs)
-            || ours.end <= theirs.start
-            || theirs.end <= ours.start;
+        let keep_order = (self.lanes == other.lanes && ours == theirs) || !ours.overlaps(theirs);
         (self.lanes | other.lanes == MAIN)
             || (self.class == other.class && self.class != Class::Ordered && keep_order)
     }
@@ -84,13 +94,15 @@ pub struct Stripes {
     unposted: ArrayVec<Part, MOST_LANES>,
     /// Its last word, if that must wait for all the rest.
     last_word: Option<Part>,
+    /// The span of the short puts since the last long transfer.
+    unconfirmed: Option<Extent>,
 }
 
 impl Stripes {
     /// A transfer has at most one stripe for each `shortest` bytes, which are at least a word.
     pub fn new(shortest: usize) -> Self {
-        let (transfers, reported, striped, unposted, last_word) = Default::default();
-        Self { shortest, transfers, reported, striped, unposted, last_word }
+        let (transfers, reported, striped, unposted, last_word, unconfirmed) = Default::default();
+        Self { shortest, transfers, reported, striped, unposted, last_word, unconfirmed }
     }
 
     /// The number of the oldest striped transfer that has not ended.
@@ -113,8 +125,17 @@ impl Stripes {
     pub fn post_copy(&mut self, main: &mut Lane, bytes: Source<'_>, remote: Remote) -> bool {
         let transfer = Transfer::new(Class::AnnouncedPut, remote.address, bytes.len());
         let is_posted = self.may_start(&transfer) && main.channel.post_copied_write(bytes, remote);
-        self.transfers.extend(is_posted.then_some(transfer));
+        if is_posted {
+            self.note_short_put(transfer.written);
+            self.transfers.push_back(transfer);
+        }
         is_posted
+    }
+
+    fn note_short_put(&mut self, written: Extent) {
+        let Extent { start, end } = self.unconfirmed.unwrap_or(written);
+        self.unconfirmed =
+            Some(Extent { start: start.min(written.start), end: end.max(written.end) });
     }
 
     /// See [`post_transfer`](crate::transport::Channel::post_transfer). The main lane knows `remote`
@@ -127,7 +148,7 @@ impl Stripes {
         holds_frames: bool,
     ) -> Result<bool, Refusal> {
         let (bytes, mut places) = (local.bytes(), ArrayVec::<_, MOST_LANES>::new());
-        let is_long = bytes.len() >= 2 * self.shortest;
+        let is_long = bytes.len() >= 2 * self.shortest && lanes.len() > 1;
         let (class, start) = match local {
             Local::Put(_) if is_announced => (Class::AnnouncedPut, remote.address),
             Local::Put(_) => (Class::Ordered, remote.address),
@@ -135,18 +156,35 @@ impl Stripes {
             Local::Get(_) => (Class::Ordered, bytes.address() as u64),
         };
         places.push((0, on_main));
-        if is_long {
+        let end = remote.address.saturating_add(bytes.len() as u64);
+        let meets = |span: Option<Extent>| {
+            span.is_some_and(|it| it.overlaps(Extent { start: remote.address, end }))
+        };
+        // Only the main lane is sure to come after a put that has not been confirmed.
+        if is_long && !meets(self.unconfirmed) {
             self.add_further_lanes(lanes, local, remote, &mut places);
         }
         let mut transfer = Transfer::new(class, start, bytes.len());
         transfer.lanes = places.iter().fold(0, |all, (lane, _)| all | 1 << lane);
-        if !self.may_start(&transfer) || (holds_frames && class == Class::Ordered) {
+        let is_early = transfer.is_striped()
+            && self.transfers.iter().any(|it| it.running != 0 && meets(it.confirms));
+        if is_early || !self.may_start(&transfer) || (holds_frames && class == Class::Ordered) {
             return Ok(false);
         }
         if !transfer.is_striped() {
-            let is_posted = lanes[0].channel.post_transfer(local, on_main, is_announced)?;
-            self.transfers.extend(is_posted.then_some(transfer));
-            return Ok(is_posted);
+            lanes[0].channel.set_confirms_puts(is_long);
+            if !lanes[0].channel.post_transfer(local, on_main, is_announced)? {
+                return Ok(false);
+            }
+        }
+        match local {
+            _ if is_long => transfer.confirms = self.unconfirmed.take(),
+            Local::Put(_) => self.note_short_put(transfer.written),
+            Local::Get(_) => {}
+        }
+        if !transfer.is_striped() {
+            self.transfers.push_back(transfer);
+            return Ok(true);
         }
         let body = bytes.len() - if class == Class::Ordered { LAST_WORD } else { 0 };
         let share = body / places.len();
@@ -221,6 +259,7 @@ impl Stripes {
         for index in (0..self.unposted.len()).rev() {
             let Part { lane, local, remote } = self.unposted[index];
             let channel = &mut lanes[lane].channel;
+            channel.set_confirms_puts(true);
             if channel.post_transfer(local, remote, true)? {
                 channel.flush(false);
                 newest.running |= 1 << lane;

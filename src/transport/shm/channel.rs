@@ -18,7 +18,7 @@ use crate::sys::bytes::{Destination, Source};
 use crate::sys::shared::Shared;
 use crate::sys::sync::{prefetch, prefetch_for_writing, rarely};
 use crate::transport::{
-    Capabilities, Channel, Costs, Frame, Header, Local, NO_PULLS, Reach, TransferEnd,
+    Capabilities, Channel, Costs, Frame, Header, Local, NO_PULLS, Reach, TransferEnd, WakePeer,
 };
 
 /// In a burst, the writer asks for cache lines this far ahead of their use.
@@ -39,7 +39,7 @@ pub(super) enum Peer {
     /// A rank of the same job, whose memory we may use.
     Trusted(Box<TrustedPeer>),
     /// Only a way to wake it.
-    Isolated(Box<dyn Fn() + Send>),
+    Isolated(WakePeer),
 }
 
 /// The channel over shared memory.

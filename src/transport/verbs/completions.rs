@@ -4,8 +4,8 @@
 use std::ffi::{c_int, c_uint};
 use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 use std::{iter, ptr};
 
@@ -71,6 +71,7 @@ pub struct Completions {
     event_fd: Poller,
     /// The number of queues that the config would like the peers spread over.
     spread: usize,
+    has_lost_packets: AtomicBool,
 }
 
 impl Completions {
@@ -92,7 +93,19 @@ impl Completions {
             channel
         };
         domain.silent_failures.iter().try_for_each(|checks| event_fd.add(&**checks, 0))?;
-        Ok(Self { first: OnceLock::new(), channel, domain, event_fd, spread })
+        Ok(Self {
+            first: OnceLock::new(),
+            channel,
+            domain,
+            event_fd,
+            spread,
+            has_lost_packets: false.into(),
+        })
+    }
+
+    /// Whether any queue pair has failed because its packets went unanswered.
+    pub fn has_lost_packets(&self) -> bool {
+        self.has_lost_packets.load(Relaxed)
     }
 
     fn queues(&self) -> impl Iterator<Item = &Arc<CompletionQueue>> {
@@ -136,7 +149,10 @@ impl Completions {
                     Event::Arrived(queue, slot - RECEIVE_FLAG, completion.byte_len as u16)
                 }
                 (ibv_wc_status::IBV_WC_SUCCESS, slot) => Event::Done(queue, slot as u8),
-                (ibv_wc_status::IBV_WC_RETRY_EXC_ERR, _) => Event::Failed(queue, UNANSWERED),
+                (ibv_wc_status::IBV_WC_RETRY_EXC_ERR, _) => {
+                    self.has_lost_packets.store(true, Relaxed);
+                    Event::Failed(queue, UNANSWERED)
+                }
                 (ibv_wc_status::IBV_WC_WR_FLUSH_ERR, _) => Event::Failed(queue, FLUSHED),
                 (status, _) => Event::Failed(queue, Fault::Adapter(self.explain(status))),
             }

@@ -25,6 +25,10 @@ const TAKES_NO_WORK: Fault = Fault::Adapter("the queue pair takes no more work")
 /// On RoCE, Linux waits only a second for neighbour discovery, which a busy network can miss.
 const RESOLUTIONS: u8 = 5;
 
+/// The trial of a path has no longer packets than this. A switch may drop those that are, so once
+/// any have been lost, later connections keep to it.
+const TRIED_MTU: u8 = verbs_sys::ibv_mtu::IBV_MTU_2048 as u8;
+
 /// A change here needs a new [`WIRE_VERSION`](crate::WIRE_VERSION).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -105,7 +109,11 @@ impl Connection {
             lid: port.lid.into(),
             medium: port.medium as u8,
             needs_route_header: port.needs_route_header.into(),
-            mtu: port.mtu,
+            mtu: if adapter.completions.has_lost_packets() {
+                port.mtu.min(TRIED_MTU)
+            } else {
+                port.mtu
+            },
             reads_in: limits.reads_in,
             reads_out: limits.reads_out,
             is_managed: call.is_some().into(),

@@ -40,6 +40,8 @@ pub struct Limits {
     /// Whether a region can be given other addresses than its pages have. The manual says so of all
     /// devices, but some drivers, such as hfi1's, apply them only to the remote key.
     pub can_move_regions: bool,
+    /// The same for one that is paged on demand. Soft-RoCE takes its addresses for the process's.
+    pub can_move_paged_regions: bool,
     /// Whether a region can follow the process's mappings, instead of pinning their pages.
     pub pages_on_demand: bool,
     pub is_iwarp: bool,
@@ -129,6 +131,7 @@ impl Context {
             reads_in: reads(attributes.max_qp_rd_atom),
             has_windows: attributes.device_cap_flags & WINDOWS_OF_TYPE_2 != 0,
             can_move_regions: [MELLANOX, SOFT_ROCE].contains(&attributes.vendor_id),
+            can_move_paged_regions: attributes.vendor_id == MELLANOX,
             // Before Linux 5.6, mlx5 faults the wrong pages in for a region that has been moved.
             // SAFETY: the device is open.
             pages_on_demand: unsafe { on_demand_operations(raw.as_ptr()) } & TRANSFERS == TRANSFERS

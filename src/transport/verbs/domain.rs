@@ -87,16 +87,19 @@ impl Domain {
             | when(rights.remote, ibv_access_flags::IBV_ACCESS_REMOTE_READ)
             | when(is_written_by_peers, ibv_access_flags::IBV_ACCESS_REMOTE_WRITE)
             | when(self.relaxed_ordering, ibv_access_flags::IBV_ACCESS_RELAXED_ORDERING);
-        let generation = match rights.remote && self.context.limits.can_move_regions {
-            true => u64::from(self.next_generation.fetch_add(1, Relaxed)) << u32::BITS,
-            false => 0,
-        };
-        let start = device_address(extent.start, generation);
         let register = |on_demand| {
+            let limits = &self.context.limits;
+            let can_move =
+                if on_demand { limits.can_move_paged_regions } else { limits.can_move_regions };
+            let generation = match rights.remote && can_move {
+                true => u64::from(self.next_generation.fetch_add(1, Relaxed)) << u32::BITS,
+                false => 0,
+            };
             let paging = when(on_demand, ibv_access_flags::IBV_ACCESS_ON_DEMAND);
-            self.register_at(extent, start, access | paging)
+            let start = device_address(extent.start, generation);
+            self.register_at(extent, start, access | paging).map(|region| (region, generation))
         };
-        let region = match if rights.remote { self.on_demand } else { Some(false) } {
+        let (region, generation) = match if rights.remote { self.on_demand } else { Some(false) } {
             Some(true) => register(true).or_else(|_| register(false)),
             None => register(false).or_else(|failure| match failure.cause.0 {
                 libc::ENOMEM | libc::EPERM => register(true).or(Err(failure)),

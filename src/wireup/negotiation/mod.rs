@@ -411,7 +411,7 @@ impl Negotiation {
             data_socket: self.data_socket.clone(),
             has_control_socket,
             // If the socket is full, the peer has unread doorbells that will wake it anyway.
-            wake_peer: Box::new(move || _ = control.send(&doorbell)),
+            wake_peer: Arc::new(move || _ = control.send(&doorbell)),
         };
         self.may_replace = has_control_socket && is_adapter(transport.kind());
         Ok(Attempt {
