@@ -199,7 +199,7 @@ impl Client for Endpoints {
                     );
                 }
             }
-            Notice::TransportFailed { peer, kind, path, why } => {
+            Notice::TransportFailed { peer, kind, path, why, .. } => {
                 let path = path.map(|path| format!(" {path}")).unwrap_or_default();
                 let reporter = &self.worker.lock(peer).session.reporter;
                 reporter.say(Level::Warn, format_args!("{kind} does not work{path}: {why}"));

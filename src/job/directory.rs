@@ -102,7 +102,11 @@ pub fn log_notice(notice: Notice) {
         Notice::Unreachable { peer, account } => {
             log!(Warn, "no address of rank {peer} leads to it{account}");
         }
-        Notice::TransportFailed { peer, kind, path: Some(path), why } => {
+        Notice::TransportFailed { peer, kind, path, has_next: true, why } => {
+            let path = path.map(|path| format!(" {path}")).unwrap_or_default();
+            log!(Info, "{kind} cannot reach rank {peer}{path}, and tries another port: {why}");
+        }
+        Notice::TransportFailed { peer, kind, path: Some(path), why, .. } => {
             let failure = format!("{kind} cannot reach rank {peer} {path}: {why}");
             match FAILED_PATHS.fetch_add(1, Relaxed) + 1 {
                 ..MOST_NAMED => log!(Warn, "{failure}"),
@@ -124,15 +128,15 @@ pub fn log_notice(notice: Notice) {
             }
         }
         // A pair learns this only when it connects, so rank 0 cannot say it for the job.
-        Notice::TransportFailed { peer, kind: kind @ (Verbs | Fabric), path: None, why }
-            if !HAS_WARNED.swap(true, Relaxed) =>
-        {
+        Notice::TransportFailed {
+            peer, kind: kind @ (Verbs | Fabric), path: None, why, ..
+        } if !HAS_WARNED.swap(true, Relaxed) => {
             log!(
                 Warn,
                 "{kind} does not reach rank {peer}: {why}; PHOTON_LOG=info shows any others"
             );
         }
-        Notice::TransportFailed { peer, kind, path: None, why } => {
+        Notice::TransportFailed { peer, kind, path: None, why, .. } => {
             log!(Info, "{kind} does not reach rank {peer}: {why}");
         }
     }

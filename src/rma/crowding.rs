@@ -24,6 +24,10 @@ const SLOW_POLL: u32 = IMPATIENT;
 const POLLS_PER_LOOK: u32 = 16;
 const PATIENCE: Duration = Duration::from_micros(30);
 
+/// A round trip may take longer than that, so each yield that finds nobody to run doubles the
+/// patience, so many times.
+const MOST_DOUBLINGS: u32 = 5;
+
 thread_local! {
     /// When this thread first looked at the clock in its current run of empty polls.
     static FIRST_LOOK: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -45,13 +49,15 @@ pub struct Crowding {
     is_over_quota: bool,
     /// How many more yields it takes to forget the latest brief turn.
     memory: AtomicU32,
+    /// How many yields in a row have found nobody to run, up to [`MOST_DOUBLINGS`].
+    idle_yields: AtomicU32,
 }
 
 impl Crowding {
     /// That of a host which has more busy threads than processors, if that `is_known`.
     pub fn new(is_known: bool) -> Self {
         let memory = AtomicU32::new(if is_known { YIELDS_TO_FORGET } else { 0 });
-        Self { is_known, is_over_quota: false, memory }
+        Self { is_known, memory, ..Self::default() }
     }
 
     /// That of ranks which could use more processor time than their cgroup allows.
@@ -85,7 +91,7 @@ impl Crowding {
         polls.store(count, Relaxed);
         let is_over = match is_cheap || self.is_crowded() {
             true => count >= IMPATIENT && count >= self.patience(),
-            false => has_polled_for_long(count / SLOW_POLL),
+            false => self.has_polled_for_long(count / SLOW_POLL),
         };
         if is_over {
             polls.store(0, Relaxed);
@@ -120,18 +126,27 @@ impl Crowding {
         if after != before {
             self.memory.store(after, Relaxed);
         }
+        let before = self.idle_yields.load(Relaxed);
+        let after = if turn.is_zero() { MOST_DOUBLINGS.min(before + 1) } else { 0 };
+        if after != before {
+            self.idle_yields.store(after, Relaxed);
+        }
     }
-}
 
-/// Whether so many slow `polls` in a row have used up this thread's patience.
-#[inline]
-fn has_polled_for_long(polls: u32) -> bool {
-    if polls == POLLS_PER_LOOK {
-        FIRST_LOOK.set(Some(Instant::now()));
+    fn patience_by_the_clock(&self) -> Duration {
+        PATIENCE * (1 << self.idle_yields.load(Relaxed))
     }
-    polls > POLLS_PER_LOOK
-        && polls.is_multiple_of(POLLS_PER_LOOK)
-        && FIRST_LOOK.get().is_none_or(|since| since.elapsed() >= PATIENCE)
+
+    /// Whether so many slow `polls` in a row have used up this thread's patience.
+    #[inline]
+    fn has_polled_for_long(&self, polls: u32) -> bool {
+        if polls == POLLS_PER_LOOK {
+            FIRST_LOOK.set(Some(Instant::now()));
+        }
+        polls > POLLS_PER_LOOK
+            && polls.is_multiple_of(POLLS_PER_LOOK)
+            && FIRST_LOOK.get().is_none_or(|since| since.elapsed() >= self.patience_by_the_clock())
+    }
 }
 
 #[cfg(test)]
@@ -149,5 +164,15 @@ mod tests {
         assert_eq!(after(&[30]), (true, IMPATIENT));
         assert_eq!(after(&[0, 0, 0, 5, 0, 0, 3000]), (true, IMPATIENT));
         assert_eq!(after(&[0]), (false, PATIENT));
+    }
+
+    #[test]
+    fn patience_grows_while_nobody_else_wants_the_processor() {
+        let crowding = Crowding::default();
+        let patience = [0, 0, 0, 0, 0, 0, 3000].map(|micros| {
+            crowding.learn(Duration::from_micros(micros));
+            crowding.patience_by_the_clock().as_micros()
+        });
+        assert_eq!(patience, [60, 120, 240, 480, 960, 960, 30]);
     }
 }

@@ -34,6 +34,11 @@ const STARVED_PAUSE: Duration = Duration::from_millis(2);
 /// so many looks in a row, the pause between them doubles.
 const QUICK_LOOKS: u32 = 16;
 
+/// In a sandbox or an emulator a look takes far longer. So a pause is at least so many times what a
+/// look has cost, up to a limit.
+const PAUSE_PER_COST: u32 = 64;
+const LONGEST_PAUSE: Duration = Duration::from_millis(8);
+
 /// One round of housekeeping in so many also visits the peers that the application keeps busy.
 const ROUNDS_PER_FULL_VISIT: u32 = 64;
 
@@ -50,6 +55,7 @@ pub fn start_progress_thread<C: Client>(client: &Arc<C>) -> io::Result<()> {
             tended: Instant::now(),
             rounds: 0,
             looks: 0,
+            cheapest_look: None,
             next_review: None,
         };
         let mut outcome = Ok(Ok(()));
@@ -174,6 +180,8 @@ struct ProgressThread<'a, C> {
     rounds: u32,
     /// How many times in a row it has found the application polling.
     looks: u32,
+    /// The least processor time that one of the quick looks has taken.
+    cheapest_look: Option<Duration>,
     /// When to look again at what is waiting for peers, if anything is.
     next_review: Option<Instant>,
 }
@@ -200,7 +208,15 @@ impl<C: Client> ProgressThread<'_, C> {
         let worker = self.client.worker();
         worker.transports.set_attention(Attention::Application);
         self.looks = self.looks.saturating_add(1);
-        match self.wait(Some(if self.looks > QUICK_LOOKS { 2 * GRACE } else { GRACE }))? {
+        let is_quick = self.looks <= QUICK_LOOKS;
+        let fair = self.cheapest_look.unwrap_or_default() * PAUSE_PER_COST;
+        let pause = fair.clamp(if is_quick { GRACE } else { 2 * GRACE }, LONGEST_PAUSE);
+        let began = is_quick.then(thread::processor_time);
+        let is_woken = self.wait(Some(pause))?;
+        if let Some(cost) = began.filter(|_| !is_woken).map(|it| thread::processor_time() - it) {
+            self.cheapest_look = Some(self.cheapest_look.map_or(cost, |least| least.min(cost)));
+        }
+        match is_woken {
             true if worker.wakeup().waiters.has_any() => _ = self.client.progress(),
             true => self.await_application(),
             false => {}

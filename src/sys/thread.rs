@@ -213,6 +213,11 @@ impl AtExit {
     }
 }
 
+/// How long this thread has run.
+pub fn processor_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime).try_into().unwrap_or_default()
+}
+
 #[cfg(test)]
 mod tests {
     use std::sync::atomic::AtomicU32;

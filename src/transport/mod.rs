@@ -120,6 +120,14 @@ pub trait Connecting: Send {
     /// The channel, once the path is known to work. It is asked again and again until then.
     fn complete(&mut self) -> Result<Option<AnyChannel>, Fault>;
 
+    /// Whether the dialer will try another [path](Transport::paths) if this one fails.
+    fn has_next_path(&self) -> bool {
+        false
+    }
+
+    /// Allows the trial of the path at most so long. It comes before [`join`](Self::join).
+    fn limit_trial(&mut self, _: Duration) {}
+
     /// The addresses of the two ends, for a message, if they are not those of a socket.
     fn path(&self) -> Option<String> {
         None

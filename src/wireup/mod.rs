@@ -93,8 +93,15 @@ pub enum Notice {
     Unanswered { peer: PeerId, address: SocketAddr },
     /// Several addresses were tried for the whole timeout, with these results.
     Unreachable { peer: PeerId, account: String },
-    /// A transport has been given up, and the next will be tried. `path` names its two ends.
-    TransportFailed { peer: PeerId, kind: TransportKind, path: Option<String>, why: Fault },
+    /// A path of a transport has been given up, and the transport too unless it `has_next`. `path`
+    /// names the two ends.
+    TransportFailed {
+        peer: PeerId,
+        kind: TransportKind,
+        path: Option<String>,
+        has_next: bool,
+        why: Fault,
+    },
     /// A channel has been replaced by one of this `transport`, whose path is `now` as given. If it
     /// was at this end that the old one failed, there is its fault and its path.
     Replaced {

@@ -2,7 +2,7 @@
 
 use std::os::fd::BorrowedFd;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use zerocopy::little_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -147,6 +147,10 @@ impl Connecting for ConnectingChannel {
                 Some(Dedicated { poll_set, signal: self.setup.signal.clone(), is_watched: false });
         }
         Ok(Some(AnyChannel::new(channel)))
+    }
+
+    fn limit_trial(&mut self, longest: Duration) {
+        self.setup.trial = self.setup.trial.min(longest);
     }
 
     fn path(&self) -> Option<String> {

@@ -159,6 +159,8 @@ structs! {
     fi_ops_av {
         size: usize,
         insert: unsafe extern "C" fn(*mut fid_av, *const u8, usize, *mut u64, u64, Any) -> c_int,
+        insertsvc: Any, insertsym: Any,
+        remove: unsafe extern "C" fn(*mut fid_av, *mut u64, usize, u64) -> c_int,
     }
 
     fi_cq_attr {

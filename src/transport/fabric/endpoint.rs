@@ -131,6 +131,16 @@ impl Endpoint {
         }
     }
 
+    /// [`insert_address`](Self::insert_address) that first ends any connection to the peer.
+    /// `ofi_rxm` would otherwise go on using one whose queue pair has failed.
+    pub fn insert_address_afresh(&self, name: &[u8]) -> Result<u64, Fault> {
+        let mut handle = self.insert_address(name)?;
+        // SAFETY: the vector is open, and has just given the handle.
+        unsafe { call!(self.peers, ops, remove(&mut handle, 1, 0)) }
+            .map_err(|it| self.fault(it))?;
+        self.insert_address(name)
+    }
+
     /// Whether the provider has the target's processor stand in for the device's writes or reads.
     /// efa then tells the initiator nothing of a wrong key, and before 1.18 it cannot be asked.
     pub fn emulates_rdma(&self) -> bool {

@@ -28,6 +28,8 @@ pub fn environment(size: u32) -> Vec<&'static CStr> {
         c"FI_EFA_FORK_SAFE=1",
         // Otherwise cxi aborts if the processes that share an adapter use up its list entries.
         c"FI_CXI_RX_MATCH_MODE=hybrid",
+        // Otherwise rxm never gives up a connection whose queue pair has failed.
+        c"FI_AV_REMOVE_CLEANUP=1",
         // Otherwise the thread of sockets spins for 10 ms after each message.
         c"FI_SOCKETS_PE_WAITTIME=0",
     ];

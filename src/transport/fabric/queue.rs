@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::endpoint::LONGEST_NAME;
+use super::endpoint::{Endpoint, LONGEST_NAME};
 use super::info::socket_address;
 use super::wake::{Waker, coarse_now};
 use super::{Fabric, STOPPED};
@@ -81,10 +81,12 @@ impl Queue for PeerQueue {
                 "the peer uses another provider; set PHOTON_FABRIC_PROVIDER",
             ));
         }
-        let handle = self
-            .fabric
-            .with_endpoint(|endpoint, _| endpoint.insert_address(name))
-            .ok_or(STOPPED)??;
+        // Only a rank pins, and it has no other queue to this peer.
+        let is_connected = self.fabric.pins && self.fabric.domain.offer.core() == "verbs";
+        let insert =
+            if is_connected { Endpoint::insert_address_afresh } else { Endpoint::insert_address };
+        let handle =
+            self.fabric.with_endpoint(|endpoint, _| insert(endpoint, name)).ok_or(STOPPED)??;
         self.peer = Some(Peer { name: name.into(), handle, flags });
         Ok(())
     }

@@ -36,11 +36,13 @@ const MALFORMED: Fault = Fault::Protocol("its list of rails is malformed");
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Summary {
-    rails: u8,
+    /// The most rails that the sender knows any rank to have. The greater of the two ends' gives the
+    /// number of paths.
+    widest: u8,
+    /// Which of those the dialer is trying.
+    path: u8,
     /// The position of the rails to begin with, or [`BEST`].
     position: u8,
-    /// Whether another path will be tried if this one fails.
-    has_next: u8,
 }
 
 const BEST: u8 = u8::MAX;
@@ -72,21 +74,22 @@ pub struct ConnectingRails {
     attempts: Vec<Attempt>,
     description: Vec<u8>,
     has_next: bool,
+    /// That of the first lane which could not join the peer's.
+    failed_path: Option<String>,
     joined_at: Instant,
     /// Until when the further lanes are waited for.
     deadline: Option<Instant>,
 }
 
 impl ConnectingRails {
-    pub fn new(transport: Arc<Rails>, mut setup: Setup) -> Result<Self, Fault> {
+    pub fn new(transport: Arc<Rails>, setup: Setup) -> Result<Self, Fault> {
         let widest = transport.widest.load(Relaxed);
         let is_last = setup.path + 1 >= paths_among(widest);
         let position = match setup.path {
             path if path == 0 || is_last => BEST,
             path => (transport.rails[0].place.position + path - 1) % widest,
         };
-        setup.trial = if is_last { setup.trial } else { setup.trial.min(SHORT_TRIAL) };
-        let (attempts, description, deadline) = Default::default();
+        let (attempts, description, failed_path, deadline) = Default::default();
         let joined_at = Instant::now();
         let mut this = Self {
             transport,
@@ -94,6 +97,7 @@ impl ConnectingRails {
             attempts,
             description,
             has_next: !is_last,
+            failed_path,
             joined_at,
             deadline,
         };
@@ -124,10 +128,8 @@ impl ConnectingRails {
                 }
             }
         }
-        self.description =
-            Summary { rails: rails.len() as u8, position, has_next: self.has_next.into() }
-                .as_bytes()
-                .to_vec();
+        let (widest, path) = (transport.widest.load(Relaxed), self.setup.path);
+        self.description = Summary { widest, path, position }.as_bytes().to_vec();
         for Attempt { rail, connecting, .. } in &self.attempts {
             let (own, _) = connecting.describe();
             let summary =
@@ -137,7 +139,7 @@ impl ConnectingRails {
         failure.filter(|_| self.attempts.is_empty()).map_or(Ok(()), Err)
     }
 
-    fn open_lane(&self, rail: usize, offered: Option<Offered<'_>>) -> Result<Attempt, Fault> {
+    fn open_lane(&mut self, rail: usize, offered: Option<Offered<'_>>) -> Result<Attempt, Fault> {
         let Rail { transport, is_used, .. } = &self.transport.rails[rail];
         is_used.store(true, Relaxed);
         let setup = Setup {
@@ -149,8 +151,11 @@ impl ConnectingRails {
         };
         let connecting = transport.clone().prepare(setup)?;
         let mut attempt = Attempt { rail, connecting, is_peer_home: false, outcome: None };
-        offered.into_iter().try_for_each(|theirs| attempt.join(theirs))?;
-        Ok(attempt)
+        let joined = offered.into_iter().try_for_each(|theirs| attempt.join(theirs));
+        if joined.is_err() && self.failed_path.is_none() {
+            self.failed_path = attempt.connecting.path();
+        }
+        joined.map(|()| attempt)
     }
 
     fn finish(&mut self) -> AnyChannel {
@@ -196,7 +201,7 @@ fn parse(bytes: &[u8]) -> Option<(Summary, Vec<Offered<'_>>)> {
         (own, rest) = tail.split_at_checked(lane.len.get().into())?;
         lanes.push((lane.is_home != 0, own));
     }
-    (!lanes.is_empty() && usize::from(summary.rails) <= MOST_RAILS).then_some((summary, lanes))
+    (!lanes.is_empty() && usize::from(summary.widest) <= MOST_RAILS).then_some((summary, lanes))
 }
 
 impl Attempt {
@@ -213,11 +218,14 @@ impl Connecting for ConnectingRails {
 
     fn join(&mut self, theirs: &[u8], _: Descriptors) -> Result<(), Fault> {
         let (summary, lanes) = parse(theirs).ok_or(MALFORMED)?;
-        self.transport.widest.fetch_max(summary.rails, Relaxed);
-        self.joined_at = Instant::now();
+        let widest = self.transport.widest.fetch_max(summary.widest, Relaxed).max(summary.widest);
+        let path = if self.setup.dialed { self.setup.path } else { summary.path };
+        (self.has_next, self.joined_at) = (path < paths_among(widest) - 1, Instant::now());
         if !self.setup.dialed {
-            self.has_next = summary.has_next != 0;
             return self.open_lanes(summary.position, Some(&lanes));
+        }
+        if self.has_next {
+            self.attempts.iter_mut().for_each(|it| it.connecting.limit_trial(SHORT_TRIAL));
         }
         self.attempts.truncate(lanes.len());
         self.attempts[0].join(lanes[0])?;
@@ -242,8 +250,11 @@ impl Connecting for ConnectingRails {
         Ok(is_over.then(|| self.finish()))
     }
 
-    /// Only the failure of a path that has this is worth a warning.
+    fn has_next_path(&self) -> bool {
+        self.has_next
+    }
+
     fn path(&self) -> Option<String> {
-        self.attempts.first().filter(|_| !self.has_next)?.connecting.path()
+        self.attempts.first().map_or(self.failed_path.clone(), |it| it.connecting.path())
     }
 }

@@ -62,6 +62,20 @@ struct Attempt {
     connecting: Box<dyn Connecting>,
 }
 
+impl Attempt {
+    fn failed(&self) -> Failed {
+        let (path, has_next) = (self.connecting.path(), self.connecting.has_next_path());
+        Failed { kind: self.kind, path, has_next }
+    }
+}
+
+/// The parts of a [`Notice::TransportFailed`] that say what has failed.
+struct Failed {
+    kind: TransportKind,
+    path: Option<String>,
+    has_next: bool,
+}
+
 /// What we did last. The first four are the dialer's.
 enum Stage {
     /// No transport has worked, and all are to be offered again at this time.
@@ -340,8 +354,9 @@ impl Negotiation {
     ) -> Result<Progress, Fault> {
         loop {
             if let Some(fault) = failed.take() {
-                self.report(self.plan.transports[self.tried].kind(), None, fault, subscriber);
-                self.skip_path();
+                let kind = self.plan.transports[self.tried].kind();
+                let has_next = self.skip_path();
+                self.report(Failed { kind, path: None, has_next }, fault, subscriber);
             }
             let Some(transport) = self.plan.transports.get(self.tried).cloned() else {
                 return self.pause_or_fail(subscriber);
@@ -374,12 +389,13 @@ impl Negotiation {
         }
     }
 
-    /// Goes on to the transport's next path, or else to the next transport.
-    fn skip_path(&mut self) {
+    /// Goes on to the transport's next path, or else to the next transport. Says whether the former.
+    fn skip_path(&mut self) -> bool {
         self.path += 1;
         if self.path >= self.plan.transports[self.tried].paths() {
             (self.tried, self.path) = (self.tried + 1, 0);
         }
+        self.path > 0
     }
 
     fn prepare(
@@ -423,15 +439,14 @@ impl Negotiation {
 
     fn report(
         &mut self,
-        kind: TransportKind,
-        path: Option<String>,
+        Failed { kind, path, has_next }: Failed,
         why: Fault,
         subscriber: &dyn Subscriber,
     ) {
         // An endpoint's peer whose Unix socket is not here is merely on another host.
         if why != Fault::Absent || self.plan.role != Role::Endpoint {
             self.last_failure = Some(why);
-            let notice = Notice::TransportFailed { peer: self.peer, kind, path, why };
+            let notice = Notice::TransportFailed { peer: self.peer, kind, path, has_next, why };
             match &mut self.replacement {
                 Some(replacement) => replacement.last_notice = Some(notice),
                 None => subscriber.notice(notice),
@@ -445,7 +460,7 @@ impl Negotiation {
         why: Fault,
         subscriber: &dyn Subscriber,
     ) -> Result<Progress, Fault> {
-        self.report(attempt.kind, attempt.connecting.path(), why, subscriber);
+        self.report(attempt.failed(), why, subscriber);
         drop(attempt);
         self.skip_path();
         self.offer_next(None, subscriber)
@@ -480,10 +495,13 @@ impl Negotiation {
         let mut attempt =
             match transport.ok_or(Fault::NoPath).and_then(|it| self.prepare(&it, subscriber)) {
                 Ok(attempt) => attempt,
-                Err(fault) => return self.pass(kind, None, fault, subscriber),
+                Err(fault) => {
+                    let failed = Failed { kind, path: None, has_next: false };
+                    return self.pass(failed, fault, subscriber);
+                }
             };
         if let Err(fault) = attempt.connecting.join(&description, descriptors) {
-            return self.pass(kind, attempt.connecting.path(), fault, subscriber);
+            return self.pass(attempt.failed(), fault, subscriber);
         }
         let answer = Message::Answer {
             serial: attempt.serial,
@@ -513,18 +531,17 @@ impl Negotiation {
                 self.begin_replacement(None, subscriber)
             }
             Err(fault) if is_ready => Err(fault),
-            Err(fault) => self.pass(attempt.kind, attempt.connecting.path(), fault, subscriber),
+            Err(fault) => self.pass(attempt.failed(), fault, subscriber),
         }
     }
 
     fn pass(
         &mut self,
-        kind: TransportKind,
-        path: Option<String>,
+        failed: Failed,
         why: Fault,
         subscriber: &dyn Subscriber,
     ) -> Result<Progress, Fault> {
-        self.report(kind, path, why, subscriber);
+        self.report(failed, why, subscriber);
         let error = why.as_our_error().unwrap_or(OsError(libc::EPROTO));
         let serial = self.their_serial.unwrap_or_default();
         self.send(&Message::Pass { serial, error }).map(|()| Progress::Continuing)
