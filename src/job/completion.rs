@@ -3,12 +3,12 @@
 use super::flow::{Charge, Lane};
 use super::id::{Completion, Id};
 use super::message::{Message, Scratch};
-use super::session::{Continuation, LOCAL_EVENTS};
+use super::session::{Continuation, LOCAL_EVENTS, Session};
 use super::{Connection, Job};
 use crate::Rank;
 use crate::error::{Error, Refusal};
 use crate::memory::{Key, Remote};
-use crate::rma::{Access, Change, Data, Operation, Status};
+use crate::rma::{Access, Change, Data, Operation, Status, Worker};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::Local;
@@ -80,7 +80,7 @@ impl Job {
         let posted = self.worker.try_briefly(
             peer,
             #[inline(always)]
-            move |connection| connection.try_post_with_ids(access, ids, peer.live()),
+            move |connection| connection.try_post_with_ids(access, ids, peer.live(), &self.worker),
         );
         // A program with no local ids may never poll, and its operations must still be retired.
         if ids.local.is_none()
@@ -177,6 +177,7 @@ impl Connection {
         access: Access<'_>,
         ids: Ids<'_>,
         live: u32,
+        worker: &Worker<Session>,
     ) -> Option<((), Change)> {
         if !self.session.has_room_for_request(live) {
             return rarely(None);
@@ -184,7 +185,17 @@ impl Connection {
         let has_spent_credit = ids.remote.is_some();
         let then =
             || Continuation::Report { local: ids.local.map(Completion::from), has_spent_credit };
-        let has_completed = if self.keep_watched() {
+        let is_watched = self.keep_watched();
+        let is_mapped = !is_watched
+            && rarely(!has_spent_credit)
+            && self.is_active()
+            && self.link.try_post_mapped(access);
+        let has_completed = if is_mapped {
+            // It has left nothing to poll for, so the progress thread may sleep on.
+            self.session.unfinished += 1;
+            self.session.succeed(then());
+            true
+        } else {
             let (Self { link, session, .. }, scratch) = (&mut *self, &mut Scratch::default());
             let message = match ids.remote {
                 Some(_) if !session.sender.has_credit() => return rarely(None),
@@ -197,14 +208,10 @@ impl Connection {
                 session.unfinished -= 1;
                 return rarely(None);
             };
+            if !is_watched {
+                worker.activate_briefly(self);
+            }
             has_completed
-        } else if !has_spent_credit && self.is_active() && self.link.try_post_mapped(access) {
-            // It has left nothing to poll for, so the progress thread may sleep on.
-            self.session.unfinished += 1;
-            self.session.succeed(then());
-            true
-        } else {
-            return rarely(None);
         };
         if has_spent_credit {
             self.session.sender.spend(Charge::ID_BY_VALUE);

@@ -75,7 +75,8 @@ pub struct Change {
 impl<S: Session> Worker<S> {
     /// Has `act` use the connection of `peer`, for the few steps that every message takes. It either
     /// does nothing, or says just what it has changed, which saves working the summary out afresh.
-    /// It may add work or events only if the channel [is watched](Connection::keep_watched).
+    /// If it adds work or events, and the channel is not [watched](Connection::keep_watched), it must
+    /// [say so](Self::activate_briefly).
     #[inline(always)]
     pub fn try_briefly<T>(
         &self,

@@ -205,6 +205,18 @@ impl<S: Session> Worker<S> {
         }
     }
 
+    /// Must follow any work or event that a [brief use](Self::try_briefly) adds to a peer whose
+    /// channel is not watched.
+    #[cold]
+    #[inline(never)]
+    pub fn activate_briefly(&self, connection: &mut Connection<S>) {
+        self.activate(connection);
+        // The progress thread locks each active peer before it sleeps, and so sees the new status.
+        if connection.link.status().contains(Status::BUSY) {
+            self.wakeup.need_polling();
+        }
+    }
+
     // Polling
 
     /// Notes that the application is polling, so that the progress thread keeps out of its way.
