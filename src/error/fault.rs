@@ -82,6 +82,14 @@ impl Fault {
         matches!(self, Self::Connect(error) | Self::Declined(error) if error.is_shortage())
     }
 
+    /// Whether a port at either end is down, and so may come up.
+    pub fn is_link_down(self) -> bool {
+        matches!(
+            self,
+            Self::Connect(OsError(libc::ENETDOWN)) | Self::Declined(OsError(libc::ENETDOWN))
+        )
+    }
+
     /// Whether the peer is out of reach for good. After any other fault, the next post to it
     /// connects afresh.
     pub fn is_final(self) -> bool {

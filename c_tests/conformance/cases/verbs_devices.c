@@ -157,6 +157,8 @@ CASE(init_fails_on_a_machine_without_a_device, .transports = "verbs", .may_print
 CASE(unusable_device_costs_the_job_one_warning_unless_named, EXACTLY(4), .transports = "shm",
      .adapter = "unusable", .only_by_name = true, .may_print = true) {
     unsetenv("PHOTON_TRANSPORT");
+    /* The shim cannot hide the port from libfabric. */
+    setenv("FI_PROVIDER", "^verbs", true);
     capture_messages();
     start();
     check_traffic();

@@ -162,6 +162,22 @@ CASE(stream_moves_to_the_other_port_when_one_is_pulled, EXACTLY(2), .transports 
     barrier();
 }
 
+CASE(first_connection_waits_for_its_port_on_soft_roce, EXACTLY(2), .transports = "verbs",
+     .may_print = true, .only_by_name = true) {
+    check_contains(read_file("/proc/sys/kernel/hostname"), "softroce");
+    struct ring ring = start_ring(LARGE);
+    barrier();
+    if (my_rank == 0) {
+        set_interface("down");
+        PUT(1, ring.source, ring.next_target, 1, 2, 0);
+        sleep_ms(1000);
+        set_interface("up");
+        expect_local(1);
+    } else {
+        expect_remote(2, 0);
+    }
+}
+
 #define WITH_A_NARROW_PATH EXACTLY(2), .transports = "verbs", .adapter = "plain", .may_print = true
 
 /* Each direction in turn, since either end may be the one whose packets are dropped. */

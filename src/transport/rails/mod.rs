@@ -28,7 +28,7 @@ use crate::settings::{Settings, TransportKind};
 use crate::sys::poller::Poller;
 
 /// The most rails that a rank opens.
-pub const MOST_RAILS: usize = super::MOST_PATHS - 2;
+pub const MOST_RAILS: usize = 16;
 
 const MOST_LANES: usize = Settings::MOST_RAILS;
 
@@ -161,10 +161,14 @@ impl Transport for Rails {
     }
 
     fn clear_event_fd(&self) {
+        // A rail that is polled by a timer must hear of the others' wake-ups, or it would take them
+        // for a peer's and look more often.
+        self.in_use().for_each(Transport::clear_event_fd);
         let clear = |number: u64| self.rails[number as usize].transport.clear_event_fd();
         match &self.event_fd {
             Some(poller) => _ = poller.wait(Some(Duration::ZERO), clear),
-            None => clear(0),
+            None if self.in_use().next().is_none() => clear(0),
+            None => {}
         }
     }
 

@@ -23,7 +23,7 @@ use crate::error::{Fault, OsError, PathCause};
 use crate::settings::TransportKind;
 use crate::sys::stream::Stream;
 use crate::sys::unix::Descriptors;
-use crate::transport::{AnyChannel, Connecting, MOST_PATHS, Setup, SocketNeed, Transport};
+use crate::transport::{AnyChannel, Connecting, Setup, SocketNeed, Transport};
 
 /// How one peer is to be connected.
 #[derive(Clone)]
@@ -139,6 +139,7 @@ pub struct Negotiation {
     /// could see it close before it has the new one.
     replaced: Option<Socket>,
     stage: Stage,
+    began: Instant,
     /// How many of the plan's transports the dialer has given up on. or the listener has been
     /// offered.
     tried: usize,
@@ -190,6 +191,7 @@ impl Negotiation {
             data_socket,
             replaced,
             stage,
+            began: Instant::now(),
             tried,
             path: 0,
             last_failure,
@@ -486,8 +488,7 @@ impl Negotiation {
         let Offer { serial, kind, description, descriptors } = offer;
         // Each answer may pass a descriptor, which counts against our limit until it is read.
         self.tried += 1;
-        let further_paths = if self.plan.role == Role::Endpoint { 0 } else { MOST_PATHS };
-        if self.tried > TransportKind::ALL.len() + further_paths && !self.is_replacing() {
+        if self.plan.role == Role::Endpoint && self.tried > TransportKind::ALL.len() {
             return Err(Fault::Protocol("it makes too many offers"));
         }
         (self.last_failure, self.their_serial) = (None, Some(serial));

@@ -6,7 +6,7 @@
 
 use std::time::{Duration, Instant};
 
-use super::{Negotiation, Progress, Stage};
+use super::{Negotiation, Progress, Role, Stage};
 use crate::error::Fault;
 use crate::wireup::message::Message;
 use crate::wireup::{Notice, Subscriber};
@@ -98,10 +98,14 @@ impl Negotiation {
         }
     }
 
-    /// The dialer has offered every transport in vain.
+    /// The dialer has offered every transport in vain. A first connection tries again only if a port
+    /// is down.
     pub(super) fn pause_or_fail(&mut self, subscriber: &dyn Subscriber) -> Result<Progress, Fault> {
         let next = Instant::now() + PAUSE;
-        if self.replacement.as_ref().is_some_and(|it| next < it.deadline) {
+        let is_link_down = self.last_failure.is_some_and(Fault::is_link_down);
+        let first = is_link_down.then(|| self.began + self.plan.timeout);
+        let deadline = self.replacement.as_ref().map(|it| it.deadline).or(first);
+        if self.plan.role != Role::Endpoint && deadline.is_some_and(|deadline| next < deadline) {
             self.stage = Stage::Pausing(next);
             return Ok(Progress::Trying);
         }
