@@ -49,9 +49,6 @@ use crate::settings::TransportKind;
 use crate::sys::stream::Stream;
 use crate::sys::unix::Descriptors;
 
-/// The most [paths](Transport::paths) that a transport has.
-pub const MOST_PATHS: usize = 18;
-
 /// One way of reaching peers.
 ///
 /// Only a transport whose channels share a queue needs the methods that have a default.

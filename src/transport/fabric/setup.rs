@@ -157,11 +157,10 @@ fn open_best(
             },
         };
         match opened {
-            // SAFETY: as above.
             Ok(home) => {
-                return Ok(unsafe {
-                    add_rails(home, &offers[position..], functions, size, criteria)
-                });
+                let rest = &offers[position..];
+                // SAFETY: the list is still there.
+                return Ok(unsafe { add_rails(home, rest, functions, size, criteria) });
             }
             Err(why) => _ = first_failure.get_or_insert(format!("{offer}: {why}")),
         }
