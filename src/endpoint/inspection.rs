@@ -8,9 +8,9 @@ use crate::rma::Page;
 pub(super) fn describe_peer(Connection { link, session, .. }: &Connection, page: &mut Page) {
     page.peer(session.reporter.peer());
     page.operations(link, |token| match token {
-        Token::Message => "a send",
-        Token::Transfer(_) => "of a window",
-        Token::Credit | Token::Goodbye => "the library's own",
+        Token::Message => "the program's".to_owned(),
+        Token::Transfer(id) => format!("transfer {}", id.0),
+        Token::Credit | Token::Goodbye => "the library's own".to_owned(),
     });
     if let Some(blocked) = session.outgoing.obstacle() {
         page.waiting("the next send", blocked.awaited());
