@@ -43,10 +43,10 @@ mod testing;
 pub use self::api::{Buffer, Interest, Transfer};
 pub use self::api::{
     Comparison, Endpoint, EndpointOptions, Error, ErrorKind, Event, Ids, Job, Listener, Region,
-    RemoteRegion, RemoteWindow, Result, Rights, Update, Window, Word,
+    RemoteRegion, RemoteWindow, Result, Rights, Update, Window, Word, interruptible,
 };
 use self::log::log;
-pub use self::rma::{ByteCounts, Counters, Piece, Stride};
+pub use self::rma::{ByteCounts, Counters, MOST_DIMENSIONS, MOST_PIECES, Piece, Stride};
 
 /// A process's number within its job, from 0.
 pub type Rank = u32;

@@ -73,7 +73,7 @@ fn call(input: &mut Input<'_>, job: &Job, victim: Victim, remote: Remote) {
             let backwards = Stride { count: 2, local: 4 - len as i64, remote: 8 };
             let map = PieceMap::strided(4, [backwards].into_iter()).unwrap();
             let local = input.choose(&[Local::Get(ours), Local::Put(ours.as_source())]);
-            let _ = job.post_pieces(PEER, map, (local, Key::NONE), remote, ids);
+            let _ = job.post_pieces(PEER, map, (local, Some(Key::NONE)), remote, ids);
         }
         _ => _ = job.probe(None, Queues { local: true, remote: true }),
     }

@@ -62,7 +62,7 @@ unsafe fn post(
             false => (place(lbuf, "the local descriptor")?, place(rbuf, "the remote descriptor")?),
         };
         let (ours, theirs) = (map.local_extent(here.address)?, map.remote_extent(there.address)?);
-        let ours = (direction.local(ours.start as usize, ours.size()), here.key);
+        let ours = (direction.local(ours.start as usize, ours.size()), Some(here.key));
         job.post_pieces(peer, map, ours, Remote { address: theirs.start, ..there }, ids)
     })
 }

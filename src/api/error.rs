@@ -40,6 +40,8 @@ pub enum ErrorKind {
     Undelivered,
     /// The process is exiting, or is a `fork` of the one that made the object.
     Unavailable,
+    /// A wait was ended through [`interruptible`](crate::interruptible).
+    Interrupted,
     /// Anything else.
     Other,
 }
@@ -81,6 +83,7 @@ impl Error {
                 _ => ErrorKind::Disconnected,
             },
             Alone => ErrorKind::Disconnected,
+            Interrupted => ErrorKind::Interrupted,
             _ => ErrorKind::Other,
         };
         Self::new(kind, error)

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use super::process::{ProcessLocal, inside_call};
 use super::rank::RankState;
-use super::{Error, Region, RemoteRegion, Result, bounded, world};
+use super::{Buffer, Error, Region, RemoteRegion, Result, bounded, world};
 use crate::job::{self, Awaited, Id, Pattern, Queues};
 use crate::memory::Remote;
 use crate::sys::bytes::{Destination, Source};
@@ -163,6 +163,31 @@ impl Job {
         self.call(|state| Region::allocate_all(state, len))
     }
 
+    /// Makes a region of a [`Buffer`], or of something like a `Vec<u8>` that makes one, and keeps
+    /// that for as long as anything may use it.
+    ///
+    /// No peer can reach a buffer that is read-only, so its region serves only as the source of puts.
+    ///
+    /// ```
+    /// # use photon::{Buffer, Ids};
+    /// # let job = photon::Job::init()?;
+    /// // SAFETY: the text is static, and is never written.
+    /// let text = job.register(unsafe { Buffer::from_raw_parts(b"ab".as_ptr().cast_mut(), 2, false, ()) })?;
+    /// let copy = job.register(vec![0; 2])?;
+    /// job.put(&text, .., &copy.descriptor(), 0, Ids::NONE)?;
+    /// job.flush_all()?;
+    /// let mut bytes = [0; 2];
+    /// copy.read(0, &mut bytes)?;
+    /// assert_eq!(&bytes, b"ab");
+    /// assert!(job.get(&text, .., &copy.descriptor(), 0, Ids::NONE).is_err());
+    /// assert!(text.write(0, b"c").is_err());
+    /// # Ok::<(), photon::Error>(())
+    /// ```
+    pub fn register(&self, buffer: impl Into<Buffer>) -> Result<Region> {
+        let buffer = buffer.into();
+        self.call(|state| Region::register(state, buffer.clone()))
+    }
+
     /// Makes a region of `bytes` while `scope` runs.
     ///
     /// Before it returns, also by a panic, it waits as dropping a [`Region`] does, so nothing touches
@@ -243,6 +268,7 @@ impl Job {
     ) -> Result<()> {
         let peer = from.rank();
         self.call_on(peer, |state| {
+            into.check_writable()?;
             // SAFETY: the bytes are posted to that peer here.
             let into = unsafe { into.end_of_transfer(state, peer, range) }?;
             let (job, from) = (&state.job, from.place_of(offset, into.len())?);

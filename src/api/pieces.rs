@@ -2,7 +2,6 @@
 
 use super::{Error, Ids, Job, Region, RemoteRegion, Result};
 use crate::error;
-use crate::memory::Key;
 use crate::rma::{Piece, PieceMap, Stride};
 use crate::sys::bytes::Destination;
 use crate::transport::Local;
@@ -47,6 +46,7 @@ impl Job {
         pieces: &[Piece],
         ids: Ids,
     ) -> Result<()> {
+        into.check_writable()?;
         self.post_pieces(GET, into, from, listed(pieces), ids)
     }
 
@@ -88,6 +88,7 @@ impl Job {
         strides: &[Stride],
         ids: Ids,
     ) -> Result<()> {
+        into.check_writable()?;
         self.post_pieces(GET, into, from, strided(first, strides), ids)
     }
 
@@ -109,7 +110,7 @@ impl Job {
             let bytes = unsafe {
                 ours.end_of_transfer(state, peer, here.start as usize..here.end as usize)
             }?;
-            let local = (direction(bytes), Key::NONE);
+            let local = (direction(bytes), None);
             state.job.post_pieces(peer, map, local, remote, ids.convert()).map_err(Error::of_job)
         })
     }

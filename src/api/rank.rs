@@ -22,6 +22,7 @@ pub struct RankState {
     /// Declared after the job, which uses it.
     pub registry: RegistryLease,
     has_left: AtomicBool,
+    has_left_cleanly: AtomicBool,
     /// Held while leaving, so that an exit does not cut another thread's finalize short.
     leaving: Lock<()>,
     /// Finalizing allows no other call. Borrowing rules out all but the release of a region.
@@ -47,6 +48,7 @@ impl RankState {
             job: Job::start(&mut *exchange, &settings, config, registry.0)?,
             registry,
             has_left: AtomicBool::new(false),
+            has_left_cleanly: AtomicBool::new(false),
             leaving: Lock::new(()),
             releases: RwLock::new(()),
         });
@@ -57,6 +59,11 @@ impl RankState {
     #[inline]
     pub fn has_left(&self) -> bool {
         self.has_left.load(SeqCst)
+    }
+
+    /// Whether it has been finalized with nothing unfinished, so that no transfer uses any memory.
+    pub fn has_left_cleanly(&self) -> bool {
+        self.has_left_cleanly.load(SeqCst)
     }
 
     /// Runs the release of a region, which a finalize on another thread waits for.
@@ -74,6 +81,7 @@ impl RankState {
             return Ok(());
         }
         let left = self.job.finalize();
+        self.has_left_cleanly.store(left.is_ok(), SeqCst);
         RANKS.remove(self);
         left.map_err(|error| {
             if error.is_memory_in_use() {

@@ -1,8 +1,8 @@
 //! Memory that the ranks of a job may read and write, and the descriptors that name it.
 
-use std::fmt;
 use std::ops::RangeBounds;
 use std::sync::Arc;
+use std::{fmt, mem, ptr};
 
 use rustc_hash::FxHashSet;
 use zerocopy::little_endian::{U32, U64};
@@ -11,7 +11,7 @@ use zerocopy::{FromBytes, IntoBytes};
 use super::memory::{Memory, check_fit, without_unwinding};
 use super::process::ProcessLocal;
 use super::rank::RankState;
-use super::{Error, Result, world};
+use super::{Buffer, Error, Result, world};
 use crate::Rank;
 use crate::memory::{Extent, Key, Remote};
 use crate::sys::bytes::{Destination, Source};
@@ -19,7 +19,8 @@ use crate::sys::lock::Lock;
 
 /// Memory of this rank's that every rank of the job may read and write.
 ///
-/// [`Job::allocate`](crate::Job::allocate) makes one that owns its memory, and
+/// [`Job::allocate`](crate::Job::allocate) makes one that owns its memory,
+/// [`Job::register`](crate::Job::register) one that shares a [`Buffer`]'s, and
 /// [`Job::with_region`](crate::Job::with_region) one that borrows it. Peers may write at any time, so
 /// a region gives no reference to its bytes: [`read`](Self::read) and [`write`](Self::write) copy.
 ///
@@ -29,9 +30,16 @@ pub struct Region {
     state: ProcessLocal<RankState>,
     memory: Memory,
     descriptor: RemoteRegion,
-    is_borrowed: bool,
+    backing: Backing,
     /// The ranks that it has been put to or got from.
     peers: Lock<FxHashSet<Rank>>,
+}
+
+/// Whose memory a region has.
+enum Backing {
+    Pool,
+    Borrowed,
+    Buffer(Buffer),
 }
 
 impl Region {
@@ -57,7 +65,7 @@ impl Region {
     unsafe fn of_pool(state: &Arc<RankState>, place: Remote, len: usize) -> Self {
         // SAFETY: the pool keeps the memory until `drop` frees it, or else for as long as `state`.
         let memory = unsafe { Memory::new(place.address as usize, len) };
-        Self::new(state, memory, place.key, false)
+        Self::new(state, memory, place.key, Backing::Pool)
     }
 
     /// # Safety
@@ -74,14 +82,30 @@ impl Region {
             unsafe { registry.register(extent) }.map_err(Error::of_job)?;
             without_unwinding(|| registry.lookup(extent).expect("it was just registered").key())
         };
-        Ok(Self::new(state, memory, key, true))
+        Ok(Self::new(state, memory, key, Backing::Borrowed))
     }
 
-    fn new(state: &Arc<RankState>, memory: Memory, key: Key, is_borrowed: bool) -> Self {
+    pub(super) fn register(state: &Arc<RankState>, buffer: Buffer) -> Result<Self> {
+        // SAFETY: `drop` lets go of the buffer only once nothing uses its bytes.
+        let bytes = unsafe { buffer.bytes(false) }?.as_source();
+        // SAFETY: the same, and they are written only if the buffer allows that.
+        let memory = unsafe { Memory::new(bytes.address(), bytes.len()) };
+        // Peers may write whatever is registered, and the source of a put need not be.
+        let key = if buffer.is_empty() || !buffer.is_writable() {
+            Key::NONE
+        } else {
+            // SAFETY: `drop` ends the registration, and a buffer's bytes are only ever copied.
+            let key = unsafe { state.registry.0.register_own(extent_of(&memory), None) };
+            key.map_err(Error::of_job)?
+        };
+        Ok(Self::new(state, memory, key, Backing::Buffer(buffer)))
+    }
+
+    fn new(state: &Arc<RankState>, memory: Memory, key: Key, backing: Backing) -> Self {
         let place = Remote { address: memory.address() as u64, key };
         let descriptor = RemoteRegion { rank: state.job.rank(), place, len: memory.len() as u64 };
         let state = ProcessLocal::new(state.clone());
-        Self { state, memory, descriptor, is_borrowed, peers: Lock::default() }
+        Self { state, memory, descriptor, backing, peers: Lock::default() }
     }
 
     /// How many bytes it has.
@@ -92,6 +116,23 @@ impl Region {
     /// Whether it has none.
     pub fn is_empty(&self) -> bool {
         self.len() == 0
+    }
+
+    /// Whether it may be written. Only one of a read-only [`Buffer`] may not.
+    pub fn is_writable(&self) -> bool {
+        !matches!(&self.backing, Backing::Buffer(buffer) if !buffer.is_writable())
+    }
+
+    /// Its first byte, for code that can allow for the peers' accesses, such as another language's.
+    ///
+    /// The pointer is valid until the region is dropped. The child of a `fork` lacks the memory of
+    /// one that was allocated.
+    pub fn as_ptr(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.memory.address())
+    }
+
+    pub(super) fn check_writable(&self) -> Result<()> {
+        if self.is_writable() { Ok(()) } else { Err(Error::invalid("the region is read-only")) }
     }
 
     /// What a rank needs in order to use it. See [`Job::exchange`](crate::Job::exchange).
@@ -108,7 +149,7 @@ impl Region {
 
     /// Copies `from` to the bytes from `offset` on.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
-        self.state.get().and_then(|_| self.memory.write(offset, from))
+        self.state.get().and(self.check_writable()).and_then(|()| self.memory.write(offset, from))
     }
 
     /// The bytes in `range`, as this end of a transfer that `state` is about to post to `peer`.
@@ -147,18 +188,30 @@ impl Region {
         }
     }
 
+    pub(super) fn wait_unused(&mut self, state: &Arc<RankState>) -> Result<()> {
+        self.check_belongs_to(state)?;
+        let peers = self.peers.get_mut();
+        let ended = peers.iter().try_for_each(|&peer| state.job.try_wait_until_ended(peer));
+        ended.map(|()| peers.clear()).map_err(Error::of_job)
+    }
+
     fn release(&self, state: &RankState) {
-        // A link that could not be drained may still use the memory, which then goes with the job.
-        if state.has_left() && !self.is_borrowed {
-            return;
+        // A link that could not be drained may still use the memory. The pool's then goes with the
+        // job, and a buffer is kept for ever.
+        match &self.backing {
+            Backing::Pool if state.has_left() => return,
+            Backing::Buffer(_) if state.has_left_cleanly() => return,
+            Backing::Buffer(buffer) if state.has_left() => return mem::forget(buffer.clone()),
+            _ => {}
         }
-        let job = &state.job;
+        let (job, registry, place) = (&state.job, state.registry.0, self.descriptor.place);
         self.peers.lock().iter().for_each(|&peer| job.wait_until_ended(peer));
         job.apply_arrivals();
-        let released = match self.is_borrowed {
-            true if self.is_empty() => Ok(()),
-            true => state.registry.0.unregister(extent_of(&self.memory), true),
-            false => job.pool.free(self.descriptor.place, || ()),
+        let released = match self.backing {
+            Backing::Pool => job.pool.free(place, || ()),
+            _ if place.key == Key::NONE => Ok(()),
+            Backing::Borrowed => registry.unregister(extent_of(&self.memory), true),
+            Backing::Buffer(_) => registry.unregister_key(place.key, extent_of(&self.memory)),
         };
         released.expect("only this ends the registration");
     }

@@ -76,6 +76,8 @@ pub enum Error {
     Alone,
     #[error(transparent)]
     Pieces(#[from] BadPieces),
+    #[error("the wait was interrupted")]
+    Interrupted,
     #[error("an atomic operation {0}")]
     Atomic(&'static str),
     #[error("{value:#x} does not fit in a word of 32 bits")]

@@ -1,7 +1,7 @@
 //! Atomics: with ids like a put's, with none, and those that fetch.
 
 use super::completion::check_key;
-use super::requests::{Class, Request, RequestId};
+use super::requests::{Class, Phase, Request, RequestId};
 use super::session::Continuation;
 use super::{Ids, Job};
 use crate::Rank;
@@ -121,7 +121,8 @@ impl Job {
         })
     }
 
-    /// [`fetch`](Self::fetch) that waits. It does not touch `previous` after it has returned.
+    /// [`fetch`](Self::fetch) that waits. It does not touch `previous` after it has returned, unless
+    /// that is with [`Error::Interrupted`].
     #[inline(always)]
     pub fn fetch_and_wait(
         &self,
@@ -149,7 +150,13 @@ impl Job {
         previous: Destination<'static>,
     ) -> Result<(), Error> {
         let outcome = self.post_paced(false, || {
-            self.fetch(peer, atomic, previous).and_then(|id| self.wait_request(id))
+            let id = self.fetch(peer, atomic, previous)?;
+            // Nobody will ask about it again, so it is to go as soon as it has ended.
+            self.wait_request(id).inspect_err(|_| {
+                let connection = &mut *self.worker.lock(peer);
+                connection.session.requests.update(id.serial(), |it| it.phase = Phase::Released);
+                connection.has_changed = true;
+            })
         });
         if outcome == Err(Error::NotInitialized) {
             // A finalize has cut the wait short, and the reply may come before that has begun to leave.

@@ -117,6 +117,7 @@ impl Job {
 
     /// Leaves the job, even if it gives an error. No other call may be under way, or follow.
     pub fn finalize(&self) -> Result<(), LeavingError> {
+        self.worker.end_status_fd();
         let mut unfinished = self.take_leave();
         self.apply_arrivals();
         let patience = if unfinished.is_empty() { self.timeout() } else { SHORT_WAIT };

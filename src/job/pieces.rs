@@ -10,13 +10,13 @@ use crate::transport::Local;
 
 impl Job {
     /// Posts the transfer of a `map`, which may be empty. `local` is its local extent, which the
-    /// registration of `key` must contain, or any one if that is [`Key::NONE`]. `remote` is the start
-    /// of its remote extent.
+    /// registration of `key` must contain, or any one if that is [`Key::NONE`]. With no key it need
+    /// not be registered. `remote` is the start of its remote extent.
     pub fn post_pieces(
         &self,
         peer: Rank,
         map: PieceMap,
-        (local, key): (Local, Key),
+        (local, key): (Local, Option<Key>),
         remote: Remote,
         ids: Ids<'_>,
     ) -> Result<(), Error> {
@@ -28,10 +28,12 @@ impl Job {
             let Some(pieces) = &pieces else {
                 return connection.post_with_ids(access_of(local, remote), ids);
             };
-            if key == Key::NONE {
-                connection.session.check_registered(bytes)?;
-            } else if !connection.session.registry.covers(key.fingerprint(), extent) {
-                return Err(BadPieces::OutsideKey.into());
+            match key {
+                Some(Key::NONE) => connection.session.check_registered(bytes)?,
+                Some(key) if !connection.session.registry.covers(key.fingerprint(), extent) => {
+                    return Err(BadPieces::OutsideKey.into());
+                }
+                _ => {}
             }
             check_key(peer, remote)?;
             connection.post_with_ids(Access::Pieces(pieces), ids)

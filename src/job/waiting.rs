@@ -15,6 +15,7 @@ use crate::log::{STUCK, Stuck};
 use crate::numeric::Element;
 use crate::rma::Status;
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::interruption;
 use crate::{Rank, log, rma};
 
 impl Job {
@@ -54,8 +55,8 @@ impl Job {
         self.worker.wakeup().waiters.wake_regardless();
     }
 
-    /// [`poll_until_every`](Self::poll_until_every) for a call that may be
-    /// [interrupted](Self::interrupt_waits).
+    /// [`poll_until_every`](Self::poll_until_every) for a call that may be interrupted, by
+    /// [`interrupt_waits`](Self::interrupt_waits) or by its thread's [check](interruption).
     pub(super) fn wait_every<T>(
         &self,
         times: (Option<Duration>, Duration),
@@ -64,7 +65,9 @@ impl Job {
     ) -> Result<Option<T>, Error> {
         let interrupted = || self.is_interrupted.load(SeqCst).then_some(Err(Error::NotInitialized));
         self.poll_until_every(times, awaited, |is_slow| {
-            attempt(is_slow).transpose().or_else(interrupted)
+            let stopped =
+                || (is_slow && interruption::is_requested()).then_some(Err(Error::Interrupted));
+            attempt(is_slow).transpose().or_else(interrupted).or_else(stopped)
         })
         .transpose()
     }
@@ -95,15 +98,27 @@ impl Job {
     /// Waits until what was posted to `peer` has ended, well or badly, and so has given its buffers
     /// up. It reports nothing, and cannot be interrupted.
     pub fn wait_until_ended(&self, peer: Rank) {
+        let mut has_ended = self.watch_posted(peer);
+        self.poll_until(None, &|| Awaited::Flush(Some(peer)), |_| has_ended());
+    }
+
+    /// [`wait_until_ended`](Self::wait_until_ended) that can be interrupted.
+    pub fn try_wait_until_ended(&self, peer: Rank) -> Result<(), Error> {
+        let mut has_ended = self.watch_posted(peer);
+        self.wait_for(&|| Awaited::Flush(Some(peer)), |_| Ok(has_ended()))
+    }
+
+    /// Makes an attempt that succeeds once what has been posted to `peer` so far has ended.
+    fn watch_posted(&self, peer: Rank) -> impl FnMut() -> Option<()> {
         let (mut flush, mut is_posted) = (Flush::default(), false);
-        self.poll_until(None, &|| Awaited::Flush(Some(peer)), |_| {
+        move || {
             if self.worker.lock(peer).link.tokens().next().is_none() {
                 return Some(());
             }
             // Other threads may keep the link busy, so a flush marks the end of what counts.
             is_posted = is_posted || self.add_to_flush(&mut flush, [peer].into_iter()).is_ok();
             is_posted.then(|| self.flush_outcome(&mut flush)).flatten().map(drop)
-        });
+        }
     }
 
     /// Makes a `post` with completion. Unless it `has_local_id`, the program has nothing to pace

@@ -205,6 +205,15 @@ impl Index {
         Some(if owner == index { Added::New(index) } else { Added::Shared })
     }
 
+    /// Undoes the [`add_apart`](Self::add_apart) that gave `slot`, if no range shares its key.
+    pub fn remove_apart(&mut self, slot: u32) -> Option<Removed> {
+        let Entry { owner, siblings, .. } = *self.entries.0.get(slot as usize)?;
+        (owner == slot && siblings == [slot; 2]).then(|| {
+            self.discard(slot);
+            Removed::Released(slot)
+        })
+    }
+
     /// Undoes one use of the smallest registration around `extent`, if there is one.
     pub fn remove(&mut self, extent: Extent, registrant: Registrant) -> Option<Removed> {
         let is_ours = |index| self.entry(index).registrant == registrant;

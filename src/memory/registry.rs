@@ -117,16 +117,12 @@ impl Registry {
         self.add(extent, Registrant::Program, None).map(drop)
     }
 
-    /// Registers memory of the pool, which may lie at an offset `in_pool`'s file, and gives its
-    /// key.
+    /// Registers `extent` under a key that no other registration shares, and gives that. Memory of
+    /// the pool may lie at an offset `in_pool`'s file.
     ///
     /// # Safety
     /// As for [`register`](Self::register).
-    pub(super) unsafe fn register_own(
-        &self,
-        extent: Extent,
-        in_pool: Option<u64>,
-    ) -> Result<Key, Error> {
+    pub unsafe fn register_own(&self, extent: Extent, in_pool: Option<u64>) -> Result<Key, Error> {
         Ok(self.add(extent, Registrant::Library, in_pool)?.expect("it shares no key"))
     }
 
@@ -195,9 +191,29 @@ impl Registry {
         self.remove(extent, Registrant::Library, true)
     }
 
+    /// Undoes the [`register_own`](Self::register_own) that gave `key`, and leaves any other
+    /// registration of the same `extent`.
+    pub fn unregister_key(&self, key: Key, extent: Extent) -> Result<(), Error> {
+        self.release(true, |index| {
+            let is_live = self.covers(key.fingerprint(), extent);
+            is_live.then(|| index.remove_apart(Key::slot_of(key.id))).flatten()
+        })
+        .ok_or_else(|| unregistered(extent))
+    }
+
     fn remove(&self, extent: Extent, registrant: Registrant, may_wait: bool) -> Result<(), Error> {
+        self.release(may_wait, |index| index.remove(extent, registrant))
+            .ok_or_else(|| unregistered(extent))
+    }
+
+    /// Ends the registration that `remove` takes out of the index, if it finds one.
+    fn release(
+        &self,
+        may_wait: bool,
+        remove: impl FnOnce(&mut Index) -> Option<Removed>,
+    ) -> Option<()> {
         let mut table = self.table.lock();
-        let removed = table.index.remove(extent, registrant).ok_or_else(|| unregistered(extent))?;
+        let removed = remove(&mut table.index)?;
         if let Removed::Released(number) = removed {
             let (slot, exposure) = (self.slot(number), table.exposure.clone());
             let key = Self::revoke(slot, exposure.as_deref());
@@ -217,7 +233,7 @@ impl Registry {
                 });
             }
         }
-        Ok(())
+        Some(())
     }
 
     /// The key of a registration that contains `extent`.

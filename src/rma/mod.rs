@@ -39,7 +39,7 @@ pub use self::inspection::{INSPECTION_SOCKET, MOST_LISTED, PAGE_LEN, Page};
 pub use self::link::{Body, Handler, Link, Payload, Received, Status, payload_of};
 pub use self::operation::{Access, Data, Message, Operation, OwnedOperation};
 pub use self::peer::{Change, Locked, Peer, set_began_unwinding};
-pub use self::pieces::{MOST_PIECES, Piece, PieceMap, Pieces, Stride};
+pub use self::pieces::{MOST_DIMENSIONS, MOST_PIECES, Piece, PieceMap, Pieces, Stride};
 pub use self::progress::{start_progress_thread, with_wireup};
 pub use self::queue::{Queue, Queued, Token};
 pub use self::ready_fd::ReadyFd;

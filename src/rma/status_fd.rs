@@ -56,6 +56,12 @@ impl<S: Session> Worker<S> {
         Ok(fd.as_fd())
     }
 
+    /// Makes the descriptor readable for good, which wakes whoever sleeps on a duplicate of it. No
+    /// call may follow.
+    pub fn end_status_fd(&self) {
+        self.wakeup().status_fd.fd.get().into_iter().for_each(ReadyFd::raise);
+    }
+
     /// A call has found nothing of the sort that `status` stands for, and its program may now sleep
     /// on the descriptor, if there is one. That reports this sort too from now on.
     pub fn refresh_status_fd(&self, status: Status) {

@@ -6,6 +6,7 @@ use std::sync::atomic::compiler_fence;
 use std::time::{Duration, Instant};
 
 use super::Client;
+use crate::sys::interruption;
 use crate::sys::sync::GRACE;
 use crate::sys::wait_queue::WaitQueue;
 
@@ -126,6 +127,6 @@ fn sleep<T>(
         if between_polls(|| waiter.sleep(limit.min(left))) {
             return None;
         }
-        limit = period;
+        limit = period.min(interruption::longest_sleep());
     }
 }

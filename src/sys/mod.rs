@@ -17,6 +17,7 @@ pub mod gate;
 pub mod heap;
 pub mod host;
 pub mod interfaces;
+pub mod interruption;
 pub mod listener;
 pub mod liveness;
 pub mod lock;

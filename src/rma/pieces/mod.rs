@@ -10,8 +10,7 @@ use std::sync::atomic::Ordering::Relaxed;
 
 use arrayvec::ArrayVec;
 
-use self::layout::MOST_DIMENSIONS;
-pub use self::layout::{Entry, Layout, MOST_PIECES};
+pub use self::layout::{Entry, Layout, MOST_DIMENSIONS, MOST_PIECES};
 use crate::error::{BadPieces, Error};
 use crate::memory::{Extent, Remote};
 use crate::transport::Local;
