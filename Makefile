@@ -124,11 +124,11 @@ uninstall: ## Remove what `make install` installed
 	@$(refresh_loader_cache)
 
 DIST_FILES := $(wildcard .ci .gitignore *.md *.toml Cargo.lock LICENSE Makefile \
-  benches c_tests cmake crates docs examples fuzz/Cargo.* fuzz/fuzz_targets fuzz/harness include man pkgconfig proptest-regressions scripts src)
+  benches c_tests cmake crates docs examples fuzz/Cargo.* fuzz/fuzz_targets fuzz/harness include man pkgconfig proptest-regressions python scripts src)
 
 dist: ## Pack the sources into build/photon-VERSION.tar.gz
 	@mkdir -p $(BUILD)
-	tar --create --gzip --file $(BUILD)/photon-$(VERSION).tar.gz --sort=name --exclude-backups \
+	tar --create --gzip --file $(BUILD)/photon-$(VERSION).tar.gz --sort=name --exclude-backups --exclude=__pycache__ \
 	  --owner=0 --group=0 --numeric-owner --transform 's,^,photon-$(VERSION)/,S' $(DIST_FILES)
 
 deb: packages-for-deb all ## Build a Debian package, as build/photon-rdma_VERSION_ARCHITECTURE.deb
@@ -140,7 +140,7 @@ deb: packages-for-deb all ## Build a Debian package, as build/photon-rdma_VERSIO
 COMPILING_SUITES := test-packaging test-loom test-abi
 # These have deadlines and ranks that spin, and run one at a time.
 SUITES := test-rust test-conformance test-failures $(if $(with_verbs),test-verbs) test-fabric \
-  test-launchers test-mpi test-examples
+  test-launchers test-mpi test-examples test-python
 GOALS_WITH_PACKAGES := deb demo test test-verbs test-fabric test-slurm test-aarch64 lint bench bench-verbs bench-fabric
 
 .PHONY: demo examples test test-slurm test-aarch64 fuzz lint rust-tests $(COMPILING_SUITES) $(SUITES) $(GOALS_WITH_PACKAGES:%=packages-for-%)
@@ -217,6 +217,11 @@ test-packaging: packages-for-test all ## Installing, and linking MPI programs in
 test-aarch64: packages-for-test-aarch64 ## Build for aarch64, and run what qemu-user allows; not part of `make test`
 	c_tests/on-aarch64 $(BUILD) $(CONFORMANCE_FLAGS)
 
+wheel: ## Build the Python package into build/wheels
+test-python: packages-for-test ## The Python package, its type stubs and its example
+test-python-install: packages-for-test ## Install it from the wheel and from the git URL; slow, so not part of `make test`
+include python/package.mk
+
 .PHONY: test-tsan test-miri
 
 nightly := $(cargo) +nightly
@@ -241,12 +246,13 @@ fuzz: ## Fuzz each decoder for FUZZ_SECONDS; needs cargo-fuzz
 	for target in $$($(cargo) fuzz list); do \
 	  $(cargo) fuzz run --sanitizer none $$target -- -max_total_time=$(FUZZ_SECONDS) -timeout=10 || exit; done
 
-lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings and shellcheck
+lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings, shellcheck, ruff and mypy
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
 	$(cargo) clippy --locked --no-default-features --all-targets -- -D warnings
 	scripts/lint-c $(STRICT_CFLAGS)
 	scripts/lint-shell
+	@$(MAKE) lint-python
 
 ## Measuring
 
@@ -259,7 +265,7 @@ DUEL_CASES ?=
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
 	@$(MAKE) -j1 bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-	  bench-windows bench-blocks bench-load bench-scale bench-start-up
+	  bench-windows bench-blocks bench-kv-cache bench-load bench-scale bench-start-up
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
   --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2
@@ -290,6 +296,8 @@ bench-windows: packages-for-bench $(BUILD)/programs/windows ## Compare an endpoi
 bench-blocks: packages-for-bench $(BUILD)/programs/blocks ## 10,000 scattered blocks from a window, beside a plain socket
 	PHOTON_TRANSPORT=shm $(BUILD)/programs/blocks
 	PHOTON_TRANSPORT=tcp $(BUILD)/programs/blocks
+
+bench-kv-cache: packages-for-bench ## 10,000 scattered blocks from Python, beside a plain socket
 
 bench-load: packages-for-bench $(BUILD)/programs/load ## What ten times the registrations, requests and bytes cost
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/load
