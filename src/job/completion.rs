@@ -208,6 +208,9 @@ impl Connection {
                 session.unfinished -= 1;
                 return rarely(None);
             };
+            if !has_completed {
+                self.note_post();
+            }
             if !is_watched {
                 worker.activate_briefly(self);
             }

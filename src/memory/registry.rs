@@ -62,6 +62,8 @@ struct Table {
     pinner: Option<Arc<dyn Pinner>>,
     /// The pin of each slot. Each transfer under way holds another reference to its pin.
     pins: Pins,
+    /// A pinned registration has been made over a part of an earlier one, whose pages may differ.
+    has_overlaps: bool,
 }
 
 type Pins = PageVec<Option<Arc<Pin>>>;
@@ -74,6 +76,7 @@ impl Table {
         exposure: None,
         pinner: None,
         pins: Pins::new_in(Pages),
+        has_overlaps: false,
     };
 
     fn find(&self, extent: Extent) -> Option<u32> {
@@ -101,12 +104,18 @@ impl Slot {
 pub struct Registry {
     table: Lock<Table>,
     slots: StableArray<Slot>,
+    /// Goes up, under the lock, whenever a pin is added or taken away.
+    pin_changes: AtomicU64,
 }
 
 impl Registry {
     /// A registry with nothing in it.
     pub const fn empty() -> Self {
-        Self { table: Lock::new(Table::EMPTY), slots: StableArray::empty() }
+        Self {
+            table: Lock::new(Table::EMPTY),
+            slots: StableArray::empty(),
+            pin_changes: AtomicU64::new(0),
+        }
     }
 
     /// Lets peers read and write `extent`.
@@ -147,6 +156,11 @@ impl Registry {
             pin = current.as_deref().and_then(|it| pin::for_peers(it, extent));
             pinner = current;
             table = self.table.lock();
+        }
+        if pinner.is_some() {
+            self.pin_changes.fetch_add(1, SeqCst);
+            let is_covered = |start| table.index.find(Extent { start, end: start + 1 }).is_some();
+            table.has_overlaps |= is_covered(extent.start) || is_covered(extent.end - 1);
         }
         let is_apart = pinner.is_some() || registrant == Registrant::Library;
         let added = if is_apart {
@@ -219,17 +233,23 @@ impl Registry {
             let key = Self::revoke(slot, exposure.as_deref());
             let pin = table.pins.get_mut(number as usize).and_then(Option::take);
             let pinned = pin.map(|pin| (pin, table.pinner.clone()));
+            if pinned.is_some() {
+                self.pin_changes.fetch_add(1, SeqCst);
+            }
             drop(table);
             wait_for_transfers(|| slot.users.load(SeqCst) == 0);
             if let Some(exposure) = exposure {
                 exposure.drain(Some(key), None);
             }
             if let Some((pin, pinner)) = pinned {
+                // Unlike a look at the count, unwrapping also stops a weak reference from reviving it.
+                let mut in_use = Some(pin);
                 wait_for_transfers(|| {
-                    if Arc::strong_count(&pin) > 1 {
+                    in_use = in_use.take().and_then(|pin| Arc::try_unwrap(pin).err());
+                    if in_use.is_some() {
                         pinner.iter().for_each(|pinner| pinner.release_finished());
                     }
-                    Arc::strong_count(&pin) == 1 || !may_wait
+                    in_use.is_none() || !may_wait
                 });
             }
         }
@@ -250,11 +270,19 @@ impl Registry {
         slot.is_some_and(|slot| slot.grant.check(fingerprint, extent.start, extent.size()).is_ok())
     }
 
-    /// The pin of a registration around `extent`, for a transfer of this rank's that may `write`.
-    pub fn pin_around(&self, extent: Extent, write: bool) -> Option<Arc<Pin>> {
+    /// The pin of the newest registration around `extent`. Unless that may differ for another part of
+    /// the registration, it also gives the whole range.
+    pub(super) fn pin_around(&self, extent: Extent) -> Option<(Arc<Pin>, Option<Extent>)> {
         let table = self.table.lock();
-        let pin = table.pins.get(table.find(extent)? as usize)?.as_ref()?;
-        (pin.rights.write || !write).then(|| pin.clone())
+        let number = table.find(extent)?;
+        let whole = table.index.next_owner(number).filter(|_| !table.has_overlaps);
+        Some((table.pins.get(number as usize)?.clone()?, whole.map(|(_, whole)| whole)))
+    }
+
+    /// A number that changes whenever the answers of [`pin_around`](Self::pin_around) may.
+    #[inline]
+    pub(super) fn pin_changes(&self) -> u64 {
+        self.pin_changes.load(SeqCst)
     }
 
     /// The pin and the range of the registration whose key has this `fingerprint`.
@@ -336,6 +364,7 @@ impl Registry {
         let mut table = self.table.lock();
         let empty = Table { serial: table.serial, ..Table::EMPTY };
         let old = std::mem::replace(&mut *table, empty);
+        self.pin_changes.fetch_add(1, SeqCst);
         for (number, _) in old.index.owners() {
             Self::revoke(self.slot(number), old.exposure.as_deref());
         }
@@ -405,7 +434,7 @@ impl Registry {
 }
 
 /// Waits with no time limit, because the caller may free the memory as soon as this returns.
-fn wait_for_transfers(have_ended: impl Fn() -> bool) {
+fn wait_for_transfers(mut have_ended: impl FnMut() -> bool) {
     let mut stuck = Stuck::default();
     wait_until(|| {
         let is_over = have_ended();
@@ -466,7 +495,7 @@ mod tests {
         let second = register(long);
         assert_ne!(second, first);
         assert_eq!([first, second].map(Key::adapter_key), [Key::UNPINNED; 2]);
-        assert!(registry.pin_around(long, false).is_none());
+        assert!(registry.pin_around(long).is_none());
         assert_eq!(register(Extent { start: 8, end: 16 }).adapter_key(), 1);
     }
 
@@ -478,7 +507,7 @@ mod tests {
         registry.pin_with(adapter.clone()).unwrap();
         // SAFETY: nothing uses the range.
         unsafe { registry.register(extent) }.unwrap();
-        let pin = registry.pin_around(extent, true).unwrap();
+        let pin = registry.pin_around(extent).unwrap().0;
         let watched = Arc::downgrade(&pin);
         *adapter.0.lock().unwrap() = Some(pin);
         registry.unregister(extent, true).unwrap();

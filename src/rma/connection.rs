@@ -177,14 +177,20 @@ impl<S: Session> Connection<S> {
         }
         self.has_changed = true;
         self.link.post(operation, token, &mut self.session).map_err(|fault| self.error(fault))?;
-        // Each completion would otherwise wake the progress thread, in the way of the next post.
-        if self.link.has_transfers_in_adapter() && !self.wakeup.is_polled() {
-            self.wakeup.set_polled(true);
-        }
+        self.note_post();
         if self.link.has_backlog() || self.session.has_due() {
             self.drive();
         }
         Ok(())
+    }
+
+    /// Posting to an adapter counts as polling. Each completion would otherwise wake the progress
+    /// thread, in the way of the next post.
+    #[inline(always)]
+    pub fn note_post(&mut self) {
+        if self.link.has_transfers_in_adapter() && !self.wakeup.is_polled() {
+            self.wakeup.set_polled(true);
+        }
     }
 
     /// A program that only posts must still take in the acknowledgements that make room.

@@ -90,6 +90,13 @@ impl<T: Token> Queue<T> {
         self.end - 1
     }
 
+    /// Gives a position to an operation that need not wait. It must be empty.
+    #[inline]
+    pub fn skip_position(&mut self) -> u64 {
+        self.end += 1;
+        self.end - 1
+    }
+
     /// The first.
     #[inline]
     pub fn front(&self) -> Option<&Queued<T>> {

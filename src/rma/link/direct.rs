@@ -57,6 +57,7 @@ impl<T> Transfers<T> {
 
 impl<T: Token> Link<T> {
     /// Hands the access of `operation` to the channel.
+    #[inline(always)]
     pub(super) fn post_direct(&mut self, operation: Operation<'_>) -> Result<Step, Refusal> {
         if !self.may_bypass_frames()
             || self.target.has_left
@@ -89,14 +90,33 @@ impl<T: Token> Link<T> {
         Ok(if is_posted { Step::Posted } else { Step::Blocked })
     }
 
-    /// Keeps an operation that has just been posted. Its message goes now if it cannot overtake it.
-    pub(super) fn keep_transfer(
+    /// [`try_post`](Self::try_post) for an operation that an adapter is to carry out. It is given a
+    /// copy of `operation`, so that the caller's can stay in registers on its other paths.
+    #[inline(never)]
+    pub(super) fn try_post_direct<F: FnOnce() -> T>(
         &mut self,
-        position: u64,
-        queued: Queued<T>,
-        handler: &mut impl Handler<Token = T>,
-    ) {
-        let operation = queued.operation.get();
+        operation: Operation<'_>,
+        token: F,
+    ) -> Result<bool, F> {
+        let is_next = !(self.has_backlog() || self.has_unapplied_frames() || self.discards_outputs)
+            && !self.channel.costs().has_direct_setup
+            && self.reserve(1).is_ok();
+        let Some(Ok(owned)) = is_next.then(|| operation.into_owned()) else { return Err(token) };
+        if !matches!(self.post_direct(operation), Ok(Step::Posted)) {
+            return Err(token);
+        }
+        let (position, sent_after) = (self.backlog.skip_position(), self.announce(operation));
+        self.keep_transfer(position, Queued { operation: owned, token: token() }, sent_after);
+        self.steps += 1;
+        self.channel.flush(true);
+        self.settle();
+        Ok(false)
+    }
+
+    /// Sends the message of an `operation` that has just been posted, if that cannot overtake it.
+    /// Gives its [`Transfer::sent_after`].
+    #[inline(always)]
+    pub(super) fn announce(&mut self, operation: Operation<'_>) -> Option<u64> {
         let is_ordered = self.capabilities.orders_frames_after_writes
             && matches!(operation.access, Access::Put(..))
             && !self.transfers.holds_frames_back;
@@ -104,20 +124,25 @@ impl<T: Token> Link<T> {
             .message
             .as_ref()
             .is_none_or(|it| it.body.bytes().len() <= self.capabilities.frame_len);
-        let (message, mut sent_after) = (Stage::MESSAGE, Some(self.sequence.sent));
-        if is_ordered
+        let sent = self.sequence.sent;
+        let is_announced = is_ordered
             && fits
-            && (operation.message.is_none()
-                || matches!(self.send_frame_of(operation, message), Step::Done))
-        {
-            // It has not completed, so its loss would be reported as its own failure.
-            self.unconfirmed -= u64::from(operation.message.is_some_and(|it| it.is_flushed));
-        } else {
-            (self.transfers.holds_frames_back, sent_after) = (true, None);
-        }
+            && matches!(self.send_message(operation.message, 0, false), Step::Done);
+        // It has not completed, so its loss would be reported as its own failure.
+        let is_counted = is_announced && operation.message.is_some_and(|it| it.is_flushed);
+        self.unconfirmed -= u64::from(is_counted);
+        is_announced.then_some(sent)
+    }
+
+    #[inline(always)]
+    pub(super) fn keep_transfer(
+        &mut self,
+        position: u64,
+        queued: Queued<T>,
+        sent_after: Option<u64>,
+    ) {
+        self.transfers.holds_frames_back |= sent_after.is_none();
         self.transfers.posted.push_back(Transfer { position, queued, sent_after, landed: None });
-        // A channel that copies with our own processor may have finished already.
-        self.retire_transfers(handler);
     }
 
     /// Completes the transfers that have ended, once their messages have gone.

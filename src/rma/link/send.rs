@@ -1,5 +1,7 @@
 //! The initiator's side: starting operations, in order, as far as there is room.
 
+use std::hint::black_box;
+
 use super::frame::{AWAITED, Kind, Tag};
 use super::mapped::LARGEST_MAPPED;
 use super::pending::Wait;
@@ -87,6 +89,7 @@ impl<T: Token> Link<T> {
     ) -> Result<bool, F> {
         let mut has_frame = true;
         let step = match self.route(operation) {
+            Ok(Stage::Direct) => return self.try_post_direct(black_box(operation), token),
             _ if !self.is_clear => Step::Blocked,
             Ok(Stage::Frames { fragment, .. }) => self.send_in_one_frame(operation, fragment),
             Ok(Stage::Message { .. }) => self.send_short_message(operation),
@@ -208,7 +211,12 @@ impl<T: Token> Link<T> {
             self.steps += 1;
             match step {
                 Ok(Step::Awaits(wait)) => self.pending.push(queued.token, self.sequence.sent, wait),
-                Ok(Step::Posted) => self.keep_transfer(position, queued, handler),
+                Ok(Step::Posted) => {
+                    let sent_after = self.announce(queued.operation.get());
+                    self.keep_transfer(position, queued, sent_after);
+                    // A channel that copies with our own processor may have finished already.
+                    self.retire_transfers(handler);
+                }
                 ended => handler.completed(queued.token, ended.map(drop).map_err(Fault::from)),
             }
         }

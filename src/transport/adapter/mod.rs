@@ -40,7 +40,7 @@ use self::receive_queue::FEWEST_RECEIVES;
 use self::shared_receives::SharedReceives;
 use super::{Attention, Connecting, Device, Setup, Transport};
 use crate::error::{Fault, PinFailure, Refusal};
-use crate::memory::{Extent, Pin, Pinner, Registry, Rights};
+use crate::memory::{Extent, Pin, Pinner, RecentPins, Registry, Rights};
 use crate::peer_set::ReadySet;
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
@@ -155,8 +155,13 @@ impl AdapterTransport {
     }
 
     /// This adapter's pin of a registration around `extent`, for a transfer that may `write`.
-    pub fn registered_pin(&self, extent: Extent, write: bool) -> Option<Arc<Pin>> {
-        self.registry?.pin_around(extent, write)?.on_rail(self.rail, &*self.adapter)
+    pub fn registered_pin(
+        &self,
+        extent: Extent,
+        write: bool,
+        recent: &mut RecentPins,
+    ) -> Option<Arc<Pin>> {
+        recent.around(extent, write, self.registry?)?.on_rail(self.rail, &*self.adapter)
     }
 
     /// This adapter's pin of the registration whose key has this `fingerprint`, and its range.
@@ -167,14 +172,19 @@ impl AdapterTransport {
 
     /// A pin for our end of a transfer that may `write` to `bytes`: that of a registration, or else
     /// one of its own.
-    fn pin_for_transfer(&self, bytes: Source<'_>, write: bool) -> Result<Arc<Pin>, Refusal> {
+    fn pin_for_transfer(
+        &self,
+        bytes: Source<'_>,
+        write: bool,
+        recent: &mut RecentPins,
+    ) -> Result<Arc<Pin>, Refusal> {
         let extent = Extent::new(bytes.address() as u64, bytes.len() as u64);
         let extent = extent.map_err(|_| Refusal::Unpinnable)?;
         let own = || {
             let pin = self.adapter.pin(extent, Rights { write, remote: false });
             pin.map_err(memory::warn_of_copying).ok().map(Arc::new)
         };
-        self.registered_pin(extent, write).or_else(own).ok_or(Refusal::Unpinnable)
+        self.registered_pin(extent, write, recent).or_else(own).ok_or(Refusal::Unpinnable)
     }
 
     /// Has `deliver` add to the completion queue of `peer`, and says whether it did.

@@ -84,7 +84,7 @@ impl SendQueue {
 
     /// The slot of the work that was staged last.
     pub fn latest_slot(&self) -> u8 {
-        self.slot_of(self.next - 1)
+        self.slot.checked_sub(1).unwrap_or((self.capacity.depth - 1) as u8)
     }
 
     fn slot_of(&self, number: u64) -> u8 {

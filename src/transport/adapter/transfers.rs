@@ -10,7 +10,7 @@ use super::completion_queue::CompletionQueue;
 use super::driver::{Action, Target};
 use super::send_queue::SendQueue;
 use crate::error::Refusal;
-use crate::memory::{Extent, Pin, Remote, accessible};
+use crate::memory::{Extent, Pin, RecentPins, Remote, accessible};
 use crate::sys::bytes::Source;
 use crate::transport::{LAST_WORD, Local, next_piece};
 
@@ -43,6 +43,7 @@ pub struct Transfers {
     /// The mark at which each fully staged transfer ends.
     ends: VecDeque<u64>,
     bounce: Bounce,
+    recent_pins: RecentPins,
     last_read: u64,
     last_write: u64,
     /// The latest write that is too long for the adapter to keep in order.
@@ -91,7 +92,7 @@ impl Transfers {
         let pin = match bounced {
             _ if is_inline => accessible::check_read(bytes).map(|()| None)?,
             Some(_) => None,
-            None => Some(transport.pin_for_transfer(bytes, is_get)?),
+            None => Some(transport.pin_for_transfer(bytes, is_get, &mut self.recent_pins)?),
         };
         // A write to a window stays whole where it can, so that a refused one changes nothing. A
         // probe could not see to that, because the window may forbid reading.
@@ -177,8 +178,17 @@ impl Transfers {
     }
 
     /// Stages as many pieces as may go now.
+    #[inline(always)]
     pub fn stage(&mut self, queue: &mut SendQueue, completion_queue: &CompletionQueue) {
-        while let Some(mut transfer) = self.unstaged.take() {
+        if self.is_staging() {
+            self.stage_more(queue, completion_queue);
+        }
+    }
+
+    #[inline(never)]
+    fn stage_more(&mut self, queue: &mut SendQueue, completion_queue: &CompletionQueue) {
+        let Some(mut transfer) = self.unstaged.take() else { return };
+        loop {
             let Unstaged { local, target, staged, is_announced, .. } = transfer;
             let rest = local.part(staged, local.bytes().len() - staged);
             let apart = is_announced.then_some(target.address + staged as u64);
@@ -187,8 +197,9 @@ impl Transfers {
                 return;
             }
             self.stage_piece(&mut transfer, queue, completion_queue);
-            let is_whole = transfer.staged == transfer.local.bytes().len();
-            self.unstaged = (!is_whole || transfer.needs_confirmation).then_some(transfer);
+            if transfer.staged == local.bytes().len() && !transfer.needs_confirmation {
+                return;
+            }
         }
     }
 
@@ -228,10 +239,8 @@ impl Transfers {
         // Where work ends in order, the last piece's completion implies the others'.
         if len == rest || !capacity.in_order {
             queue.signal();
-            transfer
-                .pin
-                .iter()
-                .for_each(|pin| completion_queue.keep_pin(queue.latest_slot(), pin.clone()));
+            let pin = if len == rest { transfer.pin.take() } else { transfer.pin.clone() };
+            pin.into_iter().for_each(|pin| completion_queue.keep_pin(queue.latest_slot(), pin));
         }
         if len == rest && !transfer.needs_confirmation {
             self.ends.push_back(self.last_read.max(self.last_write));

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::error::Fault;
-use crate::memory::{Extent, Key, Remote};
+use crate::memory::{Extent, Key, RecentPins, Remote};
 use crate::sys::bytes::Source;
 use crate::transport::adapter::AdapterTransport;
 use crate::transport::{AnyChannel, Header, Local};
@@ -42,7 +42,7 @@ pub trait RailMemory: Send + Sync {
     fn expose(&self, fingerprint: u64) -> Option<RailKey>;
 
     /// Whether our end of a transfer is in one that is pinned, or now has been.
-    fn has_pinned(&self, local: Local) -> bool;
+    fn has_pinned(&self, local: Local, recent: &mut RecentPins) -> bool;
 }
 
 impl RailMemory for AdapterTransport {
@@ -51,15 +51,18 @@ impl RailMemory for AdapterTransport {
         Some(RailKey { key: pin.remote_key, extent })
     }
 
-    fn has_pinned(&self, local: Local) -> bool {
+    fn has_pinned(&self, local: Local, recent: &mut RecentPins) -> bool {
         let extent = Extent::new(local.bytes().address() as u64, local.bytes().len() as u64);
-        extent.is_ok_and(|it| self.registered_pin(it, matches!(local, Local::Get(_))).is_some())
+        extent.is_ok_and(|it| {
+            self.registered_pin(it, matches!(local, Local::Get(_)), recent).is_some()
+        })
     }
 }
 
 pub struct Lane {
     pub channel: AnyChannel,
-    pub memory: Arc<dyn RailMemory>,
+    memory: Arc<dyn RailMemory>,
+    recent_pins: RecentPins,
     /// Whether each end is on its rank's home rail.
     pub is_home: bool,
     pub is_peer_home: bool,
@@ -77,8 +80,13 @@ impl Lane {
         memory: Arc<dyn RailMemory>,
         [is_home, is_peer_home]: [bool; 2],
     ) -> Self {
-        let (keys, wanted, asked, answer) = Default::default();
-        Self { channel, memory, is_home, is_peer_home, keys, wanted, asked, answer }
+        let (recent_pins, keys, wanted, asked, answer) = Default::default();
+        Self { channel, memory, recent_pins, is_home, is_peer_home, keys, wanted, asked, answer }
+    }
+
+    /// See [`RailMemory::has_pinned`].
+    pub fn has_pinned(&mut self, local: Local) -> bool {
+        self.memory.has_pinned(local, &mut self.recent_pins)
     }
 
     /// Stops using the rail.

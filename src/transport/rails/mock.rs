@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::lane::{RailKey, RailMemory};
 use super::{MOST_LANES, Place, Rail, Rails};
-use crate::memory::Extent;
+use crate::memory::{Extent, RecentPins};
 use crate::transport::Local;
 use crate::transport::adapter::AdapterTransport;
 
@@ -15,7 +15,7 @@ impl RailMemory for AllPinned {
         self.0(fingerprint).map(|extent| RailKey { key: 1, extent })
     }
 
-    fn has_pinned(&self, _: Local) -> bool {
+    fn has_pinned(&self, _: Local, _: &mut RecentPins) -> bool {
         true
     }
 }

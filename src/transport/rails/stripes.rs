@@ -213,13 +213,13 @@ impl Stripes {
         places: &mut ArrayVec<(usize, Remote), MOST_LANES>,
     ) {
         let len = local.bytes().len();
-        if !lanes[0].memory.has_pinned(local) {
+        if !lanes[0].has_pinned(local) {
             return;
         }
         let usable = lanes.iter_mut().enumerate().skip(1).filter_map(|(number, lane)| {
             let translated = lane.translate(remote, len);
             lane.speak();
-            translated.filter(|_| lane.memory.has_pinned(local)).map(|it| (number, it))
+            translated.filter(|_| lane.has_pinned(local)).map(|it| (number, it))
         });
         places.extend(usable.take(len / self.shortest - 1));
     }
