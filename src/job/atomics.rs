@@ -7,7 +7,7 @@ use super::{Ids, Job};
 use crate::Rank;
 use crate::error::Error;
 use crate::memory::Remote;
-use crate::rma::{Access, AtomicOp, Change, Data, Status};
+use crate::rma::{Access, AtomicOp, Cases, Change, Data, Status};
 use crate::sys::bytes::{Destination, Source};
 
 /// Operands of up to so many bytes are copied during the call, whatever the limit on packed puts.
@@ -99,7 +99,7 @@ impl Job {
     #[inline(always)]
     fn post_atomic(&self, peer: Rank, access: Access<'_>, ids: Ids<'_>) -> Result<(), Error> {
         if matches!(access, Access::Atomic(_, Data::Transient(_), _))
-            && self.try_post(peer, access, ids)
+            && self.try_post(peer, access, ids, Cases::Usual)
         {
             self.wake_own_word_waiters(peer);
             return Ok(());

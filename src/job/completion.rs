@@ -8,7 +8,7 @@ use super::{Connection, Job};
 use crate::Rank;
 use crate::error::{Error, Refusal};
 use crate::memory::{Key, Remote};
-use crate::rma::{Access, Change, Data, Operation, Status, Worker};
+use crate::rma::{Access, Cases, Change, Data, Operation, Status, Worker};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::sync::rarely;
 use crate::transport::Local;
@@ -56,7 +56,8 @@ impl Job {
     ) -> Result<(), Error> {
         let is_posted = match data.len() {
             len @ 1..=INLINED if len <= self.limits.packed_len && ids.remote.is_some() => {
-                self.try_post(peer, Access::Put(Data::Transient(data), to), ids) || rarely(false)
+                self.try_post(peer, Access::Put(Data::Transient(data), to), ids, Cases::Usual)
+                    || rarely(false)
             }
             _ => false,
         };
@@ -71,7 +72,13 @@ impl Job {
     /// Posts an access whose ids are by value, if nothing is in its way: it has room, credit, and a
     /// link that takes it at once. Otherwise nothing has happened.
     #[inline(always)]
-    pub(super) fn try_post(&self, peer: Rank, access: Access<'_>, ids: Ids<'_>) -> bool {
+    pub(super) fn try_post(
+        &self,
+        peer: Rank,
+        access: Access<'_>,
+        ids: Ids<'_>,
+        cases: Cases,
+    ) -> bool {
         let (Some(peer), None | Some(Id::Value(_)), None | Some(Id::Value(_))) =
             (self.worker.known_peer(peer), ids.remote, ids.local)
         else {
@@ -80,7 +87,9 @@ impl Job {
         let posted = self.worker.try_briefly(
             peer,
             #[inline(always)]
-            move |connection| connection.try_post_with_ids(access, ids, peer.live(), &self.worker),
+            move |connection| {
+                connection.try_post_with_ids(access, ids, cases, peer.live(), &self.worker)
+            },
         );
         // A program with no local ids may never poll, and its operations must still be retired.
         if ids.local.is_none()
@@ -112,9 +121,9 @@ impl Job {
         let (packed, in_place) =
             (Access::Put(Data::Transient(data), to), Access::Put(Data::Stable(data), to));
         let is_posted = match data.len() {
-            0 => remote.is_some() && self.try_post(peer, Access::None, ids),
-            len if is_packed => len > INLINED && self.try_post(peer, packed, ids),
-            _ => has_key && to.key != Key::NONE && self.try_post(peer, in_place, ids),
+            0 => remote.is_some() && self.try_post(peer, Access::None, ids, Cases::All),
+            _ if is_packed => self.try_post(peer, packed, ids, Cases::All),
+            _ => has_key && to.key != Key::NONE && self.try_post(peer, in_place, ids, Cases::All),
         };
         if is_posted {
             return Ok(());
@@ -142,7 +151,9 @@ impl Job {
         ids: Ids<'_>,
     ) -> Result<(), Error> {
         let is_plain = !into.is_empty() && has_key && from.key != Key::NONE && ids.remote.is_none();
-        if is_plain && self.try_post(peer, Access::Get(into, from), Ids { remote: None, ..ids }) {
+        if is_plain
+            && self.try_post(peer, Access::Get(into, from), Ids { remote: None, ..ids }, Cases::All)
+        {
             return Ok(());
         }
         self.post_paced(ids.local.is_some(), || {
@@ -176,6 +187,7 @@ impl Connection {
         &mut self,
         access: Access<'_>,
         ids: Ids<'_>,
+        cases: Cases,
         live: u32,
         worker: &Worker<Session>,
     ) -> Option<((), Change)> {
@@ -195,6 +207,8 @@ impl Connection {
             self.session.unfinished += 1;
             self.session.succeed(then());
             true
+        } else if !is_watched && cases == Cases::Usual {
+            return rarely(None);
         } else {
             let (Self { link, session, .. }, scratch) = (&mut *self, &mut Scratch::default());
             let message = match ids.remote {
@@ -203,12 +217,13 @@ impl Connection {
                 None => None,
             };
             session.unfinished += 1;
-            let Ok(has_completed) = link.try_post(Operation { access, message }, then, session)
+            let Ok(has_completed) =
+                link.try_post(Operation { access, message }, cases, then, session)
             else {
                 session.unfinished -= 1;
                 return rarely(None);
             };
-            if !has_completed {
+            if !has_completed && cases == Cases::All {
                 self.note_post();
             }
             if !is_watched {

@@ -36,7 +36,7 @@ pub use self::counters::{ByteCounts, Counters};
 pub use self::credits::{CreditReturn, Credits};
 pub use self::crowding::Crowding;
 pub use self::inspection::{INSPECTION_SOCKET, MOST_LISTED, PAGE_LEN, Page};
-pub use self::link::{Body, Handler, Link, Payload, Received, Status, payload_of};
+pub use self::link::{Body, Cases, Handler, Link, Payload, Received, Status, payload_of};
 pub use self::operation::{Access, Data, Message, Operation, OwnedOperation};
 pub use self::peer::{Change, Locked, Peer, set_began_unwinding};
 pub use self::pieces::{MOST_DIMENSIONS, MOST_PIECES, Piece, PieceMap, Pieces, Stride};

@@ -33,6 +33,7 @@ use self::pull::Unapplied;
 use self::receive::Target;
 pub use self::receive::{Body, Payload, Received, payload_of};
 use self::resume::Replay;
+pub use self::send::Cases;
 use self::send::Stage;
 use self::sequence::Sequence;
 use self::state::Traffic;

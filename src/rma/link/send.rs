@@ -48,6 +48,16 @@ impl Stage {
     }
 }
 
+/// Which cases a copy of the short path handles. The one that every short put takes is compiled
+/// without the rarer ones, which would push its values out of the registers.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Cases {
+    /// Frames and mappings, to a peer that is watched.
+    Usual,
+    /// Direct transfers too, and to any peer that is connected.
+    All,
+}
+
 /// What came of one step of an operation.
 pub enum Step {
     /// Nothing: it must wait for room, or for earlier operations.
@@ -73,7 +83,7 @@ impl<T: Token> Link<T> {
         token: T,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<(), Fault> {
-        self.try_post(operation, || token, handler)
+        self.try_post(operation, Cases::All, || token, handler)
             .map_or_else(|token| self.queue(operation, token(), handler), |_| Ok(()))
     }
 
@@ -84,12 +94,15 @@ impl<T: Token> Link<T> {
     pub fn try_post<F: FnOnce() -> T>(
         &mut self,
         operation: Operation<'_>,
+        cases: Cases,
         token: F,
         handler: &mut impl Handler<Token = T>,
     ) -> Result<bool, F> {
         let mut has_frame = true;
         let step = match self.route(operation) {
-            Ok(Stage::Direct) => return self.try_post_direct(black_box(operation), token),
+            Ok(Stage::Direct) if cases == Cases::All => {
+                return self.try_post_direct(black_box(operation), token);
+            }
             _ if !self.is_clear => Step::Blocked,
             Ok(Stage::Frames { fragment, .. }) => self.send_in_one_frame(operation, fragment),
             Ok(Stage::Message { .. }) => self.send_short_message(operation),
