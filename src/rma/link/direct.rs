@@ -100,7 +100,9 @@ impl<T: Token> Link<T> {
     ) -> Result<bool, F> {
         let is_next = !(self.has_backlog() || self.has_unapplied_frames() || self.discards_outputs)
             && !self.channel.costs().has_direct_setup
-            && self.reserve(1).is_ok();
+            && self.reserve(1).is_ok()
+            // The bytes of a packed put are about to be copied.
+            && (operation.access.as_transfer().is_some() || check_pages(operation.access).is_ok());
         let Some(Ok(owned)) = is_next.then(|| operation.into_owned()) else { return Err(token) };
         if !matches!(self.post_direct(operation), Ok(Step::Posted)) {
             return Err(token);

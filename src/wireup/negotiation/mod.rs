@@ -271,7 +271,9 @@ impl Negotiation {
         let descriptors = self.socket.take_descriptors(!self.is_finished());
         match (mem::replace(&mut self.stage, Stage::AwaitingOffer), Message::decode(&bytes)?) {
             (_, Message::Decline(error)) => Err(Fault::Declined(error)),
-            (_, Message::Abandon { is_black_hole: false }) => Err(Fault::Dropped),
+            (_, Message::Abandon { is_black_hole: false }) => {
+                Err(self.give_up(Fault::Dropped, subscriber))
+            }
             (_, Message::Abandon { .. }) => Err(self.socket.path_fault(PathCause::BlackHole)),
             (stage, Message::Replace(applied)) => {
                 self.follow_replacement(stage, applied, subscriber)

@@ -109,9 +109,14 @@ impl Negotiation {
             self.stage = Stage::Pausing(next);
             return Ok(Progress::Trying);
         }
+        Err(self.give_up(self.last_failure.unwrap_or(Fault::NoPath), subscriber))
+    }
+
+    /// The connection ends with `fault`, so says why the latest transport failed, if that was held back.
+    pub(super) fn give_up(&mut self, fault: Fault, subscriber: &dyn Subscriber) -> Fault {
         let notice = self.replacement.as_mut().and_then(|it| it.last_notice.take());
         notice.into_iter().for_each(|notice| subscriber.notice(notice));
-        Err(self.last_failure.unwrap_or(Fault::NoPath))
+        fault
     }
 
     /// Starts another round of offers, if the pause that lasts `until` then is over.
