@@ -101,10 +101,10 @@ pub struct Connection<S: Session> {
 impl<S: Session> Connection<S> {
     #[inline(always)]
     pub(super) fn new(peer: PeerId, session: S, signal: Arc<Signal>, wakeup: Arc<Wakeup>) -> Self {
-        let (link, has_changed, is_lost, activity, stall, interruption) = Default::default();
+        let (has_changed, is_lost, activity, stall, interruption) = Default::default();
         Self {
             peer,
-            link,
+            link: Link::default(),
             session,
             has_changed,
             state: State::Unopened,

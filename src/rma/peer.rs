@@ -27,13 +27,16 @@ pub struct Peer<S: Session> {
 impl<S: Session> Peer<S> {
     pub(super) fn new(peer: PeerId, session: S, wakeup: Arc<Wakeup>) -> Box<Self> {
         let signal = Arc::<Signal>::default();
-        let connection = BiasedLock::new(Connection::new(peer, session, signal.clone(), wakeup));
-        Box::new(Self {
-            summary: AtomicU64::new(0),
-            signal,
-            waiters: WaitQueue::default(),
-            connection,
-        })
+        // With the memory allocated first, fewer copies of it are made on the caller's small stack.
+        Box::write(
+            Box::new_uninit(),
+            Self {
+                summary: AtomicU64::new(0),
+                signal: signal.clone(),
+                waiters: WaitQueue::default(),
+                connection: BiasedLock::new(Connection::new(peer, session, signal, wakeup)),
+            },
+        )
     }
 
     /// The status of its link and of its session.
