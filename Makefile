@@ -156,7 +156,7 @@ demo: packages-for-demo ## Move and check data between two ranks; print latency 
 	@$(MAKE) $(BUILD)/programs/demo
 	$(BUILD)/bin/photon-run -n 2 $(BUILD)/programs/demo
 
-EXAMPLES := $(addprefix $(BUILD)/programs/,halo active_messages block_server block_client)
+EXAMPLES := $(addprefix $(BUILD)/programs/,hello halo gups hash_table active_messages block_server block_client)
 
 examples: $(EXAMPLES) ## Build the examples in C into build/programs
 
@@ -261,11 +261,11 @@ DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
 .PHONY: bench duel duel-program sweep bench-instructions bench-model bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-  bench-windows bench-blocks bench-load bench-scale bench-start-up bench-verbs bench-fabric
+  bench-openshmem bench-windows bench-blocks bench-load bench-scale bench-start-up bench-verbs bench-fabric
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
 	@$(MAKE) -j1 bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
-	  bench-windows bench-blocks bench-kv-cache bench-load bench-scale bench-start-up
+	  bench-openshmem bench-windows bench-blocks bench-kv-cache bench-load bench-scale bench-start-up
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
   --mca oob_tcp_if_include lo --mca pml ob1 --mca btl self,vader -n 2
@@ -278,6 +278,13 @@ bench-transfers: packages-for-bench $(BUILD)/programs/transfers ## Gets and rend
 
 bench-updates: packages-for-bench $(BUILD)/programs/updates ## Random atomics, beside Open MPI's shared windows
 	$(open_mpi_pair) $(BUILD)/programs/updates
+
+bench-openshmem: packages-for-bench $(addprefix $(BUILD)/programs/,gups hash_table openshmem-gups openshmem-hash_table) ## GUPS and a locked hash table, beside OpenSHMEM's: speed and lines
+	benches/against-openshmem $(BUILD) $(open_mpi_pair)
+
+$(BUILD)/programs/openshmem-%: benches/openshmem/%.c examples/workload.h | packages-for-bench
+	@mkdir -p $(@D)
+	oshcc $(CFLAGS) $< -o $@
 
 $(addprefix $(BUILD)/programs/,collectives transfers updates): $(BUILD)/programs/%: benches/%.c benches/rounds.h \
   $(HEADERS) $(STAGED)

@@ -33,11 +33,8 @@ static void await_local_id(void) {
 }
 
 static void our_updates(void) {
-  for (int i = 0; i < BATCH; i++) {
-    struct photon_buffer_t target = random_word();
-    TRY(photon_atomic(1, &scratch, &target, PHOTON_UINT64, PHOTON_ATOMIC_SUM, 0, 0,
-                      PHOTON_REQ_PWC_NO_LCE | PHOTON_REQ_PWC_NO_RCE));
-  }
+  for (int i = 0; i < BATCH; i++)
+    TRY(photon_atomic_update(1, &table, random_index() * sizeof word, PHOTON_UINT64, PHOTON_ATOMIC_SUM, word));
   TRY(photon_flush(1));
 }
 
@@ -56,12 +53,10 @@ static void our_puts(void) {
 
 static void our_swap(void) {
   struct photon_buffer_t target = random_word();
-  photon_rid request;
   uint64_t previous;
   TRY(photon_get_with_completion(1, sizeof word, &scratch, &target, (photon_cid){0}, (photon_cid){0}, PHOTON_REQ_PWC_NO_RCE));
   await_local_id();
-  TRY(photon_compare_swap(1, &target, word, word + 1, &previous, &request));
-  TRY(photon_wait(request));
+  TRY(photon_atomic_compare_swap(1, &target, 0, PHOTON_UINT64, word, word + 1, &previous, NULL));
 }
 
 static void their_swap(void) {

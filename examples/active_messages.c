@@ -46,7 +46,7 @@ static void post(int peer, enum action action, const struct message *message) {
   struct photon_buffer_t from = {.addr = (uintptr_t)message, .size = sizeof *message};
   struct photon_buffer_t to = mailboxes_of[peer];
   to.addr = (uintptr_t)place((struct mailbox *)to.addr + rank, action, slot);
-  const photon_cid unused = {.u64 = 0}, id = {.u64 = action * SLOTS + slot};
+  const photon_cid unused = {.u64 = 0}, id = {.u64 = (uint64_t)action * SLOTS + slot};
   TRY(photon_put_with_completion(peer, sizeof *message, &from, &to, unused, id,
                                  PHOTON_REQ_PWC_NO_LCE));
 }
@@ -80,7 +80,7 @@ static void on_answer(int source, const struct message *message) {
 }
 
 static void (*const HANDLERS[ACTIONS])(int source, const struct message *message) = {
-    [SUM] = on_sum, [MAXIMUM] = on_maximum, [ANSWER] = on_answer};
+    on_sum, on_maximum, on_answer};
 
 // Sleeps until a message comes, and runs its handler. Returns false if a local id comes instead.
 static bool serve(void) {
@@ -89,7 +89,7 @@ static bool serve(void) {
   TRY(photon_wait_completion(PHOTON_ANY_SOURCE, &found, NULL, &id, &source, NULL, PHOTON_PROBE_ANY,
                              -1));
   if (source == PHOTON_ANY_SOURCE) return false;
-  const enum action action = id.u64 / SLOTS;
+  const enum action action = (enum action)(id.u64 / SLOTS);
   HANDLERS[action](source, place(&mailboxes[source], action, id.u64 % SLOTS));
   return true;
 }
@@ -102,29 +102,14 @@ static void serve_until_all_are_done(void) {
   while (serve()) continue;
 }
 
-static void share_mailboxes(struct photon_buffer_t *ours) {
-  photon_rid request;
-  mailboxes_of = calloc(size, sizeof *mailboxes_of);
-  if (!mailboxes_of) fail("calloc", "out of memory");
-  TRY(photon_collective_init(PHOTON_COMM_WORLD, PHOTON_COLL_ALLGATHER, (photon_cid){.u64 = 0},
-                             &request, PHOTON_REQ_PWC_NO_LCE));
-  TRY(photon_collective_join(request, ours, mailboxes_of, sizeof *ours, sizeof *ours, photon_byte,
-                             photon_byte, 0, PHOTON_OP_NULL));
-}
-
 int main(void) {
-  struct photon_config_t config = {
-      .meta_exch = PHOTON_EXCH_TCP,
-      .cap = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1},  // The default for each limit.
-  };
-  TRY(photon_init(&config));
-  rank = config.address;
-  size = config.nproc;
+  TRY(photon_init(NULL));
+  rank = photon_job_rank();
+  size = photon_job_size();
 
-  struct photon_buffer_t memory;
-  TRY(photon_pool_alloc(size * sizeof *mailboxes, &memory));
-  mailboxes = (struct mailbox *)memory.addr;
-  share_mailboxes(&memory);
+  mailboxes_of = (struct photon_buffer_t *)calloc(size, sizeof *mailboxes_of);
+  TRY(photon_pool_alloc_all(size * sizeof *mailboxes, mailboxes_of));
+  mailboxes = (struct mailbox *)mailboxes_of[rank].addr;
 
   unanswered = (long)size * CALLS_PER_PEER;
   for (int peer = 0; peer < size; peer++)
@@ -134,8 +119,8 @@ int main(void) {
   if (rank == 0)
     printf("%d ranks made %d calls to each. Every answer was right.\n", size, CALLS_PER_PEER);
 
+  TRY(photon_pool_free(&mailboxes_of[rank]));
   free(mailboxes_of);
-  TRY(photon_pool_free(&memory));
   TRY(photon_finalize());
   return EXIT_SUCCESS;
 }

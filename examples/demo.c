@@ -34,14 +34,9 @@ static double seconds(void) {
 }
 
 static void join_job(void) {
-  // With nproc left at 0, photon_init fills in the rank and the size. -1 asks for a default.
-  struct photon_config_t config = {
-      .meta_exch = PHOTON_EXCH_TCP,
-      .cap = {-1, -1, -1, -1, -1, -1, -1, -1, -1, -1},
-  };
-  TRY(photon_init(&config));
-  if (config.nproc != 2) fail("two ranks are needed", "start it with photon-run -n 2");
-  rank = config.address;
+  TRY(photon_init(NULL));
+  if (photon_job_size() != 2) fail("two ranks are needed", "start it with photon-run -n 2");
+  rank = photon_job_rank();
   peer = 1 - rank;
 }
 
@@ -93,7 +88,7 @@ static double measure_latency(void) {
     receive_word(trip);
     if (rank == 1) send_word(trip);
   }
-  return (seconds() - start) / ROUND_TRIPS / 2;
+  return (seconds() - start) / (2 * ROUND_TRIPS);
 }
 
 static uint64_t pattern(uint64_t pass, uint64_t word) { return pass << 32 | word; }

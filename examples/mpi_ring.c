@@ -64,7 +64,7 @@ static uint64_t next_completion(int kind) {
 // One call moves the data and tells both ends, with no handshake.
 static void send_with_completion(struct photon_buffer_t next_inbox) {
   struct photon_buffer_t from = {.addr = (uintptr_t)outbox, .size = sizeof outbox};
-  photon_cid id = {.u64 = rank};
+  photon_cid id = {.u64 = (uint64_t)rank};
   TRY(photon_put_with_completion(next, sizeof outbox, &from, &next_inbox, id, id, PHOTON_REQ_NIL));
   require(next_completion(PHOTON_PROBE_EVQ) == (uint64_t)rank, "the check of the local id");
   require(next_completion(PHOTON_PROBE_LEDGER) == (uint64_t)previous, "the check of the remote id");

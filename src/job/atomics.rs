@@ -42,12 +42,16 @@ impl<'a> Atomic<'a> {
         Access::Fetch(self.op, Data::Transient(self.operands), self.target, previous)
     }
 
-    /// Whether it is a compare-and-swap that has `found` something other than it expected.
+    /// Whether it was to replace its word, and by what it has `found` has left that as it was.
     #[inline(always)]
     fn has_missed(self, found: Source<'_>) -> bool {
-        let expected = self.operands.part(0, found.len());
-        matches!(self.op, AtomicOp::CompareAndSwap(_))
-            && (found.read::<u32>() != expected.read() || found.read::<u64>() != expected.read())
+        let first = self.operands.part(0, found.len());
+        let is_same = || found.read::<u32>() == first.read() && found.read::<u64>() == first.read();
+        match self.op {
+            AtomicOp::CompareAndSwap(_) => !is_same(),
+            AtomicOp::Swap(_) => is_same(),
+            AtomicOp::Combine(..) => false,
+        }
     }
 }
 
@@ -134,12 +138,19 @@ impl Job {
         if !self.try_mapped_atomic(peer, atomic.fetching(previous)) {
             return self.fetch_by_request(peer, atomic, previous);
         }
-        // A program that keeps trying a lock never waits here, and the holder may need its processor.
         match atomic.has_missed(previous.as_source()) {
-            true => self.worker.note_empty_poll(),
+            true => self.help_lock_holder(),
             false => self.found_something(),
         }
         self.check_output_was_written()
+    }
+
+    /// A program that keeps trying a mapped lock never waits in a call. But the release may be in a
+    /// frame that has arrived, or the holder may need this processor.
+    #[inline(never)]
+    fn help_lock_holder(&self) {
+        self.poll();
+        self.worker.note_empty_poll();
     }
 
     #[inline(never)]

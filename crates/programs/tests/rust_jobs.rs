@@ -5,7 +5,8 @@ use std::process::{self, Command};
 use std::time::Duration;
 use std::{env, mem, thread};
 
-use photon::{ErrorKind, Event, Ids, Job, Region, RemoteRegion};
+use photon::{Comparison, ErrorKind, Event, Ids, Job, Region, RemoteRegion, Update};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// More than a transport takes at once, so that a transfer is still under way when its post returns.
 const LONG: usize = 8 << 20;
@@ -51,6 +52,8 @@ macro_rules! tests {
 tests! {
     puts_and_gets_report_their_ids on 3,
     atomics_from_many_threads_lose_nothing on 3,
+    words_have_their_own_width_and_sign on 2,
+    the_descriptor_is_readable_while_a_probe_has_an_event on 2,
     bad_arguments_are_errors on 1,
     a_source_may_be_dropped_under_its_put on 2,
     a_scope_waits_for_its_get_even_in_a_panic on 2,
@@ -125,6 +128,52 @@ fn atomics_from_many_threads_lose_nothing(job: Job) -> photon::Result<()> {
     let has_won = job.compare_swap(&first, 8, 0, u64::from(job.rank()) + 1)? == 0;
     assert_eq!(job.allgather(&[has_won.into()])?.iter().sum::<u8>(), 1);
     assert_eq!(job.fetch_add(&first, 0, 0)?, 300);
+    job.barrier()
+}
+
+fn words_have_their_own_width_and_sign(job: Job) -> photon::Result<()> {
+    let too_much = if job.rank() == 0 { usize::MAX } else { 8 };
+    assert_eq!(kind(job.allocate_all(too_much)), Some(ErrorKind::OutOfMemory));
+    let (own, all) = job.allocate_all(16)?;
+    let other = &all[1 - job.rank() as usize];
+    job.atomic_update(other, 0, Update::Max, -1_i32)?;
+    job.atomic_update(other, 4, Update::Max, u32::MAX)?;
+    assert_eq!(job.atomic_fetch(other, 0, Update::Add, -3_i32)?, 0);
+    assert_eq!(job.atomic_fetch(other, 4, Update::And, 12_u32)?, u32::MAX);
+    assert_eq!(job.atomic_fetch(other, 4, Update::Xor, 6_u32)?, 12);
+    assert_eq!(job.atomic_fetch(other, 4, Update::Or, 3_u32)?, 10);
+    assert_eq!(job.atomic_fetch(other, 4, Update::Swap, 1_u32)?, 11);
+    assert_eq!(job.atomic_compare_swap(other, 0, -3_i32, 5)?, -3);
+    job.atomic_compare_update(other, 4, 1_u32, 7)?;
+    job.atomic_update(other, 8, Update::Min, i64::MIN)?;
+
+    assert_eq!(job.wait_until(&own, 8, Comparison::Less, 0_i64, None)?, i64::MIN);
+    assert_eq!(contents(&own)[..8], [5_u32.to_ne_bytes(), 7_u32.to_ne_bytes()].concat());
+    let wait_at =
+        |at| kind(job.wait_until(&own, at, Comparison::Less, 1_u64, Some(Duration::ZERO)));
+    assert_eq!(wait_at(8), Some(ErrorKind::TimedOut));
+    assert_eq!([4, 16].map(wait_at), [Some(ErrorKind::InvalidInput); 2]);
+    assert_eq!(
+        kind(job.atomic_update(other, 2, Update::Add, 1_u32)),
+        Some(ErrorKind::InvalidInput)
+    );
+    job.barrier()
+}
+
+fn the_descriptor_is_readable_while_a_probe_has_an_event(job: Job) -> photon::Result<()> {
+    let (fd, peer) = (job.completion_fd()?, 1 - job.rank());
+    let at_once = Timespec { tv_sec: 0, tv_nsec: 0 };
+    let is_readable = |timeout| poll(&mut [PollFd::new(&fd, PollFlags::IN)], timeout) == Ok(1);
+    for id in 0..20 {
+        // The descriptor may be raised a moment after its event was taken.
+        while is_readable(Some(&at_once)) {
+            assert_eq!(job.probe()?, None);
+        }
+        job.barrier()?;
+        job.notify(peer, id)?;
+        assert!(is_readable(None));
+        assert_eq!(job.wait()?, Event::Remote { peer, id });
+    }
     job.barrier()
 }
 
