@@ -53,7 +53,9 @@ impl Element {
     /// Its size in bytes.
     #[inline]
     pub fn size(self) -> usize {
-        [1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 8, 16, 16, 32][self as usize]
+        // An array that is not a constant would be built on the stack in every call.
+        const SIZES: &[u8; 14] = &[1, 1, 2, 2, 4, 4, 8, 8, 4, 8, 8, 16, 16, 32];
+        SIZES[self as usize].into()
     }
 
     /// Whether processors can change one atomically: it is real, and at most 8 bytes.

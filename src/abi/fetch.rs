@@ -2,21 +2,18 @@
 
 use std::ffi::c_int;
 
-use zerocopy::IntoBytes;
-
 use super::arguments::{Out, lend_output, place};
 use super::boundary::Call;
 use super::types::*;
-use crate::job::Atomic;
 use crate::numeric::{Element, Operator};
-use crate::rma::AtomicOp;
+use crate::rma::{AtomicOp, WordOp};
 
 /// # Safety
 /// As for the two entry points that call it.
 unsafe fn fetch(
     call: Call,
     (proc, rbuf): (c_int, photonBuffer),
-    (op, operands): (AtomicOp, &[u64]),
+    (op, operands): (AtomicOp, [u64; 2]),
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
@@ -26,12 +23,9 @@ unsafe fn fetch(
         out.set(0);
         let previous =
             lend_output(previous.expose_provenance(), 8, "the previous value's pointer")?;
-        let atomic = Atomic {
-            op,
-            operands: operands.as_bytes().into(),
-            target: place(rbuf, "the remote descriptor")?,
-        };
-        out.set(job.fetch(job.rank_of(proc)?, atomic, previous)?.0);
+        let op = WordOp::new(op, operands).expect("both are operations on a word");
+        let target = place(rbuf, "the remote descriptor")?;
+        out.set(job.fetch(job.rank_of(proc)?, op, target, previous)?.0);
         Ok(())
     })
 }
@@ -48,7 +42,7 @@ pub unsafe extern "C" fn photon_fetch_add(
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
-    let add = (AtomicOp::Combine(Element::U64, Operator::Sum), &[addend][..]);
+    let add = (AtomicOp::Combine(Element::U64, Operator::Sum), [addend, 0]);
     // SAFETY: the caller's arguments are as documented.
     unsafe { fetch(Call("photon_fetch_add"), (proc, rbuf), add, previous, request) }
 }
@@ -63,7 +57,7 @@ pub unsafe extern "C" fn photon_compare_swap(
     previous: *mut u64,
     request: *mut photon_rid,
 ) -> c_int {
-    let swap = (AtomicOp::CompareAndSwap(Element::U64), &[expected, desired][..]);
+    let swap = (AtomicOp::CompareAndSwap(Element::U64), [expected, desired]);
     // SAFETY: the caller's arguments are as documented.
     unsafe { fetch(Call("photon_compare_swap"), (proc, rbuf), swap, previous, request) }
 }

@@ -2,18 +2,16 @@
 
 use std::ffi::{c_int, c_void};
 
-use zerocopy::IntoBytes;
-
 use super::arguments::{Out, address_of, lend, lend_output, place, timeout_of};
 use super::atomics::atomic_op_of;
 use super::boundary::Call;
 use super::types::*;
 use crate::Rank;
 use crate::error::Error;
-use crate::job::{Atomic, Comparison, Condition, Job};
+use crate::job::{Comparison, Condition, Job};
 use crate::memory::Remote;
 use crate::numeric::Element;
-use crate::rma::AtomicOp;
+use crate::rma::{AtomicOp, WordOp};
 
 #[inline(always)]
 fn word_type_of(datatype: photon_datatype) -> Result<Element, Error> {
@@ -23,32 +21,21 @@ fn word_type_of(datatype: photon_datatype) -> Result<Element, Error> {
         .ok_or(Error::Invalid { what, value: datatype })
 }
 
-/// The 32 bits of a `value` that C has widened, whether from a signed or an unsigned type.
+/// Fails unless `value` fits in an `element`. C may have widened it from a signed or an unsigned type.
 #[inline(always)]
-fn narrow(value: u64) -> Result<u32, Error> {
-    u32::try_from(value)
-        .or(i32::try_from(value.cast_signed()).map(i32::cast_unsigned))
-        .map_err(|_| Error::TooWide { value })
+fn check_width(value: u64, element: Element) -> Result<u64, Error> {
+    let fits_in_32_bits =
+        u32::try_from(value).is_ok() || i32::try_from(value.cast_signed()).is_ok();
+    match element {
+        Element::I32 | Element::U32 if !fits_in_32_bits => Err(Error::TooWide { value }),
+        _ => Ok(value),
+    }
 }
 
-/// Has `post` use the atomic that does `op` with `values` to the word at `target`.
 #[inline(always)]
-fn with_atomic<const N: usize>(
-    op: AtomicOp,
-    values: [u64; N],
-    target: Remote,
-    post: impl FnOnce(Atomic<'_>) -> Result<(), Error>,
-) -> Result<(), Error> {
-    let mut narrowed = [0; N];
-    let operands = if op.element().size() == size_of::<u32>() {
-        for (to, from) in narrowed.iter_mut().zip(values) {
-            *to = narrow(from)?;
-        }
-        narrowed.as_bytes()
-    } else {
-        values.as_bytes()
-    };
-    post(Atomic { op, operands: operands.into(), target })
+fn word_op_of(op: AtomicOp, [first, second]: [u64; 2]) -> Result<WordOp, Error> {
+    let operands = [check_width(first, op.element())?, check_width(second, op.element())?];
+    Ok(WordOp::new(op, operands).expect("C can name only such operations on a word"))
 }
 
 /// The place at `offset` from a descriptor's address.
@@ -70,17 +57,17 @@ unsafe fn place_at(descriptor: photonBuffer, offset: u64) -> Result<Remote, Erro
 #[inline(always)]
 unsafe fn fetch(
     job: &Job,
-    peer: Rank,
-    atomic: Atomic<'_>,
+    (peer, target): (Rank, Remote),
+    op: WordOp,
     previous: *mut c_void,
     request: Option<Out<photon_rid>>,
 ) -> Result<(), Error> {
-    let size = atomic.op.element().size() as u64;
+    let what = "the previous value's pointer";
     // SAFETY: the caller's condition.
-    let into = unsafe { lend_output(address_of(previous), size, "the previous value's pointer") }?;
+    let into = unsafe { lend_output(address_of(previous), op.size() as u64, what) }?;
     match request {
-        Some(request) => job.fetch(peer, atomic, into).map(|id| request.set(id.0)),
-        None => job.fetch_and_wait(peer, atomic, into),
+        Some(request) => job.fetch(peer, op, target, into).map(|id| request.set(id.0)),
+        None => job.fetch_and_wait(peer, op, target, into),
     }
 }
 
@@ -105,7 +92,7 @@ pub unsafe extern "C" fn photon_atomic_update(
             let (peer, op) = (job.rank_of(proc)?, atomic_op_of(op, word_type_of(datatype)?)?);
             // SAFETY: the caller's descriptor is null or readable.
             let target = unsafe { place_at(rbuf, offset) }?;
-            with_atomic(op, [operand], target, |atomic| job.update(peer, atomic))
+            job.update(peer, word_op_of(op, [operand, 0])?, target)
         },
     )
 }
@@ -129,9 +116,8 @@ pub unsafe extern "C" fn photon_atomic_fetch(
     Call("photon_atomic_fetch").in_job(|job| unsafe {
         let request = Out::optional(request).inspect(|request| request.set(0));
         let (peer, op) = (job.rank_of(proc)?, atomic_op_of(op, word_type_of(datatype)?)?);
-        with_atomic(op, [operand], place_at(rbuf, offset)?, |atomic| {
-            fetch(job, peer, atomic, previous, request)
-        })
+        let at = (peer, place_at(rbuf, offset)?);
+        fetch(job, at, word_op_of(op, [operand, 0])?, previous, request)
     })
 }
 
@@ -153,12 +139,11 @@ pub unsafe extern "C" fn photon_atomic_compare_swap(
     Call("photon_atomic_compare_swap").in_job(|job| unsafe {
         let request = Out::optional(request).inspect(|request| request.set(0));
         let (peer, op) = (job.rank_of(proc)?, AtomicOp::CompareAndSwap(word_type_of(datatype)?));
-        with_atomic(op, [expected, desired], place_at(rbuf, offset)?, |atomic| {
-            match previous.is_null() && request.is_none() {
-                true => job.update(peer, atomic),
-                false => fetch(job, peer, atomic, previous, request),
-            }
-        })
+        let (op, target) = (word_op_of(op, [expected, desired])?, place_at(rbuf, offset)?);
+        match previous.is_null() && request.is_none() {
+            true => job.update(peer, op, target),
+            false => fetch(job, (peer, target), op, previous, request),
+        }
     })
 }
 
@@ -187,8 +172,7 @@ pub unsafe extern "C" fn photon_wait_until(
             PHOTON_CMP_GE => Comparison::GreaterOrEqual,
             _ => return Err(Error::Invalid { what: "the comparison", value: comparison }),
         };
-        let size = element.size();
-        let value = if size == size_of::<u32>() { narrow(value)?.into() } else { value };
+        let (size, value) = (element.size(), check_width(value, element)?);
         // SAFETY: the caller's word is null or readable during the call.
         let word = unsafe { lend(word.expose_provenance(), size as u64, "the word") }?;
         let condition = Condition { element, comparison, value };

@@ -3,15 +3,13 @@
 use std::mem::ManuallyDrop;
 use std::time::Duration;
 
-use zerocopy::IntoBytes;
-
 use super::job::output;
 use super::memory::without_unwinding;
 use super::{Error, ErrorKind, Job, Region, RemoteRegion, Result, bounded};
 pub use crate::job::Comparison;
-use crate::job::{Atomic, Condition};
+use crate::job::Condition;
 use crate::numeric::{Element, Operator};
-use crate::rma::AtomicOp;
+use crate::rma::{AtomicOp, WordOp};
 use crate::sys::interruption;
 
 /// A type that atomics work on: `i32`, `u32`, `i64` or `u64`.
@@ -20,9 +18,9 @@ use crate::sys::interruption;
 pub trait Word: sealed::Word {}
 
 mod sealed {
-    use zerocopy::{FromBytes, Immutable, IntoBytes};
+    use zerocopy::{FromBytes, IntoBytes};
 
-    pub trait Word: Copy + FromBytes + IntoBytes + Immutable {
+    pub trait Word: Copy + FromBytes + IntoBytes {
         const IS_SIGNED: bool;
 
         fn to_bits(self) -> u64;
@@ -107,7 +105,7 @@ impl Job {
         update: Update,
         operand: W,
     ) -> Result<()> {
-        self.post_atomic(target, offset, update.on::<W>(), &[operand])
+        self.post_atomic(target, offset, update.on::<W>(), [operand; 2])
     }
 
     /// [`atomic_update`](Self::atomic_update) that waits, and gives what the word held before.
@@ -128,7 +126,7 @@ impl Job {
         update: Update,
         operand: W,
     ) -> Result<W> {
-        self.fetch(target, offset, update.on::<W>(), &[operand])
+        self.fetch(target, offset, update.on::<W>(), [operand; 2])
     }
 
     /// Like [`atomic_fetch`](Self::atomic_fetch), but replaces the word with `desired` if it is
@@ -141,12 +139,7 @@ impl Job {
         expected: W,
         desired: W,
     ) -> Result<W> {
-        self.fetch(
-            target,
-            offset,
-            AtomicOp::CompareAndSwap(element_of::<W>()),
-            &[expected, desired],
-        )
+        self.fetch(target, offset, AtomicOp::CompareAndSwap(element_of::<W>()), [expected, desired])
     }
 
     /// [`atomic_compare_swap`](Self::atomic_compare_swap) that neither waits nor fetches, like
@@ -160,7 +153,7 @@ impl Job {
         desired: W,
     ) -> Result<()> {
         let op = AtomicOp::CompareAndSwap(element_of::<W>());
-        self.post_atomic(target, offset, op, &[expected, desired])
+        self.post_atomic(target, offset, op, [expected, desired])
     }
 
     /// [`atomic_fetch`](Self::atomic_fetch) that adds to a `u64`.
@@ -208,10 +201,11 @@ impl Job {
         at: &RemoteRegion,
         offset: u64,
         op: AtomicOp,
-        operands: &[W],
+        operands: [W; 2],
     ) -> Result<()> {
-        let (peer, atomic) = (at.rank(), atomic_at(at, offset, op, operands)?);
-        self.call_on(peer, |state| state.job.update(peer, atomic).map_err(Error::of_job))
+        let (peer, target) = (at.rank(), at.place_of(offset, size_of::<W>())?);
+        let op = word_op_of(op, operands);
+        self.call_on(peer, |state| state.job.update(peer, op, target).map_err(Error::of_job))
     }
 
     #[inline]
@@ -220,15 +214,16 @@ impl Job {
         at: &RemoteRegion,
         offset: u64,
         op: AtomicOp,
-        operands: &[W],
+        operands: [W; 2],
     ) -> Result<W> {
-        let (peer, atomic) = (at.rank(), atomic_at(at, offset, op, operands)?);
+        let (peer, target) = (at.rank(), at.place_of(offset, size_of::<W>())?);
+        let op = word_op_of(op, operands);
         let fetch_into = |previous: &mut W| {
             self.call_on(peer, |state| {
                 // SAFETY: it is not touched once the call has returned, and a panic cannot leave that.
                 // An interruption can, and it is then never freed.
                 let output = unsafe { output(previous.as_mut_bytes()) };
-                without_unwinding(|| state.job.fetch_and_wait(peer, atomic, output))
+                without_unwinding(|| state.job.fetch_and_wait(peer, op, target, output))
                     .map_err(Error::of_job)
             })
         };
@@ -248,12 +243,6 @@ impl Job {
 }
 
 #[inline]
-fn atomic_at<'a, W: Word>(
-    region: &RemoteRegion,
-    offset: u64,
-    op: AtomicOp,
-    operands: &'a [W],
-) -> Result<Atomic<'a>> {
-    let target = region.place_of(offset, size_of::<W>())?;
-    Ok(Atomic { op, operands: operands.as_bytes().into(), target })
+fn word_op_of<W: Word>(op: AtomicOp, operands: [W; 2]) -> WordOp {
+    WordOp::new(op, operands.map(W::to_bits)).expect("each update is an operation on a word")
 }

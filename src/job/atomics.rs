@@ -1,13 +1,15 @@
 //! Atomics: with ids like a put's, with none, and those that fetch.
 
+use std::hint::black_box;
+
 use super::completion::check_key;
 use super::requests::{Class, Phase, Request, RequestId};
 use super::session::Continuation;
 use super::{Ids, Job};
 use crate::Rank;
 use crate::error::Error;
-use crate::memory::Remote;
-use crate::rma::{Access, AtomicOp, Cases, Change, Data, Status};
+use crate::memory::{Key, Remote};
+use crate::rma::{Access, AtomicOp, Cases, Change, Data, Status, WordOp, store_fetched};
 use crate::sys::bytes::{Destination, Source};
 
 /// Operands of up to so many bytes are copied during the call, whatever the limit on packed puts.
@@ -38,20 +40,9 @@ impl<'a> Atomic<'a> {
     }
 
     #[inline(always)]
-    fn fetching(self, previous: Destination<'static>) -> Access<'a> {
-        Access::Fetch(self.op, Data::Transient(self.operands), self.target, previous)
-    }
-
-    /// Whether it was to replace its word, and by what it has `found` has left that as it was.
-    #[inline(always)]
-    fn has_missed(self, found: Source<'_>) -> bool {
-        let first = self.operands.part(0, found.len());
-        let is_same = || found.read::<u32>() == first.read() && found.read::<u64>() == first.read();
-        match self.op {
-            AtomicOp::CompareAndSwap(_) => !is_same(),
-            AtomicOp::Swap(_) => is_same(),
-            AtomicOp::Combine(..) => false,
-        }
+    fn of_word(op: WordOp, target: Remote, buffer: &'a mut [u64; 2]) -> Self {
+        let (op, operands) = op.to_bytes(buffer);
+        Self { op, operands, target }
     }
 }
 
@@ -66,38 +57,36 @@ impl Job {
         ids: Ids<'_>,
     ) -> Result<(), Error> {
         let Atomic { op, operands, target } = atomic;
+        if let (None, None, Some(op)) = (ids.local, ids.remote, WordOp::from_bytes(op, operands)) {
+            return self.update(peer, op, target);
+        }
         let access = match operands.len() {
             0 => return self.post_atomic(peer, Access::None, ids),
             len if len > self.limits.packed_len.max(ALWAYS_COPIED) => {
                 Access::Atomic(op, Data::Stable(operands), target)
             }
-            _ if ids.local.is_none() && ids.remote.is_none() => return self.update(peer, atomic),
             _ => atomic.updating(),
         };
         atomic.check(peer).and_then(|_| self.post_atomic(peer, access, ids))
     }
 
-    /// Posts an atomic that has no ids. Its operands are copied during the call.
+    /// Posts an atomic on the word at `target`, with no ids.
     #[inline(always)]
-    pub fn update(&self, peer: Rank, atomic: Atomic<'_>) -> Result<(), Error> {
-        atomic.check(peer)?;
-        match self.try_mapped_atomic(peer, atomic.updating()) {
-            true => Ok(()),
-            false => self.post_update(peer, atomic.op, atomic.operands, atomic.target),
+    pub fn update(&self, peer: Rank, op: WordOp, target: Remote) -> Result<(), Error> {
+        if self.try_mapped_word::<false>(peer, op, target).is_some() {
+            return Ok(());
         }
+        // The call needs these in memory. Without copies, the path above would keep them there too.
+        let (op, target) = black_box((op, target));
+        self.post_update(peer, op, target)
     }
 
-    /// It takes the atomic in parts, which keeps those in registers on the caller's other path.
     #[inline(never)]
-    fn post_update(
-        &self,
-        peer: Rank,
-        op: AtomicOp,
-        operands: Source<'_>,
-        target: Remote,
-    ) -> Result<(), Error> {
-        let access = Atomic { op, operands, target }.updating();
-        self.post_atomic(peer, access, Ids { local: None, remote: None })
+    fn post_update(&self, peer: Rank, op: WordOp, target: Remote) -> Result<(), Error> {
+        let buffer = &mut [0; 2];
+        let atomic = Atomic::of_word(op, target, buffer);
+        atomic.check(peer)?;
+        self.post_atomic(peer, atomic.updating(), Ids { local: None, remote: None })
     }
 
     #[inline(always)]
@@ -111,17 +100,21 @@ impl Job {
         self.post_paced(ids.local.is_some(), || self.worker.lock(peer).post_with_ids(access, ids))
     }
 
-    /// Posts an atomic on one word. When its request completes, `previous` has what the word held
-    /// before.
+    /// Posts an atomic on the word at `target`. When its request completes, `previous` has what the
+    /// word held before.
     pub fn fetch(
         &self,
         peer: Rank,
-        atomic: Atomic<'_>,
+        op: WordOp,
+        target: Remote,
         previous: Destination<'static>,
     ) -> Result<RequestId, Error> {
+        let buffer = &mut [0; 2];
+        let atomic = Atomic::of_word(op, target, buffer);
         let request = Request::awaiting(Class::Transfer, 0, atomic.check(peer)? as u64);
+        let access = Access::Fetch(atomic.op, Data::Transient(atomic.operands), target, previous);
         self.issue(peer, request, |connection, serial| {
-            connection.post(atomic.fetching(previous).into(), Continuation::Request(serial))
+            connection.post(access.into(), Continuation::Request(serial))
         })
     }
 
@@ -131,18 +124,20 @@ impl Job {
     pub fn fetch_and_wait(
         &self,
         peer: Rank,
-        atomic: Atomic<'_>,
+        op: WordOp,
+        target: Remote,
         previous: Destination<'static>,
     ) -> Result<(), Error> {
-        atomic.check(peer)?;
-        if !self.try_mapped_atomic(peer, atomic.fetching(previous)) {
-            return self.fetch_by_request(peer, atomic, previous);
+        let Some(found) = self.try_mapped_word::<true>(peer, op, target) else {
+            // As in `update`.
+            let (op, target) = black_box((op, target));
+            return self.fetch_by_request(peer, op, target, previous);
+        };
+        store_fetched(previous, found);
+        if op.has_missed(found) {
+            self.help_lock_holder();
         }
-        match atomic.has_missed(previous.as_source()) {
-            true => self.help_lock_holder(),
-            false => self.found_something(),
-        }
-        self.check_output_was_written()
+        Ok(())
     }
 
     /// A program that keeps trying a mapped lock never waits in a call. But the release may be in a
@@ -157,11 +152,12 @@ impl Job {
     fn fetch_by_request(
         &self,
         peer: Rank,
-        atomic: Atomic<'_>,
+        op: WordOp,
+        target: Remote,
         previous: Destination<'static>,
     ) -> Result<(), Error> {
         let outcome = self.post_paced(false, || {
-            let id = self.fetch(peer, atomic, previous)?;
+            let id = self.fetch(peer, op, target, previous)?;
             // Nobody will ask about it again, so it is to go as soon as it has ended.
             self.wait_request(id).inspect_err(|_| {
                 let connection = &mut *self.worker.lock(peer);
@@ -176,22 +172,29 @@ impl Job {
         outcome
     }
 
-    /// Does an atomic through a mapping, if nothing is ahead of it. That leaves nothing to report or
-    /// to poll for, so it needs no request.
+    /// See [`Link::try_mapped_word`](crate::rma::Link::try_mapped_word). That leaves nothing to report
+    /// or to poll for, so it needs no request.
     #[inline(always)]
-    fn try_mapped_atomic(&self, rank: Rank, access: Access<'_>) -> bool {
-        let Some(peer) = self.worker.known_peer(rank) else { return false };
-        let done = self.worker.try_briefly(
+    fn try_mapped_word<const IS_FETCHING: bool>(
+        &self,
+        rank: Rank,
+        op: WordOp,
+        target: Remote,
+    ) -> Option<u64> {
+        let is_aligned = target.address & (op.size() as u64 - 1) == 0;
+        let peer =
+            self.worker.known_peer(rank).filter(|_| is_aligned && target.key != Key::NONE)?;
+        let found = self.worker.try_briefly(
             peer,
             #[inline(always)]
             move |connection| {
-                connection.link.try_mapped_atomic(access).then(|| {
-                    connection.session.counts.posted += 1;
-                    ((), Change { set: Status::empty(), cleared: Status::empty(), live: 0 })
-                })
+                let found = connection.link.try_mapped_word::<IS_FETCHING>(op, target)?;
+                connection.session.counts.posted += 1;
+                Some((found, Change { set: Status::empty(), cleared: Status::empty(), live: 0 }))
             },
-        );
-        done.inspect(|()| self.wake_own_word_waiters(rank)).is_some()
+        )?;
+        self.wake_own_word_waiters(rank);
+        Some(found)
     }
 
     /// An atomic on this rank's own memory sends no frame that would wake them.

@@ -5,13 +5,11 @@ use std::thread;
 
 use zerocopy::IntoBytes;
 
-use super::{
-    Atomic, Communicator, Event, Id, Ids, Intent, Job, Ledger, Pattern, Queues, Share, Wanted,
-};
+use super::{Communicator, Event, Id, Ids, Intent, Job, Ledger, Pattern, Queues, Share, Wanted};
 use crate::Rank;
 use crate::error::{Error, Fault, Refusal};
 use crate::numeric::{Element, Operator};
-use crate::rma::AtomicOp;
+use crate::rma::{AtomicOp, WordOp};
 use crate::settings::TransportKind;
 use crate::sys::bytes::{Destination, Source};
 use crate::testing::ranks::{self, DEADLINE, MEMORY, REQUESTS};
@@ -215,11 +213,10 @@ fn a_put_beyond_its_registration_fails_alone() {
 fn fetches_from_several_threads_each_find_another_value() {
     on_ranks(2, |it| {
         let fetch = |thread: usize| {
-            let (op, one) = (AtomicOp::Combine(Element::U64, Operator::Sum), 1_u64.to_ne_bytes());
-            let add =
-                Atomic { op, operands: one[..].into(), target: it.next_memory.remote(TARGET) };
+            let add = WordOp::new(AtomicOp::Combine(Element::U64, Operator::Sum), [1, 0]).unwrap();
+            let target = it.next_memory.remote(TARGET);
             let previous = it.memory.part(TARGET + 8 * thread, 8);
-            it.job.wait_request(it.job.fetch(it.next, add, previous).unwrap()).unwrap();
+            it.job.wait_request(it.job.fetch(it.next, add, target, previous).unwrap()).unwrap();
             previous.as_source().read::<u64>().unwrap()
         };
         let mut found = thread::scope(|scope| {

@@ -166,7 +166,7 @@ impl Job {
 
     /// Once another thread has begun to exit, a request or a collective ends without its result.
     #[inline]
-    pub(super) fn check_output_was_written(&self) -> Result<(), Error> {
+    fn check_output_was_written(&self) -> Result<(), Error> {
         if self.is_leaving() { Err(Error::NotInitialized) } else { Ok(()) }
     }
 

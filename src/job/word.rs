@@ -110,9 +110,8 @@ impl Job {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::job::Atomic;
     use crate::numeric::Operator;
-    use crate::rma::AtomicOp;
+    use crate::rma::{AtomicOp, WordOp};
     use crate::settings::TransportKind;
     use crate::testing::ranks::{self, DEADLINE};
 
@@ -120,16 +119,16 @@ mod tests {
     #[test]
     fn an_atomic_through_a_mapping_wakes_a_sleeper_on_its_word() {
         let all = ranks::start(2, TransportKind::Shm);
-        let (owner, one) = (&all[0].0, 1_u64.to_ne_bytes());
+        let owner = &all[0].0;
         let target = owner.pool.allocate_separate(8).unwrap();
-        let op = AtomicOp::Combine(Element::U64, Operator::Sum);
+        let add = WordOp::new(AtomicOp::Combine(Element::U64, Operator::Sum), [1, 0]).unwrap();
         owner.word_waiters.store(1, SeqCst);
         for (initiator, _) in &all {
             // Connecting wakes sleepers too, but not in every round.
             for _ in 0..50 {
                 let waiter = owner.worker.wakeup().waiters.join();
                 owner.worker.await_word(target.address);
-                initiator.update(0, Atomic { op, operands: one[..].into(), target }).unwrap();
+                initiator.update(0, add, target).unwrap();
                 assert!(waiter.sleep(DEADLINE), "from rank {}", initiator.rank());
             }
         }

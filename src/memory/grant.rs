@@ -119,6 +119,12 @@ impl Grant {
         self.start.load(Relaxed)
     }
 
+    /// Whether it is still that of the key with this `fingerprint`, which has passed a check.
+    #[inline(always)]
+    pub fn is_for(&self, fingerprint: u64) -> bool {
+        self.key.load(Relaxed) == fingerprint
+    }
+
     /// Checks an access of `len` bytes at `address` under the key with this `fingerprint`, and
     /// returns the whole range that the key covers.
     #[inline(always)]

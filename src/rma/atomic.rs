@@ -6,6 +6,8 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicI32, AtomicI64, AtomicU32, AtomicU64};
 
+use zerocopy::IntoBytes;
+
 use crate::numeric::{Element, Operator};
 use crate::sys::atomic;
 use crate::sys::bytes::{Destination, Source};
@@ -83,60 +85,19 @@ impl AtomicOp {
     }
 
     /// Gives what the last element held before. [`target_len`](Self::target_len) must have passed.
-    ///
-    /// Each change is sequentially consistent, so that a look for a thread that waits for it can
-    /// follow with no fence.
-    #[inline(always)]
-    pub(super) fn apply(self, operands: Source<'_>, target: Destination<'_>) -> u64 {
-        match target.len() == self.element().size() {
-            true => self.apply_to_one(operands, target),
-            false => self.apply_to_each(operands, target),
-        }
-    }
-
     #[inline(never)]
-    fn apply_to_each(self, operands: Source<'_>, target: Destination<'_>) -> u64 {
-        let size = self.element().size();
-        (0..target.len()).step_by(size).fold(0, |_, offset| {
-            self.apply_to_one(operands.part(offset, size), target.part(offset, size))
-        })
-    }
-
-    /// Where this is inlined and its result is unused, the bitwise ones are a single instruction too.
-    #[inline(always)]
-    fn apply_to_one(self, operands: Source<'_>, target: Destination<'_>) -> u64 {
-        macro_rules! apply_as {
-            ($atomic:ty, $unsigned:ty) => {{
-                let word = atomic::view::<$atomic>(&target);
-                let operand = || operands.read().expect("it was checked");
-                let before = match self {
-                    Self::Combine(_, Operator::Sum) => word.fetch_add(operand(), SeqCst),
-                    Self::Combine(_, Operator::Min) => word.fetch_min(operand(), SeqCst),
-                    Self::Combine(_, Operator::Max) => word.fetch_max(operand(), SeqCst),
-                    Self::Combine(_, Operator::And) => word.fetch_and(operand(), SeqCst),
-                    Self::Combine(_, Operator::Or) => word.fetch_or(operand(), SeqCst),
-                    Self::Combine(_, Operator::Xor) => word.fetch_xor(operand(), SeqCst),
-                    Self::Combine(_, Operator::Product) => {
-                        return self.apply_by_retrying(operands, target);
-                    }
-                    Self::Swap(_) => word.swap(operand(), SeqCst),
-                    Self::CompareAndSwap(_) => {
-                        let [expected, desired] = operands.read().expect("it was checked");
-                        let (Ok(before) | Err(before)) =
-                            word.compare_exchange(expected, desired, SeqCst, SeqCst);
-                        before
-                    }
-                };
-                u64::from(<$unsigned>::from_ne_bytes(before.to_ne_bytes()))
-            }};
+    pub(super) fn apply(self, operands: Source<'_>, target: Destination<'_>) -> u64 {
+        let (size, step) = (self.element().size(), self.element().size() * self.arity());
+        let (mut previous, mut operands, mut target) = (0, operands, target);
+        while !target.is_empty() {
+            let ((own, others), element) = (operands.split(step), target.part(0, size));
+            previous = match WordOp::from_bytes(self, own) {
+                Some(op) => op.apply(element),
+                None => self.apply_by_retrying(own, element),
+            };
+            (operands, target) = (others, target.part(size, target.len() - size));
         }
-        match self.element() {
-            Element::I32 => apply_as!(AtomicI32, u32),
-            Element::U32 => apply_as!(AtomicU32, u32),
-            Element::I64 => apply_as!(AtomicI64, u64),
-            Element::U64 => apply_as!(AtomicU64, u64),
-            _ => self.apply_by_retrying(operands, target),
-        }
+        previous
     }
 
     /// Changes one element by a loop of compare-and-swap.
@@ -153,12 +114,106 @@ impl AtomicOp {
     }
 }
 
+/// An atomic on one [word](Element::is_word) that is an instruction of the processor's, with its
+/// operands by value.
+#[derive(Clone, Copy)]
+pub struct WordOp {
+    op: AtomicOp,
+    /// Only as many count as it takes, and only as many of their bits as the word has.
+    operands: [u64; 2],
+}
+
+impl WordOp {
+    /// `op` with these `operands`, unless that is not such an atomic.
+    #[inline(always)]
+    pub fn new(op: AtomicOp, operands: [u64; 2]) -> Option<Self> {
+        let is_product = matches!(op, AtomicOp::Combine(_, Operator::Product));
+        (op.element().is_word() && !is_product).then_some(Self { op, operands })
+    }
+
+    /// [`new`](Self::new) for `operands` in memory, which must be those for exactly one word.
+    #[inline(always)]
+    pub fn from_bytes(op: AtomicOp, operands: Source<'_>) -> Option<Self> {
+        let values = match (op.element().size(), op.arity()) {
+            (4, 1) => [operands.read::<u32>()?.into(), 0],
+            (4, _) => operands.read::<[u32; 2]>()?.map(u64::from),
+            (_, 1) => [operands.read()?, 0],
+            _ => operands.read()?,
+        };
+        Self::new(op, values)
+    }
+
+    /// The opposite of [`from_bytes`](Self::from_bytes), which keeps the operands in `buffer`.
+    #[inline(always)]
+    pub fn to_bytes(self, buffer: &mut [u64; 2]) -> (AtomicOp, Source<'_>) {
+        *buffer = match self.size() {
+            4 => [zerocopy::transmute!(self.operands.map(|it| it as u32)), 0],
+            _ => self.operands,
+        };
+        (self.op, Source::from(buffer.as_bytes()).part(0, self.size() * self.op.arity()))
+    }
+
+    /// The size of its word, in bytes.
+    #[inline(always)]
+    pub fn size(self) -> usize {
+        if matches!(self.op.element(), Element::I32 | Element::U32) { 4 } else { 8 }
+    }
+
+    /// Whether it was to replace its word, and by what it has `found` has left that as it was.
+    #[inline(always)]
+    pub fn has_missed(self, found: u64) -> bool {
+        let is_first_operand = (found ^ self.operands[0]) << (64 - 8 * self.size()) == 0;
+        match self.op {
+            AtomicOp::CompareAndSwap(_) => !is_first_operand,
+            AtomicOp::Swap(_) => is_first_operand,
+            AtomicOp::Combine(..) => false,
+        }
+    }
+
+    /// Changes the aligned `word`, and gives what it held. Where this is inlined and that is unused,
+    /// the bitwise operations need no loop.
+    ///
+    /// The change is sequentially consistent, so that a look for a thread that waits for it can
+    /// follow with no fence.
+    #[inline(always)]
+    pub(super) fn apply(self, word: Destination<'_>) -> u64 {
+        macro_rules! apply_as {
+            ($atomic:ty, $unsigned:ty) => {{
+                let word = atomic::view::<$atomic>(&word);
+                let (first, second) = (self.operands[0] as _, self.operands[1] as _);
+                let before = match self.op {
+                    AtomicOp::Combine(_, Operator::Sum) => word.fetch_add(first, SeqCst),
+                    AtomicOp::Combine(_, Operator::Min) => word.fetch_min(first, SeqCst),
+                    AtomicOp::Combine(_, Operator::Max) => word.fetch_max(first, SeqCst),
+                    AtomicOp::Combine(_, Operator::And) => word.fetch_and(first, SeqCst),
+                    AtomicOp::Combine(_, Operator::Or) => word.fetch_or(first, SeqCst),
+                    AtomicOp::Combine(_, Operator::Xor) => word.fetch_xor(first, SeqCst),
+                    AtomicOp::Combine(_, Operator::Product) => unreachable!("`new` refuses it"),
+                    AtomicOp::Swap(_) => word.swap(first, SeqCst),
+                    AtomicOp::CompareAndSwap(_) => {
+                        let (Ok(before) | Err(before)) =
+                            word.compare_exchange(first, second, SeqCst, SeqCst);
+                        before
+                    }
+                };
+                u64::from(<$unsigned>::from_ne_bytes(before.to_ne_bytes()))
+            }};
+        }
+        match self.op.element() {
+            Element::I32 => apply_as!(AtomicI32, u32),
+            Element::U32 => apply_as!(AtomicU32, u32),
+            Element::I64 => apply_as!(AtomicI64, u64),
+            _ => apply_as!(AtomicU64, u64),
+        }
+    }
+}
+
 /// Stores the `value` that an atomic has fetched, in the 4 or 8 bytes of its word.
 #[inline(always)]
-pub(super) fn store_fetched(into: Destination<'_>, value: u64) {
+pub fn store_fetched(into: Destination<'_>, value: u64) {
     match into.len() {
         4 => into.copy_from((value as u32).to_ne_bytes()[..].into()),
-        _ => into.copy_from(value.to_ne_bytes()[..].into()),
+        _ => into.part(0, 8).copy_from(value.to_ne_bytes()[..].into()),
     }
 }
 
@@ -173,7 +228,7 @@ mod tests {
             for operands in 1..=16 {
                 let Ok(len) = op.target_len(0, operands) else { continue };
                 let mut words = [0_u64; 2];
-                let target = Destination::from(zerocopy::IntoBytes::as_mut_bytes(&mut words[..]));
+                let target = Destination::from(words.as_mut_bytes());
                 assert_eq!(op.apply([1; 16][..operands].into(), target.part(0, len)), 0);
             }
         }

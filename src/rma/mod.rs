@@ -30,7 +30,7 @@ mod worker;
 
 use std::time::Duration;
 
-pub use self::atomic::AtomicOp;
+pub use self::atomic::{AtomicOp, WordOp, store_fetched};
 pub use self::connection::{Connection, Session};
 pub use self::counters::{ByteCounts, Counters};
 pub use self::credits::{CreditReturn, Credits};

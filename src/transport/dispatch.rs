@@ -123,11 +123,18 @@ impl AnyChannel {
         remote: Remote,
         len: usize,
         right: Right,
-        mut act: impl FnMut(Destination<'_>),
+        act: impl Fn(Destination<'_>),
     ) -> Result<bool, Refusal> {
         match &mut self.0 {
-            Inner::Shm(channel) => channel.with_pool(remote, len, act),
-            Inner::Other(channel) => channel.with_mapped(remote, len, right, &mut act),
+            Inner::Shm(channel) => channel.with_pool(
+                remote,
+                len,
+                // Passed on as it is, `act` would be called through a shim that is not inlined.
+                #[inline(always)]
+                move |there| act(there),
+            ),
+            // The vtable takes it by its address. Moving it here keeps it in registers above.
+            Inner::Other(channel) => channel.with_mapped(remote, len, right, &mut { act }),
         }
     }
 }

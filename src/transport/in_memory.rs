@@ -8,6 +8,7 @@ use super::{Capabilities, Channel, Frame, Header, Reach};
 use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Registry, Remote, Right};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::sync::prefetch;
 
 /// Reaches this process's own memory in place, and keeps frames until it is polled.
 pub struct Loopback {
@@ -59,6 +60,8 @@ impl Channel for Loopback {
         right: Right,
         act: &mut dyn FnMut(Destination<'_>),
     ) -> Result<bool, Refusal> {
+        // Opening is an atomic instruction, which would hold this cache miss back.
+        prefetch(address as usize);
         let region = self.registry.open(key.fingerprint(), address, len as u64)?;
         match right {
             Right::Read => {

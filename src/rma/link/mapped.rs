@@ -1,15 +1,17 @@
 //! Accesses to memory that the channel has mapped, which are plain loads and stores.
 
+use std::cell::Cell;
+
 use super::Link;
 use super::frame::{Kind, Tag};
 use super::route::check_pages;
 use super::send::{Stage, Step};
 use crate::error::Refusal;
-use crate::memory::Right;
-use crate::rma::atomic::store_fetched;
-use crate::rma::{Access, Operation, Token};
+use crate::memory::{Remote, Right};
+use crate::rma::{Access, Operation, Token, WordOp, store_fetched};
 use crate::sys::bytes::{Destination, Source};
-use crate::transport::{Reach, next_piece};
+use crate::sys::sync::rarely;
+use crate::transport::next_piece;
 
 /// The most that is copied through a mapping at once, while the peer is kept from releasing it.
 pub const LARGEST_MAPPED: usize = 4 << 20;
@@ -24,13 +26,36 @@ impl<T: Token> Link<T> {
             && self.try_mapped(access)
     }
 
-    /// [`try_post_mapped`](Self::try_post_mapped) for an atomic, which has no other direct route to
-    /// weigh. One that is refused is left to a post, which says why.
+    /// Does `op` to the aligned word `at` a place, by a mapping or not at all, and gives what the word
+    /// held if it `IS_FETCHING`. One that is refused is left to a post, which says why.
+    ///
+    /// Each instruction here counts: the fewer there are, the more cache misses of a run overlap.
     #[inline(always)]
-    pub fn try_mapped_atomic(&mut self, access: Access<'_>) -> bool {
-        self.is_clear
-            && access.target().is_some_and(|(at, _)| self.channel.reach(at.key) == Reach::Mapped)
-            && self.try_mapped(access)
+    pub fn try_mapped_word<const IS_FETCHING: bool>(
+        &mut self,
+        op: WordOp,
+        at: Remote,
+    ) -> Option<u64> {
+        if !(self.is_clear && self.overtakes_nothing()) {
+            return rarely(None);
+        }
+        let (len, previous) = (op.size(), &Cell::new(0));
+        let is_done = self.channel.with_mapped(
+            at,
+            len,
+            Right::Update,
+            #[inline(always)]
+            move |word: Destination<'_>| match IS_FETCHING {
+                true => previous.set(op.apply(word)),
+                false => _ = op.apply(word),
+            },
+        );
+        if is_done != Ok(true) {
+            return None;
+        }
+        self.traffic.sent.mapped += len as u64;
+        self.wake_word_waiter(at.address, len);
+        Some(previous.get())
     }
 
     /// Does all of `access` now, if that overtakes nothing, and says whether it has.
@@ -38,10 +63,15 @@ impl<T: Token> Link<T> {
     pub(super) fn try_mapped(&mut self, access: Access<'_>) -> bool {
         let Some((_, len)) = access.target() else { return false };
         len <= LARGEST_MAPPED
-            && self.transfers.is_empty()
-            && (!self.has_unapplied_frames() || self.were_frames_just_applied())
+            && self.overtakes_nothing()
             && check_pages(access).is_ok()
             && self.access_mapped(access, 0, len) == Ok(true)
+    }
+
+    #[inline(always)]
+    fn overtakes_nothing(&mut self) -> bool {
+        self.transfers.is_empty()
+            && (!self.has_unapplied_frames() || self.were_frames_just_applied())
     }
 
     #[inline(never)]
@@ -102,18 +132,24 @@ impl<T: Token> Link<T> {
         if is_done {
             self.traffic.of(access).mapped += len as u64;
         }
-        let is_atomic = matches!(access, Access::Atomic(..) | Access::Fetch(..));
-        if is_done && is_atomic && self.channel.take_word_waiter(remote.offset(offset).address, len)
-        {
-            self.wake_word_waiter();
+        if is_done && matches!(access, Access::Atomic(..) | Access::Fetch(..)) {
+            self.wake_word_waiter(remote.offset(offset).address, len);
         }
         Ok(is_done)
+    }
+
+    /// Wakes any thread of the peer's that sleeps on the `len` bytes which an atomic has just changed.
+    #[inline(always)]
+    fn wake_word_waiter(&mut self, address: u64, len: usize) {
+        if self.channel.take_word_waiter(address, len) {
+            self.send_empty_frame();
+        }
     }
 
     /// Any frame wakes the peer's threads. If there is no room for this one, others are on their way.
     #[cold]
     #[inline(never)]
-    fn wake_word_waiter(&mut self) {
+    fn send_empty_frame(&mut self) {
         if self.send(Tag::new(Kind::Ack, 0), [0; 3], Source::EMPTY) {
             self.channel.flush(false);
         }

@@ -27,16 +27,19 @@ impl PeerPool {
         directory.place_in_pool(key).is_some_and(|it| it.load(Acquire) != 0) && self.file.is_some()
     }
 
-    /// Starts fetching the line at `remote`. An atomic instruction does not begin its own cache miss
-    /// until all before it is done.
+    /// Starts fetching the line at `remote`, and says whether that seems to be in the pool. An atomic
+    /// instruction does not begin its own cache miss until all before it is done.
     #[inline(always)]
-    pub fn prefetch(&self, directory: &Directory, Remote { address, key }: Remote) {
-        if let Some(mapping) = &self.mapping
-            && let Some((grant, place)) = directory.grant(key).zip(directory.place_in_pool(key))
-        {
-            let offset = address.wrapping_sub(grant.start()).wrapping_add(place.load(Relaxed));
+    pub fn prefetch(&self, directory: &Directory, Remote { address, key }: Remote) -> bool {
+        let Some((grant, place)) = directory.grant(key).zip(directory.place_in_pool(key)) else {
+            return false;
+        };
+        let place = place.load(Relaxed);
+        if let Some(mapping) = &self.mapping {
+            let offset = address.wrapping_sub(grant.start()).wrapping_add(place);
             prefetch(mapping.address().wrapping_add(offset as usize).wrapping_sub(1));
         }
+        place != 0
     }
 
     /// Has `act` use the `len` bytes at `remote`. Says whether it did: they may not be in the pool,
@@ -81,9 +84,11 @@ fn offset_of(
     let Some((grant, place)) = directory.grant(key).zip(directory.place_in_pool(key)) else {
         return Ok(None);
     };
-    let check = || grant.check(key.fingerprint(), address, len as u64);
-    let start = check().map(|_| place.load(Acquire).checked_sub(1))?;
-    // The slot may have been given to another registration since the first look.
-    let whole = check()?;
+    let whole = grant.check(key.fingerprint(), address, len as u64)?;
+    let start = place.load(Acquire).checked_sub(1);
+    // The slot may have been given to another registration since the check.
+    if !grant.is_for(key.fingerprint()) {
+        return Err(Refusal::StaleKey);
+    }
     Ok(start.map(|start| start.wrapping_add(address - whole.start) as usize))
 }

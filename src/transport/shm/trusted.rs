@@ -155,7 +155,9 @@ impl TrustedPeer {
         len: usize,
         act: impl FnOnce(Destination<'_>),
     ) -> Result<bool, Refusal> {
-        self.pool.prefetch(&self.directory, remote);
+        if !self.pool.prefetch(&self.directory, remote) {
+            return Ok(false);
+        }
         let _in_use = KeyInUse::announce(ours, remote.key);
         self.pool.with(&self.directory, remote, len, act)
     }
