@@ -14,6 +14,8 @@ int main(int argc, char **argv) {
   const int rank = photon_job_rank(), size = photon_job_size();
   struct photon_buffer_t *parts = (struct photon_buffer_t *)calloc(size, sizeof *parts);
   if (photon_pool_alloc_all(GUPS_WORDS * sizeof(uint64_t), parts)) return EXIT_FAILURE;
+  fill_gups((uint64_t *)parts[rank].addr);
+  if (photon_barrier()) return EXIT_FAILURE;
 
   const double start = seconds();
   for (long i = 0; i < updates; i++) {

@@ -44,13 +44,17 @@ static inline int report(int rank, long wrong, double operations, double elapsed
   return wrong != 0;
 }
 
-// Does every rank's updates of this `part` again, which must turn it back to zeroes.
+static inline void fill_gups(uint64_t *part) {
+  for (uint64_t i = 0; i < GUPS_WORDS; i++) part[i] = i;
+}
+
+// Does every rank's updates of this `part` again, which must leave it as it was filled.
 static inline int check_gups(uint64_t *part, int rank, int size, long updates, double start) {
   const double elapsed = seconds() - start;
   long wrong = 0;
   for (long i = 0; i < size * updates; i++)
     if (owner_of(scramble(i), size) == rank) part[scramble(i) % GUPS_WORDS] ^= scramble(i);
-  for (long i = 0; i < GUPS_WORDS; i++) wrong += part[i] != 0;
+  for (uint64_t i = 0; i < GUPS_WORDS; i++) wrong += part[i] != i;
   return report(rank, wrong, (double)size * updates, elapsed);
 }
 

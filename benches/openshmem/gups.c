@@ -8,9 +8,10 @@ int main(int argc, char **argv) {
   const long updates = argc > 1 ? atol(argv[1]) : 100000;
   shmem_init();
   const int rank = shmem_my_pe(), size = shmem_n_pes();
-  uint64_t *part = shmem_calloc(GUPS_WORDS, sizeof *part);
+  uint64_t *part = shmem_malloc(GUPS_WORDS * sizeof *part);
   if (!part) shmem_global_exit(EXIT_FAILURE);
-  shmem_barrier_all();  // Not counted: Open MPI 4.1 zeroes only after the barrier in shmem_calloc.
+  fill_gups(part);
+  shmem_barrier_all();
 
   const double start = seconds();
   for (long i = 0; i < updates; i++) {

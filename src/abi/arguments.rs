@@ -261,8 +261,8 @@ pub fn rank_or_any(job: &Job, proc: c_int) -> Result<Option<Rank>, Error> {
     (proc != PHOTON_ANY_SOURCE).then(|| job.rank_of(proc)).transpose()
 }
 
-/// A time-out in milliseconds, where -1 is none.
-pub fn timeout_of(milliseconds: c_int) -> Result<Option<Duration>, Error> {
+/// A timeout in milliseconds, of which -1 is none.
+pub fn read_timeout(milliseconds: c_int) -> Result<Option<Duration>, Error> {
     match u64::try_from(milliseconds) {
         Ok(milliseconds) => Ok(Some(Duration::from_millis(milliseconds))),
         Err(_) if milliseconds == -1 => Ok(None),

@@ -93,8 +93,3 @@ unsafe fn logger_of(
         unsafe { log(ptr::with_exposed_provenance_mut(context), level, text) };
     })))
 }
-
-/// A timeout in milliseconds, of which -1 is none.
-pub fn read_timeout(milliseconds: c_int) -> Result<Option<Duration>, Error> {
-    Ok(super::arguments::timeout_of(milliseconds)?)
-}

@@ -6,9 +6,9 @@ use std::ptr;
 
 use static_assertions::const_assert;
 
-use super::arguments::{Out, address_of, lend, lend_mut};
+use super::arguments::{Out, address_of, lend, lend_mut, read_timeout};
 use super::boundary::Call;
-use super::endpoint_options::{read_options, read_timeout};
+use super::endpoint_options::read_options;
 use super::handles::{ENDPOINTS, LISTENERS, photonEndpoint, photonListener, run_logged};
 use super::types::*;
 use crate::api::process;

@@ -3,7 +3,7 @@
 use std::ffi::{c_char, c_int};
 use std::os::fd::AsRawFd;
 
-use super::arguments::{Out, rank_or_any, timeout_of};
+use super::arguments::{Out, rank_or_any, read_timeout};
 use super::boundary::{self, Call};
 use super::probe::Probe;
 use super::process::JOB;
@@ -112,7 +112,7 @@ pub unsafe extern "C" fn photon_wait_completion(
         // SAFETY: the caller's pointers are null or writable, and its callback is a function.
         let probe = unsafe { Probe::begin(proc, flag, remaining, id, src, cb, flags) };
         let job = JOB.enter().ok_or(Error::NotInitialized)?;
-        let timeout = timeout_of(timeout_ms)?;
+        let timeout = read_timeout(timeout_ms)?;
         let probe = probe?;
         let peer = probe.peer(&job)?;
         let event = job.wait_event(peer, probe.queues, timeout);

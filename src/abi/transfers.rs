@@ -3,9 +3,8 @@
 use std::ffi::{c_int, c_void};
 use std::time::Duration;
 
-use super::arguments::{Direction, Out, address_of, check_range};
+use super::arguments::{Direction, Out, address_of, check_range, read_timeout};
 use super::boundary::Call;
-use super::endpoint_options::read_timeout;
 use super::handles::{ENDPOINTS, photonEndpoint};
 use super::pieces::read_pieces;
 use super::types::*;

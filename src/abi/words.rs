@@ -2,7 +2,7 @@
 
 use std::ffi::{c_int, c_void};
 
-use super::arguments::{Out, address_of, lend, lend_output, place, timeout_of};
+use super::arguments::{Out, address_of, lend, lend_output, place, read_timeout};
 use super::atomics::atomic_op_of;
 use super::boundary::Call;
 use super::types::*;
@@ -13,12 +13,21 @@ use crate::memory::Remote;
 use crate::numeric::Element;
 use crate::rma::{AtomicOp, WordOp};
 
+/// Runs `body` with the type of a word. It is inlined once for each type, and so has nothing left to
+/// ask about sizes and signs.
 #[inline(always)]
-fn word_type_of(datatype: photon_datatype) -> Result<Element, Error> {
+fn with_word_type<T>(
+    datatype: photon_datatype,
+    body: impl Fn(Element) -> Result<T, Error>,
+) -> Result<T, Error> {
     let what = "the type of a word, which is an integer of 32 or 64 bits";
-    Element::from_repr(datatype.cast_unsigned())
-        .filter(|element| element.is_word())
-        .ok_or(Error::Invalid { what, value: datatype })
+    match datatype {
+        PHOTON_INT32 => body(Element::I32),
+        PHOTON_UINT32 => body(Element::U32),
+        PHOTON_INT64 => body(Element::I64),
+        PHOTON_UINT64 => body(Element::U64),
+        _ => Err(Error::Invalid { what, value: datatype }),
+    }
 }
 
 /// Fails unless `value` fits in an `element`. C may have widened it from a signed or an unsigned type.
@@ -89,10 +98,15 @@ pub unsafe extern "C" fn photon_atomic_update(
     Call("photon_atomic_update").in_job(
         #[inline(always)]
         |job| {
-            let (peer, op) = (job.rank_of(proc)?, atomic_op_of(op, word_type_of(datatype)?)?);
             // SAFETY: the caller's descriptor is null or readable.
-            let target = unsafe { place_at(rbuf, offset) }?;
-            job.update(peer, word_op_of(op, [operand, 0])?, target)
+            let (peer, target) = (job.rank_of(proc)?, unsafe { place_at(rbuf, offset) }?);
+            with_word_type(
+                datatype,
+                #[inline(always)]
+                |element| {
+                    job.update(peer, word_op_of(atomic_op_of(op, element)?, [operand, 0])?, target)
+                },
+            )
         },
     )
 }
@@ -113,12 +127,21 @@ pub unsafe extern "C" fn photon_atomic_fetch(
     request: *mut photon_rid,
 ) -> c_int {
     // SAFETY: the caller's pointers are null or sound, and it keeps `previous` until the end.
-    Call("photon_atomic_fetch").in_job(|job| unsafe {
-        let request = Out::optional(request).inspect(|request| request.set(0));
-        let (peer, op) = (job.rank_of(proc)?, atomic_op_of(op, word_type_of(datatype)?)?);
-        let at = (peer, place_at(rbuf, offset)?);
-        fetch(job, at, word_op_of(op, [operand, 0])?, previous, request)
-    })
+    Call("photon_atomic_fetch").in_job(
+        #[inline(always)]
+        |job| unsafe {
+            let request = Out::optional(request).inspect(|request| request.set(0));
+            let at = (job.rank_of(proc)?, place_at(rbuf, offset)?);
+            with_word_type(
+                datatype,
+                #[inline(always)]
+                |element| {
+                    let op = word_op_of(atomic_op_of(op, element)?, [operand, 0])?;
+                    fetch(job, at, op, previous, request)
+                },
+            )
+        },
+    )
 }
 
 /// Like `photon_atomic_fetch`, but replaces the word with `desired` if it equals `expected`.
@@ -136,15 +159,24 @@ pub unsafe extern "C" fn photon_atomic_compare_swap(
     request: *mut photon_rid,
 ) -> c_int {
     // SAFETY: the caller's pointers are null or sound, and it keeps `previous` until the end.
-    Call("photon_atomic_compare_swap").in_job(|job| unsafe {
-        let request = Out::optional(request).inspect(|request| request.set(0));
-        let (peer, op) = (job.rank_of(proc)?, AtomicOp::CompareAndSwap(word_type_of(datatype)?));
-        let (op, target) = (word_op_of(op, [expected, desired])?, place_at(rbuf, offset)?);
-        match previous.is_null() && request.is_none() {
-            true => job.update(peer, op, target),
-            false => fetch(job, (peer, target), op, previous, request),
-        }
-    })
+    Call("photon_atomic_compare_swap").in_job(
+        #[inline(always)]
+        |job| unsafe {
+            let request = Out::optional(request).inspect(|request| request.set(0));
+            let (peer, target) = (job.rank_of(proc)?, place_at(rbuf, offset)?);
+            with_word_type(
+                datatype,
+                #[inline(always)]
+                |element| {
+                    let op = word_op_of(AtomicOp::CompareAndSwap(element), [expected, desired])?;
+                    match previous.is_null() && request.is_none() {
+                        true => job.update(peer, op, target),
+                        false => fetch(job, (peer, target), op, previous, request),
+                    }
+                },
+            )
+        },
+    )
 }
 
 /// Waits, asleep if need be, until this rank's aligned `word` compares so with `value`. The types are
@@ -162,7 +194,7 @@ pub unsafe extern "C" fn photon_wait_until(
     timeout_ms: c_int,
 ) -> c_int {
     Call("photon_wait_until").in_job(|job| {
-        let element = word_type_of(datatype)?;
+        let element = with_word_type(datatype, Ok)?;
         let comparison = match comparison {
             PHOTON_CMP_EQ => Comparison::Equal,
             PHOTON_CMP_NE => Comparison::NotEqual,
@@ -176,6 +208,6 @@ pub unsafe extern "C" fn photon_wait_until(
         // SAFETY: the caller's word is null or readable during the call.
         let word = unsafe { lend(word.expose_provenance(), size as u64, "the word") }?;
         let condition = Condition { element, comparison, value };
-        job.wait_for_word(word, condition, timeout_of(timeout_ms)?).map(drop)
+        job.wait_for_word(word, condition, read_timeout(timeout_ms)?).map(drop)
     })
 }

@@ -117,6 +117,7 @@ impl AnyChannel {
     }
 
     /// See [`Channel::with_mapped`].
+    #[expect(clippy::redundant_closure, reason = "`act` alone gets a shim that is not inlined")]
     #[inline(always)]
     pub fn with_mapped(
         &mut self,
@@ -129,7 +130,6 @@ impl AnyChannel {
             Inner::Shm(channel) => channel.with_pool(
                 remote,
                 len,
-                // Passed on as it is, `act` would be called through a shim that is not inlined.
                 #[inline(always)]
                 move |there| act(there),
             ),
