@@ -15,10 +15,11 @@ use crate::error::{invalid, raise};
 /// An empty vector with room for `len` items, or an error where `Vec` would abort.
 pub fn with_room<T>(py: Python<'_>, len: usize) -> PyResult<Vec<T>> {
     let mut items = Vec::new();
-    match items.try_reserve_exact(len) {
-        Ok(()) => Ok(items),
-        Err(_) => Err(raise(py, ErrorKind::OutOfMemory, "there is no memory to copy the argument")),
-    }
+    items.try_reserve_exact(len).map(|()| items).map_err(|_| no_memory(py))
+}
+
+fn no_memory(py: Python<'_>) -> PyErr {
+    raise(py, ErrorKind::OutOfMemory, "there is no memory to copy the argument")
 }
 
 /// An integer, which is refused like any other bad input if `T` cannot hold it.
@@ -135,9 +136,10 @@ impl Pieces {
     }
 
     fn from_rows(rows: &Bound<'_, PyAny>) -> PyResult<Self> {
-        let mut pieces = Vec::new();
+        let mut pieces = Vec::<Piece>::new();
         for row in rows.try_iter()? {
             check_count(rows.py(), pieces.len() + 1)?;
+            pieces.try_reserve(1).map_err(|_| no_memory(rows.py()))?;
             let [local, remote, size] =
                 triple(&row?, "local, remote, size")?.map(|it| it.extract::<Int<u64>>());
             pieces.push(Piece { local: local?.0, remote: remote?.0, size: size?.0 });
