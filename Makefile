@@ -171,7 +171,7 @@ $(BUILD)/programs/ring: examples/ring.rs $(STAGED)
 	install -D "$(cargo_output:%/release=%/debug)/examples/ring" $@
 
 test: packages-for-test ## Run each test- target below but test-rdma-whole and those that say otherwise, then the demo
-	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES)
+	@$(MAKE) --output-sync=target rust-tests $(COMPILING_SUITES) python-dev
 	@for goal in $(SUITES) demo; do $(MAKE) $$goal || exit; done
 
 rust-tests: packages-for-test
