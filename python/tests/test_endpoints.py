@@ -44,12 +44,11 @@ def test_reads_and_writes_move_whole_buffers_and_pieces(every_pair: Pair) -> Non
     assert into == b"f..ay."
 
 
-def test_the_owner_refuses_what_it_has_not_lent(transport: str, every_pair: Pair) -> None:
+def test_the_owner_refuses_what_it_has_not_lent(every_pair: Pair) -> None:
     server, client = every_pair
     lent = bytearray(b"kept")
     window = server.lend(lent)
-    # An adapter ends the connection instead.
-    with pytest.raises(photon.DisconnectedError if transport == "verbs" else photon.RefusedError):
+    with pytest.raises(photon.RefusedError):
         client.write(window, b"lost")
     assert lent == b"kept"
 
