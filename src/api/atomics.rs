@@ -1,16 +1,14 @@
 //! Atomics on one word of a region, and waiting for a word.
 
-use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use super::job::output;
 use super::memory::without_unwinding;
-use super::{Error, ErrorKind, Job, Region, RemoteRegion, Result, bounded};
+use super::{Error, Job, Region, RemoteRegion, Result, bounded};
 pub use crate::job::Comparison;
 use crate::job::Condition;
 use crate::numeric::{Element, Operator};
 use crate::rma::{AtomicOp, WordOp};
-use crate::sys::interruption;
 
 /// A type that atomics work on: `i32`, `u32`, `i64` or `u64`.
 ///
@@ -218,27 +216,14 @@ impl Job {
     ) -> Result<W> {
         let (peer, target) = (at.rank(), at.place_of(offset, size_of::<W>())?);
         let op = word_op_of(op, operands);
-        let fetch_into = |previous: &mut W| {
-            self.call_on(peer, |state| {
-                // SAFETY: it is not touched once the call has returned, and a panic cannot leave that.
-                // An interruption can, and it is then never freed.
-                let output = unsafe { output(previous.as_mut_bytes()) };
-                without_unwinding(|| state.job.fetch_and_wait(peer, op, target, output))
-                    .map_err(Error::of_job)
-            })
-        };
-        if !interruption::is_possible() {
-            let mut previous = W::new_zeroed();
-            return fetch_into(&mut previous).map(|()| previous);
-        }
-        let mut previous = ManuallyDrop::new(vec![W::new_zeroed()]);
-        match fetch_into(&mut previous[0]) {
-            Err(error) if error.kind() == ErrorKind::Interrupted => Err(error),
-            outcome => {
-                let previous = ManuallyDrop::into_inner(previous);
-                outcome.map(|()| previous[0])
-            }
-        }
+        let mut previous = W::new_zeroed();
+        self.call_on(peer, |state| {
+            // SAFETY: it is not touched once the call has returned, and a panic cannot leave that.
+            let output = unsafe { output(previous.as_mut_bytes()) };
+            without_unwinding(|| state.job.fetch_and_wait(peer, op, target, output))
+                .map_err(Error::of_job)
+        })?;
+        Ok(previous)
     }
 }
 

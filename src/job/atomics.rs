@@ -118,8 +118,7 @@ impl Job {
         })
     }
 
-    /// [`fetch`](Self::fetch) that waits. It does not touch `previous` after it has returned, unless
-    /// that is with [`Error::Interrupted`].
+    /// [`fetch`](Self::fetch) that waits. It does not touch `previous` after it has returned.
     #[inline(always)]
     pub fn fetch_and_wait(
         &self,
@@ -156,20 +155,16 @@ impl Job {
         target: Remote,
         previous: Destination<'static>,
     ) -> Result<(), Error> {
-        let outcome = self.post_paced(false, || {
+        self.post_paced(false, || {
             let id = self.fetch(peer, op, target, previous)?;
             // Nobody will ask about it again, so it is to go as soon as it has ended.
             self.wait_request(id).inspect_err(|_| {
                 let connection = &mut *self.worker.lock(peer);
                 connection.session.requests.update(id.serial(), |it| it.phase = Phase::Released);
+                connection.link.discard_value(id.serial());
                 connection.has_changed = true;
             })
-        });
-        if outcome == Err(Error::NotInitialized) {
-            // A finalize has cut the wait short, and the reply may come before that has begun to leave.
-            self.worker.lock(peer).link.discard_outputs();
-        }
-        outcome
+        })
     }
 
     /// See [`Link::try_mapped_word`](crate::rma::Link::try_mapped_word). That leaves nothing to report

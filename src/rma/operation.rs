@@ -229,6 +229,13 @@ impl OwnedOperation {
         self.operation.message.iter_mut().for_each(|message| message.is_overdue = true);
     }
 
+    /// Has a fetch leave its destination alone.
+    pub fn discard_value(&mut self) {
+        if let Access::Fetch(_, _, _, into) = &mut self.operation.access {
+            *into = Destination::sink(into.len());
+        }
+    }
+
     /// The operation.
     #[inline]
     pub fn get(&self) -> Operation<'_> {

@@ -124,6 +124,11 @@ impl<T: Token> Queue<T> {
         self.entries.iter().filter_map(|entry| entry.queued.as_ref())
     }
 
+    /// The same, to be changed.
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Queued<T>> {
+        self.entries.iter_mut().filter_map(|entry| entry.queued.as_mut())
+    }
+
     /// Where the entries from this `position` on begin.
     fn offset_of(&self, position: u64) -> usize {
         self.entries.partition_point(|entry| entry.position < position)

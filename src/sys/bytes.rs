@@ -116,6 +116,15 @@ impl<'a> Source<'a> {
     }
 }
 
+impl Destination<'static> {
+    /// Up to 8 bytes that nobody reads, for a result that is no longer wanted.
+    pub fn sink(len: usize) -> Self {
+        static SINK: std::sync::atomic::AtomicU64 = std::sync::atomic::AtomicU64::new(0);
+        // SAFETY: it lives for ever, and is only ever written.
+        unsafe { Self::new(SINK.as_ptr().expose_provenance(), size_of::<u64>()) }.part(0, len)
+    }
+}
+
 impl<'a> Destination<'a> {
     /// The `len` bytes at `address`.
     ///

@@ -39,7 +39,7 @@ pub fn is_requested() -> bool {
 
 /// Whether this thread has a check.
 #[inline]
-pub fn is_possible() -> bool {
+fn is_possible() -> bool {
     CHECK.get().is_some()
 }
 

@@ -106,8 +106,13 @@ impl Store {
             Some((file, offset)) => file.discard(offset, room as u64),
             None if mapping.is_none() => {
                 let start = std::ptr::with_exposed_provenance_mut(address);
-                // SAFETY: the pages are this part's alone. Failure costs only memory.
-                let _ = unsafe { madvise(start, room, Advice::LinuxDontNeed) };
+                // SAFETY: the pages are this part's alone.
+                unsafe {
+                    // The advice fails for pages that the program has locked.
+                    if madvise(start, room, Advice::LinuxDontNeed).is_err() {
+                        start.cast::<u8>().write_bytes(0, room);
+                    }
+                }
             }
             None => {}
         }
@@ -115,6 +120,26 @@ impl Store {
             (None, _) => remember(&mut self.spare, room, (address, offset)),
             (Some(_), Some(offset)) => remember(&mut self.vacant, room, offset),
             (Some(_), None) => {}
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_part_that_was_locked_comes_back_zeroed() {
+        let mut store = Store::new(None);
+        let part = store.take(1).unwrap();
+        let (address, byte) =
+            (part.address, std::ptr::with_exposed_provenance_mut::<u8>(part.address));
+        // SAFETY: the store keeps the page mapped, and nothing else uses it.
+        unsafe {
+            rustix::mm::mlock(byte.cast(), 1).unwrap();
+            byte.write(7);
+            store.give_back(part);
+            assert_eq!((store.take(1).unwrap().address, byte.read()), (address, 0));
         }
     }
 }

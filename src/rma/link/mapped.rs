@@ -150,7 +150,7 @@ impl<T: Token> Link<T> {
     #[cold]
     #[inline(never)]
     fn send_empty_frame(&mut self) {
-        if self.send(Tag::new(Kind::Ack, 0), [0; 3], Source::EMPTY) {
+        if self.has_room_in_window() && self.send(Tag::new(Kind::Ack, 0), [0; 3], Source::EMPTY) {
             self.channel.flush(false);
         }
     }

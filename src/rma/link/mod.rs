@@ -558,6 +558,15 @@ impl<T: Token> Link<T> {
         self.channel.abandon_gets();
     }
 
+    /// The fetch of this `request` carries on, but does not write its result.
+    pub fn discard_value(&mut self, request: u32) {
+        let is_it = |token: &T| token.request() == Some(request);
+        let sent = self.pending.waits_mut().chain(self.replay.waits_mut());
+        sent.filter(|(token, _)| is_it(token)).for_each(|(_, wait)| wait.discard_value());
+        let queued = self.backlog.iter_mut().filter(|queued| is_it(&queued.token));
+        queued.for_each(|queued| queued.operation.discard_value());
+    }
+
     /// Gives back the memory of a past burst.
     pub fn trim(&mut self, keep: usize) {
         self.backlog.trim(keep);

@@ -31,6 +31,13 @@ pub enum Wait {
 }
 
 impl Wait {
+    /// Has a fetch leave its destination alone.
+    pub fn discard_value(&mut self) {
+        if let Self::Value(into) = self {
+            *into = Destination::sink(into.len());
+        }
+    }
+
     #[inline(always)]
     fn is_of_get(self) -> bool {
         matches!(self, Self::Data(_) | Self::Stream(_))
@@ -122,6 +129,11 @@ impl<T> Pending<T> {
     /// Each one's token and what it waits for, oldest first.
     pub fn waits(&self) -> impl Iterator<Item = (&T, Wait)> {
         self.entries.iter().map(|entry| (&entry.token, entry.wait))
+    }
+
+    /// The same, to be changed.
+    pub fn waits_mut(&mut self) -> impl Iterator<Item = (&T, &mut Wait)> {
+        self.entries.iter_mut().map(|entry| (&entry.token, &mut entry.wait))
     }
 
     /// Takes the oldest out if it has ended, given how many frames are `acknowledged`.

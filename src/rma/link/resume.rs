@@ -54,6 +54,14 @@ impl<T> Replay<T> {
         })
     }
 
+    /// The token of each frame that waits for an answer, and what it waits for.
+    pub fn waits_mut(&mut self) -> impl Iterator<Item = (&T, &mut Wait)> {
+        self.own.iter_mut().filter_map(|unfinished| match unfinished {
+            Unfinished::Frame(_, Some((token, wait))) => Some((&*token, wait)),
+            _ => None,
+        })
+    }
+
     /// Gives up on them all.
     pub fn abandon(self) -> impl Iterator<Item = T> {
         self.own.into_iter().filter_map(|unfinished| match unfinished {

@@ -42,7 +42,7 @@ impl Stage {
             Self::Message { offset, .. } => offset > 0 || operation.access.target().is_some(),
             Self::Frames { offset, .. } | Self::Mapped { offset } => offset > 0,
             Self::Pull { written } => written > 0,
-            Self::Pieces(progress) => !matches!(progress, Progress::Checking { .. }),
+            Self::Pieces(progress) => progress.has_begun(),
             Self::Split | Self::Direct => false,
         }
     }

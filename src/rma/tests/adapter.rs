@@ -79,6 +79,26 @@ fn the_last_word_of_a_put_lands_last() {
 }
 
 #[test]
+fn of_two_gets_into_one_place_the_later_wins() {
+    for seed in 0..20 {
+        for capacity in [UNORDERED, Capacity { has_windows: true, ..RELIABLE }] {
+            let (mut pair, into) = (pair(capacity, seed), leaked(80));
+            pair.ends[1]
+                .recorder
+                .ours
+                .0
+                .part(0, 160)
+                .copy_from([[1; 80], [2; 80]].concat()[..].into());
+            pair.ends[0].post(0, Access::Get(into, Memory::remote(0)));
+            pair.ends[0].post(1, Access::Get(into, Memory::remote(80)));
+            while pair.wire.step(0) {}
+            pair.run_until_quiet();
+            assert_eq!(into.as_source().to_vec(), [2; 80]);
+        }
+    }
+}
+
+#[test]
 fn after_a_failure_every_operation_has_ended_and_no_memory_is_touched() {
     let (mut pair, into) = (pair(RELIABLE, 0), leaked(8));
     pair.ends[1].recorder.ours.0.part(0, 8).copy_from([1; 8][..].into());

@@ -245,6 +245,10 @@ impl Channel for Simulated {
         (frames_before <= theirs.frames_taken).then_some(count)
     }
 
+    fn take_word_waiter(&mut self, _: u64, _: usize) -> bool {
+        self.capabilities().has_side_acknowledgements
+    }
+
     fn reach(&self, _: Key) -> Reach {
         self.abilities.reach
     }

@@ -127,3 +127,38 @@ fn after_a_goodbye_nothing_is_sent_and_only_a_flush_with_nothing_to_lose_succeed
     assert_eq!(pair.ends[0].recorder.outcomes(), [(0, left), (1, Ok(())), (2, left), (3, left)]);
     assert!(pair.ends[1].recorder.deliveries.is_empty());
 }
+
+#[test]
+fn a_discarded_value_is_not_written_and_the_others_are() {
+    // With room for one frame, the second fetch is still in the backlog.
+    for discarded in [0, 1] {
+        let mut pair = Pair::new(Abilities { depth: 1, ..Abilities::FRAMES }, 0);
+        pair.ends[1].recorder.ours.0.copy_from([9; Memory::LEN][..].into());
+        let (into, end) = (leaked(16), &mut pair.ends[0]);
+        let (add, zero) = (AtomicOp::Combine(Element::U64, Operator::Sum), [0; 8]);
+        for number in [0, 1] {
+            let (operand, into) = (Data::Transient(zero[..].into()), into.part(8 * number, 8));
+            end.post(number, Access::Fetch(add, operand, Memory::remote(0), into));
+        }
+        end.link.discard_value(discarded);
+        pair.run_until_quiet();
+        let expected = [0, 1].map(|number| [if number == discarded { 0 } else { 9 }; 8]);
+        assert_eq!(into.as_source().to_vec(), expected.concat());
+    }
+}
+
+#[test]
+fn more_wake_ups_than_an_acknowledgement_can_count_leave_the_window_open() {
+    let mut abilities = Abilities { reach: Reach::Mapped, ..Abilities::FRAMES };
+    abilities.capabilities.has_side_acknowledgements = true;
+    let mut pair = Pair::new(abilities, 0);
+    let add = AtomicOp::Combine(Element::U64, Operator::Sum);
+    for _ in 0..=u16::MAX as u32 + 100 {
+        let atomic = Access::Atomic(add, Data::Transient([0; 8][..].into()), Memory::remote(0));
+        assert!(pair.ends[0].link.try_post_mapped(atomic));
+        while pair.wire.step(0) | pair.ends[1].poll(false) {}
+    }
+    pair.ends[0].post(0, message(0));
+    pair.run_until_quiet();
+    assert_eq!(pair.ends[1].recorder.deliveries.len(), 1);
+}

@@ -97,7 +97,7 @@ fn share_of_link(capacity: Capacity, rails: usize, stream: Stream, len: usize) -
         link.connect(channel);
         (link, Counter { bytes: leaked(8), local: 0, remote: 0 })
     });
-    let (buffer, began) = (leaked(len), *clock.lock());
+    let (buffers, began) = (leaked(UNDER_WAY * len), *clock.lock());
     let place = |number: usize| Remote { address: (number * 2 * len) as u64, ..Memory::remote(0) };
     let (mut posted, mut told, mut needs_header) = (0, 0, stream == Stream::Mixed);
     while ends[1].1.remote < TRANSFERS {
@@ -112,6 +112,7 @@ fn share_of_link(capacity: Capacity, rails: usize, stream: Stream, len: usize) -
                 (Access::Put(header, place(posted).offset(len)), id(UNCOUNTED, false));
             needs_header = false;
         } else if posted < TRANSFERS.min(counter.local + UNDER_WAY) {
+            let buffer = buffers.part(posted % UNDER_WAY * len, len);
             (access, message) = match stream {
                 Stream::Gets => (Access::Get(buffer, place(posted)), None),
                 _ => (

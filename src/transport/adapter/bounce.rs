@@ -4,6 +4,7 @@
 use super::buffers::Buffers;
 use crate::error::Refusal;
 use crate::memory::Pinner;
+use crate::sys::bytes::Destination;
 use crate::transport::Local;
 
 const SMALLEST: usize = 4 << 10;
@@ -51,6 +52,11 @@ impl Bounce {
             Local::Get(_) => Local::Get(bytes),
         };
         Ok(Some((substitute, buffer.key())))
+    }
+
+    /// Where it has yet to copy a get to.
+    pub fn destination(&self) -> Option<Destination<'static>> {
+        if let Some((Local::Get(into), _)) = self.user { Some(into) } else { None }
     }
 
     /// The oldest transfer has ended.

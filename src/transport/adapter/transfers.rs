@@ -33,6 +33,11 @@ struct Unstaged {
     is_announced: bool,
 }
 
+fn extent_of(bytes: Source<'_>) -> Extent {
+    let start = bytes.address() as u64;
+    Extent { start, end: start + bytes.len() as u64 }
+}
+
 /// The direct transfers of one channel. Its numbers are marks in the send queue.
 #[derive(Default)]
 pub struct Transfers {
@@ -50,6 +55,8 @@ pub struct Transfers {
     last_long_write: u64,
     /// Where work is not in order: the mark and the target of each write that may be running.
     writes: VecDeque<(u64, Range<u64>)>,
+    /// Likewise the mark, the destination and the peer's address of each read.
+    reads: VecDeque<(u64, Extent, u64)>,
 }
 
 impl Transfers {
@@ -78,7 +85,10 @@ impl Transfers {
         transport: &AdapterTransport,
     ) -> Result<bool, Refusal> {
         let apart = is_announced.then_some(remote.address);
-        if self.is_staging() || !self.may_stage(local, apart, queue) {
+        if self.is_staging()
+            || !self.may_stage(local, apart, queue)
+            || self.must_await_read(local, remote, queue)
+        {
             return Ok(false);
         }
         let (bytes, capacity) = (local.bytes(), &queue.capacity);
@@ -140,6 +150,21 @@ impl Transfers {
 
     fn may_stage(&self, local: Local, apart: Option<u64>, queue: &SendQueue) -> bool {
         self.may_stage_bytes(local.bytes().len(), matches!(local, Local::Get(_)), apart, queue)
+    }
+
+    /// Whether an earlier read could overwrite what this one reads, with other bytes.
+    #[inline]
+    fn must_await_read(&self, local: Local, remote: Remote, queue: &SendQueue) -> bool {
+        let Local::Get(into) = local else { return false };
+        let into = extent_of(into.as_source());
+        let differs = |other: Extent, from: u64| {
+            other.start.wrapping_sub(from) != into.start.wrapping_sub(remote.address)
+        };
+        let is_in_the_way = |&(mark, other, from): &(u64, Extent, u64)| {
+            !queue.has_reached(mark) && other.overlaps(into) && differs(other, from)
+        };
+        self.reads.iter().any(is_in_the_way)
+            || self.bounce.destination().is_some_and(|it| extent_of(it.as_source()).overlaps(into))
     }
 
     /// Whether there is room for a piece of a transfer, and it would overtake no earlier one. A put
@@ -230,6 +255,10 @@ impl Transfers {
         let (bytes, key) = (local.bytes().part(staged, len), transfer.key);
         if let Local::Get(_) = local {
             self.last_read = queue.stage(Action::Read(at(staged)), bytes, key);
+            if !capacity.in_order {
+                while self.reads.pop_front_if(|(mark, ..)| queue.has_reached(*mark)).is_some() {}
+                self.reads.push_back((self.last_read, extent_of(bytes), at(staged).address));
+            }
         } else {
             let key = key.filter(|_| !capacity.may_write_inline(len));
             let mark = queue.stage(Action::Write(at(staged)), bytes, key);

@@ -13,12 +13,19 @@ use crate::rma::link::send::Step;
 use crate::rma::{Access, Message, Pieces, Token};
 use crate::transport::{Frame, Reach, TransferEnd};
 
+/// An adapter may have to pin what it is given, and cannot be stopped. So a piece is cut to this
+/// length, and a few such are given at a time, which keeps a post and a cancel short.
+pub const LONGEST_AT_ONCE: usize = 4 << 20;
+const MOST_RUNNING_BYTES: usize = 4 * LONGEST_AT_ONCE;
+
 /// The state of the first operation in the backlog, if it takes this route.
 #[derive(Default)]
 pub struct DirectPieces {
     approval: Approval,
     /// How many pieces the channel has.
     running: usize,
+    /// How many bytes it has been given since it last had none.
+    given: usize,
     /// Why it is given no more.
     setback: Option<Setback>,
 }
@@ -118,15 +125,21 @@ impl<T: Token> Link<T> {
         }
         let [(ours, len), (theirs, _)] = [&map.local, &map.remote]
             .map(|layout| layout.parts(offset..map.len()).next().expect("the stream goes on"));
+        let len =
+            if self.channel.costs().has_direct_setup { len } else { len.min(LONGEST_AT_ONCE) };
+        let state = &mut self.direct_pieces;
+        if state.running == 0 {
+            state.given = 0;
+        }
         // As with a put that a frame announces, nothing shows until all the pieces have landed.
-        let posted = match self.target.has_left {
+        let posted = match self.target.has_left || state.given >= MOST_RUNNING_BYTES {
             true => Ok(false),
             false => self.channel.post_transfer(local.part(ours, len), remote.offset(theirs), true),
         };
         match posted {
             Ok(false) => Ok(Step::Blocked),
             Ok(true) => {
-                self.direct_pieces.running += 1;
+                (state.running, state.given) = (state.running + 1, state.given + len);
                 self.traffic.towards(pieces.is_get()).direct += len as u64;
                 Ok(next(Progress::Direct { offset: offset + len }))
             }

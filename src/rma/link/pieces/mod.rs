@@ -17,6 +17,7 @@ use std::sync::Arc;
 use zerocopy::IntoBytes;
 
 pub use self::direct::DirectPieces;
+use self::direct::LONGEST_AT_ONCE;
 pub use self::target::Layouts;
 use super::Link;
 use super::frame::{AWAITED, Kind, MORE, Purpose, Tag, words_for};
@@ -68,6 +69,14 @@ impl Progress {
             sent: 0,
             purpose: if pieces.is_get() { Purpose::Get } else { Purpose::Put },
         }
+    }
+
+    /// Whether the peer has been sent anything, or its memory used.
+    pub fn has_begun(self) -> bool {
+        !matches!(
+            self,
+            Self::Checking { .. } | Self::Mapped { offset: 0 } | Self::Describing { sent: 0, .. }
+        )
     }
 
     /// How many bytes of the stream have gone.
@@ -189,8 +198,12 @@ impl<T: Token> Link<T> {
                     false => Progress::Mapped { offset: 0 },
                 }
             }
-            // An adapter refuses a single piece as a whole, so that needs no approval.
-            Reach::Direct if layout.count() == 1 && !costs.has_direct_setup => {
+            // An adapter refuses one transfer as a whole, so that needs no approval.
+            Reach::Direct
+                if layout.count() == 1
+                    && layout.len() <= LONGEST_AT_ONCE
+                    && !costs.has_direct_setup =>
+            {
                 Progress::Direct { offset: 0 }
             }
             // The round trip for the approval is repaid by a few such pieces.
