@@ -1,12 +1,20 @@
 //! Transfers that the target is not told of.
 
 use std::ffi::{c_int, c_void};
+use std::ops::Range;
+use std::sync::Arc;
 
 use super::arguments::{Direction, Out, address_of, minus_one_if_unregistered, place, read_array};
 use super::boundary::{Call, with_job};
 use super::types::*;
 use crate::error::Error;
+use crate::memory::Remote;
+use crate::rma::{MOST_PIECES, Piece, PieceMap, Pieces};
 use crate::transport::Local;
+
+/// So many pieces in a row, of up to this length, are quicker as one scattered transfer.
+const SHORTEST_RUN: usize = 16;
+const LONGEST_IN_RUN: usize = 1 << 10;
 
 /// # Safety
 /// `rbuf` must be null or readable, and `request` null or writable.
@@ -70,6 +78,41 @@ pub unsafe extern "C" fn photon_post_os_get_direct(
     }
 }
 
+/// A scattered transfer for each run of short `pieces` under one key, and the range that it replaces.
+/// The last piece is in none, so that the last word of a put still lands last.
+///
+/// # Safety
+/// A run may be posted only if its pieces are valid. It does not touch the gaps between them.
+unsafe fn join_runs(
+    pieces: &[(Local, Remote)],
+    direction: Direction,
+) -> Vec<(Range<usize>, Arc<Pieces>)> {
+    let join = |run: &[(Local, Remote)]| {
+        let map = PieceMap::listed(run.iter().map(|(local, remote)| Piece {
+            local: local.bytes().address() as u64,
+            remote: remote.address,
+            size: local.bytes().len() as u64,
+        }))?;
+        let (ours, theirs) = (map.local_extent(0)?, map.remote_extent(0)?);
+        // SAFETY: the caller's condition.
+        let local = unsafe { direction.local(ours.start as usize, ours.size()) };
+        Ok::<_, Error>(Pieces::new(map, local, Remote { address: theirs.start, ..run[0].1 }))
+    };
+    let is_short =
+        |(local, _): &(Local, Remote)| (1..=LONGEST_IN_RUN).contains(&local.bytes().len());
+    let runs = pieces[..pieces.len().saturating_sub(1)]
+        .chunk_by(|it, next| is_short(it) && is_short(next) && it.1.key == next.1.key);
+    let (mut joined, mut start) = (Vec::new(), 0);
+    for run in runs.flat_map(|run| run.chunks(MOST_PIECES)) {
+        // Pieces that cannot be joined go one by one, and so meet their own errors.
+        if run.len() >= SHORTEST_RUN && joined.try_reserve(1).is_ok() {
+            joined.extend(join(run).map(|it| (start..start + run.len(), it)));
+        }
+        start += run.len();
+    }
+    joined
+}
+
 /// # Safety
 /// The arrays must be null or have `count` entries, each descriptor must be null or readable, and
 /// `request` null or writable.
@@ -98,7 +141,8 @@ unsafe fn post_vectored(
                     place(remote, "a remote descriptor")?,
                 ));
             }
-            out.set(job.post_vectored(job.rank_of(proc)?, &pieces)?.0);
+            let runs = join_runs(&pieces, direction);
+            out.set(job.post_vectored(job.rank_of(proc)?, &pieces, &runs)?.0);
             Ok(())
         })
     })

@@ -1,5 +1,9 @@
 //! Transfers that the target is not told of, and withdrawing a request that has not begun.
 
+use std::iter;
+use std::ops::Range;
+use std::sync::Arc;
+
 use super::completion::{access_of, check_key};
 use super::message;
 use super::requests::{Class, Phase, Request, RequestId};
@@ -8,7 +12,7 @@ use super::{Connection, Job};
 use crate::Rank;
 use crate::error::Error;
 use crate::memory::{Extent, Remote};
-use crate::rma::{Access, Operation, Queued};
+use crate::rma::{Access, Operation, Pieces, Queued};
 use crate::sys::bytes::Source;
 use crate::transport::Local;
 
@@ -55,17 +59,26 @@ impl Job {
     }
 
     /// Starts the transfers of several registered buffers, in order, under one request. If any is
-    /// not registered, none starts.
+    /// not registered, none starts. Each of the `runs` takes the place of a range of them.
     pub fn post_vectored(
         &self,
         peer: Rank,
         pieces: &[(Local, Remote)],
+        runs: &[(Range<usize>, Arc<Pieces>)],
     ) -> Result<RequestId, Error> {
         let connection = &mut *self.worker.lock(peer);
         let size = pieces.iter().try_fold(0, |total: u64, &(local, remote)| {
             connection.check_piece(local, remote).map(|len| total.saturating_add(len))
         })?;
-        let accesses = pieces.iter().map(|&(local, remote)| access_of(local, remote));
+        let starts = iter::once(0).chain(runs.iter().map(|(range, _)| range.end));
+        let ends = runs.iter().map(|(range, run)| (range.start, Some(Access::Pieces(run))));
+        let accesses =
+            starts.zip(ends.chain([(pieces.len(), None)])).flat_map(|(start, (end, run))| {
+                pieces[start..end]
+                    .iter()
+                    .map(|&(local, remote)| access_of(local, remote))
+                    .chain(run)
+            });
         let accesses = accesses.filter(|access| !matches!(access, Access::None));
         let parts = accesses.clone().count() as u32;
         // The one more ends below, so that a request with no pieces ends too.
