@@ -69,6 +69,11 @@ pub fn check_write(bytes: Destination<'_>) -> Result<(), Refusal> {
     check(bytes.as_source(), Right::Write)
 }
 
+/// Whether every page of `bytes` has passed a [`check`] for this `right` already.
+pub fn is_known(bytes: Source<'_>, right: Right) -> bool {
+    unknown_groups(bytes, right).is_some_and(|mut groups| groups.next().is_none())
+}
+
 /// Makes the next access to each page of `extent` ask again, since it may have been mapped anew.
 pub fn forget(extent: Extent) {
     for region in pieces(extent.start..extent.end.min(LIMIT), REGION) {

@@ -1,6 +1,10 @@
 //! Copying equal blocks that lie at equal distances.
 
 use super::bytes::{Destination, Source};
+use super::sync::prefetch;
+
+/// A block is fetched so many before its turn. The processor's own prefetching stops at each page.
+const BLOCKS_AHEAD: isize = 16;
 
 /// At least one block, within some range of bytes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -82,8 +86,16 @@ fn copy_blocks((into, to): (Destination<'_>, Row), (bytes, from): (Source<'_>, R
 /// that at the `source`.
 #[inline(always)]
 unsafe fn copy_each(size: usize, (target, to): (usize, Row), (source, from): (usize, Row)) {
-    for (to, from) in to.starts().zip(from.starts()) {
+    let (mut target, mut source) = (target + to.start, source + from.start);
+    let is_target_wider = to.stride.unsigned_abs() > from.stride.unsigned_abs();
+    let (wider, stride) = if is_target_wider { (target, to.stride) } else { (source, from.stride) };
+    let mut ahead = wider.wrapping_add_signed(stride.wrapping_mul(BLOCKS_AHEAD));
+    for _ in 0..to.count {
+        prefetch(ahead);
         // SAFETY: the caller's condition.
-        unsafe { Destination::new(target + to, size).copy_from(Source::new(source + from, size)) };
+        unsafe { Destination::new(target, size).copy_from(Source::new(source, size)) };
+        target = target.wrapping_add_signed(to.stride);
+        source = source.wrapping_add_signed(from.stride);
+        ahead = ahead.wrapping_add_signed(stride);
     }
 }

@@ -31,7 +31,7 @@ const LONG_RUN: u8 = 32;
 const COST_OF_WAKING: Duration = Duration::from_micros(30);
 
 /// Into how many fragments a lone transfer is cut, so that its two copies overlap.
-pub const OVERLAPPING_FRAGMENTS: usize = 4;
+const OVERLAPPING_FRAGMENTS: usize = 4;
 
 impl<T: Token> Link<T> {
     /// The first stage of `operation`. It fails if the peer is known to refuse the access.

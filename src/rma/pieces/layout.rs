@@ -30,6 +30,9 @@ const MOST_BYTES: u64 = 1 << 40;
 const BYTES_PER_CHECK: usize = 16 << 20;
 const PIECES_PER_CHECK: usize = 16 << 10;
 
+/// With a piece in every so many bytes, it is quicker to see that the whole extent has passed before.
+const DENSE: usize = 256 << 10;
+
 /// No page fits in a shorter gap.
 const SMALLEST_PAGE: usize = 4 << 10;
 
@@ -122,52 +125,13 @@ impl Layout {
 
     /// Where a `range` of the stream lies in the extent.
     #[inline(always)]
-    pub fn rows(&self, range: Range<usize>) -> impl Iterator<Item = Row> {
+    pub fn rows(&self, range: Range<usize>) -> Rows<'_> {
         assert!(range.end <= self.len);
-        let Range { mut start, end } = range;
-        let mut index = match self.block {
-            0 => self.entries.partition_point(|entry| entry.get().1 <= start),
+        let index = match self.block {
+            0 => self.entries.partition_point(|entry| entry.get().1 <= range.start),
             _ => 0,
         };
-        std::iter::from_fn(
-            #[inline(always)]
-            move || {
-                let mut row = match self.block {
-                    _ if start >= end => return None,
-                    0 => self.piece_from(index, start..end),
-                    _ => self.blocks_from(start..end),
-                };
-                (index, start) = (index + 1, start + row.len());
-                row.start = row.start.wrapping_sub(self.lowest as usize);
-                Some(row)
-            },
-        )
-    }
-
-    /// As much of `range` as the listed piece with this `index` has.
-    #[inline(always)]
-    fn piece_from(&self, index: usize, range: Range<usize>) -> Row {
-        let (offset, end) = self.entries[index].get();
-        let begin = index.checked_sub(1).map_or(0, |before| self.entries[before].get().1);
-        Row::block(offset + (range.start - begin), end.min(range.end) - range.start)
-    }
-
-    /// As much of the start of `range` as is either a part of a block, or whole blocks along the
-    /// innermost dimension.
-    fn blocks_from(&self, range: Range<usize>) -> Row {
-        let (number, within) = (range.start / self.block, range.start % self.block);
-        let (mut start, mut outer) = (within, number);
-        for (count, stride) in self.entries.iter().map(|entry| entry.get()) {
-            start = start.wrapping_add((outer % count).wrapping_mul(stride));
-            outer /= count;
-        }
-        match self.entries.first().map(|innermost| innermost.get()) {
-            Some((count, stride)) if within == 0 && range.len() >= self.block => {
-                let count = (count - number % count).min(range.len() / self.block);
-                Row { start, size: self.block, count, stride: stride.cast_signed() }
-            }
-            _ => Row::block(start, range.len().min(self.block - within)),
-        }
+        Rows { layout: self, range, index, next_whole: 0, wholes: 0 }
     }
 
     /// Fills `packed` with the stream from this `offset` on.
@@ -219,12 +183,91 @@ impl Layout {
         range: Range<usize>,
         right: Right,
     ) -> Result<(), Refusal> {
+        if range.len() == self.len
+            && extent.len() / self.count <= DENSE
+            && accessible::is_known(extent, right)
+        {
+            return Ok(());
+        }
         self.rows(range).try_for_each(|row| {
             if row.stride.unsigned_abs() < row.size + SMALLEST_PAGE {
                 return accessible::check(row.extent_in(extent), right);
             }
             row.starts().try_for_each(|at| accessible::check(extent.part(at, row.size), right))
         })
+    }
+}
+
+/// See [`Layout::rows`].
+pub struct Rows<'a> {
+    layout: &'a Layout,
+    /// What is left.
+    range: Range<usize>,
+    /// That of the next piece, in a list.
+    index: usize,
+    /// Where the next row starts, and how many follow along the second dimension. Knowing that saves
+    /// the divisions which find a block by its number.
+    next_whole: usize,
+    wholes: usize,
+}
+
+impl Iterator for Rows<'_> {
+    type Item = Row;
+
+    #[inline(always)]
+    fn next(&mut self) -> Option<Row> {
+        let Layout { block, ref entries, lowest, .. } = *self.layout;
+        let row = match entries[..] {
+            _ if self.range.is_empty() => return None,
+            _ if block == 0 => self.next_piece(),
+            [first, second, ..] if self.wholes > 0 && self.range.len() >= block * first.get().0 => {
+                let ((count, stride), start) = (first.get(), self.next_whole);
+                self.next_whole = start.wrapping_add(second.get().1);
+                self.wholes -= 1;
+                Row { start, size: block, count, stride: stride.cast_signed() }
+            }
+            _ => self.find_blocks(),
+        };
+        self.range.start += row.len();
+        Some(Row { start: row.start.wrapping_sub(lowest as usize), ..row })
+    }
+}
+
+impl Rows<'_> {
+    /// As much as is left of the next piece of a list.
+    #[inline(always)]
+    fn next_piece(&mut self) -> Row {
+        let (entries, range) = (&self.layout.entries, &self.range);
+        let (offset, end) = entries[self.index].get();
+        let begin = self.index.checked_sub(1).map_or(0, |before| entries[before].get().1);
+        self.index += 1;
+        Row::block(offset + (range.start - begin), end.min(range.end) - range.start)
+    }
+
+    /// As much of what is left as is either a part of a block, or whole blocks along the innermost
+    /// dimension.
+    #[inline(never)]
+    fn find_blocks(&mut self) -> Row {
+        let (Layout { block, entries, .. }, range) = (self.layout, &self.range);
+        let (number, within) = (range.start / block, range.start % block);
+        let (mut start, mut outer) = (within, number);
+        for (count, stride) in entries.iter().map(|entry| entry.get()) {
+            start = start.wrapping_add((outer % count).wrapping_mul(stride));
+            outer /= count;
+        }
+        self.wholes = 0;
+        let innermost = entries.first().filter(|_| within == 0 && range.len() >= *block);
+        let Some((count, stride)) = innermost.map(|entry| entry.get()) else {
+            return Row::block(start, range.len().min(block - within));
+        };
+        if let Some((rows, pitch)) = entries.get(1).map(|entry| entry.get())
+            && number % count == 0
+        {
+            (self.next_whole, self.wholes) =
+                (start.wrapping_add(pitch), rows - 1 - number / count % rows);
+        }
+        let count = (count - number % count).min(range.len() / block);
+        Row { start, size: *block, count, stride: stride.cast_signed() }
     }
 }
 

@@ -13,7 +13,8 @@ use crate::error::{Fault, Refusal};
 use crate::memory::{Key, Remote, Right};
 use crate::sys::bytes::{Destination, Source};
 use crate::transport::{
-    Capabilities, Channel, Frame, Header, LAST_WORD, Local, Reach, TransferEnd, next_piece,
+    AnyChannel, Capabilities, Channel, Frame, Header, LAST_WORD, Local, Reach, TransferEnd,
+    next_piece,
 };
 
 pub const FRAME_LEN: usize = 32;
@@ -122,6 +123,11 @@ impl Wire for Arc<Mutex<Network>> {
         let directions = &self.lock().directions;
         !(directions[1 - side].arrived.is_empty() && directions[side].ends.is_empty())
     }
+
+    fn reconnect(&self) -> [AnyChannel; 2] {
+        self.lock().directions = Default::default();
+        [0, 1].map(|side| AnyChannel::new(Simulated::new(self, side)))
+    }
 }
 
 /// One end of a [`Network`].
@@ -149,6 +155,15 @@ impl Simulated {
             ours.frames_sent += 1;
         }
         has_room
+    }
+}
+
+impl Drop for Simulated {
+    /// Nothing that it was given moves any more.
+    fn drop(&mut self) {
+        let ours = &mut self.network.lock().directions[self.side];
+        ours.transfers.clear();
+        ours.unsent.clear();
     }
 }
 

@@ -383,6 +383,11 @@ fn with_direct_transfers_that_frames_may_overtake() {
 }
 
 #[test]
+fn with_short_frames_and_direct_pieces_over_a_channel_that_is_replaced() {
+    simulate(|it| (it.reach, it.capabilities.is_replaceable) = (Reach::Direct, true));
+}
+
+#[test]
 fn with_direct_transfers_that_may_be_declined() {
     simulate(|it| {
         (it.reach, it.declines) = (Reach::Direct, true);

@@ -127,11 +127,17 @@ impl ShmChannel {
     /// Writes a frame of any length, and first takes room back if it must.
     #[inline(never)]
     fn write(&mut self, tag: u32, words: [u64; 3], body: Source<'_>) -> bool {
-        let is_cached = self.style != Style::Uncached || body.len() < SHORTEST_UNCACHED;
-        self.write_with(tag, words, body.len(), |to| match is_cached {
-            true => to.copy_from(body),
-            false => to.stream_from(body),
-        })
+        let (len, is_cached) = (body.len(), self.style != Style::Uncached);
+        let is_written =
+            self.write_with(tag, words, len, |to| match is_cached || len < SHORTEST_UNCACHED {
+                true => to.copy_from(body),
+                false => to.stream_from(body),
+            });
+        if is_written && is_cached && len > INLINE {
+            let ahead = if self.in_burst { BYTES_AHEAD } else { 0 };
+            self.writer.prepare_body(&self.ours.ring, ahead, len);
+        }
+        is_written
     }
 
     /// [`write`](Self::write) for a body of `len` bytes that `fill` writes.
@@ -143,22 +149,12 @@ impl ShmChannel {
         len: usize,
         fill: impl Fn(Destination<'_>),
     ) -> bool {
-        loop {
-            let (ring, is_cached) = (&self.ours.ring, self.style != Style::Uncached);
-            if self.writer.write(ring, tag, words, len, &fill) {
-                if is_cached && len > INLINE {
-                    self.writer.prepare_body(
-                        ring,
-                        if self.in_burst { BYTES_AHEAD } else { 0 },
-                        len,
-                    );
-                }
-                return true;
-            }
+        while !self.writer.write(&self.ours.ring, tag, words, len, &fill) {
             if !self.reclaim().0 {
                 return false;
             }
         }
+        true
     }
 
     /// See [`Writer::reclaim`]. Looking costs a cache miss, so it is only done for a reason.
@@ -269,6 +265,11 @@ impl Channel for ShmChannel {
         let tag = u32::from(header.acknowledged) << 16 | u32::from(header.tag);
         let is_written = self.write_with(tag, header.words, len, fill);
         self.in_burst |= is_written;
+        if !is_written && matches!(self.peer, Peer::Trusted(_)) {
+            // A rank that goes on to compute leaves what does not fit to its progress thread, and its
+            // peer then waits for that to wake.
+            self.writer.lap = self.writer.lap.max(self.growth.lap_for_pieces());
+        }
         is_written
     }
 

@@ -10,6 +10,9 @@ use super::layout::{BULK, Ring};
 /// With its cells, a ring that has grown still has at most 4 MiB.
 const LONG_LAP: usize = BULK - Ring::SHORTEST_LAP;
 
+/// It holds the packed faces of a halo exchange, and stays in a processor's own cache.
+const MEDIUM_LAP: usize = 512 << 10;
+
 /// The rings of a process grow by at most this much in all.
 const BUDGET: usize = 64 << 20;
 
@@ -41,11 +44,18 @@ pub struct Growth {
 impl Growth {
     /// How much of the bulk area to go round in this `style`.
     pub fn lap(&mut self, style: Style) -> usize {
+        if style == Style::Long && self.try_grow() { LONG_LAP } else { Ring::SHORTEST_LAP }
+    }
+
+    /// How much to go round once packed pieces have filled the shortest lap.
+    pub fn lap_for_pieces(&mut self) -> usize {
+        if self.try_grow() { MEDIUM_LAP } else { Ring::SHORTEST_LAP }
+    }
+
+    fn try_grow(&mut self) -> bool {
         let grow = |grown| Some(grown + LONG_LAP).filter(|&grown| grown <= BUDGET);
-        if style == Style::Long && !self.is_granted {
-            self.is_granted = GROWN.fetch_update(Relaxed, Relaxed, grow).is_ok();
-        }
-        if style == Style::Long && self.is_granted { LONG_LAP } else { Ring::SHORTEST_LAP }
+        self.is_granted = self.is_granted || GROWN.fetch_update(Relaxed, Relaxed, grow).is_ok();
+        self.is_granted
     }
 }
 

@@ -22,7 +22,6 @@ pub use self::target::Layouts;
 use super::Link;
 use super::frame::{AWAITED, Kind, MORE, Purpose, Tag, words_for};
 use super::pending::{MOST_UNANSWERED, Wait};
-use super::route::OVERLAPPING_FRAGMENTS;
 use super::send::{Stage, Step};
 use crate::error::Refusal;
 use crate::memory::Right;
@@ -188,11 +187,12 @@ impl<T: Token> Link<T> {
         match self.channel.reach(pieces.remote.key) {
             Reach::Mapped if self.capabilities.is_loopback => Progress::Mapped { offset: 0 },
             Reach::Mapped => {
-                // Packed, short pieces cross between the caches in far fewer lines. That needs the
-                // target's processor, so it must be polling, or be about to wait for the message.
+                // Packed, short pieces cross between the caches in far fewer lines.
                 let is_sparse = layout.mean_piece() < CACHE_LINE
                     && layout.extent_len() / 2 > layout.len()
                     && layout.count() >= LEAST_WORTH_PACKING;
+                // Frames need the target's processor, so it must be polling, or be about to wait for
+                // the message.
                 match is_sparse && (costs.is_peer_polling || has_message) {
                     true => Progress::in_frames(pieces),
                     false => Progress::Mapped { offset: 0 },
@@ -317,9 +317,11 @@ impl<T: Token> Link<T> {
         (layout, bytes): (&Layout, Source<'_>),
         offset: usize,
     ) -> Option<usize> {
-        let mut end = layout.len().min(offset + self.stream_fragment(layout.len()));
+        let mut end = layout.len().min(offset + self.capabilities.copied_len);
+        // The journal needs its copy in one place.
+        let is_journaled = self.capabilities.is_replaceable;
         // A short frame had better share a system call with its neighbours.
-        let is_long = end - offset > self.capabilities.frame_len;
+        let is_long = end - offset > self.capabilities.frame_len && !is_journaled;
         let (shortest, part) =
             (self.capabilities.shortest_unpacked_piece, |at, len| bytes.part(at, len));
         let parts = is_long.then(|| layout.unpacked_parts(offset..end, shortest, part)).flatten();
@@ -329,7 +331,7 @@ impl<T: Token> Link<T> {
             (self.header(tag, words), |to: Destination<'_>| layout.gather(bytes, offset, to));
         let is_sent = match parts {
             Some(parts) => self.channel.send_parts(header, &parts),
-            None if self.capabilities.fills_frames => self.channel.send_filled(header, len, &fill),
+            None if !self.must_stage() => self.channel.send_filled(header, len, &fill),
             None => return self.send_staged(tag, words, len, fill).then_some(end),
         };
         is_sent.then(|| self.count_frame(tag, len)).map(|()| end)
@@ -353,16 +355,12 @@ impl<T: Token> Link<T> {
     /// Makes sure that [`send_staged`](Self::send_staged) needs no memory, since a region may be
     /// open by then.
     fn prepare_staging(&mut self) {
-        if !self.capabilities.fills_frames {
+        if self.must_stage() {
             self.staging.resize(self.capabilities.copied_len, 0);
         }
     }
 
-    /// How much of a stream of `total` bytes goes in one frame.
-    fn stream_fragment(&self, total: usize) -> usize {
-        let most = self.capabilities.copied_len;
-        let overlapping = |shortest: usize| (total / OVERLAPPING_FRAGMENTS).max(shortest);
-        let overlapping = self.capabilities.overlap_len.map(overlapping);
-        overlapping.map_or(most, |len| len.next_multiple_of(CACHE_LINE).min(most))
+    fn must_stage(&self) -> bool {
+        !self.capabilities.fills_frames || self.capabilities.is_replaceable
     }
 }
