@@ -260,11 +260,11 @@ UCX ?= $(BUILD)/ucx
 DUEL_TRANSPORT ?= shm
 DUEL_CASES ?=
 
-.PHONY: bench duel duel-program sweep bench-instructions bench-model bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
+.PHONY: bench duel duel-program sweep bench-instructions bench-model bench-halo bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
   bench-openshmem bench-windows bench-blocks bench-load bench-scale bench-start-up bench-verbs bench-fabric
 
 bench: duel ## The duel, then each bench- target below that needs no device or provider
-	@$(MAKE) -j1 bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
+	@$(MAKE) -j1 bench-halo bench-transfers bench-collectives bench-updates bench-neighbours bench-pool \
 	  bench-openshmem bench-windows bench-blocks bench-kv-cache bench-load bench-scale bench-start-up
 
 open_mpi_pair := mpirun.openmpi --allow-run-as-root --host localhost:2 --bind-to core:overload-allowed \
@@ -288,6 +288,16 @@ $(BUILD)/programs/openshmem-%: benches/openshmem/%.c examples/workload.h | packa
 
 $(addprefix $(BUILD)/programs/,collectives transfers updates): $(BUILD)/programs/%: benches/%.c benches/rounds.h \
   $(HEADERS) $(STAGED)
+	@mkdir -p $(@D)
+	mpicc.openmpi $(CFLAGS) $< $(link_photon) -o $@
+
+bench-halo: packages-for-bench $(BUILD)/programs/halo-race ## A halo exchange by strided puts, beside packing by hand and MPI_Put: speed and lines
+	$(open_mpi_pair) $(BUILD)/programs/halo-race
+	PHOTON_TRANSPORT=tcp $(subst vader,tcp,$(open_mpi_pair)) --mca btl_tcp_if_include lo --mca osc pt2pt \
+	  $(BUILD)/programs/halo-race
+	@echo "Lines of code: $$(scripts/count-lines examples/halo.c) with strided puts, and $$(scripts/count-lines examples/halo_mpi.c) with MPI_Put"
+
+$(BUILD)/programs/halo-race: benches/halo.c benches/rounds.h $(wildcard examples/halo*) $(HEADERS) $(STAGED)
 	@mkdir -p $(@D)
 	mpicc.openmpi $(CFLAGS) $< $(link_photon) -o $@
 

@@ -33,6 +33,7 @@ for example in gups hash_table; do
   check "$example is no longer than in OpenSHMEM" \
     is_no_longer_than examples/$example.c benches/openshmem/$example.c
 done
+check "halo is no longer than with MPI_Put" is_no_longer_than examples/halo.c examples/halo_mpi.c
 
 for transport in shm tcp; do
   for ranks in 1 2 5; do

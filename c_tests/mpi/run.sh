@@ -25,6 +25,13 @@ passes() {
   [[ $output == *"passed on $2 ranks"* ]]
 }
 
+# The rival of examples/halo.c must be right too.
+halo_is_right() {
+  mpicc.openmpi -O2 -Wall -Wextra -Werror examples/halo_mpi.c -o "$scratch/halo"
+  [[ $(launch openmpi 3 "$scratch/halo" | grep -c "equals the serial run") == 3 ]]
+}
+
+check "openmpi: the halo exchange by MPI_Put" halo_is_right
 for mpi in openmpi mpich; do
   check "$mpi: the comparison builds" build mpicc.$mpi against_mpi.c against-$mpi -std=c11
   check "$mpi: the C++ solver builds" build mpicxx.$mpi solver.cpp solver-$mpi -std=c++11 -DOMPI_SKIP_MPICXX
