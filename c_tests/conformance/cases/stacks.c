@@ -92,11 +92,25 @@ static void use_vectors_and_messages(void) {
     OK(photon_cancel(begin_collective(WORLD, PHOTON_COLL_BARRIER, 1, 0), 0));
 }
 
+static void use_pieces(void) {
+    for (int64_t block = 8; block < (int64_t)LARGE / 8; block *= 64) {
+        const struct photon_stride_t strides[] = {{9, block + 1, block + 2}};
+        const struct photon_piece_t pieces[] = {{0, 1, 4 * block}, {1, 0, 4 * block}};
+        OK(photon_put_strided(next_rank, &ring.source, &ring.next_target, block, strides, 1,
+                              by_value(1), by_value(2), 0));
+        OK(photon_get_pieces(next_rank, &ring.target, &ring.next_source, pieces, 2, by_value(1),
+                             by_value(2), NO_LCE | NO_RCE));
+        OK(photon_flush(next_rank));
+        expect_local(1);
+        expect_remote(2, previous_rank);
+    }
+}
+
 /* Each family gets a fresh library, so that it also makes the connections on its small stack. */
 CASE(every_call_fits_in_eight_kibibytes) {
     void (*const families[])(void) = {
         use_completions, use_rendezvous,       use_registration,        use_extensions,
-        use_collectives, use_pool_and_atomics, use_vectors_and_messages};
+        use_collectives, use_pool_and_atomics, use_vectors_and_messages, use_pieces};
     for (size_t i = 0; i < COUNT_OF(families); i++) {
         ring = start_ring(LARGE);
         run_on_small_stack(families[i]);

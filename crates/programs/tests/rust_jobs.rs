@@ -5,7 +5,7 @@ use std::process::{self, Command};
 use std::time::Duration;
 use std::{env, mem, thread};
 
-use photon::{Comparison, ErrorKind, Event, Ids, Job, Region, RemoteRegion, Update};
+use photon::{Comparison, ErrorKind, Event, Ids, Job, Piece, Region, RemoteRegion, Stride, Update};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 /// More than a transport takes at once, so that a transfer is still under way when its post returns.
@@ -51,6 +51,7 @@ macro_rules! tests {
 
 tests! {
     puts_and_gets_report_their_ids on 3,
+    pieces_move_as_one_operation_or_not_at_all on 2,
     atomics_from_many_threads_lose_nothing on 3,
     words_have_their_own_width_and_sign on 2,
     the_descriptor_is_readable_while_a_probe_has_an_event on 2,
@@ -83,6 +84,32 @@ fn contents(region: &Region) -> Vec<u8> {
 
 fn kind<T>(result: photon::Result<T>) -> Option<ErrorKind> {
     result.err().map(|error| error.kind())
+}
+
+fn pieces_move_as_one_operation_or_not_at_all(job: Job) -> photon::Result<()> {
+    let (source, target, back) = (filled(&job, b"abcdef")?, job.allocate(6)?, job.allocate(6)?);
+    let (peer, piece) = (1 - job.rank(), |local, remote, size| Piece { local, remote, size });
+    let there = job.exchange(&target)?[peer as usize];
+    let backwards = [Stride { count: 3, local: 2, remote: -2 }];
+    for refused in [
+        job.put_pieces(&source, &there, &[piece(0, 0, 6), piece(0, 6, 1)], Ids::remote(1)),
+        job.get_pieces(&back, &there, &[piece(u64::MAX, 0, 2)], Ids::local(1)),
+        job.put_strided(&source, &there, piece(0, 3, 2), &backwards, Ids::remote(1)),
+        job.get_strided(&back, &there, piece(1, 4, 2), &backwards, Ids::local(1)),
+    ] {
+        assert_eq!(kind(refused), Some(ErrorKind::InvalidInput));
+    }
+    job.barrier()?;
+    assert_eq!((job.probe()?, contents(&target)), (None, vec![0; 6]));
+    job.barrier()?;
+
+    job.put_strided(&source, &there, piece(0, 4, 2), &backwards, Ids::NONE)?;
+    job.put_pieces(&source, &there, &[piece(0, 2, 2), piece(5, 3, 1)], Ids::remote(2))?;
+    assert_eq!((job.wait()?, contents(&target)), (Event::Remote { peer, id: 2 }, b"efafab".into()));
+    job.get_strided(&back, &there, piece(0, 4, 2), &backwards, Ids::NONE)?;
+    job.get_pieces(&back, &there, &[piece(5, 0, 1), piece(99, 99, 0)], Ids::local(3))?;
+    assert_eq!((job.wait()?, contents(&back)), (Event::Local { peer, id: 3 }, b"abafee".into()));
+    job.barrier()
 }
 
 fn puts_and_gets_report_their_ids(job: Job) -> photon::Result<()> {
