@@ -1,4 +1,4 @@
-// What gups.c and hash_table.c do besides communicating: making up the work, and checking the result.
+// What gups.c and hash_table.c do besides communicating: making the work up, and checking it.
 // Their versions in OpenSHMEM use it too.
 #ifndef WORKLOAD_H
 #define WORKLOAD_H
@@ -30,7 +30,7 @@ static inline uint64_t scramble(uint64_t n) {
 
 static inline int owner_of(uint64_t key, int size) { return (key >> 32) * size >> 32; }
 
-// The key that `rank` counts in its step `i`. In each round of KEYS * size steps it counts every key.
+// The key that `rank` counts in its step `i`. Each round of KEYS * size steps has every key once.
 static inline uint64_t key_of(int rank, int size, long i) {
   return scramble((rank * KEYS + i) % (KEYS * size));
 }
@@ -40,7 +40,8 @@ static inline int report(int rank, long wrong, double operations, double elapsed
   if (wrong)
     fprintf(stderr, "Rank %d has %ld wrong entries.\n", rank, wrong);
   else if (rank == 0)
-    printf("%.3f million operations a second. Rank 0's part is right.\n", operations / elapsed / 1e6);
+    printf("%.3f million operations a second. Rank 0's part is right.\n",
+           operations / elapsed / 1e6);
   return wrong != 0;
 }
 

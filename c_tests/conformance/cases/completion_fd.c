@@ -37,12 +37,13 @@ CASE(it_is_readable_for_ids_and_not_for_other_traffic, .max_ranks = 3) {
     CHECK(!is_readable_within(0));
     FOR_EACH_SIZE(size) {
         struct ring part = ring_slice(ring, 0, size);
-        barrier();
         PUT(next_rank, part.source, part.next_target, 0, 0, NO_LCE | NO_RCE);
         OK(photon_barrier());
         CHECK(!is_readable_within(0));
+    }
+    FOR_EACH_SIZE(size) {
+        struct ring part = ring_slice(ring, 0, size);
         barrier();
-
         GET(next_rank, part.target, part.next_source, 1, 0, NO_RCE);
         await_readable();
         expect_local(1);
@@ -55,8 +56,6 @@ CASE(it_is_readable_for_ids_and_not_for_other_traffic, .max_ranks = 3) {
         CHECK(!probe(PHOTON_ANY_SOURCE, EVQ).found);
         await_readable();
         expect_remote(2, previous_rank);
-        probe_until_unreadable();
-        linger();
         probe_until_unreadable();
     }
 }

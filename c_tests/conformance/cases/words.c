@@ -28,7 +28,9 @@ static bool is_signed(photon_datatype type) {
 
 /* The value that a word of this type has once it is given `bits`, widened as C would. */
 static uint64_t as_type(uint64_t bits, photon_datatype type) {
-    return type == PHOTON_INT32 ? (uint64_t)(int32_t)bits : type == PHOTON_UINT32 ? (uint32_t)bits : bits;
+    if (element_size(type) == 8)
+        return bits;
+    return is_signed(type) ? (uint64_t)(int32_t)bits : (uint32_t)bits;
 }
 
 static bool is_less(uint64_t left, uint64_t right, photon_datatype type) {
@@ -91,7 +93,8 @@ static uint64_t combined(uint64_t word, photon_atomic_op op, uint64_t operand,
 /* In both widths the first has its top bit set and the second has not, and their sum carries. */
 static const uint64_t VALUES[] = {0xf0000001f000000c, 0x7000000270000005};
 
-static void check_each_operation(struct word at, enum form form, uint64_t before, uint64_t operand) {
+static void check_each_operation(struct word at, enum form form, uint64_t before,
+                                 uint64_t operand) {
     const photon_atomic_op ops[] = {PHOTON_ATOMIC_MIN, PHOTON_ATOMIC_MAX, PHOTON_ATOMIC_SUM,
                                     PHOTON_ATOMIC_AND, PHOTON_ATOMIC_OR,  PHOTON_ATOMIC_XOR,
                                     PHOTON_ATOMIC_SWAP};
@@ -136,7 +139,8 @@ CASE(lock_of_atomics_and_waits_keeps_a_counter_exact) {
         struct word counter = {0, all[0], COUNTER, PHOTON_UINT64};
         for (uint64_t turn = 0; turn < turns; turn++) {
             uint64_t ticket = fetch(tickets, PHOTON_ATOMIC_SUM, 1, WAITING);
-            OK(photon_wait_until(bytes_of(own) + SERVING, PHOTON_UINT32, PHOTON_CMP_EQ, ticket, -1));
+            OK(photon_wait_until(bytes_of(own) + SERVING, PHOTON_UINT32, PHOTON_CMP_EQ, ticket,
+                                 -1));
             CHECK_EQ(fetch(counter, PHOTON_ATOMIC_SWAP, ticket + 1, WAITING), ticket);
             for (int rank = 0; rank < rank_count; rank++)
                 update((struct word){rank, all[rank], SERVING, PHOTON_UINT32}, PHOTON_ATOMIC_MAX,
@@ -157,9 +161,11 @@ CASE(each_comparison_heeds_the_sign_and_the_width, EXACTLY(1)) {
         const uint64_t values[] = {high, low};
         for (size_t i = 0; i < COUNT_OF(values); i++) {
             bool less = is_less(high, values[i], type), equal = high == values[i];
-            const bool holds[] = {[PHOTON_CMP_EQ] = equal,           [PHOTON_CMP_NE] = !equal,
-                                  [PHOTON_CMP_LT] = less,            [PHOTON_CMP_LE] = less || equal,
-                                  [PHOTON_CMP_GT] = !less && !equal, [PHOTON_CMP_GE] = !less};
+            const bool holds[] = {
+                [PHOTON_CMP_EQ] = equal, [PHOTON_CMP_NE] = !equal,
+                [PHOTON_CMP_LT] = less,  [PHOTON_CMP_LE] = less || equal,
+                [PHOTON_CMP_GE] = !less, [PHOTON_CMP_GT] = !less && !equal,
+            };
             for (photon_comparison how = PHOTON_CMP_EQ; how <= PHOTON_CMP_GE; how++)
                 CHECK_EQ(photon_wait_until(&word, type, how, values[i], how % 2),
                          holds[how] ? PHOTON_OK : PHOTON_ERROR_TIMEOUT);
@@ -177,7 +183,8 @@ CASE(sleeper_sees_atomics_and_puts_of_every_kind, EXACTLY(2)) {
         for (uint64_t step = 1; step <= 4; step++) {
             barrier();
             if (my_rank == 1) {
-                OK(photon_wait_until(bytes_of(own) + last.offset, PHOTON_UINT64, PHOTON_CMP_GE, step, -1));
+                OK(photon_wait_until(bytes_of(own) + last.offset, PHOTON_UINT64, PHOTON_CMP_GE,
+                                     step, -1));
                 if (step == 4)
                     check_pattern(slice(own, 0, last.offset), pattern(0, step));
                 if (step == 2)
@@ -258,7 +265,8 @@ CASE(bad_arguments_change_nothing, .max_ranks = 2, .may_print = true) {
     CHECK_EQ(request, 0);
     for (size_t i = 0; i < COUNT_OF(too_wide); i++) {
         FAILS(photon_atomic_update(next_rank, &remote, 0, PHOTON_INT32, add, too_wide[i]));
-        FAILS(photon_atomic_compare_swap(next_rank, &remote, 0, PHOTON_UINT32, 0, too_wide[i], NULL, NULL));
+        FAILS(photon_atomic_compare_swap(next_rank, &remote, 0, PHOTON_UINT32, 0, too_wide[i], NULL,
+                                         NULL));
         FAILS(photon_wait_until(bytes_of(own), PHOTON_UINT32, PHOTON_CMP_NE, too_wide[i], -1));
     }
     FAILS(photon_wait_until(bytes_of(own) + 4, PHOTON_INT64, PHOTON_CMP_NE, 0, -1));
