@@ -108,7 +108,7 @@ pub unsafe extern "C" fn photon_window_register64(
 
 /// Takes a window back, also after the connection has ended. No byte of it is read or written again.
 ///
-/// An access that is under way fails. If an adapter was serving it, the connection ends too.
+/// An access that is under way fails, and the connection carries on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_window_deregister(
     ep: photonEndpoint,
@@ -123,7 +123,7 @@ pub unsafe extern "C" fn photon_window_deregister(
 /// Writes `size` bytes into the peer's window from its byte `at` on, and returns once they are there.
 ///
 /// `data` needs no registration. An access that the window does not allow changes nothing. It gives
-/// `PHOTON_ERROR`, or `PHOTON_ERROR_CLOSED` if it has ended the connection.
+/// `PHOTON_ERROR`, and the connection carries on.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn photon_window_write(
     ep: photonEndpoint,

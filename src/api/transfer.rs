@@ -27,8 +27,8 @@ unsafe fn input(from: &[u8]) -> Source<'static> {
 impl Endpoint {
     /// Fills `into` from the peer's `window`, from its byte `offset` on.
     ///
-    /// An access that the window does not allow is [`Refused`](crate::ErrorKind::Refused). If an
-    /// adapter refuses it, the connection ends. So it does if nothing moves for the options' timeout.
+    /// An access that the window does not allow is [`Refused`](crate::ErrorKind::Refused). If
+    /// nothing moves for the options' timeout, the connection ends.
     pub fn read(&self, window: &RemoteWindow, offset: u64, into: &mut [u8]) -> Result<()> {
         // SAFETY: a blocking transfer has ended when its call returns.
         let local = Local::Get(unsafe { output(into) });

@@ -26,8 +26,8 @@ pub enum Rights {
 /// any time, so a window gives no reference to its bytes: [`read`](Self::read) and
 /// [`write`](Self::write) copy.
 ///
-/// Dropping it takes it back. An access that is under way then fails, and if an adapter was
-/// serving it the connection ends. It may outlive its endpoint, and is then ordinary memory.
+/// Dropping it takes it back. An access that is under way then fails. It may
+/// outlive its endpoint, and is then ordinary memory.
 pub struct Window {
     endpoint: ProcessLocal<Endpoint>,
     descriptor: RemoteWindow,

@@ -204,7 +204,7 @@ impl Client for Endpoints {
                 let reporter = &self.worker.lock(peer).session.reporter;
                 reporter.say(Level::Warn, format_args!("{kind} does not work{path}: {why}"));
             }
-            // Only ranks are dialed in the background, or have their channels replaced.
+            // Only ranks are dialed in the background, and `connected` reports a replacement.
             Notice::Unanswered { .. } | Notice::Unreachable { .. } | Notice::Replaced { .. } => {}
         }
     }

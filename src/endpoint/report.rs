@@ -128,8 +128,9 @@ impl Reporter {
     }
 
     pub fn connected(&mut self, transport: &'static CStr) {
-        self.transport = Some(transport);
-        self.say(Level::Info, format_args!("connected over {}", transport.to_string_lossy()));
+        let (name, earlier) = (transport.to_string_lossy(), self.transport.replace(transport));
+        let again = earlier.map_or("", |_| " again, after a refused access or a failure of the path");
+        self.say(Level::Info, format_args!("connected over {name}{again}"));
     }
 
     /// Anybody can cause this, so it is no warning.

@@ -15,7 +15,7 @@ static window share(buffer range, int rights) {
 }
 
 static void check_refused(int result) {
-    CHECK(result == PHOTON_ERROR || result == PHOTON_ERROR_CLOSED);
+    CHECK_EQ(result, PHOTON_ERROR);
     check_contains(photon_last_error(), "photon_window_");
 }
 
@@ -109,7 +109,7 @@ static void check_offence(enum offence offence, bool is_write) {
         lent.token ^= offence == WRONG_TOKEN;
         check_refused((is_write ? try_write : try_read)(endpoint, middle, lent, 0));
     }
-    barrier();
+    check_pair_carries_on(endpoint);
     check_pattern(whole, pattern(my_rank, 0));
     OK(photon_endpoint_close(endpoint));
 }
@@ -123,6 +123,28 @@ static void check_each_offence(void) {
 
 CASE(forbidden_access_fails_and_changes_nothing, BETWEEN_TWO) {
     check_each_offence();
+}
+
+/* The adapter's refusal fails the queue pair, and with it the keys of all the windows so far. */
+CASE(adapter_is_connected_again_once_for_each_refusal, EXACTLY(2), .transports = "verbs",
+     .adapter = "plain", .may_print = true) {
+    endpoint = pair_up(NULL);
+    buffer bytes = fill(new_unregistered(MEDIUM), pattern(my_rank, 0));
+    window older = share(bytes, PHOTON_WINDOW_READ);
+    for (int refusals = 1; refusals <= 2; refusals++) {
+        window newer = share(bytes, PHOTON_WINDOW_READ);
+        if (my_rank == SERVER) {
+            check_refused(try_write(endpoint, bytes, newer, 0));
+            check_contains(photon_last_error(), "lacks that right");
+            OK(try_read(endpoint, bytes, older, 0));
+            OK(try_read(endpoint, bytes, newer, 0));
+        }
+        barrier();
+        check_pattern(bytes, pattern(CLIENT, 0));
+        check_pair_carries_on(endpoint);
+        CHECK_EQ(shim_counts().cm_connections, 1 + refusals);
+        barrier();
+    }
 }
 
 CASE(window_of_another_client_is_refused, EXACTLY(3), WITH_ENDPOINTS) {
@@ -164,7 +186,9 @@ static void race_revocation(bool is_write, bool by_closing, chance *timing) {
             check_pattern(range, pattern(is_write ? SERVER : CLIENT, 0));
             result = (is_write ? try_write : try_read)(endpoint, range, lent, 0);
         }
-        check_refused(result);
+        /* A close refuses accesses for a moment before it ends the connection. */
+        if (!by_closing || result != PHOTON_ERROR_CLOSED)
+            check_refused(result);
     } else {
         barrier();
         sleep_ms((int)below(timing, 10 * settings.patience));

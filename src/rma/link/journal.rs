@@ -6,9 +6,14 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::frame::Tag;
 use crate::sys::bytes::Source;
+use crate::transport::Capabilities;
 
 /// It grows by at least so many bytes, so that it is seldom compacted.
 const LEAST_GROWTH: usize = 4096;
+
+/// Acknowledgements are sent whatever the window says, so a peer that asks for them and never gives
+/// its own could make it grow without end. No peer that keeps to the protocol comes near this.
+const MOST_FRAMES: usize = 4 * Capabilities::LARGEST_WINDOW as usize;
 
 /// What precedes each body.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -42,7 +47,8 @@ impl Journal {
     #[cold]
     fn compact_and_grow(&mut self, needed: usize, acknowledged: u64) -> bool {
         self.compact(acknowledged);
-        self.0.try_reserve(needed.max(self.0.len()).max(LEAST_GROWTH)).is_ok()
+        self.records().nth(MOST_FRAMES).is_none()
+            && self.0.try_reserve(needed.max(self.0.len()).max(LEAST_GROWTH)).is_ok()
     }
 
     fn compact(&mut self, acknowledged: u64) {

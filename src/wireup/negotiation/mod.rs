@@ -407,8 +407,10 @@ impl Negotiation {
         transport: &Arc<dyn Transport>,
         subscriber: &dyn Subscriber,
     ) -> Result<Attempt, Fault> {
-        let (control, has_control_socket) =
-            (self.socket.stream().clone(), self.plan.role != Role::Endpoint);
+        let control = self.socket.stream().clone();
+        // Only over verbs can an endpoint's access make its channel fail, which must then be replaced.
+        let has_control_socket =
+            self.plan.role != Role::Endpoint || transport.kind() == TransportKind::Verbs;
         match transport.socket_need() {
             SocketNeed::Local if !self.socket.is_unix() => return Err(Fault::NoPath),
             SocketNeed::Data if has_control_socket => {

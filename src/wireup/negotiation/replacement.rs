@@ -1,4 +1,4 @@
-//! Replacing a channel that has failed while both ranks live.
+//! Replacing a channel that has failed while both ends live.
 //!
 //! Each end drops its channel before it says so, and the offers begin only once both have. So
 //! nothing of the old channel can land after anything of the new. They go on until the timeout,
@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::{Negotiation, Progress, Role, Stage};
 use crate::error::Fault;
+use crate::settings::TransportKind;
 use crate::wireup::message::Message;
 use crate::wireup::{Notice, Subscriber};
 
@@ -46,6 +47,10 @@ impl Negotiation {
         their_applied: Option<u64>,
         subscriber: &dyn Subscriber,
     ) -> Result<Progress, Fault> {
+        if self.plan.role == Role::Endpoint {
+            // Its program has been told what carries it.
+            self.plan.transports.retain(|it| it.kind() == TransportKind::Verbs);
+        }
         let deadline = Instant::now() + self.plan.timeout;
         self.replacement = Some(Replacement { their_applied, deadline, last_notice: None });
         self.suspend(subscriber)
