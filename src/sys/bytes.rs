@@ -187,12 +187,14 @@ impl<'a> Destination<'a> {
     /// processor can. A reader far away gets the bytes sooner from memory than from our cache.
     pub fn stream_from(self, source: Source<'_>) {
         #[cfg(target_arch = "x86_64")]
-        if self.0.address.is_multiple_of(LINE) && self.len() == source.len {
+        if self.len() == source.len && source.len >= LINE {
             use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
-            let (lines, rest) = source.split(source.len - source.len % LINE);
+            let (head, aligned) = source.split(self.0.address.wrapping_neg() % LINE);
+            let (lines, rest) = aligned.split(aligned.len - aligned.len % LINE);
+            self.part(0, head.len).copy_from(head);
             let from = ptr::with_exposed_provenance::<[__m128i; 4]>(lines.address);
-            let to = ptr::with_exposed_provenance_mut::<__m128i>(self.0.address);
-            // SAFETY: the constructors vouch for both ranges, and ours is aligned. The fence puts
+            let to = ptr::with_exposed_provenance_mut::<__m128i>(self.0.address + head.len);
+            // SAFETY: the constructors vouch for both ranges, and `to` is aligned. The fence puts
             // these stores in order with later ones.
             unsafe {
                 for line in 0..lines.len / LINE {
@@ -202,7 +204,7 @@ impl<'a> Destination<'a> {
                 }
                 _mm_sfence();
             }
-            return self.part(lines.len, rest.len).copy_from(rest);
+            return self.part(head.len + lines.len, rest.len).copy_from(rest);
         }
         self.copy_from(source);
     }

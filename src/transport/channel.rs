@@ -97,6 +97,8 @@ pub struct Capabilities {
     pub overlap_len: Option<usize>,
     /// In how many [styles](Channel::set_copy_style) it can copy a body.
     pub copy_styles: u8,
+    /// The style for a stream of pieces that is far longer than its buffers.
+    pub long_stream_style: u8,
     /// It has [`Channel::send_filled`].
     pub fills_frames: bool,
     /// Scattered pieces of this length are quicker [sent](Channel::send_parts) and
@@ -133,6 +135,7 @@ impl Capabilities {
             in_place_len: frame_len,
             overlap_len: None,
             copy_styles: 1,
+            long_stream_style: 0,
             fills_frames: false,
             shortest_unpacked_piece: usize::MAX,
             shortest_direct_piece: usize::MAX,

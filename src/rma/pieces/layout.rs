@@ -13,7 +13,19 @@ use crate::error::{BadPieces, Refusal};
 use crate::memory::{Right, accessible};
 use crate::sys::bytes::{Destination, Source};
 use crate::sys::rows::{Row, copy_row};
+use crate::sys::sync::prefetch;
 use crate::transport::MOST_BODY_PARTS;
+
+/// From this length on, a stream is likely to come from memory and not from the caches.
+const LONG_STREAM: usize = 1 << 20;
+
+/// The start of so long a stream has left the caches by its end. So its long pieces are stored past
+/// them, which saves reading each line before it is overwritten.
+const SHORTEST_UNCACHED_STREAM: usize = 16 << 20;
+
+/// A piece of this length repays a prefetch of its first [`LINES_AHEAD`], or a fence after it.
+const LONG_PIECE: usize = 2 << 10;
+const LINES_AHEAD: usize = 4;
 
 /// The most pieces in a list. A target holds [`Entry`]s for no more than these, for each peer.
 pub const MOST_PIECES: usize = 1 << 20;
@@ -134,8 +146,20 @@ impl Layout {
         Rows { layout: self, range, index, next_whole: 0, wholes: 0 }
     }
 
+    /// Asks for the first lines of the long pieces in a `range` of the stream. The processor cannot
+    /// foresee where a piece starts, and this way the misses of its page tables and caches overlap.
+    fn prefetch_starts(&self, extent: Source<'_>, range: Range<usize>) {
+        if self.block == 0 && self.len >= LONG_STREAM && self.mean_piece() >= LONG_PIECE {
+            for row in self.rows(range) {
+                let start = extent.address() + row.start;
+                (0..LINES_AHEAD).for_each(|line| prefetch(start + 64 * line));
+            }
+        }
+    }
+
     /// Fills `packed` with the stream from this `offset` on.
     pub fn gather(&self, extent: Source<'_>, offset: usize, packed: Destination<'_>) {
+        self.prefetch_starts(extent, offset..offset + packed.len());
         let mut at = 0;
         for row in self.rows(offset..offset + packed.len()) {
             copy_row((packed, row.packed(at)), (extent, row));
@@ -145,9 +169,13 @@ impl Layout {
 
     /// Stores `packed` as the stream from this `offset` on.
     pub fn scatter(&self, extent: Destination<'_>, offset: usize, packed: Source<'_>) {
+        let is_uncached = self.len >= SHORTEST_UNCACHED_STREAM;
         let mut at = 0;
         for row in self.rows(offset..offset + packed.len()) {
-            copy_row((extent, row), (packed, row.packed(at)));
+            match is_uncached && row.count == 1 && row.size >= LONG_PIECE {
+                true => extent.part(row.start, row.size).stream_from(packed.part(at, row.size)),
+                false => copy_row((extent, row), (packed, row.packed(at))),
+            }
             at += row.len();
         }
     }

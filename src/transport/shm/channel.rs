@@ -228,6 +228,8 @@ impl Channel for ShmChannel {
         Capabilities {
             overlap_len: Some(SHORTEST_FRAGMENT),
             copy_styles: Style::COUNT,
+            // In a short ring, each end keeps waiting for the other, and may fall asleep.
+            long_stream_style: Style::Long as u8,
             fills_frames: true,
             shortest_direct_piece: SHORTEST_DIRECT_PIECE,
             has_side_acknowledgements: true,

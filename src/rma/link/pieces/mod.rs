@@ -317,6 +317,9 @@ impl<T: Token> Link<T> {
         (layout, bytes): (&Layout, Source<'_>),
         offset: usize,
     ) -> Option<usize> {
+        if offset == 0 && layout.len() > BYTES_PER_POLL {
+            self.channel.set_copy_style(self.capabilities.long_stream_style);
+        }
         let mut end = layout.len().min(offset + self.capabilities.copied_len);
         // The journal needs its copy in one place.
         let is_journaled = self.capabilities.is_replaceable;
