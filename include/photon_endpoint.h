@@ -297,7 +297,7 @@ int photon_window_register64(photonEndpoint ep,
 /**
  * Takes a window back, also after the connection has ended. No byte of it is read or written again.
  *
- * An access that is under way fails. If an adapter was serving it, the connection ends too.
+ * An access that is under way fails, and the connection carries on.
  */
 int photon_window_deregister(photonEndpoint ep, const struct photon_window_t *window);
 
@@ -305,7 +305,7 @@ int photon_window_deregister(photonEndpoint ep, const struct photon_window_t *wi
  * Writes `size` bytes into the peer's window from its byte `at` on, and returns once they are there.
  *
  * `data` needs no registration. An access that the window does not allow changes nothing. It gives
- * `PHOTON_ERROR`, or `PHOTON_ERROR_CLOSED` if it has ended the connection.
+ * `PHOTON_ERROR`, and the connection carries on.
  */
 int photon_window_write(photonEndpoint ep,
                         const void *data,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::job::output;
 use super::memory::without_unwinding;
-use super::process::ProcessLocal;
+use super::process::{ProcessLocal, inside_call};
 use super::{Buffer, Endpoint, Error, RemoteWindow, Result, bounded};
 use crate::endpoint::{self, Request, TransferId};
 use crate::rma::{Piece, PieceMap};
@@ -140,7 +140,9 @@ impl Transfer {
 impl Drop for Transfer {
     fn drop(&mut self) {
         self.cancel();
-        let _ = self.endpoint.call(|it| Ok(it.forget(self.id)));
+        if let Ok(endpoint) = self.endpoint.get() {
+            inside_call(|| endpoint.forget(self.id));
+        }
     }
 }
 

@@ -129,7 +129,8 @@ impl Reporter {
 
     pub fn connected(&mut self, transport: &'static CStr) {
         let (name, earlier) = (transport.to_string_lossy(), self.transport.replace(transport));
-        let again = earlier.map_or("", |_| " again, after a refused access or a failure of the path");
+        let again =
+            earlier.map_or("", |_| " again, after a refused access or a failure of the path");
         self.say(Level::Info, format_args!("connected over {name}{again}"));
     }
 
