@@ -62,7 +62,8 @@ impl PieceMap {
             };
             if let Some(last) = last.filter(follows) {
                 piece = Piece { size: last.size + piece.size, ..last };
-                (local.pop(), remote.pop());
+                local.pop();
+                remote.pop();
             }
             local.push(Entry::piece(piece.local, len));
             remote.push(Entry::piece(piece.remote, len));
