@@ -70,4 +70,4 @@ test-fabric: $(BUILD)/conformance $(FABRIC_STAND_INS) $(STAGED)
 
 test-rdma-whole:
 	VERBS_PASSES="plain-4 cma-whole stuck crowd iwarp" $(MAKE) test-verbs
-	FABRIC_PASSES=rdma-whole $(MAKE) test-fabric
+	FABRIC_PASSES="sockets-whole rdma-whole" $(MAKE) test-fabric

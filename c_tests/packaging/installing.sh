@@ -15,13 +15,13 @@ forbidding() {
 
 nothing_forbidden_ran() { fails compgen -G "$scratch/forbidden-*"; }
 
-# reuse_dependencies SOURCE TARGET_DIR: spares compiling others' crates again. Ours start afresh.
+# reuse_dependencies COMPILED SOURCE TARGET_DIR: spares compiling others' crates again. Ours start afresh.
 reuse_dependencies() {
-  mkdir -p "$2"
-  cp -a "$compiled_dependencies" "$2/release"
-  cargo clean --manifest-path "$1/Cargo.toml" --target-dir "$2" --release \
+  mkdir -p "$3"
+  cp -a "$1" "$3/release"
+  cargo clean --manifest-path "$2/Cargo.toml" --target-dir "$3" --release \
     -p photon -p libphoton -p photon-programs -p photon-verbs-sys
-  fails compgen -G "$2/release/deps/libphoton*"
+  fails compgen -G "$3/release/deps/libphoton*"
 }
 
 make_in() { timeout 900 make -C "$@"; }
@@ -42,7 +42,7 @@ installs_from_the_archive() {
   make_in "$checkout" dist BUILD="$scratch/dist"
   mkdir archive
   tar -xf dist/photon-*.tar.gz -C archive --strip-components=1
-  reuse_dependencies archive archive/target
+  reuse_dependencies "$compiled_dependencies" archive archive/target
   PATH=$(forbidding apt-get sudo git) make_in archive -j 4
 
   # As under sudo: there is no cargo, and files written to the tree would be root's.
@@ -54,7 +54,7 @@ installs_from_the_archive() {
 
 installs_from_a_clone() {
   git clone --quiet "$checkout" clone
-  reuse_dependencies clone elsewhere
+  reuse_dependencies archive/target/release clone elsewhere
   CARGO_TARGET_DIR=$scratch/elsewhere PATH=$(forbidding apt-get sudo) \
     make_in clone install PREFIX="$scratch/clone-prefix"
   [[ ! -e clone/target && -z $(git -C clone status --porcelain) ]]

@@ -26,7 +26,7 @@ cd "$scratch" || exit
 
 # The project is built three times here, and nearly all of that time would go to optimizing it.
 mkdir .cargo
-printf '[profile.release.package.%s]\nopt-level = 0\n' photon libphoton photon-programs >.cargo/config.toml
+printf '%s\n' '[profile.release]' 'opt-level = 0' 'lto = false' 'debug = false' >.cargo/config.toml
 
 # check_installation ORIGIN: uses what was installed from there.
 check_installation() {
