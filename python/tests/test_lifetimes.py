@@ -111,6 +111,43 @@ def test_a_view_keeps_its_region_even_past_the_end_of_the_job() -> None:
     assert view.sum() == 11
 
 
+def use_an_array_after_its_region(is_allocated: bool) -> None:
+    size = 1 << 20
+    with photon.init() as job:
+        with job.allocate(size) if is_allocated else job.register(mmap.mmap(-1, size)) as region:
+            # Unlike frombuffer, this keeps the object and releases its view at once.
+            array, stale = np.ndarray(size, np.uint8, buffer=region), region.descriptor
+            again = job.register(array)
+        del region
+        later = job.allocate(size)
+        array[:] = 1
+        job.put(stale, b"\7", offset=9, local_id=1)
+        with pytest.raises(photon.RefusedError):
+            job.wait_event()
+        job.put(again.descriptor, b"\2")
+        job.get(later.descriptor, array[-8:])
+        assert bytes(later) == bytes(size)
+    del job, later, again
+    gc.collect()
+    array[1] = 3
+    assert array.sum() == size - 8 + 1 + 2
+
+
+@pytest.mark.parametrize("is_allocated", [True, False])
+def test_an_array_that_holds_no_view_outlasts_the_release(is_allocated: bool) -> None:
+    output_of(*calling(use_an_array_after_its_region, is_allocated))
+
+
+def test_the_memory_of_a_released_region_goes_with_its_last_array(job: photon.Job) -> None:
+    memory = bytearray(8)
+    with job.register(memory) as region:
+        array = np.ndarray(8, np.uint8, buffer=region)
+    del region
+    assert not is_resizable(memory)
+    del array
+    assert is_resizable(memory)
+
+
 def test_a_finalize_ends_the_waits_of_other_threads(job: photon.Job) -> None:
     memory = bytearray(8)
     region = job.register(memory)

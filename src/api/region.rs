@@ -31,6 +31,7 @@ pub struct Region {
     memory: Memory,
     descriptor: RemoteRegion,
     backing: Backing,
+    is_revoked: bool,
     /// The ranks that it has been put to or got from.
     peers: Lock<FxHashSet<Rank>>,
 }
@@ -105,7 +106,7 @@ impl Region {
         let place = Remote { address: memory.address() as u64, key };
         let descriptor = RemoteRegion { rank: state.job.rank(), place, len: memory.len() as u64 };
         let state = ProcessLocal::new(state.clone());
-        Self { state, memory, descriptor, backing, peers: Lock::default() }
+        Self { state, memory, descriptor, backing, is_revoked: false, peers: Lock::default() }
     }
 
     /// How many bytes it has.
@@ -150,6 +151,17 @@ impl Region {
     /// Copies `from` to the bytes from `offset` on.
     pub fn write(&self, offset: usize, from: &[u8]) -> Result<()> {
         self.state.get().and(self.check_writable()).and_then(|()| self.memory.write(offset, from))
+    }
+
+    /// Ends the peers' access as a drop would, after the same waits, but keeps the memory until the
+    /// drop. It is for a region whose [pointer](Self::as_ptr) may still be in use.
+    pub fn revoke(&mut self) {
+        self.run_release(|state| {
+            if !state.has_left() {
+                self.end_access(state);
+            }
+        });
+        self.is_revoked = true;
     }
 
     /// The bytes in `range`, as this end of a transfer that `state` is about to post to `peer`.
@@ -204,16 +216,33 @@ impl Region {
             Backing::Buffer(buffer) if state.has_left() => return mem::forget(buffer.clone()),
             _ => {}
         }
+        self.end_access(state);
+        if let Backing::Pool = self.backing {
+            state.job.pool.free(self.descriptor.place, || ()).expect("only this frees it");
+        }
+    }
+
+    /// Waits for this rank's transfers that use it, and ends its registration if it still has one.
+    fn end_access(&self, state: &RankState) {
         let (job, registry, place) = (&state.job, state.registry.0, self.descriptor.place);
         self.peers.lock().iter().for_each(|&peer| job.wait_until_ended(peer));
         job.apply_arrivals();
-        let released = match self.backing {
-            Backing::Pool => job.pool.free(place, || ()),
-            _ if place.key == Key::NONE => Ok(()),
+        let ended = match self.backing {
+            _ if self.is_revoked || place.key == Key::NONE => Ok(()),
+            Backing::Pool => job.pool.revoke(place),
             Backing::Borrowed => registry.unregister(extent_of(&self.memory), true),
             Backing::Buffer(_) => registry.unregister_key(place.key, extent_of(&self.memory)),
         };
-        released.expect("only this ends the registration");
+        ended.expect("only this ends the registration");
+    }
+
+    /// Runs `release`, but never during a finalize.
+    fn run_release(&self, release: impl FnOnce(&RankState)) {
+        // It fails only in the child of a `fork`, where nothing else has the memory.
+        let _ = self.state.call(|state| {
+            without_unwinding(|| state.releasing(|| release(state)));
+            Ok(())
+        });
     }
 }
 
@@ -224,11 +253,7 @@ fn extent_of(memory: &Memory) -> Extent {
 
 impl Drop for Region {
     fn drop(&mut self) {
-        // In the child of a `fork`, nothing else has the memory.
-        let _ = self.state.call(|state| {
-            without_unwinding(|| state.releasing(|| self.release(state)));
-            Ok(())
-        });
+        self.run_release(|state| self.release(state));
     }
 }
 

@@ -55,6 +55,16 @@ impl Rank {
         interruptible(py, move || drop(job.wait_unused(region)))
     }
 
+    /// Waits until no transfer uses `region`, and then ends the peers' access to it. If there is no
+    /// job left, its end does that.
+    pub fn revoke(&self, py: Python<'_>, region: &mut photon::Region) -> PyResult<()> {
+        self.wait_unused(py, region)?;
+        if let Some(_job) = self.job.get(py) {
+            py.detach(|| region.revoke());
+        }
+        Ok(())
+    }
+
     /// Drops `region`. If a transfer is still using it after `patience`, that is put off until a
     /// later flush or barrier, so a peer that is stopped cannot hold up a Python destructor.
     pub fn release(&self, py: Python<'_>, mut region: photon::Region, patience: Duration) {

@@ -2,7 +2,9 @@
 
 use std::ffi::c_int;
 use std::ops::Deref;
-use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use pyo3::exceptions::PyBufferError;
@@ -67,11 +69,21 @@ impl Drop for HeldRegion {
 pub struct Region {
     shared: Slot<HeldRegion>,
     len: usize,
+    /// A consumer may use the pointer after releasing its view, for as long as it keeps this object.
+    /// `numpy.ndarray(buffer=...)` does.
+    has_exported: AtomicBool,
+    /// The memory of a region that was released after an export.
+    revoked: OnceLock<Arc<HeldRegion>>,
 }
 
 impl From<HeldRegion> for Region {
     fn from(shared: HeldRegion) -> Self {
-        Self { len: shared.len(), shared: Slot::new(shared) }
+        Self {
+            len: shared.len(),
+            shared: Slot::new(shared),
+            has_exported: AtomicBool::new(false),
+            revoked: OnceLock::new(),
+        }
     }
 }
 
@@ -99,15 +111,27 @@ impl Region {
 
     /// Waits for this rank's transfers that use it, refuses the peers any further access, and lets
     /// go of the memory. It raises BufferError while a view of it exists. A second call does nothing.
+    ///
+    /// If there has ever been a view, the memory is kept until this object is dropped, since an array
+    /// may still point to it.
     fn release(&self, py: Python<'_>) -> PyResult<()> {
         let Some(mut shared) = self.shared.take(py) else { return Ok(()) };
-        let waited = match Arc::get_mut(&mut shared) {
-            Some(HeldRegion { rank, region: Some(region), .. }) => rank.wait_unused(py, region),
+        let must_keep = self.has_exported.load(Relaxed);
+        let released = match Arc::get_mut(&mut shared) {
+            Some(HeldRegion { rank, region: Some(region), .. }) => match must_keep {
+                true => rank.revoke(py, region),
+                false => rank.wait_unused(py, region),
+            },
             _ => Err(PyBufferError::new_err(
                 "the region cannot be released while a view of it exists, or a call is using it",
             )),
         };
-        waited.inspect_err(|_| self.shared.put_back(py, shared))
+        match released {
+            Err(_) => self.shared.put_back(py, shared),
+            Ok(()) if must_keep => _ = self.revoked.set(shared),
+            Ok(()) => drop(shared),
+        }
+        released
     }
 
     unsafe fn __getbuffer__(
@@ -134,6 +158,7 @@ impl Region {
             }
             (*view).internal = Arc::into_raw(shared).cast_mut().cast();
         }
+        this.get().has_exported.store(true, Relaxed);
         Ok(())
     }
 

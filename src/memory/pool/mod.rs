@@ -54,11 +54,19 @@ struct Class {
     slabs: Box<[OnceLock<Key>]>,
 }
 
+/// An allocation that has a registration of its own.
+struct Separate {
+    part: Part,
+    key: Key,
+    /// The registration has ended, and only the memory is left.
+    is_revoked: bool,
+}
+
 /// What changes only under the lock.
 struct State {
     store: Store,
     /// The allocations that have a registration of their own, by address.
-    separate: BTreeMap<u64, (Part, Key)>,
+    separate: BTreeMap<u64, Separate>,
     separate_counts: SeparateCounts,
 }
 
@@ -146,7 +154,7 @@ impl Pool {
             Ok(at) => at,
             Err(error) => return (state.store.give_back(part), Err(error)).1,
         };
-        state.separate.insert(at.address, (part, at.key));
+        state.separate.insert(at.address, Separate { part, key: at.key, is_revoked: false });
         let counts = &mut state.separate_counts;
         counts.in_use += 1;
         counts.bytes += len as u64;
@@ -180,17 +188,31 @@ impl Pool {
     #[cold]
     fn free_separate(&self, Remote { address, key }: Remote) -> Result<(), Error> {
         let mut state = self.state.lock();
-        let is_ours = state.separate.get(&address).is_some_and(|&(_, ours)| ours == key);
-        let (part, _) = is_ours
+        let is_ours = state.separate.get(&address).is_some_and(|it| it.key == key);
+        let Separate { part, is_revoked, .. } = is_ours
             .then(|| state.separate.remove(&address))
             .flatten()
             .ok_or(Error::NotFromPool { address })?;
         state.separate_counts.in_use -= 1;
         state.separate_counts.bytes -= part.len as u64;
         drop(state);
-        self.registry.unregister_own(Extent::new(address, part.len as u64)?)?;
+        if !is_revoked {
+            self.registry.unregister_own(Extent::new(address, part.len as u64)?)?;
+        }
         self.state.lock().store.give_back(part);
         Ok(())
+    }
+
+    /// Ends the registration of what [`allocate_separate`](Self::allocate_separate) gave, and keeps
+    /// the memory until it is freed.
+    pub fn revoke(&self, Remote { address, key }: Remote) -> Result<(), Error> {
+        let mut state = self.state.lock();
+        let separate = state.separate.get_mut(&address).filter(|it| it.key == key);
+        let separate = separate.ok_or(Error::NotFromPool { address })?;
+        let extent = Extent::new(address, separate.part.len as u64)?;
+        separate.is_revoked = true;
+        drop(state);
+        self.registry.unregister_key(key, extent)
     }
 
     /// What is in use, at about this moment.
@@ -222,7 +244,8 @@ impl Drop for Pool {
             .lock()
             .separate
             .values()
-            .for_each(|(part, _)| unregister(part.address, part.len));
+            .filter(|it| !it.is_revoked)
+            .for_each(|it| unregister(it.part.address, it.part.len));
     }
 }
 
