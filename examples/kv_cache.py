@@ -111,7 +111,7 @@ class Client:
                     self.connection = server, photon.Window.from_bytes(await server.arecv())
                     print(f"connected over {server.transport}", flush=True)
                 return await attempt(*self.connection)
-            except ConnectionError as error:
+            except (ConnectionError, TimeoutError) as error:
                 print(f"trying again: {error}", flush=True)
                 self.connection = None
                 await asyncio.sleep(0.2)

@@ -1,9 +1,12 @@
 """The example, the benchmark and the programs in the guide."""
 
+import asyncio
 import re
+import runpy
 import signal
 import sys
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import pytest
 
@@ -19,19 +22,30 @@ def read_until(process: Process, words: str) -> None:
         pass
 
 
-def test_the_kv_cache_carries_on_after_its_server_restarts(transport: str) -> None:
+@pytest.mark.parametrize("ending", [signal.SIGKILL, signal.SIGINT], ids=["killed", "closed"])
+def test_the_kv_cache_carries_on_after_its_server_restarts(transport: str, ending: int) -> None:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     with started(*KV_CACHE, "serve", HOST, "0") as server:
         port = next_line(server).split()[-1]
         with started(*KV_CACHE, "use", HOST, port) as client:
             assert next_line(client) == f"connected over {transport}"
             assert next_line(client) == "0 hits, 300 misses, all right"
             assert next_line(client) == "300 hits, 0 misses, all right"
-            server.kill()
+            server.send_signal(ending)
+            assert server.wait(DEADLINE) == (0 if ending == signal.SIGINT else -ending)
             read_until(client, "refused")
             with started(*KV_CACHE, "serve", HOST, port):
                 read_until(client, f"connected over {transport}")
                 assert next_line(client) == "0 hits, 300 misses, all right"
                 assert next_line(client) == "300 hits, 0 misses, all right"
+
+
+def test_the_kv_client_tries_again_after_a_time_out(monkeypatch: pytest.MonkeyPatch) -> None:
+    connect = AsyncMock(side_effect=[photon.TimedOutError("out of reach"), EOFError])
+    monkeypatch.setattr(photon, "aconnect", connect)
+    client = runpy.run_path(str(KV_CACHE[1]))["Client"](HOST, 0, bytearray())
+    with pytest.raises(EOFError):
+        asyncio.run(client.fetch({}))
 
 
 def test_the_kv_server_outlives_a_client_that_sends_nonsense() -> None:

@@ -8,7 +8,7 @@ use std::time::Duration;
 use super::session::{Session, Token};
 use super::transfers::{Description, Mode, Outcome, TransferId};
 use super::{Connection, Endpoint, Error, Window};
-use crate::error::{self, Fault};
+use crate::error::{self, Fault, Refusal};
 use crate::memory::Remote;
 use crate::rma::{Access, Client, Handler, Piece, PieceMap, Pieces};
 use crate::transport::Local;
@@ -150,6 +150,10 @@ impl Session {
         Some(outcome.and_then(|outcome| match outcome {
             Outcome::Done => Ok(()),
             Outcome::Cancelled => Err(Error::Cancelled),
+            // The peer's goodbye may still be behind messages, so the connection is left to end then.
+            Outcome::Failed(Fault::Refused(Refusal::Closing)) => {
+                Err(self.obstacle().unwrap_or(Error::Ended(Fault::Left)))
+            }
             Outcome::Failed(Fault::Refused(refusal)) if !self.is_closing => {
                 Err(Error::Refused(refusal))
             }

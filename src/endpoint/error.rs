@@ -86,5 +86,6 @@ fn explain_refusal(refusal: Refusal) -> &'static str {
         Refusal::OutOfRange => "the range is outside the window",
         Refusal::Protected => "the window lacks that right, or the memory is protected",
         Refusal::Unpinnable => "the local range cannot be pinned",
+        Refusal::Closing => "the peer is closing the connection",
     }
 }

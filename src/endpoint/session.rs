@@ -156,7 +156,7 @@ impl Handler for Session {
         right: Right,
     ) -> Result<Region, Refusal> {
         if self.is_closing {
-            Err(Refusal::StaleKey)
+            Err(Refusal::Closing)
         } else {
             self.windows.open(fingerprint, address, len, right)
         }

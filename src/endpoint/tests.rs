@@ -87,6 +87,26 @@ fn a_window_allows_only_its_rights_and_only_until_it_is_revoked() {
 }
 
 #[test]
+fn an_access_that_meets_a_close_finds_the_connection_ended() {
+    // The longer one goes as pieces.
+    const LENS: [usize; 2] = [8, 2 << 20];
+    with_pair(|client, server| {
+        let (ours, theirs) = (Arena::new(LENS[1]), Arena::new(LENS[1]));
+        let window = server.lend(theirs.part(0, LENS[1]), Permission { read: true, write: true });
+        let window = window.unwrap();
+        // This is a close whose goodbye has yet to arrive.
+        server.lock().session.is_closing = true;
+        for part in LENS.map(|len| ours.part(0, len)) {
+            for local in [Local::Get(part), Local::Put(part.as_source())] {
+                assert_eq!(client.transfer(local, window, 0), Err(Error::Ended(Fault::Left)));
+            }
+        }
+        server.lock().session.is_closing = false;
+        server.close().unwrap();
+    });
+}
+
+#[test]
 fn a_panic_during_a_send_ends_the_connection_and_never_sends_twice() {
     for layer in [Layer::Endpoint, Layer::Rma] {
         with_pair(move |client, server| {

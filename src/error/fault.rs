@@ -170,12 +170,15 @@ pub enum Refusal {
     /// The adapter cannot use the local range, so the transfer must go in frames.
     #[error("the local range cannot be pinned")]
     Unpinnable,
+    /// The owner has begun to close its endpoint, and its goodbye is on the way.
+    #[error("it is closing the connection")]
+    Closing,
 }
 
 impl Refusal {
     /// The refusal that a peer reported as `code`.
     pub fn from_code(code: u8) -> Option<Self> {
-        [Self::StaleKey, Self::OutOfRange, Self::Protected]
+        [Self::StaleKey, Self::OutOfRange, Self::Protected, Self::Closing]
             .into_iter()
             .find(|&refusal| refusal as u8 == code)
     }
