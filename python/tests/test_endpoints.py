@@ -1,6 +1,7 @@
 """Messages, windows and transfers, by the calls that block."""
 
 import array
+import contextlib
 import ctypes
 import mmap
 import os
@@ -151,6 +152,26 @@ def test_a_posted_transfer_is_tested_waited_for_and_cancelled() -> None:
         assert (kept, cancelled) == (pattern(100), bytes(100))
         with pytest.raises(photon.TransferCancelledError):
             second.wait()
+
+
+def test_the_counters_follow_the_traffic(pair: Pair) -> None:
+    server, client = pair
+    client.read(lend(pair, pattern(5000)), bytearray(5000))
+    counters = client.counters()
+    assert (counters["posted"], counters["taken"], counters["live"]) == (1, 1, 0)
+    assert counters["received"] >= 5000 > server.counters()["received"]
+
+
+def test_reads_that_meet_a_close_are_not_refused(every_pair: Pair) -> None:
+    server, client = every_pair
+    window, into = lend(every_pair, bytes(8 << 20)), bytearray(8 << 20)
+    reads = [client.post_read(window, into) for _ in range(64)]
+    server.close()
+    for read in reads:
+        with contextlib.suppress(photon.DisconnectedError):
+            read.wait(DEADLINE)
+    with pytest.raises(photon.DisconnectedError):
+        client.read(window, into)
 
 
 def test_options_reach_the_connection() -> None:

@@ -52,7 +52,10 @@ def test_the_waits_of_endpoints() -> None:
             while True:
                 client.send(bytes(1 << 20), 0)
         press_ctrl_c_during(lambda: client.send(bytes(1 << 20)))
+        lent = bytearray(8)
+        client.lend(lent)
         press_ctrl_c_during(client.close)
+        assert is_resizable(lent)
 
 
 def interrupt_a_rank() -> None:

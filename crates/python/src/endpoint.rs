@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 
 use photon::{Buffer, ErrorKind, Interest, Piece, RemoteWindow, Rights};
 use pyo3::prelude::*;
-use pyo3::types::{PyBytes, PyTuple};
+use pyo3::types::{IntoPyDict, PyBytes, PyDict, PyTuple};
 
 use crate::arguments::{Int, Pieces, Seconds, int, span};
 use crate::buffer::{Export, Readable, Writable, to_bytes};
@@ -278,6 +278,12 @@ impl Endpoint {
         in_slices(py, timeout.map(|it| it.0), |slice| inner.wait_disconnect(slice))?.or_raise(py)
     }
 
+    /// What has passed through it, and what is waiting, by name.
+    fn counters<'py>(&self, py: Python<'py>) -> PyResult<Bound<'py, PyDict>> {
+        let inner = self.open(py)?;
+        py.detach(|| inner.counters()).or_raise(py)?.by_name().into_py_dict(py)
+    }
+
     /// A descriptor that is readable while `recv` would not wait. Do not read or close it.
     fn fileno(&self, py: Python<'_>) -> PyResult<RawFd> {
         Ok(self.open(py)?.fd(Interest::RECEIVE).or_raise(py)?.as_raw_fd())
@@ -300,16 +306,19 @@ impl Endpoint {
     }
 
     /// Delivers what was sent, ends the connection and revokes its windows. Calls that are waiting
-    /// fail, and so do later ones. A second `close` does nothing.
+    /// fail, and so do later ones. A second `close` is harmless.
     ///
     /// It raises UndeliveredError if messages were lost. It is no error that the peer has gone.
     fn close(&self, py: Python<'_>) -> PyResult<()> {
-        let Some(inner) = self.inner.take(py) else { return Ok(()) };
-        let closed = on_helper_thread(py, move || inner.close())?;
+        let closed = match self.inner.take(py) {
+            Some(inner) => on_helper_thread(py, move || inner.close()),
+            None => Ok(Ok(())),
+        };
+        // The buffers are let go even if a signal has ended the wait.
         let loans = mem::take(&mut *lock(py, &self.loans));
         drop(loans);
         self._poll_transfers(py);
-        match closed {
+        match closed? {
             // The child of a fork has nothing to close.
             Err(error) if error.kind() == ErrorKind::Unavailable => Ok(()),
             closed => closed.or_raise(py),
