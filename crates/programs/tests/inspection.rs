@@ -3,7 +3,7 @@
 #[expect(dead_code, reason = "the launcher's own tests use the rest")]
 mod launcher_support;
 
-use std::io::{self, ErrorKind};
+use std::io::{self, ErrorKind, Write};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::os::unix::process::CommandExt;
@@ -110,9 +110,11 @@ fn caller(name: &str) -> UnixDatagram {
     socket
 }
 
-fn can_change_user() -> bool {
-    assert!(geteuid().is_root() || env::var_os("CI").is_none(), "CI must run this as root");
-    geteuid().is_root()
+/// Says that a test is skipped, which in CI is a failure.
+fn skip(test: &str, reason: &str) {
+    assert!(env::var_os("CI").is_none(), "CI may not skip {test}, but {reason}");
+    // The harness would hide what `eprintln!` prints in a test that passes.
+    let _ = writeln!(io::stderr(), "skipped {test}: {reason}");
 }
 
 /// Under the launcher, this is a rank of a [`Pair`] instead.
@@ -201,8 +203,8 @@ fn callers_that_send_nonsense_or_never_read_hold_nothing_up() {
 
 #[test]
 fn another_user_gets_no_answer() {
-    if !can_change_user() {
-        return;
+    if !geteuid().is_root() {
+        return skip("another_user_gets_no_answer", "only root can become another user");
     }
     let pair = Pair::start();
     let (address, stranger, owner) = (pair.address_of(1), caller("stranger"), caller("owner"));
