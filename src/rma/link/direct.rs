@@ -98,8 +98,9 @@ impl<T: Token> Link<T> {
         operation: Operation<'_>,
         token: F,
     ) -> Result<bool, F> {
-        let is_next = !(self.has_backlog() || self.has_unapplied_frames() || self.discards_outputs)
-            && !self.channel.costs().has_direct_setup
+        let must_wait = self.has_backlog() || self.has_unapplied_frames();
+        let is_general = self.discards_outputs || self.channel.costs().has_direct_setup;
+        let is_next = !(must_wait || is_general)
             && self.reserve(1).is_ok()
             // The bytes of a packed put are about to be copied.
             && (operation.access.as_transfer().is_some() || check_pages(operation.access).is_ok());
