@@ -172,8 +172,10 @@ impl Job {
                 return None;
             }
             let own = failures.failed_flush.filter(|&(failed, _)| number <= failed);
-            // The error events of this rank's own queue are those of its collectives.
-            let reports = flush.reports_earlier_failures && rank != self.rank;
+            // This rank's own queue also has the error events of its collectives.
+            let is_of_access =
+                rank != self.rank || matches!(failures.unreported, Some(Fault::Refused(_)));
+            let reports = flush.reports_earlier_failures && is_of_access;
             let earlier = if reports { failures.report().err() } else { None };
             let fault = own.map(|(_, fault)| fault).or(earlier);
             flush.failure = flush.failure.or(fault.map(|fault| (rank, fault)));

@@ -166,6 +166,15 @@ CASE(flush_reports_a_refused_put_once, EXACTLY(2), .transports = "shm,tcp", .may
     check_put_round(ring);
 }
 
+CASE(flush_reports_a_refused_get_from_the_own_rank, EXACTLY(1), .may_print = true) {
+    ring = start_ring(MEDIUM);
+    unregister_range(ring.source);
+    GET(my_rank, ring.target, ring.source, 1, 0, NO_RCE);
+    FAILS(photon_flush(my_rank));
+    OK(photon_flush(my_rank));
+    expect_failed_operation(PHOTON_OK, 1, my_rank);
+}
+
 CASE(peer_that_left_with_everything_fails_no_flush, EXACTLY(2)) {
     ring = start_ring(PUTS * SMALL);
     if (my_rank == TARGET) {
