@@ -186,23 +186,37 @@ impl<'a> Destination<'a> {
     /// Like [`copy_from`](Self::copy_from) for separate ranges, but past the caches where the
     /// processor can. A reader far away gets the bytes sooner from memory than from our cache.
     pub fn stream_from(self, source: Source<'_>) {
+        Self::stream_each([(self, source)]);
+    }
+
+    /// [`stream_from`](Self::stream_from) for several `copies`, which then share one fence. That waits
+    /// for the cache misses of a destination's ends, unless they are aligned.
+    #[inline]
+    pub fn stream_each<'b>(copies: impl IntoIterator<Item = (Self, Source<'b>)>) {
+        copies.into_iter().for_each(|(to, from)| to.stream_unfenced(from));
+        // SAFETY: every such processor has it. It puts those stores in order with later ones.
+        #[cfg(target_arch = "x86_64")]
+        unsafe {
+            std::arch::x86_64::_mm_sfence()
+        };
+    }
+
+    fn stream_unfenced(self, source: Source<'_>) {
         #[cfg(target_arch = "x86_64")]
         if self.len() == source.len && source.len >= LINE {
-            use std::arch::x86_64::{__m128i, _mm_sfence, _mm_stream_si128};
+            use std::arch::x86_64::{__m128i, _mm_stream_si128};
             let (head, aligned) = source.split(self.0.address.wrapping_neg() % LINE);
             let (lines, rest) = aligned.split(aligned.len - aligned.len % LINE);
             self.part(0, head.len).copy_from(head);
             let from = ptr::with_exposed_provenance::<[__m128i; 4]>(lines.address);
             let to = ptr::with_exposed_provenance_mut::<__m128i>(self.0.address + head.len);
-            // SAFETY: the constructors vouch for both ranges, and `to` is aligned. The fence puts
-            // these stores in order with later ones.
+            // SAFETY: the constructors vouch for both ranges, and `to` is aligned. The caller fences.
             unsafe {
                 for line in 0..lines.len / LINE {
                     for (index, part) in (4 * line..).zip(from.add(line).read_unaligned()) {
                         _mm_stream_si128(to.add(index), part);
                     }
                 }
-                _mm_sfence();
             }
             return self.part(head.len + lines.len, rest.len).copy_from(rest);
         }

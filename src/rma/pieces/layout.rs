@@ -23,9 +23,10 @@ const LONG_STREAM: usize = 1 << 20;
 /// them, which saves reading each line before it is overwritten.
 const SHORTEST_UNCACHED_STREAM: usize = 16 << 20;
 
-/// A piece of this length repays a prefetch of its first [`LINES_AHEAD`], or a fence after it.
+/// A piece of this length repays a prefetch of its first [`LINES_AHEAD`], or storing it past the caches.
 const LONG_PIECE: usize = 2 << 10;
 const LINES_AHEAD: usize = 4;
+const LINE: usize = 64;
 
 /// The most pieces in a list. A target holds [`Entry`]s for no more than these, for each peer.
 pub const MOST_PIECES: usize = 1 << 20;
@@ -146,13 +147,18 @@ impl Layout {
         Rows { layout: self, range, index, next_whole: 0, wholes: 0 }
     }
 
+    /// Whether it is a list of such pieces, each of which is a row of its own.
+    fn has_long_pieces(&self) -> bool {
+        self.block == 0 && self.mean_piece() >= LONG_PIECE
+    }
+
     /// Asks for the first lines of the long pieces in a `range` of the stream. The processor cannot
     /// foresee where a piece starts, and this way the misses of its page tables and caches overlap.
     fn prefetch_starts(&self, extent: Source<'_>, range: Range<usize>) {
-        if self.block == 0 && self.len >= LONG_STREAM && self.mean_piece() >= LONG_PIECE {
+        if self.has_long_pieces() && self.len >= LONG_STREAM {
             for row in self.rows(range) {
                 let start = extent.address() + row.start;
-                (0..LINES_AHEAD).for_each(|line| prefetch(start + 64 * line));
+                (0..LINES_AHEAD).for_each(|line| prefetch(start + LINE * line));
             }
         }
     }
@@ -169,13 +175,19 @@ impl Layout {
 
     /// Stores `packed` as the stream from this `offset` on.
     pub fn scatter(&self, extent: Destination<'_>, offset: usize, packed: Source<'_>) {
-        let is_uncached = self.len >= SHORTEST_UNCACHED_STREAM;
-        let mut at = 0;
-        for row in self.rows(offset..offset + packed.len()) {
-            match is_uncached && row.count == 1 && row.size >= LONG_PIECE {
-                true => extent.part(row.start, row.size).stream_from(packed.part(at, row.size)),
-                false => copy_row((extent, row), (packed, row.packed(at))),
-            }
+        let (range, mut at) = (offset..offset + packed.len(), 0);
+        if self.has_long_pieces() && self.len >= SHORTEST_UNCACHED_STREAM {
+            // Ends that fill only part of a line are stored through the caches.
+            let ends = self.rows(range.clone()).flat_map(|row| [row.start, row.start + row.size]);
+            let ends = ends.map(|end| extent.as_source().address() + end);
+            ends.filter(|end| !end.is_multiple_of(LINE)).for_each(prefetch);
+            return Destination::stream_each(self.rows(range).map(|row| {
+                at += row.size;
+                (extent.part(row.start, row.size), packed.part(at - row.size, row.size))
+            }));
+        }
+        for row in self.rows(range) {
+            copy_row((extent, row), (packed, row.packed(at)));
             at += row.len();
         }
     }
