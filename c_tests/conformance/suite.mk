@@ -46,7 +46,8 @@ CONFORMANCE := $(BUILD)/conformance --jobs 2 $(CONFORMANCE_FLAGS)
 .PHONY: test-conformance test-failures test-verbs test-fabric test-rdma-whole soak memcheck
 test-conformance: $(BUILD)/conformance $(STAGED)
 	$(CONFORMANCE) --transport shm --ranks 1,2,3,8
-	$(CONFORMANCE) --transport shm --ranks 2,3 --deny-cross-memory
+	$(CONFORMANCE) --transport shm --ranks 2 --jobs 1 fast_path/
+	$(CONFORMANCE) --transport shm --ranks 3,2 --once --deny-cross-memory
 	$(CONFORMANCE) --transport tcp --ranks 1,2,3,8
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --scale 4
 	$(CONFORMANCE) --transport shm,tcp --ranks 8 --hosts 4 --jobs 1 networks/

@@ -60,8 +60,9 @@ static size_t run_rounds(struct ring whole, size_t count) {
     return disturbed;
 }
 
+/* It must be the runner's only job, since a second would take its processors. */
 CASE(conversation_and_bursts_need_no_system_call_and_no_allocation, EXACTLY(2),
-     .transports = "shm") {
+     .transports = "shm", .only_by_name = true) {
     enum { WARM_UP = 600, ROUNDS = 30000, QUEUES = 8 };
     struct ring whole = start_ring(KIB);
     watch_calls(count_call);
