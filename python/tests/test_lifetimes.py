@@ -121,7 +121,8 @@ def use_an_array_after_its_region(is_allocated: bool) -> None:
         del region
         later = job.allocate(size)
         array[:] = 1
-        job.put(stale, b"\7", offset=9, local_id=1)
+        with pytest.raises(photon.RefusedError):
+            job.put(stale, b"\7", offset=9, local_id=1)
         with pytest.raises(photon.RefusedError):
             job.wait_event()
         job.put(again.descriptor, b"\2")
