@@ -192,12 +192,13 @@ impl Stream {
     /// acknowledged nothing for `timeout`.
     pub fn is_silent(&self, timeout: Duration) -> bool {
         let (info, _) = self.info();
-        (info.tcpi_probes > 1 || info.tcpi_retransmits > 1) && self.silent_for() > timeout
+        (info.tcpi_probes > 1 || info.tcpi_retransmits > 1)
+            && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout
     }
 
-    /// How long ago the other host last acknowledged anything.
-    pub fn silent_for(&self) -> Duration {
-        Duration::from_millis(self.info().0.tcpi_last_ack_recv.into())
+    /// How many bytes the other host has acknowledged.
+    pub fn delivered(&self) -> u64 {
+        self.info().0.tcpi_bytes_acked
     }
 
     /// If the network is losing what we send, how many bytes it has delivered so far. A peer that

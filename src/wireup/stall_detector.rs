@@ -6,13 +6,22 @@
 use std::io;
 use std::time::{Duration, Instant};
 
+use super::message::Message;
 use super::negotiation::{Negotiation, Role};
 use crate::error::PathCause;
 use crate::sys::stream::Stream;
 
-/// Remembers, from one look at a data socket to the next, since when it has been stuck.
+/// Remembers a stall from one look at a data socket to the next.
 #[derive(Default)]
-pub struct StallDetector(Option<(u64, Instant)>);
+pub struct StallDetector(Option<Stall>);
+
+struct Stall {
+    /// How many bytes the data socket had delivered when it got stuck.
+    position: u64,
+    since: Instant,
+    /// How many the control socket had delivered when we sent a probe over it.
+    probed_at: Option<u64>,
+}
 
 impl StallDetector {
     /// Turns the kernel's time-out off, and sets up keepalive probes.
@@ -42,14 +51,21 @@ impl StallDetector {
             return socket.is_silent(timeout).then_some(PathCause::Silent);
         }
         self.0 = socket.stalled_at().map(|position| {
-            self.0.filter(|&(earlier, _)| earlier == position).unwrap_or((position, now))
+            let earlier = self.0.take().filter(|it| it.position == position);
+            earlier.unwrap_or(Stall { position, since: now, probed_at: None })
         });
-        self.0.filter(|&(_, since)| now - since >= timeout)?;
-        // The control socket is probed at least once a second if the timeout is that short.
-        let is_host_silent =
-            control.socket.stream().silent_for() >= timeout.max(Duration::from_millis(1500));
-        Some(match socket.is_losing_long_packets() {
-            _ if is_host_silent => PathCause::Silent,
+        let stall = self.0.as_mut().filter(|it| now - it.since >= timeout / 2)?;
+        // Packets from the other host show nothing, since a path can fail in one direction. Only
+        // its acknowledgement of a short probe shows that it hears us. A probe that was sent any
+        // earlier could make the kernel end the control socket before the timeout.
+        let delivered = control.socket.stream().delivered();
+        let Some(probed_at) = stall.probed_at else {
+            control.send_or_ignore(&Message::Doorbell);
+            stall.probed_at = Some(delivered);
+            return None;
+        };
+        (now - stall.since >= timeout).then(|| match socket.is_losing_long_packets() {
+            _ if delivered == probed_at => PathCause::Silent,
             true => PathCause::BlackHole,
             false => PathCause::NoAnswer,
         })

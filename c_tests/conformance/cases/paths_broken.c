@@ -123,6 +123,29 @@ CASE(outage_longer_than_the_timeout_is_not_final, ON_TWO_HOSTS) {
     check_connects_afresh(ring);
 }
 
+/* Rank 1 still reaches rank 0, and keeps repeating the last message of its call, because it never
+ * sees that acknowledged. Those packets do not show that it hears anything. */
+CASE(outage_in_one_direction_is_not_blamed_on_the_mtu, ON_TWO_HOSTS) {
+    join_hosts();
+    double timeout = set_timeout(my_rank == 0 ? 2 : 60);
+    struct ring ring = start_ring(LARGE);
+    if (my_rank == 1) {
+        filter_input("tcp flags == ack meta length < 64 drop");
+        struct ring small = ring_slice(ring, 0, SMALL);
+        PUT(0, small.source, small.next_target, 1, 0, NO_RCE);
+        expect_local(1);
+        filter_input("drop");
+    }
+    barrier();
+    if (my_rank == 0)
+        check_put_fails_between(ring, timeout / 4, 2 * timeout, "stopped answering");
+    barrier();
+    clear_filter();
+    barrier();
+    CHECK(my_rank == 1 || put_arrives(ring));
+    check_connects_afresh(ring);
+}
+
 CASE(reset_by_a_firewall_is_no_death, ON_TWO_HOSTS) {
     join_hosts();
     struct ring ring = start_ring(LARGE);
