@@ -14,6 +14,7 @@ pub mod dl;
 pub mod environment;
 pub mod fd;
 pub mod gate;
+pub mod gather;
 pub mod heap;
 pub mod host;
 pub mod interfaces;

@@ -77,6 +77,19 @@ pub fn prefetch(_address: usize) {
     }
 }
 
+/// [`prefetch`] into the second-level cache, which can have more misses outstanding than the first.
+#[inline(always)]
+pub fn prefetch_to_outer_cache(_address: usize) {
+    // SAFETY: a prefetch never faults, and changes nothing that a program can see.
+    #[cfg(not(miri))]
+    unsafe {
+        #[cfg(target_arch = "x86_64")]
+        std::arch::asm!("prefetcht1 [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+        #[cfg(target_arch = "aarch64")]
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nostack, readonly, preserves_flags));
+    }
+}
+
 /// Hints that the cache line at `_address` is about to be written.
 #[inline(always)]
 pub fn prefetch_for_writing(_address: usize) {

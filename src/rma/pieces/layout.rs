@@ -12,6 +12,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 use crate::error::{BadPieces, Refusal};
 use crate::memory::{Right, accessible};
 use crate::sys::bytes::{Destination, Source};
+use crate::sys::gather::gather_long;
 use crate::sys::rows::{Row, copy_row};
 use crate::sys::sync::prefetch;
 use crate::transport::MOST_BODY_PARTS;
@@ -23,9 +24,8 @@ const LONG_STREAM: usize = 1 << 20;
 /// them, which saves reading each line before it is overwritten.
 const SHORTEST_UNCACHED_STREAM: usize = 16 << 20;
 
-/// A piece of this length repays a prefetch of its first [`LINES_AHEAD`], or storing it past the caches.
+/// A piece of this length repays prefetching it, or storing it past the caches.
 const LONG_PIECE: usize = 2 << 10;
-const LINES_AHEAD: usize = 4;
 const LINE: usize = 64;
 
 /// The most pieces in a list. A target holds [`Entry`]s for no more than these, for each peer.
@@ -152,20 +152,12 @@ impl Layout {
         self.block == 0 && self.mean_piece() >= LONG_PIECE
     }
 
-    /// Asks for the first lines of the long pieces in a `range` of the stream. The processor cannot
-    /// foresee where a piece starts, and this way the misses of its page tables and caches overlap.
-    fn prefetch_starts(&self, extent: Source<'_>, range: Range<usize>) {
-        if self.has_long_pieces() && self.len >= LONG_STREAM {
-            for row in self.rows(range) {
-                let start = extent.address() + row.start;
-                (0..LINES_AHEAD).for_each(|line| prefetch(start + LINE * line));
-            }
-        }
-    }
-
     /// Fills `packed` with the stream from this `offset` on.
     pub fn gather(&self, extent: Source<'_>, offset: usize, packed: Destination<'_>) {
-        self.prefetch_starts(extent, offset..offset + packed.len());
+        if self.has_long_pieces() && self.len >= LONG_STREAM {
+            let rest = self.rows(offset..self.len).map(|row| extent.part(row.start, row.size));
+            return gather_long(packed, rest);
+        }
         let mut at = 0;
         for row in self.rows(offset..offset + packed.len()) {
             copy_row((packed, row.packed(at)), (extent, row));
