@@ -11,6 +11,7 @@ import concurrent.futures
 import contextlib
 import os
 import threading
+import time
 import weakref
 from collections.abc import Callable, Iterator
 from functools import partial
@@ -26,6 +27,9 @@ T = TypeVar("T")
 
 # No descriptor tells of the last other rank's end, so a wait for an event looks for that so often.
 _SECONDS_BETWEEN_CHECKS = 1.0
+
+# A task polls for a transfer until nothing has moved for so long, as a blocking call does.
+_SECONDS_OF_POLLING = 0.0005
 
 
 class _Watcher:
@@ -153,13 +157,36 @@ async def awrite(
     await finish(endpoint.post_write(window, source, pieces, offset=offset))
 
 
+async def _poll_between_turns(transfer: Transfer, endpoint: Endpoint) -> None:
+    """Does the endpoint's work in the loop, until the transfer ends or stalls or the loop is busy.
+
+    The loop has a processor already. The library's thread would have to be woken, and is often
+    given the very processor on which a peer of this host is working.
+    """
+    moved_at = time.monotonic()
+    try:
+        while time.monotonic() - moved_at < _SECONDS_OF_POLLING:
+            has_moved = endpoint._progress()
+            if transfer.test():
+                return
+            moved_at = time.monotonic() if has_moved else moved_at
+            await asyncio.sleep(0)
+    finally:
+        endpoint._hand_over()
+
+
 async def finish(transfer: Transfer) -> None:
     """Waits for a transfer's end, and cancels it if the wait ends in any other way."""
     try:
+        endpoint = transfer._endpoint
+        watcher = _watcher(endpoint, "transfer")
+        if not (watcher.turn.locked() or transfer.test()):
+            async with watcher.turn:
+                await _poll_between_turns(transfer, endpoint)
         if not transfer.test():
-            endpoint, ended = transfer._endpoint, asyncio.get_running_loop().create_future()
+            ended = asyncio.get_running_loop().create_future()
             transfer._call_at_end(partial(_resolve_from_any_thread, ended, threading.get_ident()))
-            with _watcher(endpoint, "transfer").calling(endpoint._poll_transfers):
+            with watcher.calling(endpoint._poll_transfers):
                 await ended
             transfer.test()
     finally:

@@ -182,6 +182,24 @@ impl Endpoint {
         inside_call(|| inner.fd(interest)).map_err(Error::of_endpoint)
     }
 
+    /// Does the work that is ready on this thread, and says whether there was any.
+    ///
+    /// No program needs to call it. An event loop that has nothing else to do can, to spare a
+    /// transfer the wake-ups of the library's thread, which stands by until a few milliseconds after
+    /// the last call or until [`hand_over`](Self::hand_over).
+    pub fn progress(&self) -> Result<bool> {
+        self.call(|it| Ok(it.progress()))
+    }
+
+    /// Leaves the work to the library's thread again at once, after calls of
+    /// [`progress`](Self::progress).
+    pub fn hand_over(&self) -> Result<()> {
+        self.call(|it| {
+            it.hand_over();
+            Ok(())
+        })
+    }
+
     /// Lends a [`Buffer`], or something like a `Vec<u8>` that makes one, to the peer and to nobody
     /// else. The window keeps the buffer until it is dropped.
     pub fn lend(&self, buffer: impl Into<Buffer>, rights: Rights) -> Result<Window> {

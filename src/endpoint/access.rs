@@ -10,7 +10,7 @@ use super::transfers::{Description, Mode, Outcome, TransferId};
 use super::{Connection, Endpoint, Error, Window};
 use crate::error::{self, Fault, Refusal};
 use crate::memory::Remote;
-use crate::rma::{Access, Client, Handler, Piece, PieceMap, Pieces};
+use crate::rma::{Access, Handler, Piece, PieceMap, Pieces};
 use crate::transport::Local;
 
 /// The link moves a plain put or get for as long as its channel has room, and the endpoint's other
@@ -95,7 +95,7 @@ impl Endpoint {
     pub fn post(&self, request: &Request) -> Result<TransferId, Error> {
         let id = self.lock().begin(request, Mode::Posted)?;
         if request.len >= WORTH_WAKING {
-            self.endpoints().worker().wakeup().hand_over();
+            self.hand_over();
         }
         Ok(id)
     }

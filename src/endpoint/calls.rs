@@ -64,6 +64,23 @@ impl Endpoint {
         &self.logger
     }
 
+    /// Polls as a wait does, and says whether anything moved. The progress thread stands by meanwhile.
+    pub fn progress(&self) -> bool {
+        let worker = self.endpoints().worker();
+        worker.note_polling();
+        let has_moved = self.endpoints().progress();
+        if !has_moved {
+            // The caller does other things between polls, so a yield costs it little.
+            worker.crowding.yield_now();
+        }
+        has_moved
+    }
+
+    /// Has the progress thread take over from a program that stops polling.
+    pub fn hand_over(&self) {
+        self.endpoints().worker().wakeup().hand_over();
+    }
+
     pub(super) fn endpoints(&self) -> &Endpoints {
         &self.context.0
     }
@@ -108,7 +125,7 @@ impl Endpoint {
         let outcome = self.poll_for(timeout, attempt);
         // The program may now sleep on a descriptor, which only the progress thread can then raise.
         if self.descriptors.are_in_use() {
-            self.endpoints().worker().wakeup().hand_over();
+            self.hand_over();
         }
         outcome
     }

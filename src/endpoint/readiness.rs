@@ -8,7 +8,7 @@ use bitflags::bitflags;
 use super::session::Session;
 use super::{Endpoint, Error};
 use crate::error;
-use crate::rma::{Client, ReadyFd};
+use crate::rma::ReadyFd;
 
 bitflags! {
     /// What makes an endpoint's descriptor readable. The end of the connection always does.
@@ -48,7 +48,7 @@ impl Endpoint {
             self.lock().session.descriptors.push((interest, made.clone()));
             made
         });
-        self.endpoints().worker().wakeup().hand_over();
+        self.hand_over();
         Ok(fd.as_fd())
     }
 }

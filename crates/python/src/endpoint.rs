@@ -298,6 +298,16 @@ impl Endpoint {
         duplicate(self.open(py)?.fd(interest).or_raise(py)?)
     }
 
+    /// Polls once, and says whether anything moved. Nothing does once it is closed.
+    fn _progress(&self, py: Python<'_>) -> bool {
+        self.open(py).is_ok_and(|inner| py.detach(|| inner.progress()).unwrap_or(false))
+    }
+
+    /// Ends a run of `_progress`.
+    fn _hand_over(&self, py: Python<'_>) {
+        _ = self.open(py).map(|inner| py.detach(|| inner.hand_over()));
+    }
+
     /// Notes the end of each posted transfer that has ended.
     fn _poll_transfers(&self, py: Python<'_>) {
         let transfers = lock(py, &self.transfers).clone();
