@@ -37,6 +37,8 @@ enum Glance {
     Id(Rank, u64),
     /// No peer has anything.
     Nothing,
+    /// No peer has anything, unless a device or the kernel says so.
+    Unpolled,
     /// It takes a search to tell.
     Unknown,
 }
@@ -79,16 +81,20 @@ impl Job {
             match self.glance::<true>(None) {
                 Glance::Id(peer, id) => return report(plain(true, peer, id)),
                 Glance::Nothing => {}
-                Glance::Unknown => {
+                Glance::Unpolled | Glance::Unknown => {
                     if let Some((peer, completion)) = self.search_local() {
                         return report(Some(Event { is_local: true, peer, completion }));
                     }
                 }
             }
         }
-        match if queues.remote { self.glance::<false>(sender) } else { Glance::Nothing } {
+        let mut glance = if queues.remote { self.glance::<false>(sender) } else { Glance::Nothing };
+        if let Glance::Unpolled = glance {
+            glance = self.poll_and_glance(sender);
+        }
+        match glance {
             Glance::Id(peer, id) => report(plain(false, peer, id)),
-            Glance::Nothing => report(None),
+            Glance::Nothing | Glance::Unpolled => report(None),
             Glance::Unknown => {
                 let found = self.search_remote(sender);
                 report(found.map(|(peer, completion)| Event { is_local: false, peer, completion }))
@@ -133,10 +139,17 @@ impl Job {
     /// The peer whose turn it is has nothing.
     #[inline(always)]
     fn glance_elsewhere(&self, has_other_peers: bool) -> Glance {
-        let is_idle = !has_other_peers
-            && self.worker.has_nothing_to_gather()
-            && !self.shared.stimulus.is_raised();
-        if is_idle { Glance::Nothing } else { Glance::Unknown }
+        match () {
+            () if has_other_peers || self.shared.stimulus.is_raised() => Glance::Unknown,
+            () if self.worker.has_nothing_to_gather() => Glance::Nothing,
+            () => Glance::Unpolled,
+        }
+    }
+
+    /// Polls the transports, and looks for a remote event if they have had anything.
+    #[inline(never)]
+    fn poll_and_glance(&self, sender: Option<Rank>) -> Glance {
+        if self.worker.gather_ready() { self.glance::<false>(sender) } else { Glance::Nothing }
     }
 
     /// Takes in the puts that have come from `peer`, and takes the first one's id.

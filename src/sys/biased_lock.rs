@@ -15,7 +15,6 @@ use lock_api::RawMutex;
 
 use super::checkers::sanitizers;
 use super::lock::{RawLock, wait_until};
-use super::sync::rarely;
 use super::thread_slot::{self, ThreadSlot};
 use super::{membarrier, thread};
 
@@ -75,7 +74,7 @@ impl<T> BiasedLock<T> {
     pub fn lock(&self) -> BiasedGuard<'_, T> {
         let slot = self.enter_as_owner();
         if slot.is_none() {
-            rarely(self).lock_raw();
+            self.lock_raw();
         }
         BiasedGuard { lock: self, slot, stays_on_thread: PhantomData }
     }
@@ -120,7 +119,7 @@ impl<T> BiasedLock<T> {
     fn enter_as_owner(&self) -> Option<&'static ThreadSlot> {
         let slot = self.owner();
         if !slot.is_own() || slot.entered_lock.load(Relaxed) != 0 {
-            return rarely(None);
+            return None;
         }
         slot.entered_lock.store(ptr::from_ref(self).addr(), Relaxed);
         // A revocation makes a real fence of this: either it sees us inside, or we see it.
@@ -132,10 +131,24 @@ impl<T> BiasedLock<T> {
         None
     }
 
+    #[cold]
     #[inline(never)]
     fn lock_raw(&self) {
         self.raw.lock();
         // SAFETY: we have just taken `raw`.
+        unsafe {
+            if self.has_owner() || (*self.history.get()).revoked.is_some() {
+                self.await_owner();
+            }
+        }
+    }
+
+    /// # Safety
+    /// The caller must hold `raw`.
+    #[cold]
+    #[inline(never)]
+    unsafe fn await_owner(&self) {
+        // SAFETY: the caller's condition.
         wait_until(|| unsafe { self.exclude_owner() });
     }
 
@@ -185,6 +198,7 @@ impl<T> BiasedLock<T> {
 
     /// # Safety
     /// The caller must hold `raw`, and have finished with the value.
+    #[cold]
     #[inline(never)]
     unsafe fn unlock_raw(&self) {
         // SAFETY: the caller's condition.
@@ -194,13 +208,19 @@ impl<T> BiasedLock<T> {
         history.thread = thread;
         if history.run >= history.enough {
             history.run = 0;
-            // The program's next call must not have to revoke what the progress thread has earned.
-            if membarrier::is_available() && !(thread::is_ours() || sanitizers::checks_threads()) {
-                self.set_owner(ThreadSlot::own());
-            }
+            self.become_owner();
         }
         // SAFETY: the caller's condition.
         unsafe { self.raw.unlock() }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn become_owner(&self) {
+        // The program's next call must not have to revoke what the progress thread has earned.
+        if membarrier::is_available() && !(thread::is_ours() || sanitizers::checks_threads()) {
+            self.set_owner(ThreadSlot::own());
+        }
     }
 }
 
@@ -228,7 +248,7 @@ impl<T> Drop for BiasedGuard<'_, T> {
         match self.slot {
             Some(slot) => slot.entered_lock.store(0, Release),
             // SAFETY: a guard with no slot holds `raw`.
-            None => unsafe { rarely(self.lock).unlock_raw() },
+            None => unsafe { self.lock.unlock_raw() },
         }
     }
 }

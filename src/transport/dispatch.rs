@@ -67,7 +67,7 @@ macro_rules! forward {
         pub fn $name(&mut self, $($argument: $type),*) $(-> $result)? {
             match &mut self.0 {
                 Inner::Shm(channel) => channel.$name($($argument),*),
-                Inner::Other(channel) => rarely(channel).$name($($argument),*),
+                Inner::Other(channel) => channel.$name($($argument),*),
             }
         }
     )*};

@@ -8,7 +8,6 @@ use super::{Link, Status};
 use crate::memory::Remote;
 use crate::rma::{Access, Data, Message, Operation, Token};
 use crate::sys::bytes::Source;
-use crate::sys::sync::rarely;
 use crate::transport::{Header, next_piece};
 
 /// What is left to send of a put, or of an atomic that fetches nothing.
@@ -134,7 +133,7 @@ impl<T: Token> Link<T> {
         let words = words_for(word, write.at);
         let is_sent = match write.data {
             data if self.capabilities.is_replaceable => {
-                rarely(&mut *self).send_and_keep(tag, words[0], (words[1], words[2]), data.bytes())
+                self.send_and_keep(tag, words[0], (words[1], words[2]), data.bytes())
             }
             Data::Stable(bytes) if tag.is(Kind::Put) => {
                 self.channel.send_in_place(self.header(tag, words), bytes)
@@ -250,7 +249,7 @@ impl<T: Token> Link<T> {
     #[inline(always)]
     pub(super) fn send(&mut self, tag: Tag, words: [u64; 3], body: Source<'_>) -> bool {
         let is_sent = match self.capabilities.is_replaceable {
-            true => rarely(&mut *self).send_and_keep(tag, words[0], (words[1], words[2]), body),
+            true => self.send_and_keep(tag, words[0], (words[1], words[2]), body),
             false => self.channel.send(self.header(tag, words), body),
         };
         if is_sent {
@@ -261,6 +260,7 @@ impl<T: Token> Link<T> {
 
     /// Gives the channel a frame, and the journal a copy. The header comes in parts, which keeps it
     /// in registers on the caller's other path.
+    #[cold]
     #[inline(never)]
     fn send_and_keep(
         &mut self,

@@ -1,6 +1,6 @@
 //! Copies of the frames that the peer has yet to acknowledge, kept in case their channel fails.
 
-use std::iter;
+use std::{iter, mem};
 
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
@@ -8,12 +8,12 @@ use super::frame::Tag;
 use crate::sys::bytes::Source;
 use crate::transport::Capabilities;
 
-/// It grows by at least so many bytes, so that it is seldom compacted.
-const LEAST_GROWTH: usize = 4096;
+/// A segment that is started or grown gets room for at least so many bytes.
+const LEAST_ROOM: usize = 4096;
 
 /// Acknowledgements are sent whatever the window says, so a peer that asks for them and never gives
 /// its own could make it grow without end. No peer that keeps to the protocol comes near this.
-const MOST_FRAMES: usize = 4 * Capabilities::LARGEST_WINDOW as usize;
+const MOST_FRAMES: u64 = 4 * Capabilities::LARGEST_WINDOW as u64;
 
 /// What precedes each body.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
@@ -32,46 +32,58 @@ pub struct Kept {
     pub body: Vec<u8>,
 }
 
-/// Records, oldest first. Those that have been acknowledged are dropped when room is short.
+/// Records, oldest first, and the number of the last.
 #[derive(Default)]
-pub struct Journal(Vec<u8>);
+struct Segment {
+    bytes: Vec<u8>,
+    latest: u64,
+}
+
+/// One segment fills while the other waits to be acknowledged, so no record is ever moved or searched for.
+#[derive(Default)]
+pub struct Journal {
+    older: Segment,
+    newer: Segment,
+}
 
 impl Journal {
     /// Makes sure that a frame with a body of `len` bytes can be kept, and says whether so.
     #[inline(always)]
     pub fn make_room(&mut self, len: usize, acknowledged: u64) -> bool {
-        let needed = size_of::<Record>() + len;
-        self.0.capacity() - self.0.len() >= needed || self.compact_and_grow(needed, acknowledged)
+        let (needed, bytes) = (size_of::<Record>() + len, &self.newer.bytes);
+        bytes.capacity() - bytes.len() >= needed || self.switch_or_grow(needed, acknowledged)
     }
 
     #[cold]
-    fn compact_and_grow(&mut self, needed: usize, acknowledged: u64) -> bool {
-        self.compact(acknowledged);
-        self.records().nth(MOST_FRAMES).is_none()
-            && self.0.try_reserve(needed.max(self.0.len()).max(LEAST_GROWTH)).is_ok()
-    }
-
-    fn compact(&mut self, acknowledged: u64) {
-        let needless = self.records().take_while(|(record, _)| record.number <= acknowledged);
-        let len: usize = needless.map(|(_, body)| size_of::<Record>() + body.len()).sum();
-        self.0.drain(..len);
+    fn switch_or_grow(&mut self, needed: usize, acknowledged: u64) -> bool {
+        if self.newer.latest.saturating_sub(acknowledged) > MOST_FRAMES {
+            return false;
+        }
+        if self.older.latest <= acknowledged {
+            mem::swap(&mut self.older, &mut self.newer);
+            self.newer.bytes.clear();
+        }
+        self.newer.bytes.try_reserve(needed.max(LEAST_ROOM)).is_ok()
     }
 
     /// Keeps the frame with this `number`, for which there must be room.
     #[inline(always)]
     pub fn keep(&mut self, number: u64, tag: Tag, words: [u64; 3], body: Source<'_>) {
         let record = Record { number, words, tag: tag.0.into(), len: body.len() as u32 };
-        Source::from(record.as_bytes()).append_to(&mut self.0);
-        body.append_to(&mut self.0);
+        self.newer.latest = number;
+        Source::from(record.as_bytes()).append_to(&mut self.newer.bytes);
+        body.append_to(&mut self.newer.bytes);
     }
 
     fn records(&self) -> impl Iterator<Item = (Record, &[u8])> {
-        let mut rest = &self.0[..];
-        iter::from_fn(move || {
-            let (record, after) = Record::read_from_prefix(rest).ok()?;
-            let body;
-            (body, rest) = after.split_at(record.len as usize);
-            Some((record, body))
+        [&self.older, &self.newer].into_iter().flat_map(|segment| {
+            let mut rest = &segment.bytes[..];
+            iter::from_fn(move || {
+                let (record, after) = Record::read_from_prefix(rest).ok()?;
+                let body;
+                (body, rest) = after.split_at(record.len as usize);
+                Some((record, body))
+            })
         })
     }
 
@@ -85,7 +97,11 @@ impl Journal {
 
     /// Gives back the memory of a past burst.
     pub fn trim(&mut self, acknowledged: u64) {
-        self.compact(acknowledged);
-        self.0.shrink_to_fit();
+        for Segment { bytes, latest } in [&mut self.older, &mut self.newer] {
+            if *latest <= acknowledged {
+                bytes.clear();
+            }
+            bytes.shrink_to(LEAST_ROOM);
+        }
     }
 }
