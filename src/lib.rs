@@ -58,4 +58,4 @@ type PeerId = u32;
 const MOST_RANKS: u32 = 1 << 20;
 
 /// The version of everything that ranks say to each other. All ranks of a job must have the same.
-const WIRE_VERSION: u16 = 10;
+const WIRE_VERSION: u16 = 11;

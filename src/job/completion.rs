@@ -223,7 +223,7 @@ impl Connection {
                 session.unfinished -= 1;
                 return rarely(None);
             };
-            if !has_completed && cases == Cases::All {
+            if (!has_completed && cases == Cases::All) || link.status().contains(Status::BUSY) {
                 self.note_post();
             }
             if !is_watched {

@@ -188,7 +188,7 @@ impl<S: Session> Connection<S> {
     /// thread, in the way of the next post.
     #[inline(always)]
     pub fn note_post(&mut self) {
-        if self.link.has_transfers_in_adapter() && !self.wakeup.is_polled() {
+        if self.link.has_work_in_adapter() && !self.wakeup.is_polled() {
             self.wakeup.set_polled(true);
         }
     }

@@ -193,15 +193,18 @@ impl<S: Session> Worker<S> {
             self.active.insert(*peer);
         }
         activity.unwatched_changes += u64::from(!link.take_only_mapped());
+        // What an adapter's channel holds back wakes the progress thread in any case.
+        let is_worth_waking = activity.unwatched_changes >= WORTH_WAKING
+            || (link.has_work_in_adapter() && link.status().contains(Status::BUSY));
         if !self.wakeup.is_asleep() {
             set_watched(connection, true);
-        } else if activity.unwatched_changes >= WORTH_WAKING && link.is_connected() {
+        } else if is_worth_waking && link.is_connected() {
             set_watched(connection, true);
             // The progress thread may have to wait for a processor, and peers need not.
             if self.wakeup.is_polled() {
                 self.transports.set_attention(Attention::Application);
             }
-            self.wakeup.interrupt();
+            self.wakeup.need_polling();
         }
     }
 

@@ -88,6 +88,13 @@ impl<'a> Source<'a> {
         })
     }
 
+    /// A copy of the first bytes as a `T`, and the rest, if there are enough.
+    #[inline(always)]
+    pub fn split_value<T: FromBytes + IntoBytes>(self) -> Option<(T, Self)> {
+        let (first, rest) = (self.len >= size_of::<T>()).then(|| self.split(size_of::<T>()))?;
+        Some((first.read()?, rest))
+    }
+
     /// A private copy.
     pub fn to_vec(self) -> Vec<u8> {
         let mut copy = Vec::with_capacity(self.len);

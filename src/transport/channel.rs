@@ -30,12 +30,17 @@ pub fn next_piece(rest: usize, most: usize) -> usize {
 /// The fixed part of a frame. A channel carries it without reading it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Header {
-    /// Never all ones, which a channel may use to mark frames of its own.
+    /// Below [`FIRST_OWN_TAG`](Self::FIRST_OWN_TAG).
     pub tag: u16,
     /// The low bits of how many frames the sender has taken from the receiver.
     pub acknowledged: u16,
     /// Their meaning depends on the tag.
     pub words: [u64; 3],
+}
+
+impl Header {
+    /// A channel may mark frames of its own with this tag, and with the one above it.
+    pub const FIRST_OWN_TAG: u16 = u16::MAX - 1;
 }
 
 /// A [`Header`] as it crosses a network.
@@ -118,6 +123,8 @@ pub struct Capabilities {
     pub is_replaceable: bool,
     /// [`Channel::receive`] and [`Channel::advance`] may call the allocator.
     pub allocates_to_receive: bool,
+    /// An adapter carries its work out, with no help from our processor.
+    pub is_offloaded: bool,
     /// The peer is this very worker, so that mapping is always quicker than a frame.
     pub is_loopback: bool,
 }
@@ -145,6 +152,7 @@ impl Capabilities {
             copied_write_len: 0,
             is_replaceable: false,
             allocates_to_receive: false,
+            is_offloaded: false,
             is_loopback: false,
         }
     }

@@ -413,10 +413,11 @@ impl<T: Token> Link<T> {
         self.backlog.iter().map(|queued| queued.operation.get().len()).sum::<usize>() - sent
     }
 
-    /// Whether an adapter is carrying transfers out, with no help from our processor.
-    #[inline]
-    pub fn has_transfers_in_adapter(&mut self) -> bool {
-        !self.transfers.is_empty() && !self.channel.costs().has_direct_setup
+    /// Whether an adapter is carrying transfers out, or has frames waiting for more to join them.
+    #[inline(always)]
+    pub fn has_work_in_adapter(&self) -> bool {
+        self.capabilities.is_offloaded
+            && (self.status.contains(Status::BUSY) || !self.transfers.is_empty())
     }
 
     /// Whether any operation has yet to be all sent.

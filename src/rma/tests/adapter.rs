@@ -7,7 +7,7 @@ use crate::memory::Region;
 use crate::rma::{Access, Data, Message, Operation};
 use crate::transport::adapter::Capacity;
 use crate::transport::adapter::mock::{ACCESS_ERROR, Mocks, RELIABLE, UNORDERED};
-use crate::transport::{AnyChannel, LAST_WORD};
+use crate::transport::{AnyChannel, Header, LAST_WORD};
 
 impl Wire for Mocks {
     fn step(&self, side: usize) -> bool {
@@ -133,4 +133,38 @@ fn disconnecting_cancels_the_transfers_that_are_under_way() {
     pair.ends[0].disconnect(crate::error::Fault::Died);
     assert!(!pair.wire.step(0));
     assert_eq!(pair.ends[1].recorder.ours.read(), [0; Memory::LEN]);
+}
+
+#[test]
+fn a_burst_shares_a_send_and_keeps_its_order_with_a_transfer_and_a_longer_frame() {
+    for (capacity, seed) in [RELIABLE, UNORDERED].into_iter().zip(0..) {
+        let regions = Memory::pair().map(|memory| Region::window(Memory::START, memory.0));
+        let mocks = Mocks::new(Capacity { depth: 16, ..capacity }, regions, seed);
+        let [mut ours, mut theirs] = mocks.connect();
+        let frames = Vec::from_iter((0..12).map(|tag| {
+            let len = if tag == 10 { 300 } else { tag };
+            (Header { tag, acknowledged: 0, words: [1, 2, 3] }, vec![tag as u8; len.into()])
+        }));
+        let mut post = |(header, body): &(Header, Vec<u8>)| {
+            assert!(ours.send(*header, body[..].into()));
+            (ours.flush(true), mocks.unfinished_work(0))
+        };
+        assert_eq!(post(&frames[0]), (false, 1));
+        assert!(frames[1..10].iter().all(|frame| post(frame) == (true, 1)));
+        assert_eq!(post(&frames[10]), (false, 3));
+        post(&frames[11]);
+        assert!(ours.post_copied_write([1][..].into(), Memory::remote(0)));
+        assert_eq!((ours.flush(true), mocks.unfinished_work(0)), (false, 5));
+
+        let mut received = Vec::new();
+        while mocks.step(0) | theirs.progress(true) {
+            theirs.progress(true);
+            while let Some(frame) = theirs.receive().unwrap() {
+                received.push((frame.header, frame.body.to_vec()));
+                theirs.advance();
+            }
+            theirs.release(0, false);
+        }
+        assert_eq!(received, frames);
+    }
 }

@@ -5,10 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
-use zerocopy::{Immutable, IntoBytes};
-
-use super::completion_queue::ChannelKey;
-use super::immediate::Previous;
+use super::completion_queue::{ChannelKey, Completions};
+use super::frame_sender::FrameSender;
 use super::receive_queue::ReceiveQueue;
 use super::send_queue::SendQueue;
 use super::transfers::Transfers;
@@ -16,6 +14,7 @@ use super::{Address, Capacity, Event};
 use crate::error::{Fault, PinFailure, Refusal};
 use crate::memory::{Extent, Key, MemoryWindow, Permission, Remote};
 use crate::sys::bytes::Source;
+use crate::sys::sync::rarely;
 use crate::transport::{
     Attention, Capabilities, Channel, Frame, Header, Local, PollSet, Reach, Signal, TransferEnd,
     Transport, WireHeader,
@@ -38,8 +37,8 @@ pub struct Dedicated {
 
 /// What the two ends have agreed.
 pub struct Terms {
-    /// The key that our frames must carry, if they land in shared buffers.
-    pub their_key: ChannelKey,
+    /// The key that our sends must carry, if they land in shared buffers.
+    pub their_key: Option<ChannelKey>,
     /// The buffers of both have at least so many bytes.
     pub buffer_size: usize,
     pub window: u16,
@@ -53,8 +52,10 @@ pub struct AdapterChannel {
     transfers: Transfers,
     receiver: ReceiveQueue,
     terms: Terms,
-    sent: u32,
-    previous: Previous,
+    sender: FrameSender,
+    /// Whether our trial frame has been sent, and whether the peer's has been taken.
+    has_spoken: bool,
+    has_heard: bool,
     is_binding: bool,
     /// See [`Channel::set_window_generation`].
     window_generation: Option<u64>,
@@ -64,15 +65,16 @@ pub struct AdapterChannel {
 
 impl AdapterChannel {
     pub fn new(queue: SendQueue, receiver: ReceiveQueue, terms: Terms) -> Self {
-        let (transfers, sent, previous, is_binding, window_generation, failed_at, dedicated) =
+        let (transfers, has_spoken, has_heard, is_binding, window_generation, failed_at, dedicated) =
             Default::default();
         Self {
             queue,
             transfers,
             receiver,
+            sender: FrameSender::new(terms.their_key),
             terms,
-            sent,
-            previous,
+            has_spoken,
+            has_heard,
             is_binding,
             window_generation,
             failed_at,
@@ -90,19 +92,22 @@ impl AdapterChannel {
     pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
         self.receiver.transport.drain_completions();
         self.progress(false);
-        if !self.receiver.has_heard() && self.receiver.peek()?.is_some() {
+        if !self.has_heard && self.receiver.peek().transpose()?.is_some() {
             self.receiver.advance();
             self.release(0, false);
+            self.has_heard = true;
         }
-        let has_heard = self.receiver.has_heard();
-        if self.sent == 0 && (dialed || has_heard) {
-            self.send(Header::default(), vec![0; self.frame_len()][..].into());
+        if !self.has_spoken && (dialed || self.has_heard) {
+            self.has_spoken = self.send(Header::default(), vec![0; self.frame_len()][..].into());
             self.flush(false);
         }
-        self.receiver
-            .completions
-            .failure
-            .map_or(Ok(has_heard && (dialed || self.queue.has_reached(1))), Err)
+        let works = self.has_heard && (dialed || self.queue.has_reached(1));
+        self.receiver.completions.failure.map_or(Ok(works), Err)
+    }
+
+    #[inline(always)]
+    fn has_failed(&self) -> bool {
+        self.receiver.completions.failure.is_some()
     }
 
     /// Says whether there is room after a post. An inline send may be done as soon as the adapter
@@ -110,24 +115,95 @@ impl AdapterChannel {
     #[cold]
     fn make_room(&mut self) -> bool {
         self.post();
-        self.queue.has_room() && self.receiver.completions.failure.is_none()
+        self.queue.has_room() && !self.has_failed()
     }
 
+    #[inline(always)]
+    fn polls(&self) -> u32 {
+        self.receiver.transport.polls.load(Relaxed)
+    }
+
+    /// Whether some work has yet to be given to the adapter.
+    #[inline(always)]
+    fn has_unposted(&self) -> bool {
+        self.queue.has_staged() | (self.sender.bundled() > 0)
+    }
+
+    /// [`send`](Channel::send) for a frame that does not join a bundle.
     #[inline(never)]
-    fn stage_addressed(&mut self, header: WireHeader, body: Source<'_>) {
-        #[derive(IntoBytes, Immutable)]
-        #[repr(C)]
-        struct Prefix(Address, WireHeader);
-        let (channel_key, number) = (self.terms.their_key.0.into(), self.sent.into());
-        self.queue.stage_frame(&Prefix(Address { channel_key, number }, header), body);
+    fn send_apart(&mut self, header: &Header, body: Source<'_>) -> bool {
+        self.post_bundle();
+        if self.transfers.is_staging() || self.has_failed() {
+            return false;
+        }
+        if body.is_empty() && self.sender.stage_immediate(&mut self.queue, *header) {
+            return true;
+        }
+        let (has_room, polls) = (self.queue.has_room() || self.make_room(), self.polls());
+        if has_room {
+            self.sender.start_send(&mut self.queue, (header, body), polls);
+        }
+        has_room
+    }
+
+    /// Posts the bundle, if there is one, and says whether so.
+    #[inline(always)]
+    fn post_bundle(&mut self) -> bool {
+        let is_due = self.sender.bundled() > 0 && !self.has_failed();
+        if is_due && let Err(fault) = self.sender.post_bundle(&mut self.queue) {
+            self.receiver.completions.fail(fault);
+        }
+        is_due
+    }
+
+    /// [`flush`](Channel::flush), unless more frames have only joined a bundle that is held.
+    #[inline(never)]
+    fn post_or_hold(&mut self, may_batch: bool) -> bool {
+        if may_batch && self.sender.end_post(&self.queue, self.polls()) {
+            return true;
+        }
+        if self.transfers.is_staging() || self.has_failed() || self.sender.bundled() > 0 {
+            self.post();
+        } else if let Err(fault) = self.queue.post() {
+            self.receiver.completions.fail(fault);
+        }
+        self.is_busy()
+    }
+
+    /// [`progress`](Channel::progress) when there may be more to do than to note arrivals.
+    #[inline(never)]
+    fn progress_fully(&mut self, is_signalled: bool) -> bool {
+        let receiver = &mut self.receiver;
+        if let Some(dedicated) = &self.dedicated {
+            if is_signalled {
+                receiver.transport.clear_event_fd();
+            }
+            match dedicated.is_watched {
+                true => receiver.transport.drain_completions(),
+                false => receiver.transport.set_attention(Attention::Asleep),
+            }
+            // Clearing the signal loses nothing, since every completion is collected below.
+            dedicated.signal.take();
+        }
+        receiver.collect();
+        if receiver.completions.failure.is_some() {
+            // What the peer sent before the failure may still be in the adapter's queue.
+            receiver.transport.drain_completions();
+            receiver.collect();
+        }
+        let Completions { done, is_bound, .. } = &mut receiver.completions;
+        let (done, is_bound) = (mem::take(done), mem::take(is_bound));
+        self.is_binding &= !is_bound;
+        self.queue.retire(done);
+        self.post() || done != 0 || is_bound
     }
 
     /// Stages and posts what may go now, and says whether that was anything. A failure is recorded,
     /// and reported only after the frames that have arrived already.
     #[inline(never)]
     fn post(&mut self) -> bool {
-        let mut has_moved = false;
-        while self.receiver.completions.failure.is_none() {
+        let mut has_moved = self.post_bundle();
+        while !self.has_failed() {
             self.transfers.stage(&mut self.queue, &self.receiver.completion_queue);
             match self.queue.post() {
                 Ok(false) => break,
@@ -149,79 +225,54 @@ impl Channel for AdapterChannel {
             is_replaceable: self.terms.is_replaceable,
             copied_write_len: if is_direct { self.frame_len().min(longest_transfer) } else { 0 },
             allocates_to_receive: !self.queue.capacity.in_order,
+            is_offloaded: true,
             orders_frames_after_writes: self.queue.capacity.in_order,
             ..Capabilities::frames_only(self.receiver.transport.kind().c_name(), self.frame_len())
         }
     }
 
     fn send(&mut self, header: Header, body: Source<'_>) -> bool {
-        if self.transfers.is_staging() || self.receiver.completions.failure.is_some() {
-            return false;
-        }
-        if !(body.is_empty() && self.queue.stage_immediate(|| self.previous.abbreviate(header))) {
-            if !(self.queue.has_room() || self.make_room()) {
-                return false;
-            }
-            match self.receiver.is_shared() {
-                true => self.stage_addressed(header.into(), body),
-                false => self.queue.stage_frame(&WireHeader::from(header), body),
-            }
-        }
-        (self.sent, self.previous) = (self.sent.wrapping_add(1), header.into());
-        true
+        self.sender.join_bundle(header, body) || self.send_apart(&header, body)
     }
 
-    fn flush(&mut self, _: bool) -> bool {
-        if self.transfers.is_staging() || self.receiver.completions.failure.is_some() {
-            self.post();
-        } else if let Err(fault) = self.queue.post() {
-            self.receiver.completions.fail(fault);
-        }
-        self.is_busy()
+    fn flush(&mut self, may_batch: bool) -> bool {
+        (may_batch && self.sender.is_holding()) || self.post_or_hold(may_batch)
     }
 
     fn undelivered(&mut self) -> u64 {
+        self.post_bundle();
         if !self.queue.capacity.in_order {
             return u64::MAX;
         }
-        let count = self.queue.unretired_frames();
+        let count = self.queue.unretired_frames() + u64::from(self.sender.bundled());
         self.post();
         count
     }
 
     fn progress(&mut self, is_signalled: bool) -> bool {
-        let ReceiveQueue { transport, completion_queue, completions, .. } = &mut self.receiver;
-        if let Some(dedicated) = &self.dedicated {
-            if is_signalled {
-                transport.clear_event_fd();
-            }
-            match dedicated.is_watched {
-                true => transport.drain_completions(),
-                false => transport.set_attention(Attention::Asleep),
-            }
-            // Clearing the signal loses nothing, since every completion is collected below.
-            dedicated.signal.take();
-        }
-        completion_queue.collect(completions);
-        if completions.failure.is_some() {
-            // What the peer sent before the failure may still be in the adapter's queue.
-            transport.drain_completions();
-            completion_queue.collect(completions);
-        }
-        let (done, is_bound) =
-            (mem::take(&mut completions.done), mem::take(&mut completions.is_bound));
-        self.is_binding &= !is_bound;
-        self.queue.retire(done);
-        self.post() || done != 0 || is_bound
+        self.receiver.collect_arrivals();
+        let has_work = self.receiver.completion_queue.has_completions()
+            | self.dedicated.is_some()
+            | self.has_failed()
+            | self.has_unposted()
+            | self.transfers.is_staging();
+        has_work && self.progress_fully(is_signalled)
     }
 
     fn receive(&mut self) -> Result<Option<Frame<'_>>, Fault> {
+        let failure = self.receiver.completions.failure;
+        let fault = match (self.receiver.peek(), failure) {
+            (Some(Ok(frame)), _) => return Ok(Some(frame)),
+            (None, None) => return Ok(None),
+            (Some(Err(fault)), _) | (None, Some(fault)) => rarely(fault),
+        };
         let may_wait = !self.queue.capacity.in_order && !self.terms.is_replaceable;
-        let failed_at = &mut self.failed_at;
-        self.receiver.peek().or_else(|fault| {
-            let since = failed_at.get_or_insert_with(Instant::now);
-            if may_wait && since.elapsed() < WAIT_FOR_CAUSE { Ok(None) } else { Err(fault) }
-        })
+        let since = self.failed_at.get_or_insert_with(Instant::now);
+        if may_wait && since.elapsed() < WAIT_FOR_CAUSE { Ok(None) } else { Err(fault) }
+    }
+
+    fn expects_more(&self) -> bool {
+        self.receiver.may_have_frames()
     }
 
     fn advance(&mut self) {
@@ -233,15 +284,12 @@ impl Channel for AdapterChannel {
     }
 
     fn look_ahead(&mut self, visit: &mut dyn FnMut(Frame<'_>) -> bool) {
-        let receiver = &mut self.receiver;
-        receiver.completion_queue.collect(&mut receiver.completions);
-        receiver.frames().all(visit);
+        self.receiver.collect_arrivals();
+        self.receiver.frames().all(visit);
     }
 
     fn is_busy(&self) -> bool {
-        self.queue.has_staged()
-            || self.receiver.completions.failure.is_some()
-            || self.receiver.has_arrivals()
+        self.has_unposted() || self.has_failed() || self.receiver.has_arrivals()
     }
 
     fn set_watched(&mut self, watched: bool) {
@@ -282,6 +330,7 @@ impl Channel for AdapterChannel {
         remote: Remote,
         is_announced: bool,
     ) -> Result<bool, Refusal> {
+        self.post_bundle();
         let ReceiveQueue { transport, completion_queue, completions, .. } = &self.receiver;
         let is_taken = completions.failure.is_none()
             && self.transfers.accept((local, remote), is_announced, &self.queue, transport)?;
@@ -295,8 +344,8 @@ impl Channel for AdapterChannel {
     }
 
     fn post_copied_write(&mut self, bytes: Source<'_>, remote: Remote) -> bool {
-        self.receiver.completions.failure.is_none()
-            && self.transfers.stage_copy(bytes, remote, &mut self.queue)
+        self.post_bundle();
+        !self.has_failed() && self.transfers.stage_copy(bytes, remote, &mut self.queue)
     }
 
     fn next_transfer_end(&mut self) -> Option<TransferEnd> {
@@ -337,7 +386,7 @@ impl Drop for AdapterChannel {
         if self.transfers.are_running(&self.queue)
             && let Err(fault) = self.queue.driver.cancel(&|| transport.drain_completions())
         {
-            transport.dispatch(Event::Broken(fault));
+            transport.report(Event::Broken(fault));
         }
     }
 }

@@ -95,7 +95,7 @@ impl ConnectingChannel {
                 unreachable!()
             };
             let terms = Terms {
-                their_key: ChannelKey(theirs.channel_key.get()),
+                their_key: receiver.is_shared().then_some(ChannelKey(theirs.channel_key.get())),
                 buffer_size: size,
                 window: receiver.window().min(theirs.window.get()),
                 is_replaceable: self.setup.has_control_socket,

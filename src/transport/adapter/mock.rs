@@ -213,6 +213,11 @@ impl Mocks {
         connect(&self.transports, &self.signals, |side| _ = self.step(side))
     }
 
+    /// How many work requests of `side` have yet to land.
+    pub fn unfinished_work(&self, side: usize) -> usize {
+        self.network.lock().sides[side].flights.len()
+    }
+
     /// Lands one piece of the work of `side`, and says whether any could land.
     pub fn step(&self, side: usize) -> bool {
         let has_moved = self.network.lock().step(side);

@@ -7,10 +7,13 @@
 
 mod bounce;
 mod buffers;
+mod bundle;
 mod channel;
 mod completion_queue;
 mod connecting;
 mod driver;
+mod frame_sender;
+mod holding;
 mod immediate;
 #[cfg(test)]
 pub mod mock;
@@ -22,15 +25,15 @@ pub mod timed;
 mod transfers;
 
 use std::os::fd::BorrowedFd;
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU32, AtomicUsize};
 use std::sync::{Arc, OnceLock};
 
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use self::buffers::Buffers;
-use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions, Filled};
+use self::completion_queue::{Arrival, ChannelKey, CompletionQueue, Dispatcher, Filled};
 use self::connecting::ConnectingChannel;
 pub use self::driver::{
     Action, Adapter, Capacity, DEEPEST_QUEUE, Event, FLUSHED, Queue, QueueId, Receive, Target,
@@ -44,7 +47,8 @@ use crate::memory::{Extent, Pin, Pinner, RecentPins, Registry, Rights};
 use crate::peer_set::ReadySet;
 use crate::settings::TransportKind;
 use crate::sys::bytes::Source;
-use crate::sys::lock::{Mutex, note_missed_lock};
+use crate::sys::lock::{Lock, poll_lock};
+use crate::sys::sync::rarely;
 use crate::{PeerId, memory};
 
 /// The size of a send or receive buffer, where long transfers do not go through them.
@@ -57,7 +61,7 @@ pub const USUAL_RECEIVES: usize = 512;
 /// buffers one sender can fill.
 const WINDOW: u16 = 128;
 
-/// What precedes the header of a frame that lands in a shared buffer. A change here needs a new
+/// What starts a send that lands in a shared buffer. A change here needs a new
 /// [`WIRE_VERSION`](crate::WIRE_VERSION).
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -65,16 +69,8 @@ struct Address {
     /// The key that the receiver gave this channel while connecting. It identifies the sender, and
     /// nobody else knows it.
     channel_key: U64,
-    /// How many frames the sender had sent before, since such an adapter may not keep their order.
+    /// How many sends came before, since such an adapter may not keep their order.
     number: U32,
-}
-
-impl Address {
-    /// The address of `frame`, and the rest of it.
-    fn split_off(frame: Source<'_>) -> Option<(Self, Source<'_>)> {
-        let (address, rest) = frame.split(size_of::<Self>().min(frame.len()));
-        Some((address.read()?, rest))
-    }
 }
 
 /// Whether `fork` gives the child its own copy of each pinned page at once, as Linux does from
@@ -111,7 +107,9 @@ pub struct AdapterTransport {
     registry: Option<&'static Registry>,
     /// Which of the [rails](super::rails) it is.
     rail: usize,
-    polling: Mutex<()>,
+    dispatcher: Lock<Dispatcher>,
+    /// How often the dispatcher has polled the adapter.
+    polls: AtomicU32,
     completion_queues: Box<[OnceLock<Arc<CompletionQueue>>]>,
     ready: ReadySet,
 }
@@ -136,7 +134,8 @@ impl AdapterTransport {
             channels: AtomicUsize::new(0),
             registry: registry.filter(|_| pins),
             rail: 0,
-            polling: Mutex::default(),
+            dispatcher: Lock::default(),
+            polls: AtomicU32::new(0),
             completion_queues: (0..peers).map(|_| OnceLock::new()).collect(),
             ready: ReadySet::new(peers),
         })
@@ -187,75 +186,106 @@ impl AdapterTransport {
         self.registered_pin(extent, write, recent).or_else(own).ok_or(Refusal::Unpinnable)
     }
 
-    /// Has `deliver` add to the completion queue of `peer`, and says whether it did.
-    fn deliver(&self, peer: PeerId, deliver: impl FnOnce(&CompletionQueue) -> bool) -> bool {
-        let completion_queue = self.completion_queues.get(peer as usize).and_then(OnceLock::get);
-        let Some(completion_queue) = completion_queue.filter(|it| deliver(it)) else {
+    /// Has `add` add to the completion queue of `peer`, if that has a channel whose key shows that it
+    /// `is_recipient`. Says whether so.
+    #[inline(always)]
+    fn deliver(
+        &self,
+        dispatcher: &Dispatcher,
+        peer: PeerId,
+        is_recipient: impl FnOnce(ChannelKey) -> bool,
+        add: impl FnOnce(&CompletionQueue),
+    ) -> bool {
+        let queue = self.completion_queues.get(peer as usize).and_then(OnceLock::get);
+        let Some(queue) = queue.filter(|it| it.channel_key(dispatcher).is_some_and(is_recipient))
+        else {
             return false;
         };
-        if !completion_queue.is_watched.load(Relaxed) {
-            self.ready.insert(peer);
+        add(queue);
+        if !queue.is_watched.load(Relaxed) {
+            rarely(&self.ready).insert(peer);
         }
         true
     }
 
-    fn dispatch(&self, event: Event) {
-        let to_queue = |id: QueueId, write: &dyn Fn(&mut Completions)| {
-            self.deliver(id.peer(), |it| {
-                it.deliver(|channel_key| channel_key.queue() == id, write)
-            });
-        };
-        let arrive = |id, arrival| to_queue(id, &|it| it.arrivals.push_back(arrival));
-        match event {
+    #[inline(always)]
+    fn deliver_to(&self, dispatcher: &Dispatcher, id: QueueId, add: impl FnOnce(&CompletionQueue)) {
+        self.deliver(dispatcher, id.peer(), |key| key.queue() == id, add);
+    }
+
+    #[inline(always)]
+    fn dispatch(&self, dispatcher: &Dispatcher, event: Event) {
+        let (id, arrival) = match event {
+            Event::Arrived(id, index, len) => (id, Arrival::Sent(Filled { index, len })),
+            Event::Notified(id, immediate) => (id, Arrival::Immediate(immediate)),
             Event::Received { index, len } => {
-                self.dispatch_shared(Filled { index, len: len.min(self.buffer_size) as u16 })
+                let len = len.min(self.buffer_size) as u16;
+                return self.dispatch_shared(dispatcher, Filled { index, len });
             }
-            Event::Arrived(id, index, len) => arrive(id, Arrival::Sent(Filled { index, len })),
-            Event::Notified(id, immediate) => arrive(id, Arrival::Immediate(immediate)),
-            Event::Done(id, slot) => _ = self.deliver(id.peer(), |it| it.deliver_done(id, slot)),
-            Event::Bound(id) => to_queue(id, &|completions| completions.is_bound = true),
-            Event::Failed(id, fault) => to_queue(id, &|completions| completions.fail(fault)),
+            _ => return self.dispatch_outcome(dispatcher, event),
+        };
+        self.deliver_to(dispatcher, id, |it| it.add_arrival(dispatcher, arrival));
+    }
+
+    /// Dispatches an event that is no arrival.
+    #[inline(never)]
+    fn dispatch_outcome(&self, dispatcher: &Dispatcher, event: Event) {
+        match event {
+            Event::Done(id, slot) => self.deliver_to(dispatcher, id, |it| it.add_done(slot)),
+            Event::Bound(id) => {
+                self.deliver_to(dispatcher, id, |it| it.add(|it| it.is_bound = true))
+            }
+            Event::Failed(id, fault) => {
+                self.deliver_to(dispatcher, id, |it| it.add(|it| it.fail(fault)))
+            }
             Event::Broken(fault) => {
                 for peer in 0..self.completion_queues.len() as PeerId {
-                    self.deliver(peer, |it| {
-                        it.deliver(|_| true, |completions| completions.fail(fault))
-                    });
+                    self.deliver(dispatcher, peer, |_| true, |it| it.add(|it| it.fail(fault)));
                 }
             }
+            Event::Arrived(..) | Event::Notified(..) | Event::Received { .. } => {}
         }
     }
 
-    /// Gives a frame in a shared buffer to the channel whose key it shows, or else drops it.
-    fn dispatch_shared(&self, filled: Filled) {
+    /// Gives a send in a shared buffer to the channel whose key it shows, or else drops it.
+    #[inline(never)]
+    fn dispatch_shared(&self, dispatcher: &Dispatcher, filled: Filled) {
         let Some(shared) = &self.shared else { return };
-        let is_delivered = Address::split_off(shared.frame(filled)).is_some_and(|(address, _)| {
+        let address = shared.bytes(filled).split_value::<Address>();
+        let is_delivered = address.is_some_and(|(address, _)| {
             let shown = ChannelKey(address.channel_key.get());
-            let write = |it: &mut Completions| it.arrivals.push_back(Arrival::Sent(filled));
-            self.deliver(shown.queue().peer(), |it| it.deliver(|key| key == shown, write))
+            let add = |it: &CompletionQueue| it.add_arrival(dispatcher, Arrival::Sent(filled));
+            self.deliver(dispatcher, shown.queue().peer(), |key| key == shown, add)
         });
         if !is_delivered {
             shared.repost([filled.index].into_iter(), &*self.adapter);
         }
     }
 
+    /// Dispatches an event that no poll has given.
+    fn report(&self, event: Event) {
+        self.dispatch(&self.dispatcher.lock(), event);
+    }
+
     /// Dispatches all the adapter's completions, after waiting for any other thread that is doing
     /// so.
     fn drain_completions(&self) {
-        let _polling = self.polling.lock();
-        self.dispatch_all();
+        self.dispatch_all(&self.dispatcher.lock());
     }
 
     /// Dispatches the adapter's completions, and says whether there were any. The number of rounds
     /// is bounded, so that a steady stream cannot keep the caller here.
-    #[inline]
-    fn dispatch_all(&self) -> bool {
-        let (mut rounds, mut any) = (self.receive_count + DEEPEST_QUEUE, false);
+    #[inline(always)]
+    fn dispatch_all(&self, dispatcher: &Dispatcher) -> bool {
+        self.polls.store(self.polls.load(Relaxed).wrapping_add(1), Relaxed);
+        let mut any = false;
         let mut dispatch = |event| {
             any = true;
-            self.dispatch(event);
+            self.dispatch(dispatcher, event);
         };
-        while self.adapter.poll(&mut dispatch) && rounds > 0 {
-            rounds -= 1;
+        if self.adapter.poll(&mut dispatch) {
+            let mut rounds = rarely(0..self.receive_count + DEEPEST_QUEUE);
+            rounds.all(|_| self.adapter.poll(&mut dispatch));
         }
         any
     }
@@ -284,17 +314,15 @@ impl Transport for AdapterTransport {
         Ok(Box::new(ConnectingChannel::new(self, setup.peer, setup, false)?))
     }
 
+    #[inline(always)]
     fn poll(&self, ready: &mut dyn FnMut(PeerId)) -> bool {
-        let any = self.polling.try_lock().map(|_polling| self.dispatch_all());
-        if any.is_none() {
-            note_missed_lock();
-        }
+        let any = poll_lock(&self.dispatcher).is_some_and(|it| self.dispatch_all(&it));
         self.ready.drain(ready);
-        any == Some(true)
+        any
     }
 
     fn try_catch_up(&self) -> bool {
-        self.polling.try_lock().map(|_polling| self.dispatch_all()).is_some()
+        self.dispatcher.try_lock().map(|it| self.dispatch_all(&it)).is_some()
     }
 
     fn set_attention(&self, attention: Attention) {
@@ -310,7 +338,7 @@ impl Transport for AdapterTransport {
     }
 
     fn clear_event_fd(&self) {
-        self.adapter.clear_event_fd(&mut |event| self.dispatch(event));
+        self.adapter.clear_event_fd(&mut |event| self.report(event));
     }
 
     fn halt(&self) {

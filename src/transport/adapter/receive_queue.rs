@@ -2,20 +2,21 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::mem;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
+use std::{iter, mem};
 
 use super::buffers::Buffers;
 use super::completion_queue::{Arrival, ChannelKey, CompletionQueue, Completions, Filled};
 use super::driver::{Queue, Receive};
 use super::immediate::Previous;
-use super::{AdapterTransport, Address, WINDOW};
+use super::{AdapterTransport, Address, WINDOW, bundle};
 use crate::PeerId;
 use crate::error::{Fault, OsError, PinFailure};
 use crate::sys::bytes::Source;
 use crate::sys::random;
-use crate::transport::{Frame, Signal, WireHeader};
+use crate::sys::sync::rarely;
+use crate::transport::{Frame, Signal};
 
 /// How far out of order a healthy peer's frames can be. It covers the peer's window of frames and
 /// its answers to ours.
@@ -43,23 +44,37 @@ fn pin_buffers(transport: &AdapterTransport, wanted: usize) -> Result<Buffers, P
     })
 }
 
+/// The place of a frame. All counts wrap.
+#[derive(Clone, Copy, Default)]
+struct Cursor {
+    /// That of its arrival in the completion queue, unless it has come early.
+    arrival: u32,
+    /// How many sends came before its own, if the buffers are shared.
+    number: u32,
+    /// Where it starts in a [bundle](super::bundle), unless it is the first.
+    offset: u16,
+    previous: Previous,
+}
+
 pub struct ReceiveQueue {
     /// Unless the adapter has all peers share its buffers.
     own: Option<Buffers>,
     pub transport: Arc<AdapterTransport>,
     pub completion_queue: Arc<CompletionQueue>,
-    /// Names this channel in completions, and in the frames that land in shared buffers.
+    /// Names this channel in completions, and in the sends that land in shared buffers.
     pub channel_key: ChannelKey,
     pub completions: Completions,
-    /// How many of the oldest arrivals have been taken, and not yet given back.
-    taken: usize,
-    /// The number of the next frame.
-    next: u32,
-    /// The frame before that one, and the one that was last looked at.
-    previous: Previous,
-    peeked: Cell<Previous>,
-    /// Copies of the frames that arrived early, by number. If they kept their receive buffers, none
-    /// might be left for the frames that they overtook.
+    /// The count of arrivals that this poll goes up to.
+    arrived: u32,
+    /// The count of those whose buffers have been given back.
+    returned: u32,
+    /// Buffers go back once there are so many.
+    batch: u32,
+    /// The next frame, and the one after that which was last looked at.
+    next: Cursor,
+    after_peeked: Cell<Cursor>,
+    /// Copies of the sends that arrived early, by number. If they kept their receive buffers, none
+    /// might be left for those that they overtook.
     early: BTreeMap<u32, Vec<u8>>,
 }
 
@@ -76,21 +91,25 @@ impl ReceiveQueue {
         let new_queue = || Arc::new(CompletionQueue::new(transport.receive_count, signal));
         let completion_queue =
             transport.completion_queues[index as usize].get_or_init(new_queue).clone();
-        let channel_key = completion_queue.open(index, u32::from_ne_bytes(random::bytes()?));
+        let (random, dispatcher) =
+            (u32::from_ne_bytes(random::bytes()?), transport.dispatcher.lock());
+        let (channel_key, arrived) =
+            (completion_queue.open(&dispatcher, index, random), completion_queue.arrived());
+        drop(dispatcher);
         let channel_key = channel_key.ok_or(Fault::Connect(OsError(libc::EISCONN)))?;
-        let completions = Completions::with_room_for(transport.receive_count);
-        let (taken, next, previous, peeked, early) = Default::default();
+        let (completions, after_peeked, early) = Default::default();
         transport.channels.fetch_add(1, Relaxed);
         Ok(Self {
+            batch: own.as_ref().map_or(1, |own| own.count().div_ceil(8) as u32),
             own,
             transport,
             completion_queue,
             channel_key,
             completions,
-            taken,
-            next,
-            previous,
-            peeked,
+            arrived,
+            returned: arrived,
+            next: Cursor { arrival: arrived, ..Cursor::default() },
+            after_peeked,
             early,
         })
     }
@@ -107,130 +126,182 @@ impl ReceiveQueue {
         self.own.as_ref().map_or(WINDOW, |own| (own.count() - own.count() / 4) as u16)
     }
 
-    /// Whether frames must carry an [`Address`].
+    /// Whether sends must carry an [`Address`].
     pub fn is_shared(&self) -> bool {
         self.own.is_none()
     }
 
-    /// Whether any frame has been taken.
-    pub fn has_heard(&self) -> bool {
-        self.next > 0
+    /// Takes in what has been dispatched so far.
+    pub fn collect(&mut self) {
+        // In this order, a failure never comes ahead of the arrivals before it.
+        self.completion_queue.collect(&mut self.completions);
+        self.collect_arrivals();
     }
 
-    /// Whether a frame has arrived that has not been taken.
-    pub fn has_arrivals(&self) -> bool {
-        self.completions.arrivals.len() > self.taken
-    }
-
-    /// The number of the frame that is so many arrivals `ahead` of the next, and its bytes from the
-    /// header on, if it is in a shared buffer.
-    fn shared_arrival(&self, ahead: usize) -> Option<(u32, Source<'_>)> {
-        let &Arrival::Sent(filled) = self.completions.arrivals.get(self.taken + ahead)? else {
-            return None;
-        };
-        Address::split_off(self.transport.shared.as_ref()?.frame(filled))
-            .map(|(address, rest)| (address.number.get(), rest))
-    }
-
-    /// The frame that is so many `ahead` of the next, if it and all before it have arrived in order.
     #[inline(always)]
-    fn frame(&self, ahead: usize, previous: Previous) -> Option<Result<Frame<'_>, Fault>> {
-        let Some(own) = &self.own else {
-            let (number, bytes) = self.shared_arrival(ahead)?;
-            return (number == self.next.wrapping_add(ahead as u32)).then(|| parse(bytes));
+    pub fn collect_arrivals(&mut self) {
+        self.arrived = self.completion_queue.arrived();
+    }
+
+    /// Whether a frame has arrived that has not been taken. One that came early may not count.
+    #[inline(always)]
+    pub fn has_arrivals(&self) -> bool {
+        self.next.arrival != self.arrived
+    }
+
+    /// Whether the next [`peek`](Self::peek) may give anything.
+    #[inline(always)]
+    pub fn may_have_frames(&self) -> bool {
+        self.has_arrivals() || !self.early.is_empty()
+    }
+
+    #[inline(always)]
+    fn arrival(&self, number: u32) -> Option<Arrival> {
+        (number != self.arrived).then(|| self.completion_queue.arrival(number))
+    }
+
+    /// The number of the send that is this `arrival`, and its bytes after the address, if it is in a
+    /// shared buffer.
+    #[inline(always)]
+    fn shared_send(&self, arrival: u32) -> Option<(u32, Source<'_>)> {
+        let Arrival::Sent(filled) = self.arrival(arrival)? else { return None };
+        let (address, rest) =
+            self.transport.shared.as_ref()?.bytes(filled).split_value::<Address>()?;
+        Some((address.number.get(), rest))
+    }
+
+    /// The frame `at` a place, if it has arrived, and the place of the next.
+    #[inline(always)]
+    fn frame(&self, at: Cursor) -> Option<Result<(Frame<'_>, Cursor), Fault>> {
+        let mut after =
+            Cursor { arrival: at.arrival.wrapping_add(1), number: at.number.wrapping_add(1), ..at };
+        let send = match &self.own {
+            Some(own) => match self.arrival(at.arrival)? {
+                Arrival::Sent(Filled { index, len }) => {
+                    own.get(index.into()).as_source().part(0, len.into())
+                }
+                Arrival::Immediate(data) => {
+                    let header = at.previous.expand(data);
+                    after.previous = header.into();
+                    return Some(Ok((Frame::whole(header, Source::EMPTY), after)));
+                }
+            },
+            None => match self.early_send(at.number) {
+                Some(copy) => {
+                    after.arrival = at.arrival;
+                    copy
+                }
+                None => self.shared_send(at.arrival).filter(|&(it, _)| it == at.number)?.1,
+            },
         };
-        Some(match *self.completions.arrivals.get(self.taken + ahead)? {
-            Arrival::Sent(Filled { index, len }) => {
-                parse(own.get(index.into()).as_source().part(0, len.into()))
-            }
-            Arrival::Immediate(data) => Ok(Frame::whole(previous.expand(data), Source::EMPTY)),
-        })
+        Some(bundle::frame_at(send, at.offset.into()).map(|(frame, offset)| {
+            let (offset, previous) = (offset as u16, frame.header.into());
+            (frame, Cursor { offset, previous, ..if offset == 0 { after } else { at } })
+        }))
     }
 
-    #[inline]
-    pub fn peek(&mut self) -> Result<Option<Frame<'_>>, Fault> {
-        if self.is_shared() {
-            self.set_early_frames_aside()?;
-            if self.early.contains_key(&self.next) {
-                return parse(self.early[&self.next][..].into()).map(Some);
-            }
-        }
-        match self.frame(0, self.previous) {
-            Some(frame) => frame.inspect(|it| self.peeked.set(it.header.into())).map(Some),
-            None => self.completions.failure.map_or(Ok(None), Err),
-        }
+    #[inline(always)]
+    fn early_send(&self, number: u32) -> Option<Source<'_>> {
+        let early = (!self.early.is_empty()).then(|| rarely(&self.early))?;
+        early.get(&number).map(|copy| copy[..].into())
     }
 
-    fn set_early_frames_aside(&mut self) -> Result<(), Fault> {
-        while !self.early.contains_key(&self.next)
-            && let Some((number, bytes)) = self.shared_arrival(0)
-            && number != self.next
+    /// The next frame, unless none has arrived.
+    #[inline(always)]
+    pub fn peek(&mut self) -> Option<Result<Frame<'_>, Fault>> {
+        if self.is_shared()
+            && self.shared_send(self.next.arrival).is_some_and(|(it, _)| it != self.next.number)
+            && let Err(fault) = self.set_early_sends_aside()
+        {
+            return Some(Err(fault));
+        }
+        Some(self.frame(self.next)?.map(|(frame, after)| {
+            self.after_peeked.set(after);
+            frame
+        }))
+    }
+
+    #[cold]
+    fn set_early_sends_aside(&mut self) -> Result<(), Fault> {
+        while !self.early.contains_key(&self.next.number)
+            && let Some((number, bytes)) = self.shared_send(self.next.arrival)
+            && number != self.next.number
         {
             let copy = bytes.to_vec();
-            if number.wrapping_sub(self.next) >= MOST_EARLY
+            if number.wrapping_sub(self.next.number) >= MOST_EARLY
                 || self.early.insert(number, copy).is_some()
             {
                 return Err(Fault::Protocol("a frame is far out of order"));
             }
-            self.taken += 1;
+            self.next.arrival = self.next.arrival.wrapping_add(1);
             self.return_shared_buffers();
         }
         Ok(())
     }
 
-    #[inline]
+    /// Moves past what [`peek`](Self::peek) gave.
+    #[inline(always)]
     pub fn advance(&mut self) {
-        self.taken += usize::from(self.early.is_empty() || self.early.remove(&self.next).is_none());
-        (self.next, self.previous) = (self.next.wrapping_add(1), self.peeked.get());
+        let number = self.next.number;
+        self.next = self.after_peeked.get();
+        if !self.early.is_empty() && self.next.number != number {
+            self.forget_early_send(number);
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn forget_early_send(&mut self, number: u32) {
+        self.early.remove(&number);
     }
 
     /// The frames that have arrived in order, without taking any.
     pub fn frames(&self) -> impl Iterator<Item = Frame<'_>> {
-        (0..).scan(self.previous, |previous, ahead| {
-            self.frame(ahead, *previous)?.ok().inspect(|frame| *previous = frame.header.into())
+        let mut at = self.next;
+        iter::from_fn(move || {
+            let frame;
+            (frame, at) = self.frame(at)?.ok()?;
+            Some(frame)
         })
     }
 
     /// Returns the buffers of the frames that have been taken, once they are enough for a batch.
-    #[inline]
+    #[inline(always)]
     pub fn repost(&mut self, queue: &mut dyn Queue) {
-        match &self.own {
-            Some(own) if self.taken >= own.count().div_ceil(8) => {
-                let count = mem::take(&mut self.taken);
-                self.completions.arrivals.drain(..count);
-                // SAFETY: those are the oldest, and nothing refers to their frames any more.
-                if let Err(fault) = unsafe { queue.repost_receives(count) } {
-                    self.completions.fail(fault);
-                }
-            }
-            Some(_) => {}
-            None => self.return_shared_buffers(),
+        if self.next.arrival.wrapping_sub(self.returned) >= self.batch {
+            self.repost_now(queue);
+        }
+    }
+
+    #[inline(never)]
+    fn repost_now(&mut self, queue: &mut dyn Queue) {
+        if self.is_shared() {
+            return self.return_shared_buffers();
+        }
+        let count = self.next.arrival.wrapping_sub(self.returned);
+        self.returned = self.next.arrival;
+        // SAFETY: those are the oldest, and nothing refers to their frames any more.
+        if let Err(fault) = unsafe { queue.repost_receives(count as usize) } {
+            self.completions.fail(fault);
         }
     }
 
     fn return_shared_buffers(&mut self) {
-        if let Some(shared) = self.transport.shared.as_ref().filter(|_| self.taken > 0) {
-            let taken = self.completions.arrivals.drain(..mem::take(&mut self.taken));
-            let indices = taken.filter_map(|arrival| match arrival {
-                Arrival::Sent(filled) => Some(filled.index),
-                Arrival::Immediate(_) => None,
-            });
-            shared.repost(indices, &*self.transport.adapter);
-        }
+        let Some(shared) = &self.transport.shared else { return };
+        let first = mem::replace(&mut self.returned, self.next.arrival);
+        let taken = (0..self.returned.wrapping_sub(first)).map(|it| first.wrapping_add(it));
+        let indices = taken.filter_map(|number| match self.completion_queue.arrival(number) {
+            Arrival::Sent(filled) => Some(filled.index),
+            Arrival::Immediate(_) => None,
+        });
+        shared.repost(indices, &*self.transport.adapter);
     }
-}
-
-#[inline]
-fn parse(bytes: Source<'_>) -> Result<Frame<'_>, Fault> {
-    let (header, body) = bytes.split(size_of::<WireHeader>().min(bytes.len()));
-    let header = header.read::<WireHeader>().ok_or(Fault::Protocol("a frame is too short"))?;
-    Ok(Frame::whole(header.into(), body))
 }
 
 impl Drop for ReceiveQueue {
     fn drop(&mut self) {
-        self.completion_queue.close(&mut self.completions);
-        self.taken = self.completions.arrivals.len();
+        self.completion_queue.release_pins();
+        self.next.arrival = self.completion_queue.close(&self.transport.dispatcher.lock());
         self.return_shared_buffers();
         self.transport.channels.fetch_sub(1, Relaxed);
     }

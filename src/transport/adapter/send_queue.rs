@@ -5,7 +5,7 @@ use std::sync::Arc;
 use zerocopy::{Immutable, IntoBytes};
 
 use super::buffers::Buffers;
-use super::driver::{Action, Capacity, Queue, Target, Work};
+use super::driver::{Action, Capacity, DEEPEST_QUEUE, Queue, Target, Work};
 use crate::error::Fault;
 use crate::sys::bytes::{Destination, Source};
 
@@ -17,7 +17,7 @@ fn is_inline_send(work: &Work) -> bool {
 }
 
 /// Work is numbered from 0. It is *staged* until [`post`](Self::post), and *retired* once it and
-/// all before it are known to be done. Each slot has a buffer for a frame.
+/// all before it are known to be done. Each slot has a buffer for a send.
 pub struct SendQueue {
     /// Declared first, so that it stops before its buffers are freed.
     pub driver: Box<dyn Queue>,
@@ -26,15 +26,17 @@ pub struct SendQueue {
     staged: Vec<Work>,
     next: u64,
     retired: u64,
-    /// The slots that are done and not yet retired.
+    /// Where work is not in order, the slots that are done and not yet retired.
     done: u128,
-    /// The slots that hold a frame and are not yet retired.
-    frames: u128,
+    /// How many frames have been staged, and how many had been before the work in each slot.
+    frames: u32,
+    frames_before: Box<[u32; DEEPEST_QUEUE]>,
     unsignalled: usize,
     /// One request in so many is signalled.
     signal_period: usize,
-    /// That of the next request.
+    /// That of the next request, and that of the oldest which is not retired.
     slot: u8,
+    oldest_slot: u8,
 }
 
 impl SendQueue {
@@ -49,7 +51,7 @@ impl SendQueue {
             true => SIGNAL_EVERY.min(capacity.depth / 2),
             false => 1,
         };
-        let (next, retired, done, frames, slot) = Default::default();
+        let (next, retired, done, frames, slot, oldest_slot) = Default::default();
         // The first request is signalled, since it tests the path.
         let unsignalled = signal_period;
         Self {
@@ -61,9 +63,11 @@ impl SendQueue {
             retired,
             done,
             frames,
+            frames_before: Box::new([0; DEEPEST_QUEUE]),
             unsignalled,
             signal_period,
             slot,
+            oldest_slot,
         }
     }
 
@@ -87,8 +91,9 @@ impl SendQueue {
         self.slot.checked_sub(1).unwrap_or((self.capacity.depth - 1) as u8)
     }
 
-    fn slot_of(&self, number: u64) -> u8 {
-        (number % self.capacity.depth as u64) as u8
+    #[inline(always)]
+    fn slot_after(&self, slot: u8) -> u8 {
+        if usize::from(slot) + 1 < self.capacity.depth { slot + 1 } else { 0 }
     }
 
     #[inline]
@@ -110,8 +115,8 @@ impl SendQueue {
             immediate: None,
             signalled: false,
         });
-        self.slot =
-            if usize::from(self.slot) + 1 < self.capacity.depth { self.slot + 1 } else { 0 };
+        self.frames_before[usize::from(self.slot) % DEEPEST_QUEUE] = self.frames;
+        self.slot = self.slot_after(self.slot);
         (self.next, self.unsignalled) = (self.next + 1, self.unsignalled + 1);
         if self.unsignalled >= self.signal_period {
             self.signal();
@@ -119,16 +124,27 @@ impl SendQueue {
         self.next
     }
 
-    /// Stages a send of a frame's `prefix` and its `body`.
+    /// Stages a send of a `prefix` and a `body`, which hold so many `frames`.
     #[inline(always)]
-    pub fn stage_frame(&mut self, prefix: &(impl IntoBytes + Immutable), body: Source<'_>) {
+    pub fn stage_send(
+        &mut self,
+        prefix: &(impl IntoBytes + Immutable),
+        body: Source<'_>,
+        frames: u32,
+    ) {
         let prefix = Source::from(prefix.as_bytes());
-        let frame = self.next_buffer().part(0, prefix.len() + body.len());
-        frame.part(0, prefix.len()).copy_from(prefix);
-        frame.part(prefix.len(), body.len()).copy_from(body);
-        self.frames |= 1 << self.slot;
-        let key = (frame.len() > self.capacity.longest_inline).then(|| self.buffers.key());
-        self.stage(Action::Send, frame.as_source(), key);
+        let send = self.next_buffer().part(0, prefix.len() + body.len());
+        let key = (send.len() > self.capacity.longest_inline).then(|| self.buffers.key());
+        self.stage(Action::Send, send.as_source(), key);
+        self.frames = self.frames.wrapping_add(frames);
+        send.part(0, prefix.len()).copy_from(prefix);
+        send.part(prefix.len(), body.len()).copy_from(body);
+    }
+
+    /// Whether a send has been staged last, and not yet posted.
+    #[inline(always)]
+    pub fn ends_with_send(&self) -> bool {
+        matches!(self.staged.last(), Some(Work { action: Action::Send, .. }))
     }
 
     /// Sends a frame as the `immediate` data of the work that was staged last, if that is a write
@@ -141,7 +157,7 @@ impl SendQueue {
             return false;
         };
         last.immediate = immediate();
-        self.frames |= u128::from(last.immediate.is_some()) << last.slot;
+        self.frames = self.frames.wrapping_add(last.immediate.is_some().into());
         last.immediate.is_some()
     }
 
@@ -149,11 +165,15 @@ impl SendQueue {
     /// order. If the latest are unsignalled, this stages a signalled write of no bytes, which needs
     /// no key and no receive buffer, so that a completion will come.
     pub fn unretired_frames(&mut self) -> u64 {
-        if self.frames != 0 && self.unsignalled > 0 && self.has_room() {
+        let frames = match self.retired < self.next {
+            true => self.frames.wrapping_sub(self.frames_before[usize::from(self.oldest_slot)]),
+            false => 0,
+        };
+        if frames > 0 && self.unsignalled > 0 && self.has_room() {
             self.stage(Action::Write(Target { address: 0, key: 0 }), Source::EMPTY, None);
             self.signal();
         }
-        self.frames.count_ones().into()
+        frames.into()
     }
 
     /// Stages a write of a copy of `bytes`, which must fit in a buffer.
@@ -180,7 +200,7 @@ impl SendQueue {
     }
 
     /// Rings the doorbell for what is staged, and says whether the queue took any.
-    #[inline]
+    #[inline(always)]
     pub fn post(&mut self) -> Result<bool, Fault> {
         if !self.has_staged() {
             return Ok(false);
@@ -208,15 +228,25 @@ impl SendQueue {
 
     /// Records the slots whose work is `done`, and retires all the work that this allows.
     pub fn retire(&mut self, done: u128) {
+        if self.capacity.in_order {
+            return self.retire_up_to_latest(done);
+        }
         self.done |= done;
-        while self.done != 0 && self.retired < self.next {
-            let oldest = 1 << self.slot_of(self.retired);
-            if self.done & oldest == 0 && !self.capacity.in_order {
-                break;
-            }
-            self.done &= !oldest;
-            self.frames &= !oldest;
-            self.retired += 1;
+        while self.done & 1 << self.oldest_slot != 0 && self.retired < self.next {
+            self.done &= !(1 << self.oldest_slot);
+            (self.oldest_slot, self.retired) =
+                (self.slot_after(self.oldest_slot), self.retired + 1);
+        }
+    }
+
+    fn retire_up_to_latest(&mut self, done: u128) {
+        // The slots below the oldest have been used since those above it.
+        let (oldest, depth) = (u32::from(self.oldest_slot), self.capacity.depth as u32);
+        let wrapped = (done & ((1 << oldest) - 1)).checked_ilog2().map(|slot| slot + depth);
+        if let Some(latest) = wrapped.or(done.checked_ilog2()) {
+            let count = u64::from(latest + 1 - oldest).min(self.next - self.retired);
+            self.oldest_slot = ((oldest + count as u32) % depth) as u8;
+            self.retired += count;
         }
     }
 }

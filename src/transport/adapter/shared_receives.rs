@@ -7,7 +7,7 @@ use super::completion_queue::Filled;
 use super::driver::Adapter;
 use crate::error::PinFailure;
 use crate::sys::bytes::Source;
-use crate::sys::lock::Mutex;
+use crate::sys::lock::Lock;
 
 /// They go back to the adapter so many at a time.
 const RECEIVE_BATCH: usize = 16;
@@ -17,19 +17,20 @@ pub struct SharedReceives {
     buffers: Buffers,
     /// Those that neither the adapter nor a channel has. It has capacity for all, so it never
     /// allocates.
-    idle: Mutex<Vec<u16>>,
+    idle: Lock<Vec<u16>>,
 }
 
 impl SharedReceives {
     /// Posts so many buffers of `size` bytes each.
     pub fn new(count: usize, size: usize, adapter: &dyn Adapter) -> Result<Self, PinFailure> {
         let (buffers, idle) = (Buffers::new(count, size, adapter)?, Vec::with_capacity(count));
-        let receives = Self { buffers, idle: Mutex::new(idle) };
+        let receives = Self { buffers, idle: Lock::new(idle) };
         receives.repost(0..count as u16, adapter);
         Ok(receives)
     }
 
-    pub fn frame(&self, Filled { index, len }: Filled) -> Source<'_> {
+    #[inline]
+    pub fn bytes(&self, Filled { index, len }: Filled) -> Source<'_> {
         self.buffers.get(index.into()).as_source().part(0, len.into())
     }
 

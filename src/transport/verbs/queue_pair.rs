@@ -56,6 +56,8 @@ pub struct QueuePair {
     pub longest_inline: usize,
     /// Through how many of its states it has been taken.
     steps_done: usize,
+    /// A copy of the device's limit, which each post needs.
+    may_post_through_kernel: bool,
     sends: Sends,
     receives: Receives,
 }
@@ -99,6 +101,7 @@ impl QueuePair {
         Ok(Self {
             raw: Some(raw),
             _completions: completions,
+            may_post_through_kernel: adapter.domain.context.limits.may_post_through_kernel,
             adapter,
             id,
             depth,
@@ -236,8 +239,7 @@ impl QueuePair {
 
     #[inline]
     fn guard_post(&self) -> Option<cancellation::Disabled> {
-        let limits = &self.adapter.domain.context.limits;
-        limits.may_post_through_kernel.then(cancellation::Disabled::enter)
+        self.may_post_through_kernel.then(cancellation::Disabled::enter)
     }
 
     /// Posts the binding of a window, in the place that is kept for one.
