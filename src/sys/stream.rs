@@ -196,6 +196,11 @@ impl Stream {
             && Duration::from_millis(info.tcpi_last_ack_recv.into()) > timeout
     }
 
+    /// Whether the kernel has sent a keepalive probe that has yet to be answered.
+    pub fn awaits_keepalive(&self) -> bool {
+        self.info().0.tcpi_probes > 0
+    }
+
     /// How many bytes the other host has acknowledged.
     pub fn delivered(&self) -> u64 {
         self.info().0.tcpi_bytes_acked

@@ -58,10 +58,14 @@ impl StallDetector {
         // Packets from the other host show nothing, since a path can fail in one direction. Only
         // its acknowledgement of a short probe shows that it hears us. A probe that was sent any
         // earlier could make the kernel end the control socket before the timeout.
-        let delivered = control.socket.stream().delivered();
+        let stream = control.socket.stream();
+        let delivered = stream.delivered();
         let Some(probed_at) = stall.probed_at else {
-            control.send_or_ignore(&Message::Doorbell);
-            stall.probed_at = Some(delivered);
+            // An unanswered keepalive will end the socket, and new data would put that off.
+            if !stream.awaits_keepalive() {
+                control.send_or_ignore(&Message::Doorbell);
+                stall.probed_at = Some(delivered);
+            }
             return None;
         };
         (now - stall.since >= timeout).then(|| match socket.is_losing_long_packets() {
