@@ -4,6 +4,7 @@ import asyncio
 import functools
 import os
 import signal
+import time
 from collections.abc import Callable, Coroutine
 
 import numpy as np
@@ -95,6 +96,19 @@ async def test_a_cancelled_read_lets_go_of_its_buffer_and_never_touches_it() -> 
         os.kill(lender.pid, signal.SIGCONT)
         await client.aread(window, later)
         assert (cancelled, later) == (bytes(1 << 20), pattern(1 << 20))
+
+
+@in_loop
+async def test_the_loop_sleeps_while_a_transfer_is_stalled_and_wakes_at_its_end() -> None:
+    with stopped_lender(1 << 20) as (lender, client, window):
+        into = bytearray(1 << 20)
+        [read] = await waiting(client.aread(window, into))
+        spent = time.thread_time()
+        await asyncio.sleep(0.5)
+        assert time.thread_time() - spent < 0.2
+        os.kill(lender.pid, signal.SIGCONT)
+        await read
+        assert into == pattern(1 << 20)
 
 
 @in_loop

@@ -182,7 +182,8 @@ impl Endpoint {
         inside_call(|| inner.fd(interest)).map_err(Error::of_endpoint)
     }
 
-    /// Does the work that is ready on this thread, and says whether there was any.
+    /// Does the work that is ready on this thread, and says whether this endpoint's own sends and
+    /// transfers have moved.
     ///
     /// No program needs to call it. An event loop that has nothing else to do can, to spare a
     /// transfer the wake-ups of the library's thread, which stands by until a few milliseconds after

@@ -64,16 +64,16 @@ impl Endpoint {
         &self.logger
     }
 
-    /// Polls as a wait does, and says whether anything moved. The progress thread stands by meanwhile.
+    /// Polls as a wait does, and says whether this endpoint's own operations have moved. The progress
+    /// thread stands by meanwhile.
     pub fn progress(&self) -> bool {
-        let worker = self.endpoints().worker();
+        let (worker, before) = (self.endpoints().worker(), self.lock().link.advances());
         worker.note_polling();
-        let has_moved = self.endpoints().progress();
-        if !has_moved {
+        if !self.endpoints().progress() {
             // The caller does other things between polls, so a yield costs it little.
             worker.crowding.yield_now();
         }
-        has_moved
+        self.lock().link.advances() > before
     }
 
     /// Has the progress thread take over from a program that stops polling.

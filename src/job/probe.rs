@@ -118,7 +118,10 @@ impl Job {
                 worker.try_briefly(
                     peer,
                     #[inline(always)]
-                    |it| it.session.take_plain_id(IS_LOCAL),
+                    |it| match IS_LOCAL && it.may_hold_next_local() {
+                        true => None,
+                        false => it.session.take_plain_id(IS_LOCAL),
+                    },
                 )
             } else if !(status.contains(Status::BUSY) || peer.signal().is_ready()) {
                 return self.glance_elsewhere(has_others);
@@ -268,8 +271,19 @@ impl Session {
 }
 
 impl Connection {
+    /// Whether the frame of the oldest local event may be one that the channel is holding back. The
+    /// program may tell the peer of that event by other means, and the peer then unregister its memory.
+    #[inline(always)]
+    fn may_hold_next_local(&mut self) -> bool {
+        let held = self.link.held_frames() as usize;
+        held > 0 && held >= self.session.local_events.len()
+    }
+
     #[inline(always)]
     fn take_local(&mut self) -> Option<Completion> {
+        if self.may_hold_next_local() {
+            self.link.flush();
+        }
         let session = &mut self.session;
         let completion = session.local_events.pop()?.explained(|| session.last_end);
         if completion.fault().is_some() {

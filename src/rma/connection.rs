@@ -9,7 +9,7 @@ use super::wakeup::{Request, Wakeup};
 use super::{Counters, Handler, Link, Operation, Status};
 use crate::PeerId;
 use crate::error::{Error, Fault};
-use crate::sys::heap;
+use crate::sys::{heap, thread};
 use crate::transport::{AnyChannel, Capabilities, Signal};
 
 /// What a client keeps for one peer.
@@ -184,11 +184,11 @@ impl<S: Session> Connection<S> {
         Ok(())
     }
 
-    /// Posting to an adapter counts as polling. Each completion would otherwise wake the progress
-    /// thread, in the way of the next post.
+    /// A program's post to an adapter counts as polling. Each completion would otherwise wake the
+    /// progress thread, in the way of the next post.
     #[inline(always)]
     pub fn note_post(&mut self) {
-        if self.link.has_work_in_adapter() && !self.wakeup.is_polled() {
+        if self.link.has_work_in_adapter() && !self.wakeup.is_polled() && !thread::is_ours() {
             self.wakeup.set_polled(true);
         }
     }

@@ -13,7 +13,6 @@ use super::inspection::Inspector;
 use super::wakeup::Request;
 use super::worker::{DOORBELL, INSPECTOR};
 use crate::error::{Fault, OsError};
-use crate::sys::lock::wait_until;
 use crate::sys::sync::GRACE;
 use crate::sys::{heap, thread};
 use crate::transport::{AnyChannel, Attention, PollSet, Signal, Transport};
@@ -134,7 +133,7 @@ impl<C: Client> Subscriber for Subscription<'_, C> {
 
     fn suspend(&self, peer: PeerId) -> Option<u64> {
         let worker = self.0.worker();
-        wait_until(|| worker.transports.try_catch_up());
+        worker.transports.catch_up();
         worker.lock(peer).suspend()
     }
 
@@ -154,7 +153,7 @@ impl<C: Client> Subscriber for Subscription<'_, C> {
     fn disconnected(&self, peer: PeerId, fault: Fault) {
         let worker = self.0.worker();
         // What the peer sent before it went may still be in a device's queue.
-        wait_until(|| worker.transports.try_catch_up());
+        worker.transports.catch_up();
         worker.lock(peer).detach(fault);
         worker.connecting.remove_if(peer, || true);
     }

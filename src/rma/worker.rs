@@ -193,7 +193,7 @@ impl<S: Session> Worker<S> {
             self.active.insert(*peer);
         }
         activity.unwatched_changes += u64::from(!link.take_only_mapped());
-        // What an adapter's channel holds back wakes the progress thread in any case.
+        // A busy link has to wake the progress thread anyway, so watching it then costs nothing more.
         let is_worth_waking = activity.unwatched_changes >= WORTH_WAKING
             || (link.has_work_in_adapter() && link.status().contains(Status::BUSY));
         if !self.wakeup.is_asleep() {

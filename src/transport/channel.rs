@@ -310,6 +310,12 @@ pub trait Channel: Send {
         self.is_busy()
     }
 
+    /// How many of the latest frames an adapter's channel is holding back. Programs expect an adapter
+    /// to have what they have seen complete, so these are flushed before any is reported.
+    fn held_frames(&self) -> u32 {
+        0
+    }
+
     /// At most how many of the latest frames would be lost if this process ended now. Asking makes
     /// the channel find out, if it can.
     fn undelivered(&mut self) -> u64 {

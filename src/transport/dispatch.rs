@@ -84,6 +84,7 @@ impl AnyChannel {
         fn acknowledged() -> Option<u16>;
         fn expects_more() -> bool;
         fn frames_in_use() -> u64;
+        fn held_frames() -> u32;
         fn check(address: u64, key: Key, len: usize) -> Result<Extent, Refusal>;
         fn reach(key: Key) -> Reach;
         fn costs() -> Costs;

@@ -78,8 +78,10 @@ pub trait Transport: Any + Send + Sync {
         false
     }
 
-    /// Shows each channel all that has arrived for it. It never waits, and says whether it could:
-    /// another thread may be in the way.
+    /// Shows each channel all that has arrived for it, after any other thread that is doing so.
+    fn catch_up(&self) {}
+
+    /// [`catch_up`](Self::catch_up) for a caller that must not wait. Says whether it could.
     fn try_catch_up(&self) -> bool {
         true
     }

@@ -104,6 +104,11 @@ impl Transports {
         self.iter().fold(false, |any, each| each.poll(ready) | any)
     }
 
+    /// See [`Transport::catch_up`].
+    pub fn catch_up(&self) {
+        self.iter().for_each(|each| each.catch_up());
+    }
+
     /// See [`Transport::try_catch_up`].
     pub fn try_catch_up(&self) -> bool {
         self.iter().all(|each| each.try_catch_up())

@@ -240,12 +240,13 @@ CASE(exit_prints_how_much_was_left_for_whom, BETWEEN_TWO) {
 CASE(close_reports_what_an_earlier_time_out_has_lost, OWNER_CHECKS) {
     port = open_listener(NULL);
     message = new_unregistered(MIB);
-    endpoint = my_rank == SERVER ? accept_one() : connect_to(port, OPTIONS(.timeout_ms = 300));
+    const int timeout = 600 * settings.patience;
+    endpoint = my_rank == SERVER ? accept_one() : connect_to(port, OPTIONS(.timeout_ms = timeout));
     barrier();
     if (my_rank == CLIENT) {
         stop_rank(SERVER);
         send_all();
-        TIMES_OUT(300, try_read(endpoint, slice(message, 0, 1), (window){.length = 1}, 0));
+        TIMES_OUT(timeout, try_read(endpoint, slice(message, 0, 1), (window){.length = 1}, 0));
         FAILS_WITH(PHOTON_ERROR_TIMEOUT, photon_endpoint_close(endpoint));
         CHECK(messages_left_in(photon_last_error()) > 0);
         resume_rank(SERVER);

@@ -22,7 +22,8 @@ static void count_report(void *context, int level, const char *message) {
     }
 }
 
-enum { TIMEOUT_MS = 300 };
+/* Connecting must fit in it too. */
+enum { TIMEOUT_MS = 600 };
 #define REPORTING .timeout_ms = TIMEOUT_MS * settings.patience, .log = count_report
 
 static void expect_one_report(int level) {

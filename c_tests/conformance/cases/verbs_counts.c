@@ -71,12 +71,32 @@ CASE(small_put_in_a_long_run_is_one_inline_request_and_one_doorbell, COUNTED) {
     struct ring ring = start_quietly(SMALL);
     cost_of_puts(ring, 8, LONG_RUN);
     for (size_t size = 0; size <= SMALL; size += 8) {
+        /* Without a poll between them, the puts would be a burst. */
+        expect_no_event(EVQ);
         struct shim_counts cost = cost_of_puts(ring, size, 1);
         CHECK_EQ(cost.requests, my_rank == SENDER);
         CHECK_EQ(cost.inline_requests, my_rank == SENDER);
         CHECK_EQ(cost.doorbells, my_rank == SENDER);
         if (size <= 16)
             CHECK_AT_MOST(cost.inline_bytes, ONE_BLOCK);
+    }
+}
+
+/* The sender makes no call after the last local id, and stops, so nothing can leave later. */
+CASE(burst_of_small_puts_has_left_once_its_local_ids_are_reported, EXACTLY(2),
+     .transports = "verbs") {
+    enum { BURST = 16 };
+    struct ring ring = start_quietly(SMALL);
+    cost_of_puts(ring, 8, LONG_RUN);
+    if (my_rank == SENDER) {
+        for (size_t i = 0; i < BURST; i++)
+            PUT(RECEIVER, slice(ring.source, 0, 8), ring.next_target, i, i, 0);
+        expect_locals(BURST);
+        raise(SIGSTOP);
+    } else {
+        await_stop_of(SENDER);
+        expect_remotes(BURST, SENDER);
+        resume_rank(SENDER);
     }
 }
 
@@ -147,8 +167,11 @@ CASE(flood_from_many_never_finds_the_receiver_not_ready_on_soft_roce, .min_ranks
             await_event(LEDGER);
     } else {
         await_stop_of(0);
-        for (size_t i = 0; i < COUNT; i++)
+        /* With a poll after each, every id takes a receive buffer of its own. */
+        for (size_t i = 0; i < COUNT; i++) {
             notify(0, i);
+            try_probe(0, LEDGER, NULL);
+        }
         sleep_ms(1000);
         if (my_rank == 1)
             resume_rank(0);

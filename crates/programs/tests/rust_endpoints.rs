@@ -4,7 +4,7 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::panic::{self, AssertUnwindSafe};
 use std::process::{self, Command};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use std::{env, mem, thread};
 
 use photon::{
@@ -133,6 +133,30 @@ fn pieces_move_in_both_directions_and_a_bad_one_moves_nothing() -> photon::Resul
         assert_eq!(kind(posted), Some(ErrorKind::InvalidInput));
     }
     assert_eq!(contents(&lent), b"YbabeX");
+    Ok(())
+}
+
+#[test]
+fn a_transfer_ends_whether_its_program_polls_or_hands_over() -> photon::Result<()> {
+    const LEN: usize = 8 << 20;
+    let ((server, client), all) = (pair(), [piece(0, 0, LEN as u64)]);
+    let window = server.lend(vec![1; LEN], Rights::Read)?;
+    assert!(!client.progress()?);
+    for keeps_polling in [true, false] {
+        let ours = Buffer::from(vec![0; LEN]);
+        let transfer = client.post_read(&window.descriptor(), &ours, &all)?;
+        let deadline = Instant::now() + PATIENCE.unwrap();
+        client.progress()?;
+        if !keeps_polling {
+            client.hand_over()?;
+        }
+        while client.counters()?.in_flight + client.counters()?.queued > 0 {
+            assert!(Instant::now() < deadline);
+            if keeps_polling { _ = client.progress()? } else { thread::yield_now() }
+        }
+        transfer.wait(PATIENCE)?;
+        assert!(contents(&ours) == vec![1; LEN]);
+    }
     Ok(())
 }
 

@@ -298,7 +298,7 @@ impl Endpoint {
         duplicate(self.open(py)?.fd(interest).or_raise(py)?)
     }
 
-    /// Polls once, and says whether anything moved. Nothing does once it is closed.
+    /// Polls once, and says whether its operations moved. None does once it is closed.
     fn _progress(&self, py: Python<'_>) -> bool {
         self.open(py).is_ok_and(|inner| py.detach(|| inner.progress()).unwrap_or(false))
     }

@@ -413,7 +413,13 @@ impl<T: Token> Link<T> {
         self.backlog.iter().map(|queued| queued.operation.get().len()).sum::<usize>() - sent
     }
 
-    /// Whether an adapter is carrying transfers out, or has frames waiting for more to join them.
+    /// See [`Channel::held_frames`](crate::transport::Channel::held_frames).
+    #[inline(always)]
+    pub fn held_frames(&mut self) -> u32 {
+        if self.status.contains(Status::BUSY) { self.channel.held_frames() } else { 0 }
+    }
+
+    /// Whether its channel is an adapter's, and has transfers under way or wants polling.
     #[inline(always)]
     pub fn has_work_in_adapter(&self) -> bool {
         self.capabilities.is_offloaded

@@ -1,4 +1,4 @@
-//! Several short frames in one send, which saves a work request and a doorbell for each.
+//! Several short frames in one send, which saves a work request for each.
 
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -17,11 +17,11 @@ const MARK: U16 = U16::new(Header::FIRST_OWN_TAG);
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Entry {
-    header: WireHeader,
     len: U16,
+    header: WireHeader,
 }
 
-/// It fits the buffers of every channel.
+/// The most bytes in a bundle. The buffers of every channel have room for so many.
 const LONGEST: usize = USUAL_BUFFER - size_of::<Address>();
 
 /// For a longer body, a send of its own costs little more than a second copy.
@@ -63,11 +63,12 @@ impl Bundle {
         may_add
     }
 
-    /// Empties it, and gives the bytes to send.
+    /// Empties it, and gives the bytes to send. A lone frame needs no mark or length.
     pub fn take(&mut self) -> Source<'_> {
+        let start = if self.frames == 1 { size_of_val(&MARK) + size_of::<U16>() } else { 0 };
         let len = self.len;
         (self.len, self.frames) = (size_of_val(&MARK), 0);
-        self.bytes[..len].into()
+        self.bytes[start..len].into()
     }
 }
 
@@ -123,6 +124,9 @@ mod tests {
         assert_eq!(frames_of(&send), Ok(added.clone()));
         let whole = (0..send.len()).filter_map(|len| frames_of(&send[..len]).ok());
         assert!(whole.eq((1..added.len()).map(|count| added[..count].to_vec())));
+        assert!(bundle.add(added[1].0, added[1].1[..].into()));
+        let lone = [WireHeader::from(added[1].0).as_bytes(), &added[1].1].concat();
+        assert_eq!(bundle.take().to_vec(), lone);
         assert!(bundle.frames() == 0 && !bundle.add(Header::default(), vec![0; 257][..].into()));
     }
 }

@@ -90,7 +90,7 @@ impl AdapterChannel {
     /// the other answers it. Both frames are as long as any, so that a path whose MTU is too small
     /// fails now, while another transport can still be chosen.
     pub fn try_path(&mut self, dialed: bool) -> Result<bool, Fault> {
-        self.receiver.transport.drain_completions();
+        self.receiver.transport.catch_up();
         self.progress(false);
         if !self.has_heard && self.receiver.peek().transpose()?.is_some() {
             self.receiver.advance();
@@ -179,7 +179,7 @@ impl AdapterChannel {
                 receiver.transport.clear_event_fd();
             }
             match dedicated.is_watched {
-                true => receiver.transport.drain_completions(),
+                true => receiver.transport.catch_up(),
                 false => receiver.transport.set_attention(Attention::Asleep),
             }
             // Clearing the signal loses nothing, since every completion is collected below.
@@ -188,7 +188,7 @@ impl AdapterChannel {
         receiver.collect();
         if receiver.completions.failure.is_some() {
             // What the peer sent before the failure may still be in the adapter's queue.
-            receiver.transport.drain_completions();
+            receiver.transport.catch_up();
             receiver.collect();
         }
         let Completions { done, is_bound, .. } = &mut receiver.completions;
@@ -237,6 +237,10 @@ impl Channel for AdapterChannel {
 
     fn flush(&mut self, may_batch: bool) -> bool {
         (may_batch && self.sender.is_holding()) || self.post_or_hold(may_batch)
+    }
+
+    fn held_frames(&self) -> u32 {
+        self.sender.bundled()
     }
 
     fn undelivered(&mut self) -> u64 {
@@ -384,7 +388,7 @@ impl Drop for AdapterChannel {
             dedicated.signal.hold(false);
         }
         if self.transfers.are_running(&self.queue)
-            && let Err(fault) = self.queue.driver.cancel(&|| transport.drain_completions())
+            && let Err(fault) = self.queue.driver.cancel(&|| transport.catch_up())
         {
             transport.report(Event::Broken(fault));
         }

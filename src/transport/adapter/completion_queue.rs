@@ -15,7 +15,7 @@ use crate::memory::Pin;
 use crate::sys::lock::Lock;
 use crate::transport::Signal;
 
-/// It is in the adapter's lock, and so shows that no other thread is dispatching.
+/// The value in an adapter's lock. A reference to it shows that no other thread is dispatching.
 #[derive(Default)]
 pub struct Dispatcher(());
 

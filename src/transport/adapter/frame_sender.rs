@@ -44,8 +44,8 @@ impl Addressing {
     }
 }
 
-/// Its bundle follows all that is staged, and must be posted before anything else is staged. So the
-/// queue keeps room for it.
+/// A bundle starts only if the queue has room for it. The channel must post it before it stages
+/// anything else, which keeps both that room and the order.
 pub struct FrameSender {
     addressing: Addressing,
     previous: Previous,

@@ -1,8 +1,9 @@
 //! When to hold a [bundle](super::bundle) back for more frames.
 //!
-//! A doorbell costs more than all else that a short put needs. So in a burst of posts the first frame
-//! leaves at once, and the rest wait until their bundle is full or the channel is polled. That would
-//! delay them in a program which goes on to compute, so it is done only while it is seen to pay.
+//! Ringing the adapter's doorbell costs more than all else that a short put needs. So in a burst of
+//! posts the first frame leaves at once, and the rest wait until their bundle is full or the channel is
+//! polled. That would delay them in a program which goes on to compute, so it is done only while it is
+//! seen to pay.
 
 use std::time::{Duration, Instant};
 
@@ -19,8 +20,9 @@ pub struct Holding {
     polls_at_post: Option<u32>,
     /// When the first frame of the bundle was held back, if it was.
     since: Option<Instant>,
-    /// So many more frames of bursts leave at once, and so many did in the latest such pause.
+    /// How many more frames of bursts leave at once before any is held again.
     pause: u32,
+    /// How long the latest pause was, less a little for each wait that has paid since.
     latest_pause: u32,
 }
 
@@ -60,7 +62,7 @@ impl Holding {
 
     fn learn(&mut self, frames: u32, held: Duration, doorbell: Duration) {
         if held < doorbell * (frames - 1) * LEAST_SHARE {
-            // This is slow, so that a program which computes after each long burst still pauses.
+            // It shrinks slowly, so that the last bundle of each long burst can still make it grow.
             self.latest_pause -= self.latest_pause / 64;
         } else {
             self.latest_pause = (2 * self.latest_pause).clamp(1, LONGEST_PAUSE);

@@ -267,12 +267,6 @@ impl AdapterTransport {
         self.dispatch(&self.dispatcher.lock(), event);
     }
 
-    /// Dispatches all the adapter's completions, after waiting for any other thread that is doing
-    /// so.
-    fn drain_completions(&self) {
-        self.dispatch_all(&self.dispatcher.lock());
-    }
-
     /// Dispatches the adapter's completions, and says whether there were any. The number of rounds
     /// is bounded, so that a steady stream cannot keep the caller here.
     #[inline(always)]
@@ -321,6 +315,10 @@ impl Transport for AdapterTransport {
         any
     }
 
+    fn catch_up(&self) {
+        self.dispatch_all(&self.dispatcher.lock());
+    }
+
     fn try_catch_up(&self) -> bool {
         self.dispatcher.try_lock().map(|it| self.dispatch_all(&it)).is_some()
     }
@@ -329,7 +327,7 @@ impl Transport for AdapterTransport {
         if attention == Attention::Asleep {
             self.adapter.arm();
             // A completion that came before arming causes no notification, so poll once more.
-            self.drain_completions();
+            self.catch_up();
         }
     }
 

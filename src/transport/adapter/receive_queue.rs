@@ -47,7 +47,7 @@ fn pin_buffers(transport: &AdapterTransport, wanted: usize) -> Result<Buffers, P
 /// The place of a frame. All counts wrap.
 #[derive(Clone, Copy, Default)]
 struct Cursor {
-    /// That of its arrival in the completion queue, unless it has come early.
+    /// The number of its arrival in the completion queue. A send that came early has none.
     arrival: u32,
     /// How many sends came before its own, if the buffers are shared.
     number: u32,

@@ -240,7 +240,7 @@ impl SendQueue {
     }
 
     fn retire_up_to_latest(&mut self, done: u128) {
-        // The slots below the oldest have been used since those above it.
+        // The slots wrap round, so those below the oldest hold the newest work.
         let (oldest, depth) = (u32::from(self.oldest_slot), self.capacity.depth as u32);
         let wrapped = (done & ((1 << oldest) - 1)).checked_ilog2().map(|slot| slot + depth);
         if let Some(latest) = wrapped.or(done.checked_ilog2()) {

@@ -162,6 +162,14 @@ impl Channel for RailsChannel {
         self.main().flush(may_batch) || (self.stripes.oldest_striped().is_some() && self.is_busy())
     }
 
+    fn held_frames(&self) -> u32 {
+        Channel::held_frames(&*self.lanes[0].channel)
+    }
+
+    fn expects_more(&self) -> bool {
+        Channel::expects_more(&*self.lanes[0].channel)
+    }
+
     fn undelivered(&mut self) -> u64 {
         self.main().undelivered().saturating_add(self.held.len() as u64)
     }

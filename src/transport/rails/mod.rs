@@ -148,6 +148,10 @@ impl Transport for Rails {
         self.in_use().fold(false, |any, rail| rail.poll(ready) | any)
     }
 
+    fn catch_up(&self) {
+        self.in_use().for_each(Transport::catch_up);
+    }
+
     fn try_catch_up(&self) -> bool {
         self.in_use().all(Transport::try_catch_up)
     }
