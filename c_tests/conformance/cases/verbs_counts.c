@@ -83,8 +83,7 @@ CASE(small_put_in_a_long_run_is_one_inline_request_and_one_doorbell, COUNTED) {
 }
 
 /* The sender makes no call after the last local id, and stops, so nothing can leave later. */
-CASE(burst_of_small_puts_has_left_once_its_local_ids_are_reported, EXACTLY(2),
-     .transports = "verbs") {
+CASE(burst_of_small_puts_has_left_once_its_local_ids_are_reported, COUNTED) {
     enum { BURST = 16 };
     struct ring ring = start_quietly(SMALL);
     cost_of_puts(ring, 8, LONG_RUN);
