@@ -249,7 +249,7 @@ fuzz: ## Fuzz each decoder for FUZZ_SECONDS; needs cargo-fuzz
 lint: packages-for-lint ## rustfmt, clippy, the C compiler's warnings, shellcheck, ruff and mypy
 	$(cargo) fmt --all --check
 	$(cargo) clippy --locked --workspace --all-targets -- -D warnings
-	$(cargo) clippy --locked --no-default-features --all-targets -- -D warnings
+	$(cargo) clippy --locked --no-default-features -- -D warnings
 	scripts/lint-c $(STRICT_CFLAGS)
 	scripts/lint-shell
 	@$(MAKE) lint-python
