@@ -275,7 +275,7 @@ impl Connection {
     /// program may tell the peer of that event by other means, and the peer then unregister its memory.
     #[inline(always)]
     fn may_hold_next_local(&mut self) -> bool {
-        let held = self.link.held_frames() as usize;
+        let held = self.link.completed_and_held() as usize;
         held > 0 && held >= self.session.local_events.len()
     }
 

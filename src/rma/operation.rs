@@ -184,29 +184,34 @@ impl<'a> Operation<'a> {
     }
 
     /// The same operation, in a form that can wait.
-    #[inline]
+    #[inline(always)]
     pub fn into_owned(self) -> Result<OwnedOperation, Fault> {
         let mut parts = [Source::EMPTY; 2];
         let operation = self.with_transient(|bytes, is_body| {
             parts[usize::from(is_body)] = bytes;
             Source::EMPTY
         });
-        let [of_access, of_message] = parts;
-        let (body_at, len) = (of_access.len(), of_access.len() + of_message.len());
-        let copied = if len <= INLINE {
-            let mut copied = SmallVec::from_buf_and_len([0; INLINE], len);
-            Destination::from(&mut copied[..body_at]).copy_from(of_access);
-            Destination::from(&mut copied[body_at..]).copy_from(of_message);
-            copied
-        } else {
-            let mut copied = Vec::new();
-            copied.try_reserve_exact(len).map_err(|_| Fault::Exhausted)?;
-            parts.iter().for_each(|part| part.append_to(&mut copied));
-            copied.into()
-        };
+        let is_empty = parts.iter().all(|part| part.is_empty());
+        let copied = if is_empty { SmallVec::new() } else { join(parts)? };
         let pieces = if let Access::Pieces(it) = self.access { Some(it.clone()) } else { None };
-        Ok(OwnedOperation { operation, copied, body_at, pieces })
+        Ok(OwnedOperation { operation, copied, body_at: parts[0].len(), pieces })
     }
+}
+
+/// A copy of two `parts`, one after the other.
+#[inline(never)]
+fn join(parts @ [first, second]: [Source<'_>; 2]) -> Result<SmallVec<[u8; INLINE]>, Fault> {
+    let len = first.len() + second.len();
+    if len <= INLINE {
+        let mut copied = SmallVec::from_buf_and_len([0; INLINE], len);
+        Destination::from(&mut copied[..first.len()]).copy_from(first);
+        Destination::from(&mut copied[first.len()..]).copy_from(second);
+        return Ok(copied);
+    }
+    let mut copied = Vec::new();
+    copied.try_reserve_exact(len).map_err(|_| Fault::Exhausted)?;
+    parts.iter().for_each(|part| part.append_to(&mut copied));
+    Ok(copied.into())
 }
 
 /// So many transient bytes wait without an allocation.
@@ -237,8 +242,16 @@ impl OwnedOperation {
     }
 
     /// The operation.
-    #[inline]
+    #[inline(always)]
     pub fn get(&self) -> Operation<'_> {
+        match self.copied.is_empty() && self.pieces.is_none() {
+            true => self.operation,
+            false => self.with_copies(),
+        }
+    }
+
+    #[inline(never)]
+    fn with_copies(&self) -> Operation<'_> {
         let (of_access, of_message) = self.copied.split_at(self.body_at);
         let Operation { access, message } = self
             .operation

@@ -413,10 +413,13 @@ impl<T: Token> Link<T> {
         self.backlog.iter().map(|queued| queued.operation.get().len()).sum::<usize>() - sent
     }
 
-    /// See [`Channel::held_frames`](crate::transport::Channel::held_frames).
+    /// At most how many operations have completed here while their frames are
+    /// [held back](crate::transport::Channel::held_frames).
     #[inline(always)]
-    pub fn held_frames(&mut self) -> u32 {
-        if self.status.contains(Status::BUSY) { self.channel.held_frames() } else { 0 }
+    pub fn completed_and_held(&mut self) -> u64 {
+        let held = if self.status.contains(Status::BUSY) { self.channel.held_frames() } else { 0 };
+        // Only an operation that a flush waits for completes before its frame has arrived.
+        u64::from(held).saturating_sub(self.sequence.sent - self.sequence.last_flushed)
     }
 
     /// Whether its channel is an adapter's, and has transfers under way or wants polling.

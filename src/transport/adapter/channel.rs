@@ -336,10 +336,9 @@ impl Channel for AdapterChannel {
     ) -> Result<bool, Refusal> {
         self.post_bundle();
         let ReceiveQueue { transport, completion_queue, completions, .. } = &self.receiver;
-        let is_taken = completions.failure.is_none()
-            && self.transfers.accept((local, remote), is_announced, &self.queue, transport)?;
-        self.transfers.stage(&mut self.queue, completion_queue);
-        Ok(is_taken)
+        let queues = (&mut self.queue, &**completion_queue);
+        Ok(completions.failure.is_none()
+            && self.transfers.accept((local, remote), is_announced, queues, transport)?)
     }
 
     fn set_confirms_puts(&mut self, is_so: bool) {

@@ -75,13 +75,13 @@ impl Transfers {
         ended.inspect(|_| self.bounce.note_end()).is_some()
     }
 
-    /// Accepts a transfer only if it can start now. One that waited here would hold its pin, and so
-    /// hold up unregistering.
+    /// Starts staging a transfer, but only if it can now. One that waited here would hold its pin,
+    /// and so hold up unregistering.
     pub fn accept(
         &mut self,
         (local, remote): (Local, Remote),
         is_announced: bool,
-        queue: &SendQueue,
+        (queue, completion_queue): (&mut SendQueue, &CompletionQueue),
         transport: &AdapterTransport,
     ) -> Result<bool, Refusal> {
         let apart = is_announced.then_some(remote.address);
@@ -107,7 +107,7 @@ impl Transfers {
         // A write to a window stays whole where it can, so that a refused one changes nothing. A
         // probe could not see to that, because the window may forbid reading.
         let may_cut = !is_get && !capacity.has_windows;
-        self.unstaged = Some(Unstaged {
+        let transfer = Unstaged {
             local: bounced.map_or(local, |(substitute, _)| substitute),
             target: remote.into(),
             key: bounced.map(|(_, key)| key).or(pin.as_ref().map(|pin| pin.local_key)),
@@ -117,7 +117,8 @@ impl Transfers {
             needs_confirmation: may_cut && self.confirms_puts,
             has_last_word_apart: may_cut && !is_announced,
             is_announced,
-        });
+        };
+        self.stage_pieces(transfer, queue, completion_queue);
         Ok(true)
     }
 
@@ -212,22 +213,39 @@ impl Transfers {
 
     #[inline(never)]
     fn stage_more(&mut self, queue: &mut SendQueue, completion_queue: &CompletionQueue) {
-        let Some(mut transfer) = self.unstaged.take() else { return };
+        let Some(transfer) = self.unstaged.take() else { return };
+        match self.may_stage_next(&transfer, queue) {
+            true => self.stage_pieces(transfer, queue, completion_queue),
+            false => self.unstaged = Some(transfer),
+        }
+    }
+
+    fn may_stage_next(&self, transfer: &Unstaged, queue: &SendQueue) -> bool {
+        let Unstaged { local, target, staged, is_announced, .. } = *transfer;
+        let rest = local.part(staged, local.bytes().len() - staged);
+        self.may_stage(rest, is_announced.then_some(target.address + staged as u64), queue)
+    }
+
+    /// Stages the next piece of `transfer`, which may go now, and as many more as may.
+    #[inline(always)]
+    fn stage_pieces(
+        &mut self,
+        mut transfer: Unstaged,
+        queue: &mut SendQueue,
+        completion_queue: &CompletionQueue,
+    ) {
         loop {
-            let Unstaged { local, target, staged, is_announced, .. } = transfer;
-            let rest = local.part(staged, local.bytes().len() - staged);
-            let apart = is_announced.then_some(target.address + staged as u64);
-            if !self.may_stage(rest, apart, queue) {
-                self.unstaged = Some(transfer);
+            self.stage_piece(&mut transfer, queue, completion_queue);
+            if transfer.staged == transfer.local.bytes().len() && !transfer.needs_confirmation {
                 return;
             }
-            self.stage_piece(&mut transfer, queue, completion_queue);
-            if transfer.staged == local.bytes().len() && !transfer.needs_confirmation {
-                return;
+            if !self.may_stage_next(&transfer, queue) {
+                return self.unstaged = Some(transfer);
             }
         }
     }
 
+    #[inline(always)]
     fn stage_piece(
         &mut self,
         transfer: &mut Unstaged,
