@@ -314,6 +314,16 @@ impl Connection {
         self.post(message.encode(&mut Scratch::default()).into(), then)
     }
 
+    /// [`send`](Self::send) in a [brief use](Worker::try_briefly), if the message can go at once.
+    #[inline(always)]
+    pub(super) fn try_send(&mut self, message: Message<'_>) -> Option<Change> {
+        self.keep_watched().then_some(())?;
+        let (Self { link, session, .. }, scratch) = (self, &mut Scratch::default());
+        let operation = message.encode(scratch).into();
+        link.try_post(operation, Cases::Usual, || Continuation::Nothing, session).ok()?;
+        Some(Change { set: link.status(), cleared: Status::empty(), live: 0 })
+    }
+
     /// Sends a message that the peer holds until its program takes it.
     pub(super) fn send_event(
         &mut self,

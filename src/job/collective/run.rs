@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::group::Members;
-use super::inbox::Label;
+use super::inbox::{Inbox, Label};
 use super::plan::{Merge, Pattern, Plan, Step};
 use crate::Rank;
 use crate::error::{Error, Fault};
@@ -267,13 +267,23 @@ impl Job {
     /// no credit, so unprobed events never hold it up.
     #[inline(never)]
     fn contribute(&self, rank: Rank, label: Label, bytes: Source<'_>) -> Result<bool, Fault> {
-        let connection = &mut *self.worker.lock(rank);
-        let message = Message::Contribution { label, bytes };
+        let (peer, message) = (self.worker.peer(rank), Message::Contribution { label, bytes });
+        let count = |inbox: &mut Inbox| {
+            inbox.sent += 1;
+            inbox.has_contributions()
+        };
+        let at_once = self.worker.try_briefly(peer, |connection| {
+            let change = connection.try_send(message)?;
+            Some((count(&mut connection.session.collectives), change))
+        });
+        if let Some(has_spoken) = at_once {
+            return Ok(has_spoken);
+        }
+        let connection = &mut *self.worker.lock_peer(peer);
         let sent =
             connection.reopen().and_then(|()| connection.send(message, Continuation::Nothing));
         sent.map_err(|error| blame_for(rank, error))?;
-        connection.session.collectives.sent += 1;
-        Ok(connection.session.collectives.has_contributions())
+        Ok(count(&mut connection.session.collectives))
     }
 
     /// The peer's next contribution to the communicator of `label`. If there is none yet, makes

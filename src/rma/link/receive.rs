@@ -156,7 +156,7 @@ impl<T: Token> Link<T> {
     ) -> Result<bool, Fault> {
         let (applied, mut has_taken) = (self.sequence.applied, false);
         let outcome = loop {
-            let taken = match self.take_simple_frames(handler, &enough) {
+            let taken = match self.take_simple_frames::<true, H>(handler, &enough) {
                 Ok(true) => self.take_frame(handler),
                 ended => break ended.map(drop),
             };
@@ -191,7 +191,7 @@ impl<T: Token> Link<T> {
         let applied = self.sequence.applied;
         self.channel.progress(is_signalled);
         // The next poll meets an error again.
-        let has_failed = self.take_simple_frames(handler, &enough).is_err();
+        let has_failed = self.take_simple_frames::<false, H>(handler, &enough).is_err();
         let has_taken = self.sequence.applied > applied;
         if has_taken {
             self.end_batch();
@@ -203,10 +203,10 @@ impl<T: Token> Link<T> {
     }
 
     /// Takes frames for as long as they are whole puts or bare words, as most are. For those nothing
-    /// is called that may allocate, so their region can stay open. Says whether it has stopped at
-    /// another frame.
+    /// is called that may allocate, so their region can stay open. If it `MAY_ALLOCATE`, it also takes
+    /// any message that has one frame. Says whether it has stopped at another frame.
     #[inline(always)]
-    fn take_simple_frames<H: Handler<Token = T>>(
+    fn take_simple_frames<const MAY_ALLOCATE: bool, H: Handler<Token = T>>(
         &mut self,
         handler: &mut H,
         enough: &impl Fn(&H) -> bool,
@@ -220,13 +220,22 @@ impl<T: Token> Link<T> {
             };
             let (tag, [word, address, key]) = (Tag(header.tag), header.words);
             let is = |kind| (tag.0 & !(AWAITED | WITH_MESSAGE)) as u8 == kind as u8;
-            let has_message = tag.has(WITH_MESSAGE) || is(Kind::Message);
-            let may_take = is_usual
-                && offset | missing == 0
-                && (!has_message || handler.has_room_for_word(tag.code()));
+            let is_message = is(Kind::Message) && self.target.assembly.is_none();
+            let has_word = (if is_message { body.is_empty() } else { tag.has(WITH_MESSAGE) })
+                && handler.has_room_for_word(tag.code());
             let mut len = body.len();
             let is_done = match () {
-                () if !may_take => false,
+                () if !is_usual || offset | missing != 0 => false,
+                () if is_message && !has_word => {
+                    MAY_ALLOCATE && {
+                        open.0 = None;
+                        let message =
+                            Received { kind: tag.code(), word, body: Body::InFrame(body) };
+                        handler.received(message).inspect_err(|_| self.status |= Status::BUSY)?;
+                        true
+                    }
+                }
+                () if tag.has(WITH_MESSAGE) && !has_word => false,
                 () if is(Kind::Put) => {
                     open.write(key, address, body.len() as u64, body, handler).is_ok()
                 }
@@ -237,7 +246,7 @@ impl<T: Token> Link<T> {
                     }
                     None => false,
                 },
-                () => is(Kind::Message) && body.is_empty() && self.target.assembly.is_none(),
+                () => is_message,
             };
             if !is_done {
                 break;
@@ -245,10 +254,10 @@ impl<T: Token> Link<T> {
             if self.capabilities.allocates_to_receive {
                 open.0 = None;
             }
-            if has_message {
+            if has_word {
                 handler.received_word(word);
-                self.has_delivered = true;
             }
+            self.has_delivered |= has_word | is_message;
             self.pass(tag, header.acknowledged, len);
             if enough(handler) && !self.channel.expects_more() {
                 return Ok(false);
