@@ -13,6 +13,9 @@ use crate::rma::{Access, Data, Message, Operation, Queued, Token};
 use crate::sys::bytes::Source;
 use crate::sys::sync::rarely;
 
+/// In a long stream of gets in frames, so many go through an adapter together.
+const GETS_PER_SEND: usize = 16;
+
 /// How far an operation has got, and by which route.
 #[derive(Clone, Copy)]
 pub enum Stage {
@@ -206,8 +209,9 @@ impl<T: Token> Link<T> {
     /// Says whether anything moved. The caller flushes the channel.
     pub(super) fn advance_backlog(&mut self, handler: &mut impl Handler<Token = T>) -> bool {
         let (steps, sent) = (self.steps, self.sequence.sent);
-        let may_start =
-            self.is_connected() && (self.replay.len() == 0 || self.advance_replay(handler));
+        let may_start = self.is_connected()
+            && (self.replay.len() == 0 || self.advance_replay(handler))
+            && !self.is_gathering_gets();
         while may_start && let Some((position, queued)) = self.backlog.pop() {
             let mut stage = self.stage.take();
             let step = self.advance(queued.operation.get(), queued.token.is_reported(), &mut stage);
@@ -234,6 +238,16 @@ impl<T: Token> Link<T> {
             }
         }
         self.steps > steps || self.sequence.sent > sent
+    }
+
+    /// Whether the backlog should wait for more gets, to share a send with them and have their replies
+    /// share one too. The peer has enough to answer meanwhile, so that delays nothing.
+    fn is_gathering_gets(&self) -> bool {
+        self.pending.gets >= 2 * GETS_PER_SEND
+            && self.capabilities.is_offloaded
+            && self.backlog.len() < GETS_PER_SEND
+            && !self.discards_outputs
+            && self.backlog.iter().all(|it| matches!(it.operation.get().access, Access::Get(..)))
     }
 
     /// Takes `operation` from its `stage`, or from its beginning, as far as it can go now.
