@@ -301,6 +301,10 @@ impl Connection {
 
     /// Ends an operation that needs nothing of the link.
     pub(super) fn complete_now(&mut self, then: Continuation) {
+        // A probe takes the frames that are held for those of the newest local events.
+        if self.link.completed_and_held() > 0 {
+            self.link.flush();
+        }
         self.session.succeed(then);
         self.has_changed = true;
         if self.session.outbox.is_due || self.link.has_backlog() {

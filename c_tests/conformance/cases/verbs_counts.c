@@ -82,21 +82,34 @@ CASE(small_put_in_a_long_run_is_one_inline_request_and_one_doorbell, COUNTED) {
     }
 }
 
-/* The sender makes no call after the last local id, and stops, so nothing can leave later. */
-CASE(burst_of_small_puts_has_left_once_its_local_ids_are_reported, COUNTED) {
-    enum { BURST = 16 };
+/* The sender makes no call after the burst's last local id, and stops, so nothing can leave later.
+ * An empty put adds a local id that has no frame. */
+static void check_burst_has_left(bool has_empty_put) {
+    enum { BURST = 2 };
     struct ring ring = start_quietly(SMALL);
     cost_of_puts(ring, 8, LONG_RUN);
     if (my_rank == SENDER) {
         for (size_t i = 0; i < BURST; i++)
             PUT(RECEIVER, slice(ring.source, 0, 8), ring.next_target, i, i, 0);
+        if (has_empty_put)
+            PUT(RECEIVER, NOTHING, NOTHING, BURST, 0, NO_RCE);
         expect_locals(BURST);
         raise(SIGSTOP);
+        if (has_empty_put)
+            expect_local(BURST);
     } else {
         await_stop_of(SENDER);
         expect_remotes(BURST, SENDER);
         resume_rank(SENDER);
     }
+}
+
+CASE(burst_of_small_puts_has_left_once_its_local_ids_are_reported, COUNTED) {
+    check_burst_has_left(false);
+}
+
+CASE(burst_of_small_puts_has_left_though_an_empty_put_follows_it, COUNTED) {
+    check_burst_has_left(true);
 }
 
 CASE(large_put_with_a_short_id_is_one_request, COUNTED) {

@@ -358,11 +358,7 @@ impl<T: Token> Link<T> {
     /// Works out afresh what the short paths rely on.
     #[inline]
     fn settle(&mut self) {
-        let (sequence, target) = (&self.sequence, &self.target);
-        let (has_backlog, is_confirmed) = (
-            self.has_backlog(),
-            sequence.acknowledged >= sequence.last_flushed && self.replay.len() == 0,
-        );
+        let (target, has_backlog) = (&self.target, self.has_backlog());
         self.is_clear = !(has_backlog
             | (self.pending.gets > 0)
             | self.transfers.holds_frames_back
@@ -380,11 +376,19 @@ impl<T: Token> Link<T> {
         if self.owes_frames() | has_frame_waiting | self.channel.is_busy() {
             status |= Status::BUSY;
         }
-        status.set(Status::UNCONFIRMED, !is_confirmed);
+        self.status = status;
+        self.settle_confirmation();
+    }
+
+    /// Notes whether the peer has acknowledged all that a flush waits for.
+    #[inline(always)]
+    fn settle_confirmation(&mut self) {
+        let is_confirmed =
+            self.sequence.acknowledged >= self.sequence.last_flushed && self.replay.len() == 0;
+        self.status.set(Status::UNCONFIRMED, !is_confirmed);
         if is_confirmed {
             self.unconfirmed = 0;
         }
-        self.status = status;
     }
 
     // What is under way

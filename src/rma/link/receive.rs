@@ -174,6 +174,7 @@ impl<T: Token> Link<T> {
         has_taken |= self.sequence.applied > applied;
         if has_taken {
             self.end_batch();
+            self.settle_confirmation();
         }
         self.target.is_starved = matches!(outcome, Err(Fault::Exhausted));
         if self.target.is_starved { Ok(has_taken) } else { outcome.map(|()| has_taken) }

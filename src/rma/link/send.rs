@@ -234,14 +234,20 @@ impl<T: Token> Link<T> {
                     // A channel that copies with our own processor may have finished already.
                     self.retire_transfers(handler);
                 }
-                ended => handler.completed(queued.token, ended.map(drop).map_err(Fault::from)),
+                Ok(_) => handler.completed(queued.token, Ok(())),
+                Err(refusal) => {
+                    // It has no frame, so nothing may be held from before its report.
+                    self.channel.flush(false);
+                    handler.completed(queued.token, Err(refusal.into()));
+                }
             }
         }
         self.steps > steps || self.sequence.sent > sent
     }
 
     /// Whether the backlog should wait for more gets, to share a send with them and have their replies
-    /// share one too. The peer has enough to answer meanwhile, so that delays nothing.
+    /// share one too. The peer has enough to answer meanwhile, but the last few of a batch can take a
+    /// second round trip.
     fn is_gathering_gets(&self) -> bool {
         self.pending.gets >= 2 * GETS_PER_SEND
             && self.capabilities.is_offloaded
