@@ -101,8 +101,13 @@ impl AdapterChannel {
             self.has_spoken = self.send(Header::default(), vec![0; self.frame_len()][..].into());
             self.flush(false);
         }
-        let works = self.has_heard && (dialed || self.queue.has_reached(1));
-        self.receiver.completions.failure.map_or(Ok(works), Err)
+        match self.receiver.completions.failure {
+            None => Ok(self.has_heard && (dialed || self.queue.has_reached(1))),
+            // Over iWARP the queue fails when the peer leaves, which may have used the channel
+            // already. Its frames must still be taken, and the failure is reported after them.
+            Some(_) if self.has_heard && self.receiver.has_arrivals() => Ok(true),
+            Some(fault) => Err(fault),
+        }
     }
 
     #[inline(always)]
